@@ -1,0 +1,1 @@
+"""DICOM images in, typed results out. No network, database or config file."""

@@ -1,0 +1,72 @@
+"""The labels of the CT analyzers' maps, with their codes and colours."""
+
+from analyzers.ct import measures
+from analyzers.results import PRIVATE_SCHEME, Code, Segment
+
+_ANATOMY = Code("91723000", "SCT", "Anatomical Structure")
+_TISSUE = Code("85756007", "SCT", "Tissue")
+_ALTERED = Code("49755003", "SCT", "Morphologically Abnormal Structure")
+_LUNG = Code("39607008", "SCT", "Lung")
+_RIGHT = Code("24028007", "SCT", "Right")
+_LEFT = Code("7771000", "SCT", "Left")
+_UPPER_ZONE = Code("281392002", "SCT", "Upper zone of lung")
+_MIDDLE_ZONE = Code("281393007", "SCT", "Middle zone of lung")
+_LOWER_ZONE = Code("281394001", "SCT", "Lower zone of lung")
+UPPER_LOBE = Code("45653009", "SCT", "Upper lobe of lung")
+MIDDLE_LOBE = Code("72481006", "SCT", "Middle lobe of right lung")
+LOWER_LOBE = Code("90572001", "SCT", "Lower lobe of lung")
+
+_GREEN, _YELLOW, _RED, _GREY = (58, 178, 108), (245, 208, 64), (232, 68, 62), (150, 154, 162)
+
+PRM_CLASSES = (
+    Segment(
+        "normal", "Normal", (1,), _GREEN, _TISSUE, Code("PRM-1", PRIVATE_SCHEME, "PRM normal lung"),
+        definition="No air trapping and no emphysema; may hold other disease", share=measures.NORMAL,
+    ),
+    Segment(
+        "fsad", "fSAD", (2,), _YELLOW, _ALTERED, Code("76171001", "SCT", "Air-trapping"),
+        definition="Functional small airways disease: air trapping alone", share=measures.FSAD,
+    ),
+    Segment(
+        "emphysema", "Emphysema", (3,), _RED, _ALTERED, Code("PRM-3", PRIVATE_SCHEME, "PRM emphysematous lung"),
+        definition="≤ −950 HU on inspiration and ≤ −856 HU on expiration", share=measures.EMPHYSEMA,
+    ),
+    Segment(
+        "unclassified", "Unclassified", (4,), _GREY, _TISSUE, Code("PRM-4", PRIVATE_SCHEME, "PRM unclassified lung"),
+        definition="Low density on inspiration only", share=measures.UNCLASSIFIED,
+    ),
+)  # fmt: skip
+
+DENSITY_CLASSES = (
+    Segment(
+        "denser_lung", "Lung above -950 HU", (1,), (84, 140, 204), _ANATOMY, _LUNG,
+        definition="The rest of the lung; may hold other disease",
+    ),
+    Segment(
+        "low_attenuation", "Low attenuation", (2,), _RED, _ALTERED,
+        Code("LAA", PRIVATE_SCHEME, "Low attenuation lung"),
+        definition="≤ −950 HU", share=measures.LAA950,
+    ),
+)  # fmt: skip
+
+# One map holds all of these: its labels are the thirds of each lung, from the right apex.
+LUNGS = (
+    Segment("whole_lung", "Both lungs", (1, 2, 3, 4, 5, 6), (197, 165, 145), _ANATOMY, _LUNG),
+    Segment("right_lung", "Right lung", (1, 2, 3), (84, 140, 204), _ANATOMY, _LUNG, _RIGHT),
+    Segment("left_lung", "Left lung", (4, 5, 6), (176, 122, 204), _ANATOMY, _LUNG, _LEFT),
+)
+THIRDS = (
+    Segment("right_upper_third", "Right upper third", (1,), (140, 186, 232), _ANATOMY, _UPPER_ZONE, _RIGHT),
+    Segment("right_middle_third", "Right middle third", (2,), (92, 148, 210), _ANATOMY, _MIDDLE_ZONE, _RIGHT),
+    Segment("right_lower_third", "Right lower third", (3,), (54, 108, 172), _ANATOMY, _LOWER_ZONE, _RIGHT),
+    Segment("left_upper_third", "Left upper third", (4,), (210, 168, 232), _ANATOMY, _UPPER_ZONE, _LEFT),
+    Segment("left_middle_third", "Left middle third", (5,), (180, 128, 210), _ANATOMY, _MIDDLE_ZONE, _LEFT),
+    Segment("left_lower_third", "Left lower third", (6,), (140, 88, 172), _ANATOMY, _LOWER_ZONE, _LEFT),
+)
+LOBES = (
+    Segment("right_upper_lobe", "Right upper lobe", (1,), (140, 186, 232), _ANATOMY, UPPER_LOBE, _RIGHT),
+    Segment("right_middle_lobe", "Right middle lobe", (2,), (96, 196, 196), _ANATOMY, MIDDLE_LOBE, _RIGHT),
+    Segment("right_lower_lobe", "Right lower lobe", (3,), (54, 108, 172), _ANATOMY, LOWER_LOBE, _RIGHT),
+    Segment("left_upper_lobe", "Left upper lobe", (4,), (210, 168, 232), _ANATOMY, UPPER_LOBE, _LEFT),
+    Segment("left_lower_lobe", "Left lower lobe", (5,), (140, 88, 172), _ANATOMY, LOWER_LOBE, _LEFT),
+)

@@ -1,0 +1,1 @@
+"""Reading DICOM files into studies, and CT series into volumes."""

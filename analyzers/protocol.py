@@ -1,0 +1,76 @@
+"""What an analyzer is, what it is given, and how the installed ones are found."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cache
+from importlib.metadata import entry_points
+from pathlib import Path
+from typing import Any, Protocol, TypeVar, cast
+
+from analyzers.dicom.instances import Instance
+from analyzers.dicom.studies import Study
+from analyzers.results import Result
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Options:
+    device: str = "auto"  # or "cpu", "cuda"
+    force: bool = False  # lift the acquisition limits
+    maps: bool = False  # keep voxel maps in the findings
+    series: Mapping[str, str] = field(default_factory=dict)  # role: series UID, series number or NIfTI path
+    masks: Mapping[str, Path] = field(default_factory=dict)  # a role, or "lobes": the file to use
+
+
+@dataclass
+class Case:
+    """One study under analysis. Analyzers share its clock and their common work."""
+
+    study: Study
+    options: Options
+    on_stage: Callable[[str], None]
+    seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
+    _shared: dict[Callable[["Case"], Any], Any] = field(default_factory=dict)
+
+    @contextmanager
+    def stage(self, name: str) -> Iterator[None]:
+        self.on_stage(name)
+        start = time.perf_counter()
+        try:
+            yield
+        finally:
+            self.seconds[name] += time.perf_counter() - start
+
+    def shared(self, compute: Callable[["Case"], T]) -> T:
+        """Return `compute(self)`, computed once for the case."""
+        if compute not in self._shared:
+            self._shared[compute] = compute(self)
+        return cast(T, self._shared[compute])
+
+
+class Analyzer(Protocol):
+    """The listener loads these too, so only `run` may import torch."""
+
+    name: str
+    version: str
+    takes: str  # "an inspiratory and an expiratory chest CT"
+    gives: str  # "a parametric response map"
+    series_needed: int  # a study with fewer of the series that it accepts waits longer for the rest
+    fallback_for: str | None  # runs only if that analyzer finishes nothing
+
+    def accepts(self, instance: Instance) -> bool:
+        """Say from its header whether an image could be input."""
+
+    def run(self, case: Case) -> list[Result]:
+        """Pick series from the whole study and analyse them, or raise one of `analyzers.errors`."""
+
+
+@cache
+def installed_analyzers() -> tuple[Analyzer, ...]:
+    """Return the `parenchyma.analyzers` entry points, with fallbacks last."""
+    analyzers: list[Analyzer] = [entry.load()() for entry in entry_points(group="parenchyma.analyzers")]
+    return tuple(sorted(analyzers, key=lambda analyzer: (analyzer.fallback_for is not None, analyzer.name)))

@@ -1,0 +1,141 @@
+"""The one result type that every analyzer returns and every renderer reads."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from analyzers.geometry import Floats, Grid, Labels, Triple
+from analyzers.volumes import Source, Volume
+
+PRIVATE_SCHEME = "99PARENCHYMA"
+
+
+class Code(NamedTuple):
+    value: str
+    scheme: str
+    meaning: str
+
+
+class Status(StrEnum):
+    DONE = "done"
+    DECLINED = "declined"  # the input is unfit
+    FAILED = "failed"  # the fault is ours
+
+
+@dataclass(frozen=True)
+class Unit:
+    code: Code  # UCUM
+    symbol: str
+    decimals: int  # as printed for people
+
+
+@dataclass(frozen=True)
+class Measure:
+    """A kind of number. One without a code is for researchers, and stays out of the SR and the pages."""
+
+    key: str  # in result.json and the CSV
+    label: str  # short enough for a page
+    unit: Unit
+    code: Code | None = None
+    derivation: Code | None = None
+    headline: bool = False  # printed large on page one
+
+    def format(self, value: float) -> str:
+        return f"{value:.{self.unit.decimals}f} {self.unit.symbol}".replace("-", "−").strip()
+
+
+@dataclass(frozen=True)
+class Segment:
+    """The voxels of a label map that hold any of `labels`."""
+
+    key: str
+    label: str
+    labels: tuple[int, ...]
+    colour_rgb: tuple[int, int, int]
+    category: Code
+    kind: Code
+    laterality: Code | None = None
+    definition: str = ""  # for the legend
+    share: Measure | None = None  # the percentage that these voxels make
+
+
+@dataclass(frozen=True)
+class LabelMap:
+    """Labels on the grid of the result's reference volume. Segments may overlap, or be empty."""
+
+    key: str
+    title: str
+    labels: Labels
+    segments: tuple[Segment, ...]
+
+
+@dataclass(frozen=True)
+class Region:
+    segment: Segment  # of one of the result's label maps
+    inner_voxel_zyx: tuple[int, int, int]
+    values: Mapping[Measure, float]  # finite; a measure that does not apply is left out
+
+
+@dataclass(frozen=True)
+class HistogramAxis:
+    label: str
+    edges_hu: Floats
+    threshold_hu: float
+
+
+@dataclass(frozen=True)
+class Histogram:
+    """Voxel counts, with a dimension for each of one or two axes."""
+
+    title: str
+    axes: tuple[HistogramAxis, ...]
+    counts: NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class VoxelMap:
+    """Values on a grid of their own: (z, y, x), or (z, y, x, 3) for vectors in LPS millimetres."""
+
+    values: Floats | Labels
+    grid: Grid
+
+
+@dataclass(frozen=True)
+class Findings:
+    """What a finished analysis found."""
+
+    title: str
+    summary: str  # a sentence that a radiologist can paste into the report
+    reference: Volume  # the scan that the label maps lie on
+    regions: tuple[Region, ...]  # the whole first, then each side, then the parts of each side
+    label_maps: tuple[LabelMap, ...]  # the first is the one that pages show
+    histogram: Histogram
+    quality: Mapping[Measure, float] = field(default_factory=dict)  # of the analysis, not of the patient
+    notes: tuple[str, ...] = ()  # what was assumed or done, which a reader needs to know
+    maps: Mapping[str, VoxelMap] = field(default_factory=dict)  # only where the options ask for them
+
+
+@dataclass(frozen=True)
+class Result:
+    analyzer: str
+    version: str
+    status: Status
+    findings: Findings | None = None  # if done
+    reason: str | None = None  # if not
+    inputs: Mapping[str, Source] = field(default_factory=dict)  # by role, such as "inspiration"
+    passed_over: Mapping[str, str] = field(default_factory=dict)  # series UID: why it was not used
+    warnings: tuple[str, ...] = ()
+    lifted_limits: tuple[str, ...] = ()  # the reasons to decline that `force` overrode
+    seconds: Mapping[str, float] = field(default_factory=dict)
+
+    @property
+    def measurements(self) -> dict[str, dict[str, float]]:
+        """Plain numbers by region and measure, as in result.json."""
+        return {
+            region.segment.key: {measure.key: value for measure, value in region.values.items()}
+            for region in (self.findings.regions if self.findings else ())
+        }

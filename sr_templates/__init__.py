@@ -1,0 +1,1 @@
+"""Results in, DICOM objects out: SR, SEG and secondary captures."""
