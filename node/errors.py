@@ -1,0 +1,29 @@
+"""What can go wrong in the node. Messages are for an administrator, and hold no patient details or secrets."""
+
+
+class ConfigError(Exception):
+    """The config file is missing or wrong."""
+
+
+class StartError(Exception):
+    """The port, the data directory or the ledger cannot be used."""
+
+
+class RefusedError(Exception):
+    """An object was not stored."""
+
+
+class NoSpaceError(RefusedError):
+    """The disk is down to its reserve, or the object is over the size limit."""
+
+
+class UnreadableObjectError(RefusedError):
+    """The bytes are not a whole DICOM object."""
+
+
+class InvalidUidError(RefusedError):
+    """A UID holds characters that no UID may."""
+
+
+class LeaseLostError(Exception):
+    """The job was cancelled or given to another worker."""
