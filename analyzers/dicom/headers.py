@@ -1,0 +1,116 @@
+"""Typed access to undecoded data elements, so that a broken value matters only to who asks for it."""
+
+import math
+import struct
+import warnings
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import TypeVar, cast
+
+from pydicom.charset import convert_encodings, decode_bytes
+from pydicom.datadict import keyword_dict
+from pydicom.dataelem import DataElement, RawDataElement
+from pydicom.valuerep import PN_DELIMS, TEXT_VR_DELIMS
+from pydicom.values import convert_SQ
+
+Element = RawDataElement | DataElement
+Record = TypeVar("Record", bound=Hashable)
+
+
+@dataclass(frozen=True, slots=True)
+class Header:
+    """A data set or a sequence item. An absent or malformed value reads as empty."""
+
+    elements: Mapping[int, Element]
+
+    def __contains__(self, keyword: str) -> bool:
+        return keyword_dict[keyword] in self.elements
+
+    def code(self, keyword: str) -> str:
+        """Return a value that is ASCII by its VR, such as a UID, a date or a code string."""
+        return printable(self._bytes(keyword).decode("latin-1")).strip()
+
+    def text(self, keyword: str) -> str:
+        """Return a name or description, in the data set's character set."""
+        encodings = convert_encodings(self.code("SpecificCharacterSet").split("\\"))
+        delimiters = PN_DELIMS | {ord("=")} if keyword == "PatientName" else TEXT_VR_DELIMS
+        return printable(decode_bytes(self._bytes(keyword), encodings, delimiters)).strip()
+
+    def numbers(self, keyword: str) -> tuple[float, ...]:
+        """Return the values of a DS or IS."""
+        try:
+            values = tuple(map(float, self._bytes(keyword).rstrip(b"\0").split(b"\\")))
+        except ValueError:
+            return ()
+        return values if all(map(math.isfinite, values)) else ()
+
+    def number(self, keyword: str) -> float | None:
+        return next(iter(self.numbers(keyword)), None)
+
+    def integer(self, keyword: str) -> int | None:
+        return None if (value := self.number(keyword)) is None else int(value)
+
+    def binary(self, keyword: str, struct_code: str = "H") -> int | None:
+        """Return the whole part of a binary number, by default a US."""
+        element = self.elements.get(keyword_dict[keyword])
+        if not isinstance(element, RawDataElement):
+            return None
+        try:
+            layout = "><"[element.is_little_endian] + struct_code
+            return int(struct.unpack_from(layout, self._bytes(keyword))[0])
+        except (struct.error, ValueError, OverflowError):
+            return None
+
+    def items(self, keyword: str) -> list["Header"]:
+        element = self.elements.get(keyword_dict[keyword])
+        if not isinstance(element, RawDataElement):
+            sequence = element.value if element else ()
+        else:
+            try:
+                sequence = convert_SQ(self._bytes(keyword), element.is_implicit_VR, element.is_little_endian)
+            except PARSING_ERRORS:
+                return []
+        return [Header({int(tag): value for tag, value in item.items()}) for item in sequence]
+
+    def with_groups(self, parent: "Header", keywords: tuple[str, ...]) -> "Header":
+        """Return this header overlaid with the first item of each named sequence of `parent`."""
+        elements = dict(self.elements)
+        for keyword in keywords:
+            for item in parent.items(keyword)[:1]:
+                elements.update(item.elements)
+        return Header(elements)
+
+    def _bytes(self, keyword: str) -> bytes:
+        element = self.elements.get(keyword_dict[keyword])
+        return (element.value or b"") if isinstance(element, RawDataElement) else b""
+
+
+# What pydicom raises on bytes that are cut short or are not data elements.
+PARSING_ERRORS = (EOFError, OSError, ValueError, TypeError, LookupError, RuntimeError, struct.error)
+
+
+def printable(text: str) -> str:
+    """Blank out padding and control characters, which a terminal would obey."""
+    if text.isprintable():
+        return text
+    return "".join(each if each.isprintable() or each in "\u3000\u200c\u200d" else " " for each in text)
+
+
+def interned(record: Record) -> Record:
+    """Return a recent equal record if there is one, so that the files of a series share their values."""
+    return cast(Record, _first_seen(record))
+
+
+@lru_cache(maxsize=4096, typed=True)
+def _first_seen(record: Hashable) -> Hashable:
+    return record
+
+
+@contextmanager
+def without_pydicom_warnings() -> Iterator[None]:
+    """Silence remarks on misspelt character sets and the like, which no user can act on."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module="pydicom")
+        yield

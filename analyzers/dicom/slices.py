@@ -1,0 +1,188 @@
+"""What a header says about each CT slice, alike for classic and multi-frame files."""
+
+import re
+from dataclasses import dataclass
+from datetime import date
+
+from analyzers.dicom.headers import Header, interned
+from analyzers.geometry import Triple
+
+# Later groups win: a converted file's leftovers come first.
+_FUNCTIONAL_GROUPS = (
+    "UnassignedSharedConvertedAttributesSequence",
+    "UnassignedPerFrameConvertedAttributesSequence",
+    "PlanePositionSequence",
+    "PlaneOrientationSequence",
+    "PixelMeasuresSequence",
+    "PixelValueTransformationSequence",
+    "FrameContentSequence",
+    "CTImageFrameTypeSequence",
+    "CTReconstructionSequence",
+    "CTXRayDetailsSequence",
+    "MultienergyCTCharacteristicsSequence",
+)
+_UNITS_PER_YEAR = {"": 1.0, "Y": 1.0, "M": 12.0, "W": 365.25 / 7, "D": 365.25}
+
+
+@dataclass(frozen=True, slots=True)
+class Plane:
+    rows: int
+    columns: int
+    pixel_spacing_mm: tuple[float, ...]  # between rows, then between columns
+    orientation: tuple[float, ...]  # ImageOrientationPatient
+
+
+@dataclass(frozen=True, slots=True)
+class Encoding:
+    """How stored values stand for densities."""
+
+    samples: int
+    bits_allocated: int
+    bits_stored: int
+    high_bit: int
+    is_signed: bool
+    slope: float | None
+    intercept: float | None
+    unit: str  # RescaleType
+    padding: tuple[int, ...]  # PixelPaddingValue and PixelPaddingRangeLimit, as 16-bit words
+
+
+@dataclass(frozen=True, slots=True)
+class Technique:
+    """How, and from whom, a slice was made."""
+
+    series_number: int | None
+    description: str
+    image_type: tuple[str, ...]
+    manufacturer: str
+    kernel: str
+    thickness_mm: float | None
+    kvp: float | None
+    energy_kev: int | None  # of a virtual monoenergetic image
+    contrast_agent: str
+    was_lossy: bool
+    patient_position: str
+    age_years: float | None
+    frame_of_reference_uid: str
+
+    @property
+    def is_original(self) -> bool:
+        return self.image_type[0] != "DERIVED"
+
+
+@dataclass(frozen=True, slots=True)
+class Slice:
+    number: int | None  # from 1, in a multi-frame file
+    position_lps_mm: Triple | None
+    plane: Plane
+    encoding: Encoding
+    technique: Technique
+    acquisition: tuple[int, int, str]  # acquisition number, temporal position and stack ID
+    acquired_at: str
+    instance_number: int
+
+
+def read_slices(header: Header) -> tuple[Slice, ...]:
+    if "PerFrameFunctionalGroupsSequence" not in header:
+        return (_read_slice(header, None),)
+    for shared in header.items("SharedFunctionalGroupsSequence"):
+        header = header.with_groups(shared, _FUNCTIONAL_GROUPS)
+    frames = enumerate(header.items("PerFrameFunctionalGroupsSequence"), 1)
+    return tuple(_read_slice(header.with_groups(frame, _FUNCTIONAL_GROUPS), n) for n, frame in frames)
+
+
+def _read_slice(header: Header, number: int | None) -> Slice:
+    position = header.numbers("ImagePositionPatient")
+    return Slice(
+        number=number,
+        position_lps_mm=position if len(position) == 3 else None,
+        plane=interned(_read_plane(header)),
+        encoding=interned(_read_encoding(header)),
+        technique=interned(_read_technique(header)),
+        acquisition=interned(_read_acquisition(header)),
+        acquired_at=interned(_read_time(header)),
+        instance_number=header.integer("InstanceNumber") or 0,
+    )
+
+
+def _read_plane(header: Header) -> Plane:
+    return Plane(
+        rows=header.binary("Rows") or 0,
+        columns=header.binary("Columns") or 0,
+        pixel_spacing_mm=header.numbers("PixelSpacing"),
+        orientation=header.numbers("ImageOrientationPatient"),
+    )
+
+
+def _read_encoding(header: Header) -> Encoding:
+    bits_allocated = header.binary("BitsAllocated") or 0
+    bits_stored = header.binary("BitsStored") or bits_allocated
+    # Scanners mix up US and SS here, so keep the bits and let PixelRepresentation give the sign.
+    padding = (header.binary("PixelPaddingValue"), header.binary("PixelPaddingRangeLimit"))
+    return Encoding(
+        samples=header.binary("SamplesPerPixel") or 1,
+        bits_allocated=bits_allocated,
+        bits_stored=bits_stored,
+        high_bit=max(header.binary("HighBit") or 0, bits_stored - 1),
+        is_signed=header.binary("PixelRepresentation") == 1,
+        slope=header.number("RescaleSlope"),
+        intercept=header.number("RescaleIntercept"),
+        unit=header.code("RescaleType"),
+        padding=tuple(word for word in padding if word is not None),
+    )
+
+
+def _read_technique(header: Header) -> Technique:
+    image_type = header.code("FrameType") or header.code("ImageType")
+    thickness_mm = header.number("SliceThickness")
+    return Technique(
+        series_number=header.integer("SeriesNumber"),
+        description=header.text("SeriesDescription"),
+        image_type=tuple(value.strip() for value in image_type.upper().split("\\")),
+        manufacturer=header.text("Manufacturer"),
+        kernel=header.text("ConvolutionKernel"),
+        thickness_mm=thickness_mm if thickness_mm and thickness_mm > 0 else None,
+        kvp=header.number("KVP"),
+        energy_kev=_read_energy_kev(header),
+        contrast_agent=_read_contrast_agent(header),
+        was_lossy=header.integer("LossyImageCompression") == 1,
+        patient_position=header.code("PatientPosition").upper(),
+        age_years=_read_age_years(header),
+        frame_of_reference_uid=header.code("FrameOfReferenceUID"),
+    )
+
+
+def _read_acquisition(header: Header) -> tuple[int, int, str]:
+    number = header.binary("FrameAcquisitionNumber") or header.integer("AcquisitionNumber")
+    return number or 0, header.binary("TemporalPositionIndex", "L") or 0, header.code("StackID")
+
+
+def _read_time(header: Header) -> str:
+    return (
+        header.code("FrameAcquisitionDateTime")
+        or header.code("AcquisitionDateTime")
+        or header.code("AcquisitionDate") + header.code("AcquisitionTime")
+    )
+
+
+def _read_energy_kev(header: Header) -> int | None:
+    holder = next(iter(header.items("MultienergyCTCharacteristicsSequence")), header)
+    return holder.binary("MonoenergeticEnergyEquivalent", "d")
+
+
+def _read_contrast_agent(header: Header) -> str:
+    coded = header.with_groups(header, ("ContrastBolusAgentSequence",))
+    return header.text("ContrastBolusAgent") or coded.text("CodeMeaning")
+
+
+def _read_age_years(header: Header) -> float | None:
+    stated = re.fullmatch(r"([0-9]{1,3}) ?([YMWD]?)", header.code("PatientAge").upper())
+    if stated and stated[0] != "000Y":  # what anonymisers write; an infant's age is in days or months
+        return int(stated[1]) / _UNITS_PER_YEAR[stated[2]]
+    try:
+        born, scanned = (date.fromisoformat(header.code(day)) for day in ("PatientBirthDate", "StudyDate"))
+    except ValueError:
+        return None
+    # By the calendar, so that the age is whole on a birthday.
+    years = scanned.year - born.year + (scanned.month - born.month + (scanned.day - born.day) / 31) / 12
+    return years if 0 <= years < 120 else None

@@ -1,0 +1,88 @@
+"""Files gathered into studies."""
+
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import astuple, dataclass
+from pathlib import Path
+
+from analyzers.dicom.files import about
+from analyzers.dicom.folders import walk
+from analyzers.dicom.instances import Instance, Patient, UnreadableFileError, read_instance
+
+
+@dataclass(frozen=True)
+class Study:
+    uid: str
+    patient: Patient
+    instances: tuple[Instance, ...]  # never our own results
+    conflict: str | None = None  # how its images disagree on the patient
+    damaged: tuple[str, ...] = ()  # a sentence on each broken file that is, or may be, part of it
+
+
+@dataclass(frozen=True)
+class Survey:
+    studies: list[Study]
+    unreadable: Mapping[Path, str]  # why each of these belongs to no study
+
+
+def find_studies(
+    paths: Iterable[Path | str], on_file: Callable[[Path], None] = lambda path: None
+) -> list[Study]:
+    """Return the studies in these files and folders, at any depth."""
+    return survey(paths, on_file).studies
+
+
+def survey(paths: Iterable[Path | str], on_file: Callable[[Path], None] = lambda path: None) -> Survey:
+    """Read every header once, and account for the files that belong to no study."""
+    by_study: defaultdict[str, list[Instance]] = defaultdict(list)
+    damaged_by_folder: defaultdict[Path, list[str]] = defaultdict(list)
+    unreadable: dict[Path, str] = {}
+
+    def note_error(path: Path, error: OSError) -> None:
+        unreadable[path] = about(path, f"cannot be read: {error.strerror}")
+
+    for path in walk(paths, note_error):
+        try:
+            if not (instance := read_instance(path)).is_own_result:
+                by_study[instance.study_uid].append(instance)
+        except UnreadableFileError as error:
+            unreadable[path] = str(error)
+            if error.is_damaged:
+                damaged_by_folder[path.parent].append(str(error))
+        on_file(path)
+    return Survey([_gather(instances, damaged_by_folder) for instances in by_study.values()], unreadable)
+
+
+def _gather(found: Sequence[Instance], damaged_by_folder: Mapping[Path, list[str]]) -> Study:
+    intact = {(each.series_uid, each.sop_instance_uid) for each in found if not each.damage}
+    # A broken copy of an image that is also here whole loses nothing.
+    instances = tuple(i for i in found if not i.damage or (i.series_uid, i.sop_instance_uid) not in intact)
+    folders = dict.fromkeys(each.path.parent for each in instances) if damaged_by_folder else {}
+    damaged = [each.damage for each in instances if each.damage]
+    damaged += [sentence for folder in folders for sentence in damaged_by_folder.get(folder, ())]
+    patients = [patient for patient, _ in Counter(each.patient for each in instances).most_common()]
+    return Study(found[0].study_uid, _merge(patients), instances, _find_conflict(patients), tuple(damaged))
+
+
+def _merge(patients: Sequence[Patient]) -> Patient:
+    """Take each field from the commonest record that fills it."""
+    return Patient(*(next(filter(None, values), "") for values in zip(*map(astuple, patients), strict=True)))
+
+
+def _find_conflict(patients: Sequence[Patient]) -> str | None:
+    stated = {fact for patient in patients for fact in _identity(patient) if fact[-1]}
+    counts = Counter((field, part) for field, part, _ in stated)
+    if fields := sorted({field for (field, _), count in counts.items() if count > 1}):
+        return f"The images of this study disagree on the patient's {' and '.join(fields)}."
+    return None
+
+
+def _identity(patient: Patient) -> Iterator[tuple[str, int, str]]:
+    """Yield (field, part, value) for what identifies a patient, without differences that mean nothing."""
+    yield "ID", 0, patient.id
+    yield "ID issuer", 0, patient.issuer
+    yield "birth date", 0, patient.birth_date.replace(".", "").replace("-", "")
+    # A name has up to three spellings (alphabetic, ideographic, phonetic), and an image may omit some.
+    for part, spelling in enumerate(unicodedata.normalize("NFKC", patient.name).casefold().split("=")):
+        yield "name", part, "^".join(map(str.strip, spelling.split("^"))).rstrip("^")
