@@ -1,0 +1,115 @@
+"""How every point moves from inspiration to expiration."""
+
+from dataclasses import dataclass
+from math import log, pi
+
+import torch
+from torch import Tensor
+from torch.nn.functional import softplus
+
+from analyzers.phantom.lattice import Lattice, smoothstep
+from analyzers.phantom.thorax import CAVITY, DOME_Z_MM, Thorax, cavity_level
+
+HEALTHY_RATIO, TRAPPED_RATIO = 2.0, 1.1  # inspiratory over expiratory volume
+TABLE_SHIFT_MM = torch.tensor((-6.5, 0.25, 2.25))
+STEP_MM = 5.0
+RECESS_LIFT = 1.2  # the costophrenic recesses rise further than the domes
+PLEURA_MM = 2.0  # the plane of sliding lies this far outside the lung
+
+
+@dataclass(frozen=True)
+class Breath:
+    """Displacements, as (3, z, y, x) millimetres, of the lungs and all else inside the chest wall."""
+
+    lattice: Lattice
+    outward_mm: Tensor  # from inspiration to expiration
+    backward_mm: Tensor
+    slide_mm: float  # how far the chest wall stays behind, level with the domes
+
+    def to_expiration(self, points_mm: Tensor) -> Tensor:
+        return _displace(self.lattice, self.outward_mm, points_mm)
+
+    def to_inspiration(self, points_mm: Tensor) -> Tensor:
+        return _displace(self.lattice, self.backward_mm, points_mm)
+
+    def origins(self, scan: Lattice) -> Tensor:
+        """Return where each expiratory voxel lay on inspiration, chest wall included."""
+        inner = self.to_inspiration(self.lattice.points())
+        origins = torch.stack([self.lattice.resample(axis, scan) for axis in inner.unbind(-1)], -1)
+        if self.slide_mm:
+            in_wall = self.lattice.resample(cavity_level(*inner.unbind(-1)), scan) > PLEURA_MM
+            for axis, outer in enumerate(_lift(inner, self.slide_mm).unbind(-1)):
+                origins[..., axis] = self.lattice.resample(outer, scan).where(in_wall, origins[..., axis])
+        return origins
+
+    def compression(self, scan: Lattice) -> Tensor:
+        """Return the inspiratory over the expiratory volume of the lung in each expiratory voxel."""
+        return self.lattice.resample(_jacobian(self.to_inspiration(self.lattice.points())), scan)
+
+
+def breathe(thorax: Thorax, diseased: Tensor, diaphragm_mm: float, sliding: bool) -> Breath:
+    """Raise the diaphragm, draw in the chest wall, then share out the air lost among the healthy lobules."""
+    lattice = thorax.lattice.respaced((STEP_MM, STEP_MM, STEP_MM))
+    points, lung = lattice.points(), lattice.cover(thorax.lattice.resample(thorax.lungs, lattice))
+    trapped = thorax.lattice.resample(diseased, lattice)
+    trapped = lattice.blur(trapped * lung, 4) / lattice.blur(lung, 4).clamp(min=1e-3)
+    log_wanted = -log(HEALTHY_RATIO) + log(HEALTHY_RATIO / TRAPPED_RATIO) * trapped
+    effort = _wall_effort(_lift(points, diaphragm_mm), lung, log_wanted.exp())
+    shared = points
+    for _ in range(4):
+        moved = _draw_in(_lift(shared, diaphragm_mm), effort)
+        growth = (log_wanted - _jacobian(moved).log()) * lung
+        growth -= (1 - trapped) * lung * growth.sum() / ((1 - trapped) * lung + 1e-3).sum()
+        shared = _displace(lattice, (shared - points).movedim(-1, 0), points + _swell(lattice, growth))
+    outward_mm = (_draw_in(_lift(shared, diaphragm_mm), effort) + TABLE_SHIFT_MM - points).movedim(-1, 0)
+    return Breath(lattice, outward_mm, _invert(lattice, outward_mm), diaphragm_mm * sliding)
+
+
+def _displace(lattice: Lattice, field_mm: Tensor, points_mm: Tensor) -> Tensor:
+    return points_mm + lattice.sample(field_mm, points_mm).movedim(0, -1)
+
+
+def _lift(points_mm: Tensor, rise_mm: float) -> Tensor:
+    """Move points up the cavity, each keeping its place in the cross-section: the pleura maps onto itself."""
+    z, y, x = points_mm.unbind(-1)
+    descent = (z + 12) / (DOME_Z_MM + 12)
+    lifted = z + rise_mm * (softplus(descent, 16) - softplus(descent - RECESS_LIFT, 16))
+    back, left = CAVITY.across(z, y, x)
+    half_width, half_depth, middle = CAVITY.at(lifted)
+    return torch.stack([lifted, middle + back * half_depth, left * half_width], -1)
+
+
+def _draw_in(points_mm: Tensor, effort: float) -> Tensor:
+    """The sternum falls and the ribs close, while the back stays on the table."""
+    z, y, x = points_mm.unbind(-1)
+    share = effort * smoothstep(z, 70, -110)
+    return torch.stack([z, y + 0.14 * share * softplus(75 - y, 0.08), x * (1 - 0.08 * share)], -1)
+
+
+def _wall_effort(lifted_mm: Tensor, lung: Tensor, wanted: Tensor) -> float:
+    """How far the chest wall must move, within its range, to expel what the diaphragm does not."""
+    still, drawn = ((_jacobian(_draw_in(lifted_mm, effort)) * lung).sum() for effort in (0, 1))
+    return float(((still - (wanted * lung).sum()) / (still - drawn)).clamp(0.3, 1.5))
+
+
+def _jacobian(moved_mm: Tensor) -> Tensor:
+    dz, dy, dx = torch.gradient(moved_mm, spacing=STEP_MM, dim=(0, 1, 2))
+    return (dz * torch.cross(dy, dx, dim=-1)).sum(-1)
+
+
+def _swell(lattice: Lattice, growth: Tensor) -> Tensor:
+    """Return a smooth displacement whose divergence is `growth`, by solving Poisson's equation."""
+    waves = [2 * pi * torch.fft.fftfreq(count, STEP_MM) for count in lattice.shape]
+    waves[2] = waves[2][: len(waves[2]) // 2 + 1]
+    wave = torch.stack(torch.meshgrid(waves, indexing="ij"))
+    squared = (wave**2).sum(0).clamp(min=1e-9)
+    potential = torch.fft.rfftn(growth) * (-4.5 * squared).exp() / squared
+    field: Tensor = torch.fft.irfftn(-1j * wave * potential, lattice.shape)
+    return (field * smoothstep(lattice.axes[1], 130, 80)).movedim(0, -1)
+
+
+def _invert(lattice: Lattice, field_mm: Tensor) -> Tensor:
+    points, inverse = lattice.points(), -field_mm
+    for _ in range(14):
+        inverse = -lattice.sample(field_mm, points + inverse.movedim(0, -1))
+    return inverse

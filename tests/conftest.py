@@ -1,0 +1,32 @@
+"""Fixtures for every test: a small phantom, and the public scans."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from analyzers.phantom.files import write_study
+
+
+@pytest.fixture(scope="session")
+def phantom():
+    """Shared by the whole run: copy an array before changing it."""
+    from analyzers.phantom.pair import SMALL, make_pair  # torch is slow to import
+
+    return make_pair(SMALL)
+
+
+@pytest.fixture(scope="session")
+def phantom_folder(phantom, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("phantom")
+    write_study(phantom, folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def shared():
+    folder = Path(__file__).resolve().parents[2] / "shared"
+    if not folder.is_dir():
+        stop = pytest.fail if "CI" in os.environ else pytest.skip
+        stop(f"The public scans are not in {folder}.")
+    return folder
