@@ -1,0 +1,75 @@
+"""Stored values to Hounsfield units, with the padding marked."""
+
+from functools import lru_cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+from analyzers.dicom.decoding import Words
+from analyzers.dicom.slices import Encoding
+from analyzers.geometry import Hounsfield, Mask
+from analyzers.volumes import PADDING_HU
+
+# Scanners fill the corners with −1500, −2000, −2048 or −3024 HU, and often do not say so.
+_HIGHEST_FILL_HU = -1400
+
+
+def why_not_hounsfield(encoding: Encoding) -> str | None:
+    if not encoding.slope or encoding.intercept is None:
+        return "Its images have no rescale slope and intercept, so their densities in HU are unknown."
+    if encoding.unit.upper() not in ("", "HU") and not encoding.unit.upper().startswith("HOUN"):
+        return f'Its pixel values are not in HU (rescale type "{encoding.unit}").'
+    return None
+
+
+def to_hounsfield(words: Words, encoding: Encoding, out: Hounsfield | None = None) -> Hounsfield:
+    """Convert one slice."""
+    densities, ambiguous = _tables(encoding)
+    hu = densities.take(words, out=out, mode="wrap")  # the default mode buffers `out`
+    if ambiguous is not None:
+        hu[_joined_to_edge(ambiguous.take(words))] = PADDING_HU
+    return hu
+
+
+@lru_cache(maxsize=16)
+def _tables(encoding: Encoding) -> tuple[Hounsfield, Mask | None]:
+    """Return, for each 16-bit word, its HU, and whether it is padding that could also be a density."""
+    stored = _stored_values(encoding)
+    hu = np.rint(stored * (encoding.slope or 1.0) + (encoding.intercept or 0.0))
+    is_fill = hu <= _HIGHEST_FILL_HU
+    densities = np.where(is_fill, PADDING_HU, hu.clip(max=np.iinfo(np.int16).max)).astype(np.int16)
+    if not encoding.padding:
+        return densities, None
+    limits = stored[list(encoding.padding)]
+    ambiguous = (stored >= limits.min()) & (stored <= limits.max()) & ~is_fill
+    return densities, ambiguous if ambiguous.any() else None
+
+
+def _stored_values(encoding: Encoding) -> NDArray[np.int32]:
+    """Shift each word up and down again, which drops the unused bits and extends the sign."""
+    words = np.arange(2**16, dtype=np.uint16) << (15 - encoding.high_bit)
+    aligned = words.view(np.int16 if encoding.is_signed else np.uint16)
+    return (aligned >> (16 - encoding.bits_stored)).astype(np.int32)
+
+
+def _joined_to_edge(mask: Mask) -> Mask:
+    """Padding declared as −1024 HU is also the density of bullae, but those lie inside the patient."""
+    from scipy import ndimage  # slow to import, and seldom needed
+
+    labels, count = ndimage.label(mask)
+    is_outside = np.zeros(count + 1, bool)
+    is_outside[labels[[0, -1]]] = is_outside[labels[:, [0, -1]]] = True
+    is_outside[0] = False
+    return np.asarray(is_outside.take(labels))
+
+
+def why_implausible(hu: Hounsfield) -> str | None:
+    """Catch a wrong intercept or sign, which moves every density by about 1000 HU or more."""
+    sample = hu[tuple(slice(None, None, max(size // 32, 1)) for size in hu.shape)]
+    real = sample[sample != PADDING_HU]
+    lowest, highest = np.percentile(real, (1, 90)) if real.size else (PADDING_HU, PADDING_HU)
+    is_too_high = lowest > -500 and highest > 800
+    is_too_low = highest < -500 and real.size < 0.6 * sample.size  # the air has passed for padding
+    if is_too_high or is_too_low:
+        return "Its densities are not true HU: air is far from −1000. The rescale or pixel sign is wrong."
+    return None

@@ -1,0 +1,99 @@
+"""Which images are axial CT slices, and what the others are, in a radiographer's words."""
+
+import math
+import re
+from functools import lru_cache
+
+import numpy as np
+
+from analyzers.dicom.instances import CT_CLASSES, Instance
+from analyzers.dicom.slices import Plane, Slice, Technique
+
+_MAX_OBLIQUITY_DEG = 31  # gantries tilt by up to 30°
+_MAX_THIN_REFORMAT_MM = 2.5
+_CONVENTIONAL_KEV = range(60, 81)  # monoenergetic images that stand in for 120 kVp
+
+# The standard's terms and the vendors' own, as words within ImageType.
+_KINDS_BY_TYPE = {
+    "LOCALIZER|SCOUT|TOPOGRAM|SURVIEW": "a scout",
+    "SCREEN SAVE|DOSE|PROT": "a dose report or screen capture",
+    "MIP|MAX IP|MAXIMUM": "a maximum intensity projection (MIP)",
+    "MINIP|MIN IP|MINIMUM|MNIP": "a minimum intensity projection (MinIP)",
+    "VRT|VOLREN|SSD|CPR|CURVED": "a 3D or curved rendering",
+    "MAT|VNC|VUE|IODINE|ZEFF|EFF ATOMIC NUM|ELECTRON DENSITY|SBI|PBV": "a spectral map",
+    "SUBTRACTION": "a subtraction image",
+}
+# A description may speak of the whole protocol, so it counts for derived images only.
+_KINDS_BY_DESCRIPTION = {
+    "MIPS?": _KINDS_BY_TYPE["MIP|MAX IP|MAXIMUM"],
+    "MIN ?IPS?": _KINDS_BY_TYPE["MINIP|MIN IP|MINIMUM|MNIP"],
+    "VNC|VUE|IODINE|ZEFF|Z EFFECTIVE": "a spectral map",
+}
+_NOT_CT = {
+    "SR": "a structured report",
+    "SEG": "a segmentation",
+    "RTSTRUCT": "a radiotherapy structure set",
+    "CT": "a dose report, screen capture or raw data",
+}
+
+
+def why_not_ct(instance: Instance) -> str | None:
+    if instance.is_own_result:
+        return "It is one of our own results."
+    if instance.sop_class_uid in CT_CLASSES and instance.modality in ("CT", ""):
+        return None
+    if kind := _NOT_CT.get(instance.modality):
+        return f"It is {kind}, not a CT scan."
+    return f"It is not a CT scan (modality {instance.modality or 'not given'})."
+
+
+def why_not_axial(image: Slice) -> str | None:
+    if kind := _special_kind(image.technique) or (image.encoding.samples > 1 and "a colour image"):
+        return f"It is {kind}."
+    if image.position_lps_mm is None:
+        return "Its images have no position in the patient."
+    return _why_not_axial_plane(image.plane)
+
+
+@lru_cache(maxsize=256)
+def _special_kind(technique: Technique) -> str | None:
+    image_type = " ".join(technique.image_type[2:])
+    description = "" if technique.is_original else technique.description
+    for text, kinds in ((image_type, _KINDS_BY_TYPE), (description, _KINDS_BY_DESCRIPTION)):
+        if kind := next((kind for words, kind in kinds.items() if _mentions(text, words)), None):
+            return kind
+    if _mentions(image_type, "AVERAGE|AVG|AIP|MEAN") and not _is_thin_reformat(technique):
+        return "an averaged slab"
+    if (energy_kev := _energy_kev(technique)) and energy_kev not in _CONVENTIONAL_KEV:
+        return f"a spectral image at {energy_kev} keV"
+    return None
+
+
+def _mentions(text: str, words: str) -> bool:
+    return re.search(rf"\b({words})\b", re.sub("[^A-Z]+", " ", text.upper())) is not None
+
+
+def _is_thin_reformat(technique: Technique) -> bool:
+    """GE calls every plain reformat an average, however thin."""
+    is_thin = (technique.thickness_mm or math.inf) <= _MAX_THIN_REFORMAT_MM
+    return is_thin and "REFORMATTED" in technique.image_type
+
+
+def _energy_kev(technique: Technique) -> int | None:
+    named = re.search(r"(?<![0-9.])([0-9]{2,3})(\.[0-9]+)? ?kev", technique.description.lower())
+    return technique.energy_kev or (int(named[1]) if named else None)
+
+
+@lru_cache(maxsize=256)
+def _why_not_axial_plane(plane: Plane) -> str | None:
+    if len(plane.pixel_spacing_mm) != 2 or min(*plane.pixel_spacing_mm, plane.rows, plane.columns) <= 0:
+        return "Its images do not give their matrix and pixel size."
+    cosines = np.reshape(plane.orientation if len(plane.orientation) == 6 else np.zeros(6), (2, 3))
+    if not np.allclose(cosines @ cosines.T, np.eye(2), atol=0.02):
+        return "Its images have no valid orientation."
+    normal = np.abs(np.cross(*cosines))
+    if normal.max() < math.cos(math.radians(_MAX_OBLIQUITY_DEG)):
+        return "It is an oblique reformat, not axial."
+    return ("It is a sagittal reformat, not axial.", "It is a coronal reformat, not axial.", None)[
+        int(normal.argmax())
+    ]

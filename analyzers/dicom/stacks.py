@@ -1,0 +1,165 @@
+"""The axial CT stacks of a study, and why each other series is passed over."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+from analyzers.dicom.decoding import why_undecodable
+from analyzers.dicom.files import about
+from analyzers.dicom.headers import without_pydicom_warnings
+from analyzers.dicom.hounsfield import why_not_hounsfield
+from analyzers.dicom.images import Image
+from analyzers.dicom.instances import Instance
+from analyzers.dicom.kinds import why_not_axial, why_not_ct
+from analyzers.dicom.layout import Layout, lay_out
+from analyzers.dicom.passes import Heights, coinciding, find_passes
+from analyzers.dicom.repeats import Repeats
+from analyzers.dicom.slices import Technique
+from analyzers.dicom.spacing import MIN_SLICES
+from analyzers.dicom.studies import Study
+from analyzers.geometry import Grid
+from analyzers.volumes import Source
+
+
+@dataclass(frozen=True)
+class Stack:
+    """One pass of axial CT slices. Texts are empty where the scanner gave none."""
+
+    source: Source
+    grid: Grid
+    series_number: int | None
+    description: str
+    kernel: str  # several values are joined by backslashes, as in "Br40d\\3"
+    manufacturer: str
+    thickness_mm: float | None  # the greatest, should it vary
+    patient_position: str
+    is_original: bool
+    is_lossy: bool
+    contrast_agent: str
+    age_years: float | None
+    kvp: float | None
+    frame_of_reference_uid: str
+    defect: str | None  # why it can give no numbers
+    images: tuple[Image, ...] = field(repr=False, compare=False)  # the nearest to each z of the grid
+
+
+def is_axial_ct(instance: Instance) -> bool:
+    return not why_not_ct(instance) and any(why_not_axial(image) is None for image in instance.slices)
+
+
+def find_stacks(study: Study) -> tuple[list[Stack], dict[str, str]]:
+    """Return the stacks by series number, and why each series UID without one is passed over.
+
+    Pixels are read only to compare images that share a UID or a position.
+    """
+    by_series: defaultdict[str, list[Instance]] = defaultdict(list)
+    for instance in study.instances:
+        by_series[instance.series_uid].append(instance)
+    with without_pydicom_warnings():
+        found = {uid: _find_in_series(instances) for uid, instances in sorted(by_series.items())}
+    stacks = [stack for stacks in found.values() for stack in stacks]
+    passed_over = {uid: _why_passed_over(by_series[uid]) for uid, stacks in found.items() if not stacks}
+    return sorted(stacks, key=lambda stack: stack.series_number or 0), passed_over
+
+
+def _axial_images(series: Sequence[Instance]) -> list[Image]:
+    """List them in an order that file names do not change."""
+    images = [
+        Image(instance, image, image.position_lps_mm)
+        for instance in series
+        if not why_not_ct(instance)
+        for image in instance.slices
+        if image.position_lps_mm and not why_not_axial(image)
+    ]
+    return sorted(images, key=lambda image: image.instance.sop_instance_uid)
+
+
+def _find_in_series(series: Sequence[Instance]) -> list[Stack]:
+    repeats = Repeats()
+    images, impostor = repeats.without_resent(_axial_images(series))
+    fault = "has the same instance UID as another image, but other pixels or another position"
+    defect = _damage(series) or (about(impostor.instance.path, fault) if impostor else None)
+    passes = [heights for heights in find_passes(images, repeats) if _positions(heights) >= MIN_SLICES]
+    stacks = [_make_stack(heights, defect) for heights in passes]
+    return stacks if len(stacks) == 1 else [_as_part(stack, n) for n, stack in enumerate(stacks, 1)]
+
+
+def _positions(heights: Heights) -> int:
+    return len(heights) - len(list(coinciding(heights)))
+
+
+def _damage(series: Sequence[Instance]) -> str | None:
+    return next((instance.damage for instance in series if instance.damage), None)
+
+
+def _why_passed_over(series: Sequence[Instance]) -> str:
+    reasons = Counter(reason for instance in series for reason in _reasons(instance))
+    commonest = next((reason for reason, _ in reasons.most_common(1)), None)
+    if reason := _damage(series) or commonest:
+        return reason
+    images = _axial_images(series)
+    if (positions := len({image.position_lps_mm for image in images})) >= MIN_SLICES:
+        return "Its images differ in size, orientation or acquisition, and form no volume."
+    found = "1 slice position" if positions == 1 else f"{positions} slice positions"
+    return f"It has only {found}; a volume needs at least {MIN_SLICES}."
+
+
+def _reasons(instance: Instance) -> list[str | None]:
+    return [reason] if (reason := why_not_ct(instance)) else list(map(why_not_axial, instance.slices))
+
+
+def _make_stack(heights: Heights, series_defect: str | None) -> Stack:
+    layout = lay_out(heights)
+    techniques = Counter(image.slice.technique for image in layout.images)
+    [(usual, _)] = techniques.most_common(1)
+    thickness_mm = max((each.thickness_mm for each in techniques if each.thickness_mm), default=None)
+    return Stack(
+        source=_describe(layout, replace(usual, thickness_mm=thickness_mm)),
+        grid=layout.grid,
+        series_number=usual.series_number,
+        description=usual.description,
+        kernel=usual.kernel,
+        manufacturer=usual.manufacturer,
+        thickness_mm=thickness_mm,
+        patient_position=usual.patient_position,
+        is_original=usual.is_original,
+        is_lossy=any(map(_is_lossy, layout.images)),
+        contrast_agent=max(each.contrast_agent for each in techniques),
+        age_years=usual.age_years,
+        kvp=usual.kvp,
+        frame_of_reference_uid=usual.frame_of_reference_uid,
+        defect=series_defect or next(filter(None, _defects(heights, layout)), None),
+        images=layout.images,
+    )
+
+
+def _is_lossy(image: Image) -> bool:
+    stored = image.instance.pixel_data
+    return image.slice.technique.was_lossy or (stored is not None and stored.is_lossy)
+
+
+def _defects(heights: Heights, layout: Layout) -> Iterator[str | None]:
+    yield layout.defect
+    yield from map(why_undecodable, (image.instance for image in layout.images))
+    yield from map(why_not_hounsfield, (image.slice.encoding for image in layout.images))
+    for _, second in coinciding(heights):
+        fault = "lies at the same position as another image of its series, and nothing tells them apart"
+        yield about(second.instance.path, fault)
+
+
+def _describe(layout: Layout, technique: Technique) -> Source:
+    first = layout.images[0]
+    number = "" if technique.series_number is None else f" {technique.series_number}"
+    description = f' "{technique.description}"' if technique.description else ""
+    thickness = f"{technique.thickness_mm:g} mm" if technique.thickness_mm else ""
+    return Source(
+        uid=first.instance.series_uid,
+        label=f"series{number}{description}" if number or description else "an unnumbered series",
+        acquisition=", ".join(filter(None, (thickness, technique.kernel.replace("\\", " ")))),
+        frames=layout.frames,
+        image_orientation=first.slice.plane.orientation,
+    )
+
+
+def _as_part(stack: Stack, number: int) -> Stack:
+    return replace(stack, source=replace(stack.source, label=f"{stack.source.label}, part {number}"))
