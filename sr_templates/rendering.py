@@ -4,7 +4,6 @@ from dataclasses import dataclass, field
 from typing import BinaryIO, Literal
 
 from PIL.Image import Image
-from pydicom import Dataset
 
 Kind = Literal["sr", "seg", "capture"]
 
@@ -13,23 +12,14 @@ Kind = Literal["sr", "seg", "capture"]
 class RenderedObject:
     name: str  # a file stem, unique in the rendering
     kind: Kind
-    dataset: Dataset = field(repr=False)
-
-    @property
-    def sop_class_uid(self) -> str:
-        return str(self.dataset.SOPClassUID)
-
-    @property
-    def series_uid(self) -> str:
-        return str(self.dataset.SeriesInstanceUID)
-
-    @property
-    def sop_instance_uid(self) -> str:
-        return str(self.dataset.SOPInstanceUID)
+    sop_class_uid: str
+    series_uid: str
+    sop_instance_uid: str
+    parts: tuple[bytes, ...] = field(repr=False)  # the file, left in pieces so that no pixel is copied
 
     def write(self, file: BinaryIO) -> None:
         """Write a Part 10 file in Explicit VR Little Endian."""
-        self.dataset.save_as(file, enforce_file_format=True)
+        file.writelines(self.parts)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,40 @@
+"""The concepts that frame a result. pydicom's own dictionary is too slow to load, so a test checks these."""
+
+from analyzers.results import PRIVATE_SCHEME, Code
+
+MEASUREMENT_REPORT = Code("126000", "DCM", "Imaging Measurement Report")
+LANGUAGE = Code("121049", "DCM", "Language of Content Item and Descendants")
+ENGLISH = Code("en", "RFC5646", "English")
+PROCEDURE_REPORTED = Code("121058", "DCM", "Procedure reported")
+CT = Code("25045-6", "LN", "CT unspecified body region")
+
+OBSERVER_TYPE = Code("121005", "DCM", "Observer Type")
+DEVICE = Code("121007", "DCM", "Device")
+DEVICE_UID = Code("121012", "DCM", "Device Observer UID")
+DEVICE_MANUFACTURER = Code("121014", "DCM", "Device Observer Manufacturer")
+DEVICE_MODEL = Code("121015", "DCM", "Device Observer Model Name")
+ALGORITHM_NAME = Code("111001", "DCM", "Algorithm Name")
+ALGORITHM_VERSION = Code("111003", "DCM", "Algorithm Version")
+
+QUALITATIVE_EVALUATIONS = Code("C0034375", "UMLS", "Qualitative Evaluations")
+SUMMARY = Code("55112-7", "LN", "Summary")
+COMMENT = Code("121106", "DCM", "Comment")
+WARNING = Code("WARNING", PRIVATE_SCHEME, "Warning")
+LIFTED_LIMIT = Code("LIMIT-LIFTED", PRIVATE_SCHEME, "Acquisition limit lifted")
+REPLACEMENT = Code("REPLACEMENT", PRIVATE_SCHEME, "Replacement")
+DISCLAIMER = Code("DISCLAIMER", PRIVATE_SCHEME, "Disclaimer")
+
+IMAGING_MEASUREMENTS = Code("126010", "DCM", "Imaging Measurements")
+MEASUREMENT_GROUP = Code("125007", "DCM", "Measurement Group")
+TRACKING_ID = Code("112039", "DCM", "Tracking Identifier")
+TRACKING_UID = Code("112040", "DCM", "Tracking Unique Identifier")
+FINDING = Code("121071", "DCM", "Finding")
+FINDING_SITE = Code("363698007", "SCT", "Finding Site")
+LATERALITY = Code("272741003", "SCT", "Laterality")
+REFERENCED_SEGMENT = Code("121191", "DCM", "Referenced Segment")
+SOURCE_SERIES = Code("121232", "DCM", "Source series for segmentation")
+DERIVATION = Code("121401", "DCM", "Derivation")
+SOURCE_OF_MEASUREMENT = Code("121112", "DCM", "Source of Measurement")
+
+SEGMENTATION = Code("113076", "DCM", "Segmentation")
+SOURCE_IMAGE = Code("121322", "DCM", "Source image for image processing operation")

@@ -1,0 +1,70 @@
+"""Data sets as bytes, in Explicit VR Little Endian and UTF-8 (PS3.5 chapter 7).
+
+A SEG or an SR repeats a few hundred elements thousands of times. Here pydicom encodes each of them once,
+and sequences are joined from items that are already bytes.
+"""
+
+import struct
+from collections.abc import Hashable, Mapping, Sequence
+from functools import lru_cache
+
+from pydicom import DataElement, config
+from pydicom.datadict import dictionary_VR
+from pydicom.filebase import DicomBytesIO
+from pydicom.filewriter import write_data_element
+from pydicom.tag import BaseTag, Tag
+from pydicom.valuerep import format_number_as_ds
+
+from analyzers.results import Code
+
+CHARACTER_SET = "ISO_IR 192"
+
+Item = bytes
+# None is empty, a tuple holds several values, and a list is a sequence.
+Value = str | float | tuple[str | float, ...] | list[Item] | None
+Attributes = Mapping[str, Value]  # by keyword
+
+_tag = lru_cache(maxsize=None)(Tag)
+
+
+def item(**attributes: Value) -> Item:
+    """Encode a data set from its keywords."""
+    by_tag = sorted((int(_tag(keyword)), keyword) for keyword in attributes)
+    return b"".join(_element(_tag(keyword), attributes[keyword]) for _, keyword in by_tag)
+
+
+def coded(code: Code, **more: Value) -> list[Item]:
+    """Return a code sequence of one item."""
+    return [item(CodeValue=code.value, CodingSchemeDesignator=code.scheme, CodeMeaning=code.meaning, **more)]
+
+
+def pixel_data(frames: Sequence[bytes]) -> tuple[bytes, ...]:
+    """Return the pieces of a PixelData element, which is a data set's last."""
+    length = sum(map(len, frames))
+    padding = bytes(length % 2)
+    return (_long_header(_tag("PixelData"), b"OB", length + len(padding)), *frames, padding)
+
+
+def _element(tag: BaseTag, value: Value) -> bytes:
+    if not isinstance(value, list):
+        return _plain_element(int(tag), value)
+    items = b"".join(struct.pack("<HHI", 0xFFFE, 0xE000, len(one)) + one for one in value)
+    return _long_header(tag, b"SQ", len(items)) + items
+
+
+def _long_header(tag: BaseTag, vr: bytes, length: int) -> bytes:
+    return struct.pack("<HH2s2xI", tag.group, tag.element, vr, length)
+
+
+@lru_cache(maxsize=1024)
+def _plain_element(tag: int, value: Hashable) -> bytes:
+    vr = dictionary_VR(tag)
+    values = list(value) if isinstance(value, tuple) else [value]
+    if vr == "DS":
+        values = [format_number_as_ds(one) if isinstance(one, float) else one for one in values]
+    encoded = DicomBytesIO()
+    encoded.is_little_endian, encoded.is_implicit_VR = True, False
+    # A source's identity is kept even where it is invalid, and pydicom's complaint would log it.
+    element = DataElement(tag, vr, values if values[1:] else values[0], validation_mode=config.IGNORE)
+    write_data_element(encoded, element, [CHARACTER_SET])
+    return encoded.getvalue()

@@ -1,0 +1,75 @@
+"""The top of every page: what was done, to whom, from which series."""
+
+import re
+import unicodedata
+
+from sr_templates.header import Header
+from sr_templates.pages.canvas import BODY, BRIGHT, QUIET, Canvas, Column
+from sr_templates.pages.typography import Style, can_draw, joined
+from sr_templates.report import Report
+
+_TITLE = Style(42, BRIGHT, "Semibold")
+_NAME = Style(34, BRIGHT, "Semibold")
+_SEXES = {"F": "Female", "M": "Male", "O": "Other sex"}
+
+
+def draw_masthead(canvas: Canvas, column: Column, y: int, report: Report) -> int:
+    what, who = column.split((1, 1), gutter=48)
+    bottom = max(_analysis(canvas, what, y, report), _patient(canvas, who, y + 8, report.header)) + 22
+    canvas.rule(column, bottom)
+    return bottom
+
+
+def _analysis(canvas: Canvas, column: Column, y: int, report: Report) -> int:
+    y = canvas.paragraph(column, y, report.findings.title, _TITLE) + 2
+    roles = {role.capitalize(): source for role, source in report.result.inputs.items()}
+    indent = round(max(map(QUIET.width, roles), default=0)) + 20
+    for role, source in roles.items():
+        canvas.text(column.left, y, role, QUIET)
+        scan = joined(source.label, source.acquisition)
+        y = canvas.paragraph(Column(column.left + indent, column.width - indent), y, scan, BODY)
+    return y
+
+
+def _patient(canvas: Canvas, column: Column, y: int, header: Header | None) -> int:
+    if header is None:
+        return canvas.paragraph(
+            column, y + 12, "The input is not DICOM, and names no patient", QUIET, "right"
+        )
+    y = canvas.paragraph(column, y, display_name(header.text("PatientName")), _NAME, "right") + 5
+    patient = joined(
+        _labelled("ID", header.text("PatientID")) or "No patient ID",
+        _labelled("Issuer", header.text("IssuerOfPatientID")),
+        _labelled("Born", _date(header.text("PatientBirthDate"))),
+        _SEXES.get(header.text("PatientSex"), ""),
+    )
+    study = joined(
+        _labelled("Study", _date(header.text("StudyDate"))),
+        _labelled("Accession", header.text("AccessionNumber")),
+    )
+    return canvas.paragraph(
+        column, canvas.paragraph(column, y, patient, BODY, "right"), study, QUIET, "right"
+    )
+
+
+def display_name(person_name: str) -> str:
+    """Write out each of a name's alphabetic, ideographic and phonetic forms (PS3.5 6.2.1)."""
+    name = joined(*map(_name_form, person_name.split("=")))
+    if not can_draw(name):
+        return "Name in a script that this page cannot show"
+    return name or "No patient name"
+
+
+def _name_form(form: str) -> str:
+    family, given, middle, prefix, suffix = (*form.split("^", 4), "", "", "", "")[:5]
+    rest = " ".join(filter(None, (prefix, given, middle, suffix)))
+    is_east_asian = any(unicodedata.east_asian_width(character) in ("W", "H") for character in form)
+    return (" " if is_east_asian else ", ").join(filter(None, (family, rest)))
+
+
+def _date(value: str) -> str:
+    return re.sub(r"^(\d{4})(\d\d)(\d\d)$", r"\1-\2-\3", value)
+
+
+def _labelled(label: str, value: str) -> str:
+    return value and f"{label} {value}"

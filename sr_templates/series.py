@@ -1,0 +1,113 @@
+"""A new series in the source's study, and the modules that all of its objects carry (PS3.3 C.7, C.12)."""
+
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from pydicom.dataset import FileMetaDataset
+from pydicom.filebase import DicomBytesIO
+from pydicom.filewriter import write_file_meta_info
+from pydicom.uid import UID, ExplicitVRLittleEndian, generate_uid
+
+from analyzers.product import MANUFACTURER, MODEL_NAME, VERSION
+from analyzers.results import PRIVATE_SCHEME
+from sr_templates.encoding import CHARACTER_SET, Attributes, item, pixel_data
+from sr_templates.header import Header
+from sr_templates.rendering import Kind, RenderedObject
+from sr_templates.report import Report, Topic
+
+# The device is the software, so every installation of a version has one UID.
+DEVICE_UID = f"2.25.{uuid.uuid5(uuid.NAMESPACE_OID, f'{MODEL_NAME} {VERSION}').int}"
+
+_FIRST_SERIES_NUMBER = 9000
+_SERIES_PER_VERSION = 100
+_MODALITIES: dict[Kind, str] = {"sr": "SR", "seg": "SEG", "capture": "OT"}
+_LO_CHARACTERS = 64
+_LT_CHARACTERS = 10240
+
+
+def new_uid() -> str:
+    return str(generate_uid(prefix=None))  # 2.25 and a random UUID
+
+
+@dataclass(frozen=True)
+class Series:
+    report: Report
+    header: Header
+    kind: Kind
+    place: int  # in the order of the result's series
+    title: str
+    uid: str = field(default_factory=new_uid)
+    _own_frame_uid: str = field(default_factory=new_uid)
+
+    def instance(
+        self, name: str, sop_class_uid: str, attributes: Attributes, frames: Sequence[bytes] = ()
+    ) -> RenderedObject:
+        """Encode an object of the series from the attributes that its class adds."""
+        uid = new_uid()
+        identifiers: Attributes = {"SOPClassUID": sop_class_uid, "SOPInstanceUID": uid, "InstanceNumber": 1}
+        dataset = item(**{**self._shared_modules(), **identifiers, **attributes})
+        parts = (_file_header(sop_class_uid, uid), dataset, *(pixel_data(frames) if frames else ()))
+        return RenderedObject(name, self.kind, str(sop_class_uid), self.uid, uid, parts)
+
+    def image_attributes(self) -> Attributes:
+        """Return what SEG and captures share, with the remarks that no object may go without."""
+        binding = (Topic.LIFTED_LIMIT, Topic.REPLACEMENT)
+        lines = [f"{topic.value}: {text}" for topic, text in self.report.remarks if topic in binding]
+        return {
+            "BodyPartExamined": "CHEST",
+            "LossyImageCompression": "01" if self.header.is_lossy else "00",
+            "PixelRepresentation": 0,
+            **({"ImageComments": _shortened("\r\n".join(lines), _LT_CHARACTERS)} if lines else {}),
+        }
+
+    def frame_of_reference(self) -> Attributes:
+        """A scan without a frame of reference shares none, so the series then has its own."""
+        return {
+            "FrameOfReferenceUID": self.header.frame_of_reference_uid or self._own_frame_uid,
+            "PositionReferenceIndicator": self.header.position_reference,
+        }
+
+    def _shared_modules(self) -> Attributes:
+        date, time = f"{self.report.created:%Y%m%d %H%M%S}".split()
+        first_number = _FIRST_SERIES_NUMBER + _SERIES_PER_VERSION * (self.report.policy.version - 1)
+        return {
+            "SpecificCharacterSet": CHARACTER_SET,
+            **self.header.patient_and_study,
+            "Modality": _MODALITIES[self.kind],
+            "SeriesInstanceUID": self.uid,
+            "SeriesNumber": first_number + self.place,
+            "SeriesDescription": self._description(),
+            **dict.fromkeys(("SeriesDate", "ContentDate", "InstanceCreationDate"), date),
+            **dict.fromkeys(("SeriesTime", "ContentTime", "InstanceCreationTime"), time),
+            "Manufacturer": MANUFACTURER,
+            "ManufacturerModelName": MODEL_NAME,
+            "SoftwareVersions": VERSION,
+            "DeviceSerialNumber": DEVICE_UID,
+            "CodingSchemeIdentificationSequence": [
+                item(
+                    CodingSchemeDesignator=PRIVATE_SCHEME,
+                    CodingSchemeName=f"{MODEL_NAME} private codes",
+                    CodingSchemeResponsibleOrganization=MANUFACTURER,
+                )
+            ],
+        }
+
+    def _description(self) -> str:
+        version = self.report.policy.version
+        suffix = f" (Version {version}, replaces {version - 1})" if version > 1 else ""
+        return _shortened(self.title, _LO_CHARACTERS - len(suffix)) + suffix
+
+
+def _shortened(text: str, characters: int) -> str:
+    return text if len(text) <= characters else text[: characters - 3] + "..."
+
+
+def _file_header(sop_class_uid: str, sop_instance_uid: str) -> bytes:
+    meta = FileMetaDataset()
+    meta.MediaStorageSOPClassUID = UID(sop_class_uid)
+    meta.MediaStorageSOPInstanceUID = UID(sop_instance_uid)
+    meta.TransferSyntaxUID = ExplicitVRLittleEndian
+    encoded = DicomBytesIO()
+    write_file_meta_info(encoded, meta)
+    return bytes(128) + b"DICM" + encoded.getvalue()

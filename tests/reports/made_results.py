@@ -1,0 +1,130 @@
+"""Results in the shape of each analyzer's, made from known labels without running an analysis."""
+
+from dataclasses import replace
+
+import numpy as np
+from pydicom import dcmread
+
+from analyzers.ct import measures, segments
+from analyzers.geometry import Grid
+from analyzers.phantom.files import write_series
+from analyzers.results import Findings, Histogram, HistogramAxis, LabelMap, Region, Result, Status
+from analyzers.volumes import Frame, Source, Volume
+
+EDGES_HU = np.arange(-1030, -499, 10, dtype=np.float32)
+DENSITY_HEADLINES = (measures.INSPIRATORY_VOLUME, measures.LAA950, measures.PERC15)
+
+
+def block_chest():
+    """Return a volume, its sides and its PRM: unequal blocks, in slices of 21 × 27 unequal pixels."""
+    sides = np.zeros((14, 21, 27), np.uint8)
+    sides[2:12, 3:17, 2:12], sides[3:11, 5:19, 16:24] = 1, 2
+    prm = np.random.default_rng(0).choice(np.uint8([1, 2, 3]), sides.shape, p=[0.6, 0.3, 0.1]) * (sides > 0)
+    hu = np.int16([40, -840, -900, -980])[prm]
+    return (
+        Volume(hu, Grid(hu.shape, (2.5, 1.5, 1.25), (-20.0, -130.5, 40.0)), Source("ct.nii", "ct.nii")),
+        sides,
+        prm,
+    )
+
+
+def stored(volume, folder, **dicom_attributes):
+    """Write a volume as a series, and return it as if read from there."""
+    return with_frames(volume, write_series(volume, folder, **dicom_attributes))
+
+
+def with_frames(volume, paths):
+    images = [dcmread(path, stop_before_pixels=True) for path in paths]
+    frames = tuple(
+        Frame(
+            path, image.SOPClassUID, image.SOPInstanceUID, None, tuple(map(float, image.ImagePositionPatient))
+        )
+        for path, image in zip(paths, images, strict=True)
+    )
+    first = images[0]
+    label = f'series {first.SeriesNumber} "{first.SeriesDescription}"'
+    acquisition = f"{volume.grid.spacing_zyx_mm[0]:g} mm, STANDARD"
+    orientation = tuple(map(float, first.ImageOrientationPatient))
+    return replace(volume, source=Source(first.SeriesInstanceUID, label, acquisition, frames, orientation))
+
+
+def prm_result(inspiration, expiration_source, sides, prm, lobes=False):
+    def values(mask):
+        counts = np.bincount(prm[mask], minlength=5)[1:]
+        density = _density(inspiration, mask)
+        return {
+            **dict(zip(measures.PRM_SHARES, 100 * counts / max(counts.sum(), 1), strict=True)),
+            **density,
+            measures.EXPIRATORY_VOLUME: 0.67 * density[measures.INSPIRATORY_VOLUME],
+            measures.EXCLUDED: 100 * (1 - counts.sum() / mask.sum()),
+            measures.JACOBIAN: 1.5,
+        }
+
+    maps = (LabelMap("prm", "Parametric response map", prm, segments.PRM_CLASSES), *_anatomy(sides, lobes))
+    inspiratory_hu = inspiration.hu[prm > 0]
+    expiratory_hu = inspiratory_hu + np.int16([0, 130, 15, 20, 150])[prm[prm > 0]]
+    counts = np.histogram2d(inspiratory_hu, expiratory_hu, (EDGES_HU, EDGES_HU))[0].astype(np.int64)
+    axes = (HistogramAxis("Inspiration", EDGES_HU, -950), HistogramAxis("Expiration", EDGES_HU, -856))
+    findings = Findings(
+        "Parametric response map",
+        "Parametric response mapping shows functional small airways disease and emphysema (≤ −950 HU).",
+        inspiration,
+        _regions(maps[1:], values),
+        maps,
+        Histogram("Joint density", axes, counts),
+        quality={measures.LUNG_OVERLAP: 0.981, measures.VESSEL_MATCH: 0.874, measures.FOLDING: 0.0},
+    )
+    inputs = {"inspiration": inspiration.source, "expiration": expiration_source}
+    return Result("copd_prm", "1", Status.DONE, findings, inputs=inputs)
+
+
+def density_result(inspiration, sides):
+    def values(mask):
+        density = _density(inspiration, mask).items()
+        return {replace(measure, headline=measure in DENSITY_HEADLINES): value for measure, value in density}
+
+    classes = (sides > 0) * (1 + (inspiration.hu <= -950).astype(np.uint8))
+    maps = (
+        LabelMap("density", "Low attenuation", classes, segments.DENSITY_CLASSES),
+        *_anatomy(sides, False),
+    )
+    counts = np.histogram(inspiration.hu[sides > 0], EDGES_HU)[0]
+    histogram = Histogram("Lung density", (HistogramAxis("Inspiration", EDGES_HU, -950),), counts)
+    summary = "Lung densitometry shows low attenuation areas."
+    findings = Findings("Lung density", summary, inspiration, _regions(maps[1:], values), maps, histogram)
+    return Result("lung_density", "1", Status.DONE, findings, inputs={"inspiration": inspiration.source})
+
+
+def with_findings(result, **changes):
+    return replace(result, findings=replace(result.findings, **changes))
+
+
+def _density(volume, mask):
+    hu = volume.hu[mask]
+    return {
+        measures.INSPIRATORY_VOLUME: hu.size * volume.grid.voxel_ml / 1000,
+        measures.LAA950: 100 * np.mean(hu <= -950),
+        measures.PERC15: np.percentile(hu, 15),
+        measures.MEAN_DENSITY: hu.mean(),
+        measures.HAA: 100 * np.mean((hu >= -600) & (hu <= -250)),
+    }
+
+
+def _anatomy(sides, lobes):
+    thirds = np.zeros_like(sides)
+    for side in np.unique(sides[sides > 0]).tolist():
+        from_apex = (sides == side).sum(axis=(1, 2))[::-1].cumsum()[::-1]
+        third = np.minimum(3 * from_apex // from_apex[0], 2).astype(np.uint8)
+        thirds += (sides == side) * (3 * side - 2 + third)[:, None, None]
+    yield LabelMap("lungs", "Lungs", thirds, segments.LUNGS + segments.THIRDS)
+    if lobes:
+        yield LabelMap("lobes", "Lobes", np.uint8([0, 1, 2, 3, 4, 4, 5])[thirds], segments.LOBES)
+
+
+def _regions(label_maps, values):
+    masks = ((one, np.isin(of.labels, one.labels)) for of in label_maps for one in of.segments)
+    return tuple(
+        Region(segment, tuple(map(int, np.unravel_index(mask.argmax(), mask.shape))), values(mask))
+        for segment, mask in masks
+        if mask.any()
+    )
