@@ -1,4 +1,4 @@
-"""What can go wrong in the node. Messages are for an administrator, and hold no patient details or secrets."""
+"""What can go wrong in the node, in words for an administrator, with no patient details or secrets."""
 
 
 class ConfigError(Exception):
@@ -27,3 +27,11 @@ class InvalidUidError(RefusedError):
 
 class LeaseLostError(Exception):
     """The job was cancelled or given to another worker."""
+
+
+class UnreachableError(Exception):
+    """A destination is down, silent, or will not talk to this node."""
+
+
+class UnknownStudyError(Exception):
+    """No study, or more than one, answers to what was asked for."""

@@ -1,0 +1,100 @@
+"""One job, from stored images to synced objects. This runs in a worker, never in the listener."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from analyzers.dicom.studies import Study, find_studies
+from analyzers.pipeline import analyze
+from analyzers.protocol import Analyzer, Options
+from analyzers.results import Result, Status
+from node.assignments import Assignment, Basis, NewResult, Outcome, Standing, WrittenObject
+from node.config import Config
+from node.storage import DataDirectory
+from node.versions import Known, Lineage, New, Verdict, Withheld, basis_of
+from sr_templates.policy import Policy
+from sr_templates.render import render
+
+log = logging.getLogger(__name__)
+
+
+def perform(assignment: Assignment, config: Config, analyzers: Sequence[Analyzer]) -> Outcome:
+    study = _read_study(assignment, config, analyzers)
+    analysis = analyze(study, Options(device=config.device), analyzers=analyzers)
+    families = {analyzer.name: analyzer.fallback_for or analyzer.name for analyzer in analyzers}
+    found = [(r, basis_of(r, study, families.get(r.analyzer, r.analyzer))) for r in analysis.results]
+    done = [(result, basis) for result, basis in found if result.status is Status.DONE]
+    images = frozenset(instance.sop_instance_uid for instance in study.instances)
+    lineage = Lineage(assignment.earlier, images, config.limits.replacements, assignment.rerun)
+    verdicts = lineage.judge([basis for _, basis in done])
+
+    new = [_summary(result, basis) for result, basis in found if result.status is not Status.DONE]
+    confirmed: dict[int, Mapping[str, str]] = {}
+    for number, ((result, basis), verdict) in enumerate(zip(done, verdicts, strict=True), start=1):
+        match verdict:
+            case Known(earlier):
+                confirmed[earlier.id] = result.passed_over
+            case Withheld(why):
+                new.append(replace(_summary(result, basis), withheld=why))
+            case New():
+                new.append(_rendered(result, basis, verdict, config, f"{assignment.folder}/{number}"))
+    confirmed |= {earlier_id: {} for earlier_id in _out_of_reach(lineage, verdicts) - confirmed.keys()}
+    # A fault of ours says nothing against an earlier result.
+    failed = {result.basis.family for result in new if result.status is Status.FAILED}
+    judged = {earlier.id for earlier in lineage.unreplaced if earlier.basis.family not in failed}
+    return Outcome(tuple(new), confirmed, frozenset(judged - confirmed.keys()), analysis.reason)
+
+
+def _read_study(assignment: Assignment, config: Config, analyzers: Sequence[Analyzer]) -> Study:
+    paths = [config.data_dir / path for path in assignment.paths]
+    for path in paths:
+        path.stat()  # a file that has gone is our fault, not a gap in the scan
+    (study,) = find_studies(paths)
+    uids = [i.sop_instance_uid for i in study.instances if any(analyzer.accepts(i) for analyzer in analyzers)]
+    if len(set(uids)) < len(uids):  # intake keeps a second copy only if it differs
+        return replace(
+            study, conflict="An image arrived twice under one UID, with different pixels or geometry."
+        )
+    return study
+
+
+def _out_of_reach(lineage: Lineage, verdicts: Sequence[Verdict]) -> set[int]:
+    """Return the current results that this job could neither confirm nor replace. They stand."""
+    replaced = {v.replaces.id for v in verdicts if isinstance(v, New) and v.replaces}
+    return {
+        e.id for e in lineage.earlier if e.standing is Standing.CURRENT and not lineage.in_view(e)
+    } - replaced
+
+
+def _summary(result: Result, basis: Basis) -> NewResult:
+    return NewResult(
+        basis,
+        result.version,
+        result.status,
+        result.reason,
+        result.warnings,
+        {role: {"uid": source.uid, "label": source.label} for role, source in result.inputs.items()},
+        dict(result.passed_over),
+        {
+            region: {key: float(v) for key, v in values.items()}
+            for region, values in result.measurements.items()
+        },
+    )
+
+
+def _rendered(result: Result, basis: Basis, verdict: New, config: Config, folder: str) -> NewResult:
+    summary, earlier = _summary(result, basis), verdict.replaces
+    policy = Policy(config.palette, version=verdict.version, replaces=earlier.report if earlier else None)
+    try:
+        rendering = render(result, policy)
+    except Exception as error:
+        log.exception("The objects of %s could not be made", result.analyzer)
+        return replace(summary, status=Status.FAILED, reason=f"Rendering raised {type(error).__name__}.")
+    data, objects = DataDirectory(config.data_dir), []
+    for obj in rendering.objects:
+        path = f"{folder}/{obj.name}.dcm"
+        with data.create(path) as file:
+            obj.write(file)
+        objects.append(WrittenObject(obj.kind, obj.sop_class_uid, obj.series_uid, obj.sop_instance_uid, path))
+    replaces_id = earlier.id if earlier else None
+    return replace(summary, version=verdict.version, replaces_id=replaces_id, objects=tuple(objects))

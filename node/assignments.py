@@ -1,0 +1,83 @@
+"""What passes between the ledger and a worker: plain values, so that a worker needs no database."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from analyzers.results import Status
+from sr_templates.policy import Predecessor
+
+
+class Standing(StrEnum):
+    CURRENT = "current"
+    FLAGGED = "flagged"  # offered to a destination, but no longer true of the study
+    REPLACED = "replaced"  # its successor has been offered
+    CANCELLED = "cancelled"  # overtaken before it left the node
+    WITHHELD = "withheld"  # never rendered; its note says why
+
+
+@dataclass(frozen=True)
+class Basis:
+    """What a result was made from."""
+
+    analyzer: str
+    family: str  # the analyzer that it is a fallback for, or itself
+    identity: str  # a digest of the patient's
+    images: frozenset[str]  # SOP Instance UIDs
+    fingerprint: str
+
+
+@dataclass(frozen=True)
+class EarlierResult:
+    id: int
+    basis: Basis
+    standing: Standing
+    offered: bool  # a destination may hold some of it
+    version: int
+    report: Predecessor
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """One attempt at a job. Paths are relative to the data directory."""
+
+    job_id: int
+    lease: str
+    study_uid: str
+    paths: tuple[str, ...]  # frozen at the claim; stored files never change
+    folder: str  # for the objects
+    earlier: tuple[EarlierResult, ...]  # oldest first
+    rerun: bool
+
+
+@dataclass(frozen=True)
+class WrittenObject:
+    kind: str
+    sop_class_uid: str
+    series_uid: str
+    sop_instance_uid: str
+    path: str
+
+
+@dataclass(frozen=True)
+class NewResult:
+    basis: Basis
+    analyzer_version: str
+    status: Status
+    reason: str | None
+    warnings: tuple[str, ...]
+    inputs: Mapping[str, Mapping[str, str]]  # role: the series' uid and label
+    passed_over: Mapping[str, str]
+    measurements: Mapping[str, Mapping[str, float]]
+    withheld: str | None = None  # why a finished result has no objects
+    version: int | None = None
+    replaces_id: int | None = None
+    objects: tuple[WrittenObject, ...] = ()
+
+
+@dataclass(frozen=True)
+class Outcome:
+    new: tuple[NewResult, ...] = ()
+    confirmed: Mapping[int, Mapping[str, str]] = field(default_factory=dict)  # id: more series passed over
+    unconfirmed: frozenset[int] = frozenset()
+    reason: str | None = None  # why no analyzer took the study up

@@ -1,0 +1,123 @@
+"""`parenchyma init`."""
+
+import json
+import re
+import shlex
+import socket
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from node.commands.terminal import DEFAULT_CONFIG, ConfigFile, plain_errors, print_what_comes_back
+from node.errors import ConfigError
+
+if TYPE_CHECKING:
+    from node.config import Config, Peer
+
+EVERY_ADDRESS = "0.0.0.0"
+TEMPLATE = """\
+# Parenchyma's settings. ${{NAME}} in a quoted value is read from the environment.
+
+ae_title: PARENCHYMA
+data_dir: data  # images, results and the ledger; relative to this file
+
+# Where the node listens: an address of this machine that the PACS can reach.
+dicom:
+  host: {host}
+  port: 11112
+
+# The only callers let in, by AE title and address. Those with a port can be sent results.
+peers:
+  pacs:
+    ae_title: {pacs_ae_title}
+    host: {pacs_host}
+    port: {pacs_port}
+send_to: [pacs]
+
+# A study is analysed after this long with no new image. A lone CT waits ten times
+# as long for its second phase, and nothing waits longer than max_wait_seconds.
+quiet_seconds: 30
+max_wait_seconds: 1800
+
+delivery: auto  # hold: results wait for `parenchyma studies release`, as in a pilot
+research_scores: {research}  # true, or a list of model names, lets research scores reach the PACS
+workers: 1  # studies analysed at once
+device: auto  # or cpu, cuda
+palette: standard  # or paper
+"""
+
+
+def init(
+    pacs: Annotated[
+        str, typer.Option(metavar="AE@HOST:PORT", help="The PACS that sends studies and gets the results.")
+    ],
+    research: Annotated[bool, typer.Option("--research", help="Let research scores reach the PACS.")] = False,
+    config: ConfigFile = DEFAULT_CONFIG,
+) -> None:
+    """Write a config file for one PACS, and say what to enter in that PACS.
+
+    Example: parenchyma init --pacs ORTHANC@192.0.2.7:4242
+    """
+    from node.config import load_config
+
+    peer = _parse_peer(pacs)
+    text = TEMPLATE.format(
+        host=json.dumps(_address_towards(peer)),
+        pacs_ae_title=json.dumps(peer.ae_title),
+        pacs_host=json.dumps(peer.host),
+        pacs_port=peer.port,
+        research=json.dumps(research),
+    )
+    with plain_errors():
+        _write_new(config, text)
+        _print_next_steps(config, load_config(config))
+
+
+def _parse_peer(pacs: str) -> "Peer":
+    from pydantic import ValidationError
+
+    from node.config import Peer
+
+    parts = re.fullmatch(r"(?P<ae_title>.+)@\[?(?P<host>[^@\]]+)\]?:(?P<port>\d+)", pacs.strip())
+    if parts is None:
+        raise typer.BadParameter("Write AE@HOST:PORT, such as ORTHANC@192.0.2.7:4242.", param_hint="--pacs")
+    try:
+        return Peer.model_validate(parts.groupdict())
+    except ValidationError as error:
+        advice = error.errors()[0].get("ctx", {}).get("error", "A port is a number from 1 to 65535.")
+        raise typer.BadParameter(str(advice), param_hint="--pacs") from error
+
+
+def _address_towards(peer: "Peer") -> str:
+    """Ask the routing table which address faces the PACS. Connecting a UDP socket sends nothing."""
+    try:
+        found = socket.getaddrinfo(peer.host, peer.port, type=socket.SOCK_DGRAM)
+        family, kind, _, _, address = min(found, key=lambda each: each[0] != socket.AF_INET)
+        with socket.socket(family, kind) as probe:
+            probe.connect(address)
+            return str(probe.getsockname()[0])
+    except OSError:
+        typer.echo(f"Found no route to {peer.host}, so the node will listen on every address.", err=True)
+        return EVERY_ADDRESS
+
+
+def _write_new(path: Path, text: str) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("x", encoding="utf-8") as file:
+            file.write(text)
+    except FileExistsError as error:
+        raise ConfigError(
+            f"{error.filename} already exists. Edit it, or name another with --config."
+        ) from None
+    except OSError as error:
+        raise ConfigError(f"{path} cannot be written: {error.strerror}.") from error
+
+
+def _print_next_steps(path: Path, config: "Config") -> None:
+    host = socket.gethostname() if config.dicom.host == EVERY_ADDRESS else config.dicom.host
+    typer.echo(f"Wrote {path}.\n\nIn the PACS, add this node, and allow it to store:")
+    typer.echo(f"  AE title  {config.ae_title}\n  Host      {host}\n  Port      {config.dicom.port}\n")
+    print_what_comes_back(config)
+    typer.echo(f"\nStart it with: parenchyma serve --config {shlex.quote(str(path))}")

@@ -1,0 +1,94 @@
+"""`parenchyma studies`."""
+
+import getpass
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from node.commands.terminal import DEFAULT_CONFIG, ConfigFile, plain_errors
+
+if TYPE_CHECKING:
+    from node.ledger.database import Ledger
+
+studies = typer.Typer(
+    help="See what happened to each study, and free results that are held, parked or failed.",
+    no_args_is_help=True,
+)
+Study = Annotated[str, typer.Argument(metavar="STUDY", help="A Study Instance UID or an accession number.")]
+
+
+@studies.command("list")
+def list_studies(
+    config: ConfigFile = DEFAULT_CONFIG,
+    patient: Annotated[str | None, typer.Option(metavar="ID", help="Only this patient's studies.")] = None,
+    limit: Annotated[int, typer.Option(min=1, max=10**9, metavar="N", help="How many to list.")] = 20,
+) -> None:
+    """List the latest studies and their states, newest first."""
+    from node.commands.study_text import list_lines
+    from node.ledger import reports
+
+    with _opened(config) as database, database.read() as ledger:
+        found = reports.latest(ledger, limit, patient)
+    typer.echo("\n".join(list_lines(found)) if found else "No studies.")
+
+
+@studies.command()
+def show(study: Study, config: ConfigFile = DEFAULT_CONFIG) -> None:
+    """Show a study's series, which were used or passed over and why, its results, and its timeline."""
+    from node.commands.study_text import show_lines
+    from node.ledger import reports
+
+    with _opened(config) as database, database.read() as ledger:
+        report = reports.report(ledger, reports.find(ledger, study))
+    typer.echo("\n".join(show_lines(report, database.path.parent)))
+
+
+@studies.command()
+def release(study: Study, config: ConfigFile = DEFAULT_CONFIG) -> None:
+    """Send a study's results that `delivery: hold` kept back."""
+    from node.ledger import interventions, reports
+
+    with _opened(config) as database, database.write() as ledger:
+        count = interventions.release(ledger, reports.find(ledger, study), getpass.getuser())
+    _conclude([f"Released {count} objects."] if count else [], "This study has no held results.")
+
+
+@studies.command()
+def retry(
+    study: Study,
+    config: ConfigFile = DEFAULT_CONFIG,
+    rerun: Annotated[
+        bool, typer.Option("--rerun", help="Make a new version of the results, even from the same images.")
+    ] = False,
+) -> None:
+    """Send a study's parked objects again, and analyse it again if it failed."""
+    from node.ledger import interventions, reports
+
+    done = []
+    with _opened(config) as database, database.write() as ledger:
+        row = reports.find(ledger, study)
+        if count := interventions.resend(ledger, row, getpass.getuser()):
+            done.append(f"{count} unsent objects will be tried again.")
+        if interventions.reanalyse(ledger, row, getpass.getuser(), rerun=rerun):
+            done.append("The study will be analysed again.")
+        report = reports.report(ledger, row)
+    _conclude(done, f"Nothing to retry: the study is {report.state}. {report.reason or ''}".strip())
+
+
+@contextmanager
+def _opened(config: Path) -> Iterator["Ledger"]:
+    from node.config import load_config
+    from node.ledger.database import Ledger
+
+    with plain_errors(), closing(Ledger(load_config(config).data_dir)) as database:
+        database.check_schema()
+        yield database
+
+
+def _conclude(done: list[str], otherwise: str) -> None:
+    typer.echo("\n".join(done) or otherwise, err=not done)
+    if not done:
+        raise typer.Exit(1)

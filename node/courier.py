@@ -1,0 +1,84 @@
+"""Empties the outbox of one destination, so that a dead one delays no other."""
+
+import logging
+import threading
+from collections import Counter
+from collections.abc import Sequence
+
+from node.config import Config
+from node.dimse.sender import Answer, Fate, Sender
+from node.errors import UnreachableError
+from node.ledger import outbox
+from node.ledger.database import Ledger
+from node.ledger.outbox import Parcel
+
+log = logging.getLogger(__name__)
+
+POLL_SECONDS = 0.2
+MAX_ERRORS = 10  # for one object, before it is parked
+
+
+class Courier:
+    def __init__(self, destination: str, config: Config, ledger: Ledger, stopping: threading.Event) -> None:
+        self._destination, self._data_dir = destination, config.data_dir
+        self._ledger, self._stopping = ledger, stopping
+        self._failures = 0
+        self.sender = Sender(config.ae_title, config.peers[destination], config.limits.send_seconds)
+
+    def deliver_or_wait(self) -> None:
+        if not self.deliver_next():
+            self._stopping.wait(outbox.back_off_seconds(self._failures) if self._failures else POLL_SECONDS)
+
+    def deliver_next(self) -> bool:
+        """Offer the due objects of one result, and say whether the destination was reached."""
+        with self._ledger.read() as ledger:
+            parcels = outbox.next_parcels(ledger, self._destination)
+        failures, self._failures = self._failures, 0
+        if not parcels:
+            return False
+        try:
+            with self.sender.connected(parcel.sop_class_uid for parcel in parcels):
+                self._send(parcels)
+        except UnreachableError as error:
+            self._failures = failures + 1
+            self._note_unreachable(parcels, str(error))
+        return not self._failures
+
+    def _send(self, parcels: Sequence[Parcel]) -> None:
+        tally: Counter[str] = Counter()
+        for parcel in parcels:
+            if self._stopping.is_set() or (tally and self.sender.was_cut_off):
+                break
+            with self._ledger.write() as ledger:
+                if not outbox.offer(ledger, parcel):
+                    break
+            answer = self.sender.store(parcel.sop_class_uid, self._data_dir / parcel.path)
+            tally[self._record(parcel, answer)] += 1
+        with self._ledger.write() as ledger:
+            study = ledger.lock_study(parcels[0].study_id)
+            for what, count in tally.items():
+                message = f"{self._destination}: {count} {'object' if count == 1 else 'objects'} {what}"
+                if parcels[0].attempts == 0 or not what.startswith("to be"):
+                    ledger.note(study, message)
+                else:  # a long outage must not flood the timeline
+                    log.warning("Study %s: %s", study.uid, message)
+
+    def _record(self, parcel: Parcel, answer: Answer) -> str:
+        note = answer.note or ""
+        with self._ledger.write() as ledger:
+            if answer.fate is Fate.STORED:
+                outbox.mark_sent(ledger, parcel, answer.note)
+                return f"sent. {note}".strip()
+            if answer.fate is Fate.REFUSED or (
+                answer.fate is Fate.ERROR and parcel.attempts + 1 >= MAX_ERRORS
+            ):
+                outbox.park(ledger, parcel, note)
+                return f"parked until `parenchyma studies retry`. {note}"
+            outbox.defer(ledger, parcel, note)
+            return f"to be sent again. {note}"
+
+    def _note_unreachable(self, parcels: Sequence[Parcel], why: str) -> None:
+        if not self._stopping.is_set():
+            log.warning("%s Trying again in %g s.", why, outbox.back_off_seconds(self._failures))
+            with self._ledger.write() as ledger:
+                outbox.note_unreachable(ledger, parcels, why)

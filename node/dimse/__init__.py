@@ -1,0 +1,1 @@
+"""C-ECHO and C-STORE, in and out."""

@@ -1,0 +1,112 @@
+"""The one way in. When `receive` returns, the sender may forget the object."""
+
+import re
+import threading
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
+from functools import cache
+
+from sqlalchemy.exc import OperationalError
+
+from analyzers.dicom.files import read_contents
+from analyzers.dicom.instances import Instance, UnreadableFileError, read_instance
+from analyzers.dicom.studies import find_studies
+from analyzers.protocol import Analyzer
+from node.config import Config
+from node.errors import InvalidUidError, NoSpaceError, UnreadableObjectError
+from node.ledger import images, jobs, results
+from node.ledger.database import Ledger
+from node.resends import is_same_image
+from node.storage import DataDirectory, new_name
+
+MB = 2**20
+
+
+def check_uid(uid: str) -> None:
+    """Letters and leading zeros break the standard too, but real archives hold them."""
+    if not re.fullmatch(r"[\w.-]{1,128}", uid, re.ASCII) or ".." in uid:
+        raise InvalidUidError("A UID holds characters that no UID may.")
+
+
+class Intake:
+    def __init__(self, config: Config, analyzers: Sequence[Analyzer], ledger: Ledger) -> None:
+        self._limits, self._analyzers, self._ledger = config.limits, analyzers, ledger
+        self._data = DataDirectory(config.data_dir)
+        self._study_locks = [threading.Lock() for _ in range(64)]
+        needed = {analyzer.name: analyzer.series_needed for analyzer in analyzers}
+        self.settling = jobs.Settling(config.quiet_seconds, config.max_wait_seconds, needed)
+
+    def receive(self, chunks: Iterable[bytes], sender: str) -> None:
+        """Store a Part 10 file byte for byte, or raise a `RefusedError`."""
+        name = new_name("images", ".dcm")
+        try:
+            with self._data.tentative(name, self._is_stored):
+                size_bytes = self._write(name, chunks)
+                instance = self._read(name)
+                # Two associations may bring the same image at once.
+                with self._study_locks[hash(instance.study_uid) % len(self._study_locks)]:
+                    self._enter(instance, name, size_bytes, sender)
+        except OSError as error:
+            raise NoSpaceError(f"The data directory cannot be written: {error.strerror}.") from error
+        except OperationalError as error:
+            raise NoSpaceError(f"The ledger cannot be written: {error.orig}.") from error
+
+    def check_room(self, size_bytes: int, unwritten_bytes: int) -> None:
+        if size_bytes > self._limits.object_mb * MB:
+            raise NoSpaceError(f"The object is over limits.object_mb ({self._limits.object_mb}).")
+        if self._data.free_bytes() - unwritten_bytes < self._limits.reserve_mb * MB:
+            raise NoSpaceError(f"The disk is down to limits.reserve_mb ({self._limits.reserve_mb}).")
+
+    def _write(self, name: str, chunks: Iterable[bytes]) -> int:
+        with self._data.create(name) as file:
+            for chunk in chunks:
+                self.check_room(file.tell() + len(chunk), len(chunk))
+                file.write(chunk)
+            return file.tell()
+
+    def _read(self, name: str) -> Instance:
+        try:
+            instance = read_instance(self._data.root / name)
+        except UnreadableFileError as error:
+            raise UnreadableObjectError("The data set is unreadable, or lacks a UID.") from error
+        if instance.damage:
+            raise UnreadableObjectError("The data set is cut short or damaged.")
+        for uid in (instance.study_uid, instance.series_uid, instance.sop_instance_uid):
+            check_uid(uid)
+        return instance
+
+    def _enter(self, instance: Instance, name: str, size_bytes: int, sender: str) -> None:
+        with self._ledger.read() as ledger:
+            if instance.is_own_result or results.is_own_object(ledger, instance.sop_instance_uid):
+                return
+            copies = images.copies(ledger, instance)
+        same = self._same_images(instance, copies)
+        if any(stored and stored.patient == instance.patient for stored in same.values()):
+            return
+        accepted_by = frozenset(analyzer.name for analyzer in self._analyzers if analyzer.accepts(instance))
+        header = cache(lambda: read_contents(instance.path).header)
+        arrival = images.Arrival(instance, name, size_bytes, sender, accepted_by, header, tuple(same), any(same.values()))
+        with ExitStack() as superseded:
+            for path in same:
+                superseded.enter_context(self._data.tentative(path, self._is_stored))
+            with self._ledger.write() as ledger:
+                images.record(ledger, arrival, self.settling, self._find_conflict)
+
+    def _same_images(self, instance: Instance, copies: Sequence[str]) -> dict[str, Instance | None]:
+        """Return the copies that show the same image, by path. One that was lost from the disk is None."""
+        stored = {path: self._read_again(path) for path in copies}
+        return {path: copy for path, copy in stored.items() if copy is None or is_same_image(copy, instance)}
+
+    def _read_again(self, path: str) -> Instance | None:
+        try:
+            return self._read(path)
+        except UnreadableObjectError:
+            return None
+
+    def _find_conflict(self, paths: Sequence[str]) -> str | None:
+        studies = find_studies(self._data.root / path for path in paths) if len(paths) > 1 else []
+        return studies[0].conflict if studies else None
+
+    def _is_stored(self, path: str) -> bool:
+        with self._ledger.read() as ledger:
+            return images.is_stored(ledger, path)

@@ -1,0 +1,154 @@
+"""Stored images, and the patient that each study belongs to."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from sqlalchemy import delete, exists, func, select
+
+from analyzers.dicom.headers import Header
+from analyzers.dicom.instances import Instance
+from node.ledger import jobs, results
+from node.ledger.database import Transaction
+from node.ledger.tables import InstanceRow, PatientRow, SeriesRow, StudyRow
+
+
+@dataclass(frozen=True)
+class Arrival:
+    instance: Instance
+    path: str
+    size_bytes: int
+    sender: str
+    accepted_by: frozenset[str]  # the analyzers that could use it
+    header: Callable[[], Header]  # read only for the first image of a series
+    supersedes: Sequence[str]  # the paths of earlier copies of it
+    corrects_identity: bool
+
+
+def copies(ledger: Transaction, instance: Instance) -> list[str]:
+    """Return the paths of the stored files that have this image's UID, in its study."""
+    same_uid = InstanceRow.sop_instance_uid == instance.sop_instance_uid
+    found = ledger.execute(select(InstanceRow.path, StudyRow.uid).join(StudyRow).where(same_uid))
+    return [path for path, study_uid in found if study_uid == instance.study_uid]
+
+
+def is_stored(ledger: Transaction, path: str) -> bool:
+    return bool(ledger.scalar(select(exists().where(InstanceRow.path == path))))
+
+
+def record(
+    ledger: Transaction,
+    arrival: Arrival,
+    settling: jobs.Settling,
+    find_conflict: Callable[[Sequence[str]], str | None],
+) -> None:
+    """Enter an image. `find_conflict` is given the path of one image for each identity in the study."""
+    study = _study(ledger, arrival)
+    patient, is_new_identity = _patient(ledger, study, arrival)
+    _add_instance(ledger, arrival, _series(ledger, study, arrival), patient)
+    if arrival.supersedes:
+        _forget(ledger, study, arrival.supersedes)
+    if arrival.corrects_identity:
+        _correct_identity(ledger, study, arrival, is_new_identity)
+    conflict = study.conflict
+    if is_new_identity or arrival.supersedes:
+        _set_conflict(ledger, study, find_conflict(_one_path_an_identity(ledger, study)))
+    if arrival.accepted_by or arrival.corrects_identity or conflict != study.conflict:
+        jobs.schedule(ledger, study, settling)
+
+
+def _study(ledger: Transaction, arrival: Arrival) -> StudyRow:
+    study = ledger.find_study(arrival.instance.study_uid)
+    if study is None:
+        header = arrival.header()
+        study = StudyRow(
+            uid=arrival.instance.study_uid,
+            accession_number=header.text("AccessionNumber"),
+            date=header.code("StudyDate"),
+            time=header.code("StudyTime"),
+            description=header.text("StudyDescription"),
+            first_received_at=ledger.now,
+        )
+        ledger.add(study)
+    study.last_received_at = ledger.now
+    ledger.flush()
+    return study
+
+
+def _series(ledger: Transaction, study: StudyRow, arrival: Arrival) -> SeriesRow:
+    instance = arrival.instance
+    series = ledger.scalar(select(SeriesRow).filter_by(study_id=study.id, uid=instance.series_uid))
+    if series is None:
+        header = arrival.header()
+        series = SeriesRow(
+            study_id=study.id,
+            uid=instance.series_uid,
+            modality=instance.modality,
+            number=header.code("SeriesNumber"),
+            description=header.text("SeriesDescription"),
+            accepted_by=[],
+        )
+        ledger.add(series)
+        ledger.note(study, f"Series {series.number or series.uid} began to arrive.", actor=arrival.sender)
+    series.accepted_by = sorted(arrival.accepted_by.union(series.accepted_by))
+    ledger.flush()
+    return series
+
+
+def _patient(ledger: Transaction, study: StudyRow, arrival: Arrival) -> tuple[PatientRow, bool]:
+    stated = arrival.instance.patient
+    identity = {
+        "study_id": study.id,
+        "patient_id": stated.id,
+        "issuer": stated.issuer,
+        "name": stated.name,
+        "birth_date": stated.birth_date,
+        "sex": stated.sex,
+    }
+    # Compared here: given the name too, a database may search every "Anonymous" that it holds.
+    for known in ledger.scalars(select(PatientRow).filter_by(study_id=study.id)).all():
+        if all(getattr(known, column) == value for column, value in identity.items()):
+            return known, False
+    return PatientRow(**identity), True
+
+
+def _add_instance(ledger: Transaction, arrival: Arrival, series: SeriesRow, patient: PatientRow) -> None:
+    row = InstanceRow(
+        study_id=series.study_id,
+        series_id=series.id,
+        patient=patient,
+        sop_instance_uid=arrival.instance.sop_instance_uid,
+        sop_class_uid=arrival.instance.sop_class_uid,
+        path=arrival.path,
+        size_bytes=arrival.size_bytes,
+        sender=arrival.sender,
+        received_at=ledger.now,
+    )
+    ledger.add(row)
+
+
+def _forget(ledger: Transaction, study: StudyRow, paths: Sequence[str]) -> None:
+    ledger.execute(delete(InstanceRow).where(InstanceRow.path.in_(paths)))
+    in_use = exists().where(InstanceRow.patient_id == PatientRow.id)
+    ledger.execute(delete(PatientRow).where(PatientRow.study_id == study.id, ~in_use))
+
+
+def _correct_identity(ledger: Transaction, study: StudyRow, arrival: Arrival, is_new_identity: bool) -> None:
+    """The newest identity wins, and nothing made under the old one may leave."""
+    if is_new_identity:
+        ledger.note(study, "Images came again with other patient details.", actor=arrival.sender)
+    jobs.cancel(ledger, study)
+    results.disown_all(ledger, study, "The patient's details changed after it was made.")
+
+
+def _one_path_an_identity(ledger: Transaction, study: StudyRow) -> Sequence[str]:
+    paths = select(func.min(InstanceRow.path)).where(InstanceRow.study_id == study.id)
+    return ledger.scalars(paths.group_by(InstanceRow.patient_id)).all()
+
+
+def _set_conflict(ledger: Transaction, study: StudyRow, conflict: str | None) -> None:
+    if conflict and conflict != study.conflict:
+        ledger.note(study, f"{conflict} Nothing is analysed or sent until they agree.")
+        jobs.cancel(ledger, study)
+    elif study.conflict and not conflict:
+        ledger.note(study, "Its images agree on the patient again.")
+    study.conflict = conflict

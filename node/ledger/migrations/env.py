@@ -1,0 +1,12 @@
+"""Run by Alembic, inside the caller's transaction."""
+
+from alembic import context
+
+from node.ledger.tables import Row
+
+context.configure(
+    connection=context.config.attributes["connection"],
+    target_metadata=Row.metadata,
+    render_as_batch=True,  # SQLite alters a table by copying it
+)
+context.run_migrations()

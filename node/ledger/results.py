@@ -1,0 +1,122 @@
+"""Results as recorded: their objects, their standing, and what replaces what."""
+
+from collections.abc import Mapping
+from dataclasses import asdict
+
+from sqlalchemy import delete, exists, select, update
+
+from node.assignments import Basis, EarlierResult, NewResult, Outcome, Standing
+from node.ledger.database import Transaction
+from node.ledger.tables import DeliveryRow, DeliveryState, ObjectRow, ResultRow, StudyRow
+from sr_templates.policy import Predecessor
+
+
+def history(ledger: Transaction, study: StudyRow) -> tuple[EarlierResult, ...]:
+    return tuple(
+        _as_earlier(ledger, row) for row in _rendered(ledger, study) if row.standing is not Standing.CANCELLED
+    )
+
+
+def record(
+    ledger: Transaction, study: StudyRow, revision: int, outcome: Outcome, outbox: Mapping[str, DeliveryState]
+) -> None:
+    """Record what a job found in the study as it was at `revision`."""
+    # Results without objects only describe the latest job. The timeline remembers the others.
+    ledger.execute(delete(ResultRow).filter_by(study_id=study.id, version=None))
+    if revision == study.revision:
+        _judge_earlier(ledger, study, outcome)
+    else:
+        ledger.note(study, "The study changed meanwhile, so its results wait for the next analysis.")
+    for new in outcome.new:
+        row = _as_row(ledger, study, revision, new)
+        for written in new.objects:
+            deliveries = [DeliveryRow(destination=to, state=outbox[to], due_at=ledger.now) for to in outbox]
+            row.objects.append(ObjectRow(**asdict(written), deliveries=deliveries))
+        ledger.add(row)
+        made = f"Version {new.version}, with {len(new.objects)} objects."
+        ledger.note(study, f"{row.analyzer}: {new.status}. {new.reason or new.withheld or made}")
+
+
+def disown_all(ledger: Transaction, study: StudyRow, why: str) -> None:
+    for row in _rendered(ledger, study):
+        _disown(ledger, row, why)
+
+
+def mark_offered(ledger: Transaction, row: ResultRow) -> None:
+    """From now on a destination may hold this result, so only a new version can undo it."""
+    row.offered_at = ledger.now
+    if row.replaces_id is not None:
+        predecessor = ledger.get_one(ResultRow, row.replaces_id)
+        predecessor.standing, predecessor.note = Standing.REPLACED, f"Version {row.version} replaces it."
+        _cancel_unsent(ledger, predecessor)
+
+
+def is_own_object(ledger: Transaction, sop_instance_uid: str) -> bool:
+    return bool(ledger.scalar(select(exists().where(ObjectRow.sop_instance_uid == sop_instance_uid))))
+
+
+def _rendered(ledger: Transaction, study: StudyRow) -> list[ResultRow]:
+    rows = select(ResultRow).filter_by(study_id=study.id).where(ResultRow.version.is_not(None))
+    return list(ledger.scalars(rows.order_by(ResultRow.id)))
+
+
+def _judge_earlier(ledger: Transaction, study: StudyRow, outcome: Outcome) -> None:
+    for row in _rendered(ledger, study):
+        if row.id in outcome.confirmed:
+            row.standing, row.note, row.revision = Standing.CURRENT, None, study.revision
+            row.passed_over = {**row.passed_over, **outcome.confirmed[row.id]}
+            ledger.note(study, f"{row.analyzer}: version {row.version} still stands.")
+        elif row.id in outcome.unconfirmed:
+            _disown(ledger, row, "A later analysis took its place, or did not confirm it.")
+
+
+def _disown(ledger: Transaction, row: ResultRow, why: str) -> None:
+    if row.standing is not Standing.CURRENT:
+        return
+    row.standing, row.note = Standing.FLAGGED if row.offered_at else Standing.CANCELLED, why
+    ledger.note(row.study, f"{row.analyzer}: version {row.version} is {row.standing}. {why}")
+    if not row.offered_at:
+        _cancel_unsent(ledger, row)
+
+
+def _cancel_unsent(ledger: Transaction, row: ResultRow) -> None:
+    ledger.execute(
+        update(DeliveryRow)
+        .where(DeliveryRow.object_id.in_(select(ObjectRow.id).filter_by(result_id=row.id)))
+        .where(DeliveryRow.sent_at.is_(None))
+        .values(state=DeliveryState.CANCELLED)
+    )
+
+
+def _as_earlier(ledger: Transaction, row: ResultRow) -> EarlierResult:
+    assert row.version is not None
+    sr = ledger.scalars(
+        select(ObjectRow).filter_by(result_id=row.id, kind="sr").order_by(ObjectRow.id)
+    ).all()[0]
+    basis = Basis(row.analyzer, row.family, row.identity, frozenset(row.images), row.fingerprint)
+    report = Predecessor(sr.series_uid, sr.sop_instance_uid, row.created_at.astimezone())
+    return EarlierResult(row.id, basis, row.standing, row.offered_at is not None, row.version, report)
+
+
+def _as_row(ledger: Transaction, study: StudyRow, revision: int, new: NewResult) -> ResultRow:
+    return ResultRow(
+        study_id=study.id,
+        analyzer=new.basis.analyzer,
+        analyzer_version=new.analyzer_version,
+        family=new.basis.family,
+        identity=new.basis.identity,
+        fingerprint=new.basis.fingerprint,
+        images=sorted(new.basis.images),
+        status=new.status,
+        reason=new.reason,
+        standing=Standing.WITHHELD if new.withheld else Standing.CURRENT,
+        note=new.withheld,
+        revision=revision,
+        version=new.version,
+        replaces_id=new.replaces_id,
+        created_at=ledger.now,
+        warnings=list(new.warnings),
+        inputs=dict(new.inputs),
+        passed_over=dict(new.passed_over),
+        measurements=dict(new.measurements),
+    )

@@ -1,0 +1,246 @@
+"""The schema, for SQLite and PostgreSQL alike. Any change here needs a migration."""
+
+from datetime import UTC, datetime
+from enum import StrEnum
+from typing import Annotated, Any, ClassVar
+
+from sqlalchemy import (
+    JSON,
+    BigInteger,
+    DateTime,
+    Dialect,
+    Enum,
+    ForeignKey,
+    Index,
+    Integer,
+    MetaData,
+    Text,
+    TypeDecorator,
+    UniqueConstraint,
+    text,
+)
+from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
+
+from analyzers.results import Status
+from node.assignments import Standing
+
+
+class JobState(StrEnum):
+    SETTLING = "settling"
+    QUEUED = "queued"
+    RUNNING = "running"
+    DONE = "done"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+
+
+class DeliveryState(StrEnum):
+    HELD = "held"
+    PENDING = "pending"
+    SENT = "sent"
+    PARKED = "parked"
+    CANCELLED = "cancelled"
+
+
+class UtcTime(TypeDecorator[datetime]):
+    impl = DateTime
+    cache_ok = True
+
+    def process_bind_param(self, value: datetime | None, dialect: Dialect) -> datetime | None:
+        return value and value.astimezone(UTC).replace(tzinfo=None)
+
+    def process_result_value(self, value: datetime | None, dialect: Dialect) -> datetime | None:
+        return value and value.replace(tzinfo=UTC)
+
+
+def _by_value(states: type[StrEnum]) -> Enum:
+    """Plain text, so that a new state needs no change of type."""
+    return Enum(states, native_enum=False, length=16, values_callable=lambda kind: [str(s) for s in kind])
+
+
+def _one_job_a_study(name: str, where: str) -> Index:
+    return Index(name, "study_id", unique=True, sqlite_where=text(where), postgresql_where=text(where))
+
+
+StudyId = Annotated[int, mapped_column(ForeignKey("studies.id", ondelete="CASCADE"), index=True)]
+
+
+class Row(DeclarativeBase):
+    metadata = MetaData(
+        naming_convention={
+            "pk": "pk_%(table_name)s",
+            "fk": "fk_%(table_name)s_%(column_0_name)s",
+            "uq": "uq_%(table_name)s_%(column_0_N_name)s",
+            "ix": "ix_%(table_name)s_%(column_0_N_name)s",
+        }
+    )
+    type_annotation_map: ClassVar[dict[Any, Any]] = {
+        int: BigInteger().with_variant(Integer(), "sqlite"),  # SQLite numbers rows only by that name
+        str: Text,
+        datetime: UtcTime,
+        list[str]: JSON,
+        dict[str, Any]: JSON,
+        **{states: _by_value(states) for states in (JobState, DeliveryState, Standing, Status)},
+    }
+
+    id: Mapped[int] = mapped_column(primary_key=True, sort_order=-1)
+
+
+class StudyRow(Row):
+    """Whoever changes anything of a study locks this row first."""
+
+    __tablename__ = "studies"
+
+    uid: Mapped[str] = mapped_column(unique=True)
+    accession_number: Mapped[str] = mapped_column(index=True)
+    date: Mapped[str] = mapped_column(index=True)
+    time: Mapped[str]
+    description: Mapped[str]
+    first_received_at: Mapped[datetime]
+    last_received_at: Mapped[datetime] = mapped_column(index=True)
+    revision: Mapped[int] = mapped_column(default=0)  # counts the changes that could alter a result
+    conflict: Mapped[str | None]  # how its images disagree on the patient
+
+
+class PatientRow(Row):
+    """An identity that images of a study carry."""
+
+    __tablename__ = "patients"
+
+    study_id: Mapped[StudyId]
+    patient_id: Mapped[str] = mapped_column(index=True)
+    issuer: Mapped[str]
+    name: Mapped[str] = mapped_column(index=True)
+    birth_date: Mapped[str]
+    sex: Mapped[str]
+
+
+class SeriesRow(Row):
+    __tablename__ = "series"
+    __table_args__ = (UniqueConstraint("uid", "study_id"),)
+
+    study_id: Mapped[StudyId]
+    uid: Mapped[str]
+    modality: Mapped[str]
+    number: Mapped[str]
+    description: Mapped[str]
+    accepted_by: Mapped[list[str]]  # the analyzers that accept any of its images
+
+
+class InstanceRow(Row):
+    """A stored file. Two share a UID only where their pixels or geometry differ."""
+
+    __tablename__ = "instances"
+
+    study_id: Mapped[StudyId]
+    series_id: Mapped[int] = mapped_column(ForeignKey("series.id", ondelete="CASCADE"), index=True)
+    patient_id: Mapped[int] = mapped_column(ForeignKey("patients.id"), index=True)
+    sop_instance_uid: Mapped[str] = mapped_column(index=True)
+    sop_class_uid: Mapped[str]
+    path: Mapped[str] = mapped_column(unique=True)
+    size_bytes: Mapped[int]
+    sender: Mapped[str]
+    received_at: Mapped[datetime]
+
+    patient: Mapped[PatientRow] = relationship()
+
+
+class JobRow(Row):
+    __tablename__ = "jobs"
+    __table_args__ = (
+        Index(None, "state", "ready_at"),
+        _one_job_a_study("ix_jobs_one_waiting", "state IN ('settling', 'queued')"),
+        _one_job_a_study("ix_jobs_one_running", "state = 'running'"),
+    )
+
+    study_id: Mapped[StudyId]
+    state: Mapped[JobState]
+    priority: Mapped[int]  # the highest goes first
+    rerun: Mapped[bool] = mapped_column(default=False)  # make new objects even for a known fingerprint
+    opened_at: Mapped[datetime]
+    quiet_seconds: Mapped[float]
+    ready_at: Mapped[datetime]
+    attempts: Mapped[int] = mapped_column(default=0)
+    revision: Mapped[int | None]  # the study's, at the claim
+    worker: Mapped[str | None]
+    lease: Mapped[str | None]  # new at each claim
+    lease_ends_at: Mapped[datetime | None]
+    folder: Mapped[str | None] = mapped_column(index=True)
+    ended_at: Mapped[datetime | None]
+    reason: Mapped[str | None]  # why it failed, or gave no result
+
+    study: Mapped[StudyRow] = relationship()
+
+
+class ResultRow(Row):
+    """It names no row of an image, so its fingerprint can outlive them."""
+
+    __tablename__ = "results"
+
+    study_id: Mapped[StudyId]
+    analyzer: Mapped[str]
+    analyzer_version: Mapped[str]
+    family: Mapped[str]
+    identity: Mapped[str]
+    fingerprint: Mapped[str]
+    status: Mapped[Status]
+    reason: Mapped[str | None]
+    standing: Mapped[Standing]
+    note: Mapped[str | None]  # why it is not current
+    revision: Mapped[int]  # the study's when last confirmed: it is sent only while the two agree
+    version: Mapped[int | None]  # if it has objects
+    replaces_id: Mapped[int | None] = mapped_column(ForeignKey("results.id", ondelete="SET NULL"), index=True)
+    created_at: Mapped[datetime]
+    offered_at: Mapped[datetime | None]  # set before its first object leaves
+    warnings: Mapped[list[str]]
+    inputs: Mapped[dict[str, Any]]
+    passed_over: Mapped[dict[str, Any]]
+    measurements: Mapped[dict[str, Any]]
+    images: Mapped[list[str]] = mapped_column(deferred=True)
+
+    study: Mapped[StudyRow] = relationship()
+    objects: Mapped[list["ObjectRow"]] = relationship(
+        back_populates="result", order_by="ObjectRow.id", passive_deletes=True
+    )
+
+
+class ObjectRow(Row):
+    __tablename__ = "objects"
+
+    result_id: Mapped[int] = mapped_column(ForeignKey("results.id", ondelete="CASCADE"), index=True)
+    kind: Mapped[str]
+    sop_class_uid: Mapped[str]
+    series_uid: Mapped[str]
+    sop_instance_uid: Mapped[str] = mapped_column(unique=True)
+    path: Mapped[str]
+
+    result: Mapped[ResultRow] = relationship(back_populates="objects")
+    deliveries: Mapped[list["DeliveryRow"]] = relationship(back_populates="object", passive_deletes=True)
+
+
+class DeliveryRow(Row):
+    """The outbox: one object for one destination."""
+
+    __tablename__ = "deliveries"
+    __table_args__ = (UniqueConstraint("object_id", "destination"), Index(None, "state", "destination"))
+
+    object_id: Mapped[int] = mapped_column(ForeignKey("objects.id", ondelete="CASCADE"))
+    destination: Mapped[str]
+    state: Mapped[DeliveryState]
+    attempts: Mapped[int] = mapped_column(default=0)
+    due_at: Mapped[datetime]
+    sent_at: Mapped[datetime | None]
+    note: Mapped[str | None]  # the last error or warning
+
+    object: Mapped[ObjectRow] = relationship(back_populates="deliveries")
+
+
+class EventRow(Row):
+    """A study's timeline. It holds no patient details."""
+
+    __tablename__ = "events"
+
+    study_id: Mapped[StudyId]
+    at: Mapped[datetime]
+    actor: Mapped[str]
+    message: Mapped[str]

@@ -1,0 +1,100 @@
+"""Whether a result is new, already known, a replacement, or too little to replace anything."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass
+
+from analyzers.dicom.studies import Study
+from analyzers.results import Result
+from node.assignments import Basis, EarlierResult, Standing
+
+
+@dataclass(frozen=True)
+class Known:
+    earlier: EarlierResult
+
+
+@dataclass(frozen=True)
+class Withheld:
+    why: str
+
+
+@dataclass(frozen=True)
+class New:
+    replaces: EarlierResult | None = None
+
+    @property
+    def version(self) -> int:
+        return self.replaces.version + 1 if self.replaces else 1
+
+
+Verdict = Known | Withheld | New
+
+
+def basis_of(result: Result, study: Study, family: str) -> Basis:
+    images = {frame.sop_instance_uid for source in result.inputs.values() for frame in source.frames if frame}
+    # Of the chosen images alone, so that a late dose report with fewer details changes nothing.
+    patients = {astuple(i.patient) for i in study.instances if i.sop_instance_uid in images}
+    identity = _digest(sorted(patients or [astuple(study.patient)]))
+    fingerprint = _digest([result.analyzer, identity, sorted(images)])
+    return Basis(result.analyzer, family, identity, frozenset(images), fingerprint)
+
+
+@dataclass(frozen=True)
+class Lineage:
+    """A study's earlier results, and the images that the job at hand can see."""
+
+    earlier: Sequence[EarlierResult]  # oldest first
+    images: frozenset[str]
+    max_replacements: int
+    rerun: bool = False
+
+    def judge(self, bases: Sequence[Basis]) -> list[Verdict]:
+        known = {} if self.rerun else {e.basis.fingerprint: e for e in self.unreplaced}
+        spoken_for = {known[basis.fingerprint].id for basis in bases if basis.fingerprint in known}
+        verdicts: list[Verdict] = []
+        for basis in bases:
+            rivals = [e for e in self.unreplaced if e.basis.family == basis.family and e.id not in spoken_for]
+            earlier = known.get(basis.fingerprint)
+            verdict = Known(earlier) if earlier else self._against(basis, rivals)
+            if isinstance(verdict, New) and verdict.replaces:
+                spoken_for.add(verdict.replaces.id)
+            verdicts.append(verdict)
+        return verdicts
+
+    @property
+    def unreplaced(self) -> list[EarlierResult]:
+        return [e for e in self.earlier if e.standing is not Standing.REPLACED]
+
+    def in_view(self, earlier: EarlierResult) -> bool:
+        """A job that lacks some of a result's images, as after a partial resend, cannot overrule it."""
+        return earlier.basis.images <= self.images
+
+    def _against(self, basis: Basis, rivals: list[EarlierResult]) -> Verdict:
+        # A result that never left the node, and that this job overrules, is simply cancelled.
+        rivals = [e for e in rivals if e.offered or not self.in_view(e)]
+        for rival in rivals:
+            if self._is_fuller(rival, basis):
+                return Withheld(f"Version {rival.version}, by {rival.basis.analyzer}, is fuller.")
+            if not self.rerun and rival.basis.identity == basis.identity and self._was_replaced(basis):
+                return Withheld("These images gave an earlier version, which has been replaced.")
+        related = [e for e in rivals if e.offered and (e.basis.images & basis.images or self.in_view(e))]
+        verdict = New(max(related, key=lambda e: len(e.basis.images & basis.images), default=None))
+        if verdict.version > 1 + self.max_replacements and not self.rerun:
+            return Withheld("The limit on replacements is reached. `studies retry --rerun` makes another.")
+        return verdict
+
+    def _is_fuller(self, rival: EarlierResult, basis: Basis) -> bool:
+        if basis.analyzer != basis.family and rival.basis.analyzer == basis.family:
+            return True
+        if self.in_view(rival):
+            return basis.images < rival.basis.images
+        return bool(basis.images & rival.basis.images) and len(basis.images) < len(rival.basis.images)
+
+    def _was_replaced(self, basis: Basis) -> bool:
+        return any(earlier.basis.fingerprint == basis.fingerprint for earlier in self.earlier)
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()
