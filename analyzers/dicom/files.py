@@ -20,13 +20,15 @@ from analyzers.dicom.codestreams import describe_codestream
 from analyzers.dicom.headers import PARSING_ERRORS, Element, Header, interned, printable
 from analyzers.dicom.limits import MAX_HEADER_BYTES
 
+CUT_SHORT = "is cut short or damaged"
+
 _PIXEL_DATA, _FIRST_PIXEL_TAG = 0x7FE00010, 0x7FE00008
 _BITS_ALLOCATED, _END_OF_IMAGE_GROUP = 0x00280100, 0x0028FFFF
 _ITEM, _SEQUENCE_END = b"\xfe\xff\x00\xe0", b"\xfe\xff\xdd\xe0"
 _UNDEFINED_LENGTH = 0xFFFFFFFF
 _PREAMBLE_BYTES = 128
 _FIRST_READ_BYTES = 16 * 2**10  # holds most headers
-_FIRST_TAG = re.compile(rb"[\x00\x02\x08]\x00[\x00-\x20]\x00")
+_FIRST_TAG = re.compile(rb"[\x02\x08]\x00[\x00-\x20]\x00")  # of a file with no preamble
 _DICOM_SUFFIX = re.compile(r"(\.(dcm|dicom|ima|\d+))?", re.IGNORECASE)
 
 
@@ -45,9 +47,9 @@ class PixelData:
     transfer_syntax: str
     file_bytes: int
     offset: int  # in the file, or in the inflated data set
-    length: int | None  # None where encapsulated
-    deflated_from: int | None
-    is_lossy: bool
+    length: int | None = None  # None where encapsulated
+    deflated_from: int | None = None
+    is_lossy: bool = False
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,7 @@ class Contents:
     meta: Header
     header: Header
     pixel_data: PixelData | None = None
-    is_broken: bool = False  # if so, `header` holds what came before the break
+    fault: str | None = None  # if so, `header` holds what came before it
 
 
 def about(path: Path, fault: str) -> str:
@@ -90,7 +92,7 @@ def _start_of_elements(beginning: bytes, path: Path) -> int:
     for start in (_PREAMBLE_BYTES, 0):
         if beginning.startswith(b"DICM", start):
             return start + 4
-    if any(beginning[:8]) and _FIRST_TAG.match(beginning):
+    if _FIRST_TAG.match(beginning):
         return 0
     if not any(beginning[:_PREAMBLE_BYTES]) and _is_named_as_dicom(path):
         raise UnreadableFileError(about(path, "is empty or cut short"), is_damaged=True)
@@ -135,6 +137,7 @@ class _HeaderPass:
     def __init__(self, beginning: bytes, is_little_endian: bool) -> None:
         self.elements: dict[int, Element] = {}
         self.is_finished = False
+        self.bytes_read = len(beginning)
         self.pixels: tuple[int, int] | None = None  # offset and length
         self._stream = BytesIO(beginning)
         _parse(self._stream, self.elements, is_little_endian, self._stop_when)
@@ -152,22 +155,35 @@ class _HeaderPass:
 
 def _read_data_set(file: BinaryIO, meta: Header, file_bytes: int) -> Contents:
     syntax, start = interned(meta.code("TransferSyntaxUID") or uid.ImplicitVRLittleEndian), file.tell()
-    is_deflated = syntax == uid.DeflatedExplicitVRLittleEndian
     found = _read_header(file, start, syntax)
     header = Header(found.elements)
-    if found.pixels is None:
-        return Contents(meta, header, is_broken="BitsAllocated" in header and not found.is_finished)
-    offset, length = found.pixels
-    if is_deflated:  # whether a long one is whole shows only once its pixels are read
-        end = min(offset + length, MAX_HEADER_BYTES)
-        pixel_data = PixelData(syntax, file_bytes, offset, length, start, False)
-        return Contents(meta, header, pixel_data, len(inflate(file, start, end)) < end)
-    offset += start
+    if found.pixels is not None:
+        pixel_data = _locate_pixels(file, start, syntax, file_bytes, *found.pixels)
+        return Contents(meta, header, pixel_data, None if _is_whole(file, pixel_data) else CUT_SHORT)
+    if found.is_finished:
+        return Contents(meta, header)
+    if found.bytes_read == MAX_HEADER_BYTES:
+        return Contents(meta, header, fault=f"has a header past the limit of {MAX_HEADER_BYTES >> 20} MiB")
+    return Contents(meta, header, fault=CUT_SHORT if "BitsAllocated" in header else None)
+
+
+def _locate_pixels(
+    file: BinaryIO, start: int, syntax: str, file_bytes: int, offset: int, length: int
+) -> PixelData:
+    if syntax == uid.DeflatedExplicitVRLittleEndian:
+        return PixelData(syntax, file_bytes, offset, length, deflated_from=start)
     if length != _UNDEFINED_LENGTH:
-        pixel_data = PixelData(syntax, file_bytes, offset, length, None, False)
-        return Contents(meta, header, pixel_data, offset + length > file_bytes)
-    pixel_data = PixelData(syntax, file_bytes, offset, None, None, _is_lossy(file, offset, syntax))
-    return Contents(meta, header, pixel_data, not _has_all_fragments(file, offset))
+        return PixelData(syntax, file_bytes, start + offset, length)
+    return PixelData(syntax, file_bytes, start + offset, is_lossy=_is_lossy(file, start + offset, syntax))
+
+
+def _is_whole(file: BinaryIO, stored: PixelData) -> bool:
+    if stored.length is None:
+        return _has_all_fragments(file, stored.offset)
+    if stored.deflated_from is None:
+        return stored.offset + stored.length <= stored.file_bytes
+    end = min(stored.offset + stored.length, MAX_HEADER_BYTES)  # a later cut shows when pixels are read
+    return len(inflate(file, stored.deflated_from, end)) == end
 
 
 def _read_header(file: BinaryIO, start: int, syntax: str) -> _HeaderPass:

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from analyzers.dicom.decoding import Words
-from analyzers.dicom.slices import Encoding
+from analyzers.dicom.slices import Encoding, Slice
 from analyzers.geometry import Hounsfield, Mask
 from analyzers.volumes import PADDING_HU
 
@@ -14,12 +14,14 @@ from analyzers.volumes import PADDING_HU
 _HIGHEST_FILL_HU = -1400
 
 
-def why_not_hounsfield(encoding: Encoding) -> str | None:
+def why_not_hounsfield(image: Slice) -> str | None:
+    encoding, unit = image.encoding, image.encoding.unit.upper()
     if not encoding.slope or encoding.intercept is None:
         return "Its images have no rescale slope and intercept, so their densities in HU are unknown."
-    if encoding.unit.upper() not in ("", "HU") and not encoding.unit.upper().startswith("HOUN"):
-        return f'Its pixel values are not in HU (rescale type "{encoding.unit}").'
-    return None
+    # GDCM writes "unspecified" into each CT that it saves; an original image is in HU (PS3.3 C.8.2.1).
+    if unit in ("", "HU") or unit.startswith("HOUN") or (unit == "US" and image.technique.is_original):
+        return None
+    return f'Its pixel values are not in HU (rescale type "{encoding.unit}").'
 
 
 def to_hounsfield(words: Words, encoding: Encoding, out: Hounsfield | None = None) -> Hounsfield:

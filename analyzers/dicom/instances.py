@@ -5,7 +5,7 @@ from pathlib import Path
 
 from pydicom import uid
 
-from analyzers.dicom.files import Contents, PixelData, UnreadableFileError, about, read_contents
+from analyzers.dicom.files import CUT_SHORT, Contents, PixelData, UnreadableFileError, about, read_contents
 from analyzers.dicom.headers import Header, interned, without_pydicom_warnings
 from analyzers.dicom.slices import Slice, read_slices
 from analyzers.product import MANUFACTURER, MODEL_NAME
@@ -13,7 +13,6 @@ from analyzers.product import MANUFACTURER, MODEL_NAME
 __all__ = ["CT_CLASSES", "Instance", "Patient", "UnreadableFileError", "read_instance"]
 
 CT_CLASSES = (uid.CTImageStorage, uid.EnhancedCTImageStorage, uid.LegacyConvertedEnhancedCTImageStorage)
-_CUT_SHORT = "is cut short or damaged"
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,7 +73,7 @@ def _identify(path: Path, contents: Contents) -> tuple[str, ...]:
     if uids["SOP class"] == uid.MediaStorageDirectoryStorage:
         raise UnreadableFileError(about(path, "is the index of a disc, not an image"))
     if missing := next((name for name, value in uids.items() if not value), None):
-        fault = f"{_CUT_SHORT}: it has no {missing} UID"
+        fault = f"{contents.fault or CUT_SHORT}: it has no {missing} UID"
         raise UnreadableFileError(about(path, fault), is_damaged=not _is_own_result(header))
     return tuple(uids.values())
 
@@ -94,8 +93,8 @@ def _is_own_result(header: Header) -> bool:
 
 
 def _find_damage(path: Path, contents: Contents, ct_slices: tuple[Slice, ...] | None) -> str | None:
-    if contents.is_broken or (ct_slices is not None and contents.pixel_data is None):
-        return about(path, _CUT_SHORT)
+    if contents.fault or (ct_slices is not None and contents.pixel_data is None):
+        return about(path, contents.fault or CUT_SHORT)
     frames = contents.header.integer("NumberOfFrames") or 1
     if ct_slices is not None and len(ct_slices) != frames:
         return about(path, f"is damaged: it has {frames} frames but describes {len(ct_slices)}")

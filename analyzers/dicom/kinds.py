@@ -20,7 +20,7 @@ _KINDS_BY_TYPE = {
     "MIP|MAX IP|MAXIMUM": "a maximum intensity projection (MIP)",
     "MINIP|MIN IP|MINIMUM|MNIP": "a minimum intensity projection (MinIP)",
     "VRT|VOLREN|SSD|CPR|CURVED": "a 3D or curved rendering",
-    "MAT|VNC|VUE|IODINE|ZEFF|EFF ATOMIC NUM|ELECTRON DENSITY|SBI|PBV": "a spectral map",
+    "MAT|VNC|VUE|IODINE|ZEFF|EFF ATOMIC NUM|ELECTRON DENSITY|GSI MD|SBI|PBV": "a spectral map",
     "SUBTRACTION": "a subtraction image",
 }
 # A description may speak of the whole protocol, so it counts for derived images only.

@@ -141,7 +141,7 @@ def _is_lossy(image: Image) -> bool:
 def _defects(heights: Heights, layout: Layout) -> Iterator[str | None]:
     yield layout.defect
     yield from map(why_undecodable, (image.instance for image in layout.images))
-    yield from map(why_not_hounsfield, (image.slice.encoding for image in layout.images))
+    yield from map(why_not_hounsfield, (image.slice for image in layout.images))
     for _, second in coinciding(heights):
         fault = "lies at the same position as another image of its series, and nothing tells them apart"
         yield about(second.instance.path, fault)

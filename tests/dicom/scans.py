@@ -1,0 +1,99 @@
+"""Tiny CT series with known densities, and the reader's answer to them."""
+
+import numpy as np
+from pydicom import Dataset, FileMetaDataset, uid
+
+from analyzers.dicom.pixels import read_volume
+from analyzers.dicom.stacks import find_stacks
+from analyzers.dicom.studies import find_studies
+from analyzers.geometry import Grid
+from tests.dicom.resave import decimals
+
+GRID = Grid((10, 33, 37), (2.0, 0.7, 0.9), (-15.0, -12.0, 100.0))
+
+_HEADER = {
+    "SOPClassUID": uid.CTImageStorage,
+    "StudyInstanceUID": "1.2.3",
+    "SeriesInstanceUID": "1.2.3.2",
+    "FrameOfReferenceUID": "1.2.3.99",
+    "StudyDate": "20240310",
+    "StudyTime": "120000",
+    "StudyID": "1",
+    "AccessionNumber": "",
+    "ReferringPhysicianName": "",
+    "Modality": "CT",
+    "Manufacturer": "Acme",
+    "PatientID": "P1",
+    "PatientName": "Doe^Jane",
+    "PatientBirthDate": "19600310",
+    "PatientSex": "F",
+    "PatientPosition": "HFS",
+    "SeriesNumber": 2,
+    "SeriesDescription": "Thorax",
+    "ImageType": ["ORIGINAL", "PRIMARY", "AXIAL"],
+    "ConvolutionKernel": "B30f",
+    "SliceThickness": 2,
+    "KVP": 120,
+    "ImageOrientationPatient": [1, 0, 0, 0, 1, 0],
+    "PixelSpacing": [0.7, 0.9],
+    "SamplesPerPixel": 1,
+    "PhotometricInterpretation": "MONOCHROME2",
+    "BitsAllocated": 16,
+    "BitsStored": 16,
+    "HighBit": 15,
+    "PixelRepresentation": 1,
+    "RescaleSlope": 1,
+    "RescaleIntercept": -1024,
+}
+
+
+def densities(slices=10, seed=0):
+    """Return HU in which no two slices, rows or columns are alike."""
+    z, y, x = np.indices((slices, *GRID.shape_zyx[1:]))
+    noise = np.random.default_rng(seed).integers(0, 16, z.shape)
+    return (-1020 + 3 * z + 11 * y + 23 * x + noise).astype(np.int16)
+
+
+def series(hu=None, z_mm=None, **attributes):
+    """Return the slices of a scan on `GRID`, from the feet up."""
+    hu = densities(10 if z_mm is None else len(z_mm)) if hu is None else hu
+    z_mm = 100 + 2 * np.arange(len(hu)) if z_mm is None else z_mm
+    slices = [Dataset() for _ in hu]
+    for number, (image, plane, z) in enumerate(zip(slices, hu, z_mm, strict=True), 1):
+        image.update(_HEADER)
+        image.file_meta = FileMetaDataset()
+        image.file_meta.TransferSyntaxUID = uid.ExplicitVRLittleEndian
+        image.SOPInstanceUID, image.InstanceNumber = uid.generate_uid(), number
+        image.ImagePositionPatient = decimals((-15, -12, z))
+        image.Rows, image.Columns = plane.shape
+        image.add_new("PixelData", "OW", (plane + 1024).astype("<i2").tobytes())
+        image.update(attributes)
+    return slices
+
+
+def stacks_in(folder):
+    [study] = find_studies([folder])
+    return find_stacks(study)[0]
+
+
+def stack_in(folder):
+    [stack] = stacks_in(folder)
+    return stack
+
+
+def volume_in(folder):
+    return read_volume(stack_in(folder))
+
+
+def why_passed_over(folder):
+    [study] = find_studies([folder])
+    stacks, passed_over = find_stacks(study)
+    assert stacks == []
+    return passed_over["1.2.3.2"]
+
+
+def assert_is_the_clean_scan(volume):
+    assert volume.grid == GRID
+    assert volume.hu.dtype == np.int16
+    assert volume.hu.flags.c_contiguous
+    np.testing.assert_array_equal(volume.hu, densities())
