@@ -1,6 +1,5 @@
 """Typed access to undecoded data elements, so that a broken value matters only to who asks for it."""
 
-import math
 import struct
 import warnings
 from collections.abc import Hashable, Iterator, Mapping
@@ -44,7 +43,7 @@ class Header:
             values = tuple(map(float, self._bytes(keyword).rstrip(b"\0").split(b"\\")))
         except ValueError:
             return ()
-        return values if all(map(math.isfinite, values)) else ()
+        return values if all(abs(value) < 1e15 for value in values) else ()  # no NaN, and no overflow later
 
     def number(self, keyword: str) -> float | None:
         return next(iter(self.numbers(keyword)), None)

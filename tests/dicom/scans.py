@@ -36,12 +36,6 @@ _HEADER = {
     "KVP": 120,
     "ImageOrientationPatient": [1, 0, 0, 0, 1, 0],
     "PixelSpacing": [0.7, 0.9],
-    "SamplesPerPixel": 1,
-    "PhotometricInterpretation": "MONOCHROME2",
-    "BitsAllocated": 16,
-    "BitsStored": 16,
-    "HighBit": 15,
-    "PixelRepresentation": 1,
     "RescaleSlope": 1,
     "RescaleIntercept": -1024,
 }
@@ -65,8 +59,7 @@ def series(hu=None, z_mm=None, **attributes):
         image.file_meta.TransferSyntaxUID = uid.ExplicitVRLittleEndian
         image.SOPInstanceUID, image.InstanceNumber = uid.generate_uid(), number
         image.ImagePositionPatient = decimals((-15, -12, z))
-        image.Rows, image.Columns = plane.shape
-        image.add_new("PixelData", "OW", (plane + 1024).astype("<i2").tobytes())
+        image.set_pixel_data((plane + 1024).astype("<i2"), "MONOCHROME2", 16, generate_instance_uid=False)
         image.update(attributes)
     return slices
 
