@@ -1,5 +1,6 @@
 """How every point moves from inspiration to expiration."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from math import log, pi
 
@@ -13,6 +14,7 @@ from analyzers.phantom.thorax import CAVITY, DOME_Z_MM, Thorax, cavity_level
 HEALTHY_RATIO, TRAPPED_RATIO = 2.0, 1.1  # inspiratory over expiratory volume
 TABLE_SHIFT_MM = torch.tensor((-6.5, 0.25, 2.25))
 STEP_MM = 5.0
+SLAB = 12  # slices drawn at once, which bounds memory
 RECESS_LIFT = 1.2  # the costophrenic recesses rise further than the domes
 PLEURA_MM = 2.0  # the plane of sliding lies this far outside the lung
 
@@ -27,39 +29,48 @@ class Breath:
     slide_mm: float  # how far the chest wall stays behind, level with the domes
 
     def to_expiration(self, points_mm: Tensor) -> Tensor:
-        return _displace(self.lattice, self.outward_mm, points_mm)
+        """Refined against the backward map, through which the expiration is drawn."""
+        moved = _displace(self.lattice, self.outward_mm, points_mm)
+        for _ in range(2):
+            moved += 0.8 * (points_mm - self.to_inspiration(moved))
+        return moved
 
     def to_inspiration(self, points_mm: Tensor) -> Tensor:
         return _displace(self.lattice, self.backward_mm, points_mm)
 
-    def origins(self, scan: Lattice) -> Tensor:
-        """Return where each expiratory voxel lay on inspiration, chest wall included."""
-        inner = self.to_inspiration(self.lattice.points())
-        origins = torch.stack([self.lattice.resample(axis, scan) for axis in inner.unbind(-1)], -1)
-        if self.slide_mm:
-            in_wall = self.lattice.resample(cavity_level(*inner.unbind(-1)), scan) > PLEURA_MM
-            for axis, outer in enumerate(_lift(inner, self.slide_mm).unbind(-1)):
-                origins[..., axis] = self.lattice.resample(outer, scan).where(in_wall, origins[..., axis])
-        return origins
+    def origins(self, scan: Lattice) -> Iterator[Tensor]:
+        """Yield, a few slices at a time, where each expiratory voxel lay on inspiration."""
+        inner = self.lattice.points() + self.backward_mm.movedim(0, -1)
+        level, outer = cavity_level(*inner.unbind(-1)), _lift(inner, self.slide_mm)
+        for first in range(0, scan.shape[0], SLAB):
+            slab = scan.slices(first, min(SLAB, scan.shape[0] - first))
+            origins = self._resample(inner, slab)
+            if self.slide_mm:
+                in_wall = self.lattice.resample(level, slab) > PLEURA_MM
+                origins = self._resample(outer, slab).where(in_wall[..., None], origins)
+            yield origins
 
-    def compression(self, scan: Lattice) -> Tensor:
-        """Return the inspiratory over the expiratory volume of the lung in each expiratory voxel."""
-        return self.lattice.resample(_jacobian(self.to_inspiration(self.lattice.points())), scan)
+    def volume_left(self, scan: Lattice) -> Tensor:
+        """Return the expiratory over the inspiratory volume of the lung in each expiratory voxel."""
+        return self.lattice.resample(1 / _jacobian(self.to_inspiration(self.lattice.points())), scan)
+
+    def _resample(self, points_mm: Tensor, onto: Lattice) -> Tensor:
+        return torch.stack([self.lattice.resample(axis, onto) for axis in points_mm.unbind(-1)], -1)
 
 
 def breathe(thorax: Thorax, diseased: Tensor, diaphragm_mm: float, sliding: bool) -> Breath:
     """Raise the diaphragm, draw in the chest wall, then share out the air lost among the healthy lobules."""
     lattice = thorax.lattice.respaced((STEP_MM, STEP_MM, STEP_MM))
-    points, lung = lattice.points(), lattice.cover(thorax.lattice.resample(thorax.lungs, lattice))
+    points, lung = lattice.points(), thorax.cover(thorax.lungs, lattice)
     trapped = thorax.lattice.resample(diseased, lattice)
     trapped = lattice.blur(trapped * lung, 4) / lattice.blur(lung, 4).clamp(min=1e-3)
     log_wanted = -log(HEALTHY_RATIO) + log(HEALTHY_RATIO / TRAPPED_RATIO) * trapped
     effort = _wall_effort(_lift(points, diaphragm_mm), lung, log_wanted.exp())
-    shared = points
+    shared, slack = points, lung * (1 - 0.5 * trapped)  # slack takes up what the wall cannot
     for _ in range(4):
         moved = _draw_in(_lift(shared, diaphragm_mm), effort)
         growth = (log_wanted - _jacobian(moved).log()) * lung
-        growth -= (1 - trapped) * lung * growth.sum() / ((1 - trapped) * lung + 1e-3).sum()
+        growth -= slack * growth.sum() / slack.sum()
         shared = _displace(lattice, (shared - points).movedim(-1, 0), points + _swell(lattice, growth))
     outward_mm = (_draw_in(_lift(shared, diaphragm_mm), effort) + TABLE_SHIFT_MM - points).movedim(-1, 0)
     return Breath(lattice, outward_mm, _invert(lattice, outward_mm), diaphragm_mm * sliding)
@@ -89,7 +100,7 @@ def _draw_in(points_mm: Tensor, effort: float) -> Tensor:
 def _wall_effort(lifted_mm: Tensor, lung: Tensor, wanted: Tensor) -> float:
     """How far the chest wall must move, within its range, to expel what the diaphragm does not."""
     still, drawn = ((_jacobian(_draw_in(lifted_mm, effort)) * lung).sum() for effort in (0, 1))
-    return float(((still - (wanted * lung).sum()) / (still - drawn)).clamp(0.3, 1.5))
+    return float(((still - (wanted * lung).sum()) / (still - drawn)).clamp(0.2, 1.6))
 
 
 def _jacobian(moved_mm: Tensor) -> Tensor:
@@ -105,11 +116,13 @@ def _swell(lattice: Lattice, growth: Tensor) -> Tensor:
     squared = (wave**2).sum(0).clamp(min=1e-9)
     potential = torch.fft.rfftn(growth) * (-4.5 * squared).exp() / squared
     field: Tensor = torch.fft.irfftn(-1j * wave * potential, lattice.shape)
-    return (field * smoothstep(lattice.axes[1], 130, 80)).movedim(0, -1)
+    _, y, x = lattice.axes
+    off_spine = smoothstep(torch.hypot(x, (55 - y).relu()), 5, 60)  # the spine and back do not give
+    return (field * off_spine * smoothstep(y, 130, 70)).movedim(0, -1)
 
 
 def _invert(lattice: Lattice, field_mm: Tensor) -> Tensor:
     points, inverse = lattice.points(), -field_mm
-    for _ in range(14):
+    for _ in range(12):
         inverse = -lattice.sample(field_mm, points + inverse.movedim(0, -1))
     return inverse

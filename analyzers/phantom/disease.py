@@ -8,11 +8,11 @@ from torch import Tensor
 from analyzers.phantom.lattice import Lattice
 from analyzers.phantom.thorax import Thorax, fissure_mm
 
-HEALTHY_HU, TRAPPED_HU, EMPHYSEMA_HU = -872.0, -916.0, -990.0  # before the vessels' twigs are added
+HEALTHY_HU, TRAPPED_HU, EMPHYSEMA_HU = -874.0, -916.0, -990.0  # before the vessels' twigs are added
 GRAVITY_HU_PER_MM = 0.16
 LOBULES = 1600
 # Vessels and blurred edges hide some of what is planted, so plant more.
-TRAPPED_YIELD, EMPHYSEMA_YIELD = 0.84, 0.78
+TRAPPED_YIELD, EMPHYSEMA_YIELD = 0.72, 0.75
 
 
 def choose_lobules(thorax: Thorax, diseased_pct: float, random: torch.Generator) -> Tensor:
@@ -22,7 +22,7 @@ def choose_lobules(thorax: Thorax, diseased_pct: float, random: torch.Generator)
     points = thorax.lattice.to_mm(near_lung.nonzero())
     centres = torch.randperm(len(points), generator=random)[:LOBULES]
     lobule = torch.from_numpy(KDTree(points[centres].numpy()).query(points.numpy())[1])
-    risk = (thorax.lattice.mottle(30, random) + z / 110 - 0.5 * x.sign())[near_lung][centres]
+    risk = (thorax.lattice.mottle(30, random) + z / 110 - 0.3 * x.sign())[near_lung][centres]
     risk = (risk + 0.4 * torch.randn(LOBULES, generator=random))[lobule]
     chosen = risk > _top(risk[thorax.lungs[near_lung] < 0], diseased_pct / 100 / TRAPPED_YIELD)
     return torch.zeros(near_lung.shape).masked_scatter_(near_lung, chosen.float())
@@ -34,10 +34,10 @@ def parenchyma_hu(
     """Return the density of each voxel of the `lung` mask, of which `diseased` gives the share."""
     z, y, x = lattice.to_mm(lung.nonzero()).T.contiguous()
     texture = lattice.mottle(2.5, random)[lung]
-    healthy = HEALTHY_HU + GRAVITY_HU_PER_MM * y + 9 * texture
+    healthy: Tensor = HEALTHY_HU + GRAVITY_HU_PER_MM * y + 9 * texture
     hu = healthy.lerp(TRAPPED_HU + 0.03 * y + 5 * texture, diseased)
     # Small holes at the edge of a patch run together at its heart.
-    risk = lattice.mottle(4.5, random)[lung] + lattice.mottle(24, random)[lung] + z / 45 - 0.4 * x.sign()
+    risk = lattice.mottle(4.5, random)[lung] + lattice.mottle(24, random)[lung] + z / 45 - 0.25 * x.sign()
     risk -= 12 * (1 - diseased)
     holes = (3 * (risk - _top(risk, emphysema_pct / 100 / EMPHYSEMA_YIELD)) + 0.5).clamp(0, 1)
     return hu.lerp(EMPHYSEMA_HU + 3 * texture, holes) + 75 * lattice.cover(fissure_mm(z, y, x).abs() - 0.4)

@@ -69,14 +69,19 @@ def write_series(volume: Volume, folder: Path | str, **dicom_attributes: object)
     image = Dataset()
     image.file_meta = FileMetaDataset()
     image.file_meta.TransferSyntaxUID = ExplicitVRLittleEndian
-    image.update(FIXED_ATTRIBUTES | _new_study() | _new_series(volume))
+    _set(image, FIXED_ATTRIBUTES | _new_study() | _new_series(volume))
     if (volume.hu == PADDING_HU).any():
         image.add_new("PixelPaddingValue", "SS", PADDING_HU)
     paths = [Path(folder, f"{index + 1:04}.dcm") for index in range(len(volume.hu))]
     for index, path in enumerate(paths):
-        image.update(_new_slice(volume, index) | dicom_attributes)
+        _set(image, _new_slice(volume, index) | dicom_attributes)
         image.save_as(path, enforce_file_format=True)
     return paths
+
+
+def _set(image: Dataset, attributes: dict[str, object]) -> None:
+    for keyword, value in attributes.items():
+        setattr(image, keyword, value)
 
 
 def _new_study() -> dict[str, object]:

@@ -28,17 +28,28 @@ class Lattice:
         return self.spanning(self.start_mm, (z, y, x), spacing_mm)
 
     @property
+    def voxel_mm(self) -> float:
+        return sum(self.spacing_mm) / 3
+
+    @property
     def grid(self) -> Grid:
         return Grid(self.shape, self.spacing_mm, self.start_mm[::-1])
 
     @property
     def axes(self) -> tuple[Tensor, Tensor, Tensor]:
         """The z, y and x of every voxel, shaped to broadcast."""
-        z, y, x = (self.start_mm[n] + self.spacing_mm[n] * torch.arange(self.shape[n]) for n in range(3))
+        z, y, x = (
+            self.start_mm[n] + self.spacing_mm[n] * torch.arange(float(self.shape[n])) for n in range(3)
+        )
         return z[:, None, None], y[None, :, None], x[None, None, :]
 
+    def slices(self, first: int, count: int) -> "Lattice":
+        """Return a run of slices, which may reach past this lattice's own."""
+        z, y, x = self.start_mm
+        return Lattice((z + first * self.spacing_mm[0], y, x), self.spacing_mm, (count, *self.shape[1:]))
+
     def points(self) -> Tensor:
-        return torch.stack(torch.broadcast_tensors(*self.axes), -1)
+        return torch.stack([axis.expand(self.shape) for axis in self.axes], -1)
 
     def to_mm(self, index: Tensor) -> Tensor:
         return index * torch.tensor(self.spacing_mm) + torch.tensor(self.start_mm)
@@ -83,12 +94,12 @@ class Lattice:
 
     def cover(self, distance_mm: Tensor) -> Tensor:
         """Return the share of each voxel that lies where a signed distance is negative."""
-        return (distance_mm * (-3 / sum(self.spacing_mm))).add_(0.5).clamp_(0, 1)
+        return (distance_mm / -self.voxel_mm).add_(0.5).clamp_(0, 1)
 
 
 def _mix_axes(field: Tensor, weights: list[Tensor]) -> Tensor:
     along_z, along_y, along_x = (rows / rows.sum(1, keepdim=True) for rows in weights)
-    return along_y @ torch.tensordot(along_z, field, 1) @ along_x.T
+    return along_y @ (along_z @ field.flatten(1)).view(-1, *field.shape[1:]) @ along_x.T
 
 
 def smoothstep(values: Tensor, zero_at: float, one_at: float) -> Tensor:

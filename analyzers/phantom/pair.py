@@ -26,11 +26,13 @@ SHAPE_SPACING_MM = (3.0, 3.0, 3.0)  # smooth shapes are worked out on this latti
 
 @dataclass(frozen=True)
 class PhantomSpec:
+    """Disease is aimed for, up to about 70 % in all; `PhantomPair.truth` holds what came out."""
+
     spacing_zyx_mm: Triple = (1.25, 1.25, 1.25)
     seed: int = 1
-    trapping_pct: float = 22.0  # the fSAD to aim for
+    trapping_pct: float = 22.0  # fSAD
     emphysema_pct: float = 9.0
-    diaphragm_mm: float = 35.0  # the rise of the domes on expiration
+    diaphragm_mm: float = 40.0  # the rise of the domes on expiration
     sliding: bool = False  # whether the ribs and spine stay behind as the lungs rise
     noise_hu: float = 16.0
 
@@ -53,12 +55,13 @@ class PhantomPair:
     landmarks: NDArray[np.float64]  # (n, 6): LPS millimetres on inspiration, then on expiration
 
 
-def make_pair(spec: PhantomSpec = PhantomSpec()) -> PhantomPair:  # noqa: B008
+def make_pair(spec: PhantomSpec = PhantomSpec()) -> PhantomPair:
     random = torch.Generator().manual_seed(spec.seed)
     lattice = Lattice.spanning(SCAN_LOW_MM, SCAN_HIGH_MM, spec.spacing_zyx_mm)
     # What lies below the inspiratory scan rises into the expiratory one.
-    whole = _extended_down(lattice, RECESS_LIFT * spec.diaphragm_mm + 5)
-    thorax = shape_thorax(whole.respaced(SHAPE_SPACING_MM))
+    below = ceil((RECESS_LIFT * spec.diaphragm_mm + 5) / lattice.spacing_mm[0])
+    whole = lattice.slices(-below, below + lattice.shape[0])
+    thorax = shape_thorax(whole.respaced(SHAPE_SPACING_MM), random)
     diseased = choose_lobules(thorax, spec.trapping_pct + spec.emphysema_pct, random)
     breath = breathe(thorax, diseased, spec.diaphragm_mm, spec.sliding)
     chest, heart = _build_chest(thorax, whole, diseased, spec.emphysema_pct, random)
@@ -73,18 +76,10 @@ def make_pair(spec: PhantomSpec = PhantomSpec()) -> PhantomPair:  # noqa: B008
         lungs=inhaled.lungs.numpy(),
         expiratory_lungs=exhaled.lungs.numpy(),
         airways=inhaled.airways.numpy(),
-        blood=((heart[-lattice.shape[0] :] | inhaled.vessels) & ~inhaled.airways).numpy(),
+        blood=((heart[below:] | inhaled.vessels) & ~inhaled.airways).numpy(),
         prm=prm,
         truth=true_figures(prm, inhaled, exhaled),
         landmarks=place_landmarks(thorax, inhaled, breath, random),
-    )
-
-
-def _extended_down(lattice: Lattice, by_mm: float) -> Lattice:
-    (z, y, x), (slices, rows, columns) = lattice.start_mm, lattice.shape
-    extra = ceil(by_mm / lattice.spacing_mm[0])
-    return Lattice(
-        (z - extra * lattice.spacing_mm[0], y, x), lattice.spacing_mm, (slices + extra, rows, columns)
     )
 
 
@@ -93,8 +88,8 @@ def _build_chest(
 ) -> tuple[Chest, Tensor]:
     """Return the chest, and the mask of its heart and great vessels."""
     trees = grow_trees(thorax, random)
-    body_hu, blood = paint_body(thorax, lattice, random)
-    lung = lattice.cover(thorax.lattice.resample(thorax.lungs, lattice))
+    body_hu, heart = paint_body(thorax, lattice, random)
+    lung = thorax.cover(thorax.lungs, lattice)
     in_lung, layers = lung > 0, torch.zeros(3, *lattice.shape)
     diseased = thorax.lattice.resample(diseased, lattice)[in_lung]
     layers[0] = body_hu.sub_(AIR_HU).addcmul_(body_hu, lung, value=-1)
@@ -102,8 +97,8 @@ def _build_chest(
         in_lung, parenchyma_hu(lattice, in_lung, diseased, emphysema_pct, random) - AIR_HU
     )
     layers[1] *= lung
-    layers[2] = lung.mul_(lattice.axes[2].sign())
-    return Chest(lattice, layers, trees), blood > 0.5
+    layers[2] = lung.mul_(thorax.lattice.resample(thorax.leftward, lattice).sign_())
+    return Chest(lattice, layers, trees), heart
 
 
 def _volume(scan: Scan, phase: str) -> Volume:

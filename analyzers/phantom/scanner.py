@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from analyzers.phantom.body import AIR_HU, BLOOD_HU, table_hu
-from analyzers.phantom.breathing import Breath
+from analyzers.phantom.breathing import SLAB, Breath
 from analyzers.phantom.lattice import Lattice
 from analyzers.phantom.thorax import TRACHEA
 from analyzers.phantom.trees import Trees
-from analyzers.phantom.tubes import Tubes
 
-HILAR_VESSEL_MM, CENTRAL_AIRWAY_MM = 4.0, 1.5  # wider radii are not lung
+KERNEL_MM = 0.45  # the standard deviation of the scanner's blur
+VESSEL_SHARE = 0.035  # of the lung's volume on inspiration
 BLOOD = BLOOD_HU - AIR_HU
 
 
@@ -37,22 +37,24 @@ class Scan:
 def scan_inspiration(chest: Chest, lattice: Lattice, noise_hu: float, random: torch.Generator) -> Scan:
     body, parenchyma, lung = chest.layers[:, -lattice.shape[0] :]
     # Interpolation blurs the expiration with a mean variance of 1/6 voxel²; match it.
-    layers = _soften(body, 1 / 12), _soften(parenchyma, 1 / 12), lung
-    return _scan(lattice, layers, chest.trees, chest.trees.airways.cover(lattice), noise_hu, random)
+    layers = _soften(body.clone(), 1 / 12), _soften(parenchyma.clone(), 1 / 12), lung
+    return _scan(lattice, layers, chest.trees, chest.trees.lumen.cover(lattice), noise_hu, random)
 
 
 def scan_expiration(
     chest: Chest, breath: Breath, lattice: Lattice, noise_hu: float, random: torch.Generator
 ) -> Scan:
-    slabs = breath.origins(lattice).split(8)
-    body, parenchyma, lung = torch.cat([chest.lattice.sample(chest.layers, slab) for slab in slabs], 1)
-    layers = body, parenchyma.mul_(breath.compression(lattice)), lung
-    airways = chest.trees.airways.moved(breath.to_expiration).resized(0.85)
-    trees = Trees(chest.trees.vessels.moved(breath.to_expiration), airways)
+    warped = torch.empty(3, *lattice.shape)
+    for slab, origins in zip(torch.split(warped, SLAB, 1), breath.origins(lattice), strict=True):
+        slab.copy_(chest.lattice.sample(chest.layers, origins))
+    body, parenchyma, lung = warped
+    # Vessels keep their volume, so the parenchyma between them loses all that the lung loses.
+    parenchyma /= breath.volume_left(lattice).sub_(VESSEL_SHARE).div_(1 - VESSEL_SHARE)
+    trees = chest.trees.moved(breath.to_expiration)
     # The trachea's back wall has no cartilage, and bows into the lumen.
     bulge = TRACHEA.moved(lambda points: breath.to_expiration(points) + torch.tensor((0, 8.5, 0)))
-    lumen = airways.cover(lattice).sub_(bulge.resized(0.7).cover(lattice)).relu_()
-    return _scan(lattice, layers, trees, lumen, noise_hu, random)
+    lumen = trees.lumen.cover(lattice).sub_(bulge.resized(0.7).cover(lattice)).relu_()
+    return _scan(lattice, (body, parenchyma, lung), trees, lumen, noise_hu, random)
 
 
 def _scan(
@@ -65,17 +67,14 @@ def _scan(
 ) -> Scan:
     """Draw the trees afresh in each phase, since they keep their volume as the lung shrinks."""
     body, parenchyma, lung = layers
-    walls, vessels = trees.airways.resized(1.16, 0.45), trees.vessels.cover(lattice)
-    density = body.lerp_(torch.tensor(BLOOD), walls.cover(lattice).maximum(vessels))
-    density += (BLOOD - density).relu_().minimum(parenchyma)
+    vessels = trees.vessels.cover(lattice)
+    density = body.lerp_(torch.tensor(BLOOD), trees.walls.cover(lattice).clamp_(min=vessels))
+    density += (BLOOD - density).relu_().clamp_(max=parenchyma)
     hu = density.addcmul_(density, lumen, value=-1).add_(AIR_HU).clamp_(min=table_hu(lattice))
+    _soften(hu, min(0.25, (KERNEL_MM / lattice.spacing_mm[1]) ** 2 / 2))
     hu.add_(_noise(lattice, random), alpha=noise_hu).round_().clamp_(min=-1024)
-    hila = Tubes.joined(
-        trees.vessels.where(trees.vessels.radius_mm > HILAR_VESSEL_MM),
-        walls.where(trees.airways.radius_mm > CENTRAL_AIRWAY_MM),
-    )
     airways = lumen > 0.5
-    lungs = ((lung < -0.5).byte() + 2 * (lung > 0.5).byte()) * ((hila.cover(lattice) < 0.5) & ~airways)
+    lungs = ((lung < -0.5).byte() + 2 * (lung > 0.5).byte()) * ((trees.hila.cover(lattice) < 0.5) & ~airways)
     return Scan(lattice, hu.short(), lungs, airways, vessels > 0.5)
 
 
@@ -86,8 +85,7 @@ def _noise(lattice: Lattice, random: torch.Generator) -> Tensor:
 
 
 def _soften(field: Tensor, share: float, axes: tuple[int, ...] = (0, 1, 2)) -> Tensor:
-    """Give each voxel this share of its two neighbours, along each axis in turn."""
-    field = field.clone()
+    """Give each voxel this share of its two neighbours, along each axis in turn, in place."""
     for axis in axes:
         flow = field.diff(dim=axis)
         field.narrow(axis, 0, flow.shape[axis]).add_(flow, alpha=share)

@@ -10,14 +10,14 @@ from torch import Tensor
 from analyzers.phantom.lattice import Lattice, rounded_max, smoothstep
 from analyzers.phantom.tubes import Tubes
 
-DOME_Z_MM = -205.0  # between the tops of the two halves of the diaphragm
+DOME_Z_MM = -210.0  # between the tops of the two halves of the diaphragm
 SPINE_DEPTH = 0.56  # of the vertebral bodies, from the middle of the cavity (0) to its back (1)
 
 HEART = Tubes.along(
-    [(-166, -16, 16, 38), (-180, -38, 40, 37), (-196, -58, 62, 25)],  # left ventricle
-    [(-142, -52, 10, 20), (-178, -52, 4, 33), (-196, -66, 36, 22)],  # right ventricle
-    [(-148, -26, -20, 20), (-172, -24, -20, 28), (-196, -16, -16, 22)],  # right atrium
-    [(-142, 6, -12, 17), (-142, 6, 0, 21), (-142, 4, 26, 18)],  # left atrium
+    [(-178, -14, 20, 38), (-192, -36, 46, 38), (-204, -58, 68, 26)],  # left ventricle
+    [(-144, -52, 14, 20), (-188, -54, 10, 35), (-202, -68, 42, 24)],  # right ventricle
+    [(-150, -26, -18, 18), (-178, -28, -16, 28), (-202, -18, -12, 26)],  # right atrium
+    [(-146, 4, -10, 16), (-148, 4, 4, 20), (-148, 0, 28, 20)],  # left atrium
 )
 GREAT_VESSELS = Tubes.along(
     [
@@ -30,7 +30,7 @@ GREAT_VESSELS = Tubes.along(
     [(-56, -26, -20, 6), (-40, -32, 4, 6), (-14, -22, 25, 6), (60, -12, 30, 5)],  # left brachiocephalic
     [(-70, -22, 0, 6), (-30, -18, -10, 5.5), (0, -10, -18, 4), (60, -6, -20, 3.5)],  # carotids
     [(-62, -10, 12, 4), (-10, -10, 17, 3.5), (60, -6, 20, 3.5)],
-    [(-190, 0, -26, 12), (-260, 4, -26, 12), (-400, 4, -22, 11)],  # inferior vena cava
+    [(-180, -4, -16, 13), (-260, 4, -24, 12), (-400, 4, -22, 11)],  # inferior vena cava
 )
 TRACHEA = Tubes.along([(70, -20, 0, 8.5), (0, -10, 0, 9), (-50, 1, -3, 9), (-92, 10, -3, 9)])
 OESOPHAGUS = Tubes.along([(70, -4, 3, 5), (-50, 17, 5, 5), (-140, 28, 6, 5), (-225, 12, 14, 6)])
@@ -57,13 +57,13 @@ class Outline:
 
 
 CAVITY = Outline(
-    *[(80, 30, -30, 20), (14, 36, -26, 30), (0, 62, -24, 44), (-16, 83, -33, 60), (-42, 104, -53, 76)],
-    *[(-80, 121, -76, 88), (-130, 132, -93, 94), (-200, 140, -102, 93), (-270, 140, -100, 86)],
+    *[(80, 30, -30, 20), (14, 36, -26, 30), (0, 64, -24, 44), (-16, 88, -34, 60), (-42, 109, -55, 76)],
+    *[(-80, 122, -76, 88), (-130, 129, -92, 94), (-200, 134, -102, 94), (-270, 136, -100, 86)],
     (-420, 132, -94, 76),
 )
 SKIN = Outline(
     *[(80, 54, -48, 66), (42, 60, -46, 76), (30, 98, -46, 84), (16, 156, -50, 94), (-6, 180, -62, 106)],
-    *[(-40, 182, -84, 117), (-90, 173, -109, 122), (-140, 168, -121, 123), (-220, 168, -124, 122)],
+    *[(-40, 183, -88, 119), (-90, 177, -114, 124), (-140, 170, -125, 125), (-220, 166, -125, 123)],
     (-420, 158, -118, 114),
 )
 
@@ -76,8 +76,10 @@ def _superellipse(back: Tensor, left: Tensor, power: float) -> Tensor:
 def cavity_level(z: Tensor, y: Tensor, x: Tensor) -> Tensor:
     """Negative inside the chest wall. Every cross-section is one shape rescaled, so lungs can slide in it."""
     back, left = CAVITY.across(z, y, x)
-    ribs = 125 * (_superellipse(back, left * (1 - 0.05 * back.clamp(-1, 1)), 2.4) - 1)
-    spine = 22 - torch.hypot(135 * left, 96 * (SPINE_DEPTH - back).relu())
+    angle = torch.atan2(left, back)
+    facets = 0.012 * torch.cos(6 * angle + 2.6) + 0.01 * torch.sin(2 * angle) + 0.025 * torch.cos(3 * angle)
+    ribs = 125 * (_superellipse(back, left, 2.4) - 1 + facets)
+    spine = 20 - torch.hypot(135 * left, 96 * (SPINE_DEPTH - back).relu()) + 14 * smoothstep(back, 0.6, 1.1)
     return rounded_max(ribs, spine, 30)
 
 
@@ -93,28 +95,40 @@ class Thorax:
     cavity: Tensor
     abdomen: Tensor
     lungs: Tensor
+    leftward: Tensor  # from the plane that parts the lungs
+
+    def cover(self, distance_mm: Tensor, lattice: Lattice) -> Tensor:
+        """Return the share of each voxel of another lattice that lies inside one of these shapes."""
+        return self.lattice.resample(0.5 - distance_mm / lattice.voxel_mm, lattice).clamp_(0, 1)
 
 
-def shape_thorax(lattice: Lattice) -> Thorax:
+def shape_thorax(lattice: Lattice, random: torch.Generator) -> Thorax:
     z, y, x = lattice.axes
-    skin = lattice.to_distance(150 * (_superellipse(*SKIN.across(z, y, x), 2.7) - 1))
+    waver = lattice.mottle(28, random)
+    skin = lattice.to_distance(150 * (_superellipse(*SKIN.across(z, y, x), 2.7) - 1)) + 0.8 * waver
     cavity = lattice.to_distance(cavity_level(z, y, x))
-    abdomen = lattice.to_distance(z - _diaphragm_z(y, x))
-    apices = z + (x.abs() - 46) ** 2 / 60 * (x.abs() < 46)
-    lungs = rounded_max(rounded_max(cavity, apices, 10), -_mediastinum(lattice), 8)
-    return Thorax(lattice, skin, cavity, abdomen, rounded_max(lungs, -abdomen, 4))
+    abdomen = lattice.to_distance(z - _diaphragm_z(y, x)) + waver
+    apices = z + (48 - x.abs()).relu() ** 2 / 45
+    leftward = x - (5 + waver + 12 * smoothstep(z, -150, -210) * smoothstep(y, -20, -60)) * smoothstep(
+        z, 0, -60
+    )
+    lungs = rounded_max(rounded_max(cavity, apices, 10), -_mediastinum(lattice, leftward), 10)
+    return Thorax(lattice, skin, cavity, abdomen, rounded_max(lungs, -abdomen, 4), leftward)
 
 
 def _diaphragm_z(y: Tensor, x: Tensor) -> Tensor:
-    right = DOME_Z_MM + 9 - 62 * torch.hypot((x + 58) / 82, (y + 22) / 108) ** 2.6
-    left = DOME_Z_MM - 9 - 56 * torch.hypot((x - 62) / 78, (y + 18) / 106) ** 2.6
-    return rounded_max(right, left, 30)
+    right = DOME_Z_MM + 7 - 58 * torch.hypot((x + 54) / 84, (y + 34) / 118) ** 2.6
+    left = DOME_Z_MM - 7 - 52 * torch.hypot((x - 54) / 84, (y + 28) / 116) ** 2.6
+    return rounded_max(right, left, 44)
 
 
-def _mediastinum(lattice: Lattice) -> Tensor:
-    z, y, x = lattice.axes
-    organs = Tubes.joined(HEART, GREAT_VESSELS, TRACHEA, OESOPHAGUS).resized(plus_mm=4.5).cover(lattice)
-    # The lungs almost meet behind the sternum, but part at the neck and over the heart.
-    half_width = 2 + 15 * smoothstep(y, -72, -30) + 14 * smoothstep(z, -70, -10)
-    sheet = x.abs() - half_width
-    return torch.minimum(sheet, 13 * (0.45 - lattice.blur(organs.maximum(lattice.cover(sheet)), 5)))
+def _mediastinum(lattice: Lattice, leftward: Tensor) -> Tensor:
+    z, y, _ = lattice.axes
+    organs = Tubes.joined(HEART, GREAT_VESSELS, TRACHEA, OESOPHAGUS).resized(plus_mm=2.5).cover(lattice)
+    # The lungs almost meet behind the sternum, but part at the neck and under the heart.
+    front = smoothstep(y, -20, -60)
+    half_width = 2 + 9 * (1 - front) + 9 * smoothstep(z, -70, 0) + 34 * smoothstep(z, -165, -215) * front
+    half_width = half_width + 20 * torch.exp(-(((z + 118) / 34) ** 2) - ((y - 4) / 20) ** 2)  # the hila
+    sheet = leftward.abs() - half_width
+    blended = lattice.blur(organs.maximum(lattice.cover(sheet)), 5)
+    return torch.minimum(sheet, 13 * (0.42 - blended))

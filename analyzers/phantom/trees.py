@@ -1,5 +1,6 @@
 """Bronchi, arteries and veins, grown by halving each lobe again and again (Tawhai et al. 2000)."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -9,29 +10,30 @@ from torch.nn.functional import normalize
 from analyzers.phantom.thorax import TRACHEA, Thorax, fissure_mm
 from analyzers.phantom.tubes import Course, Tubes
 
-TWIGS = 20_000  # of each tree, in both lungs together
-TWIG_RADIUS_MM = 0.24
-MURRAY_EXPONENT = 2.6  # a branch's radius to this power is the sum of its children's
+TWIGS = 16_000  # of each tree, in both lungs together
+TWIG_RADIUS_MM = 0.25
+MURRAY_EXPONENT = 2.7  # a branch's radius to this power is the sum of its children's
 SMALLEST_BRONCHUS_MM = 0.8
+HILAR_VESSEL_MM, CENTRAL_AIRWAY_MM = 4.0, 1.5  # wider radii are not lung
 
 # The stems of the right upper, right lower, left upper and left lower lobes.
 BRONCHI: tuple[Course, ...] = (
     [(-92, 10, -3, 8), (-104, 12, -22, 6.5), (-104, 8, -44, 4.6)],
     [(-92, 10, -3, 8), (-110, 14, -24, 6), (-142, 26, -44, 4.6)],
-    [(-92, 10, -3, 8), (-116, 16, 26, 6), (-118, 8, 52, 4.6)],
+    [(-92, 10, -3, 8), (-116, 16, 26, 6), (-120, 6, 58, 4.6)],
     [(-92, 10, -3, 8), (-116, 16, 26, 6), (-144, 30, 54, 4.6)],
 )
 BESIDE_BRONCHUS = torch.tensor((0.45, -0.75, 0.5))
 ARTERIES: tuple[Course, ...] = (
     [(-108, -18, 16, 11), (-114, -8, -18, 10), (-100, -2, -38, 7)],
     [(-108, -18, 16, 11), (-118, -4, -26, 10), (-137, 17, -38, 7)],
-    [(-104, -18, 22, 11), (-98, 0, 38, 10), (-113, 0, 58, 7)],
+    [(-104, -18, 22, 11), (-98, 0, 38, 10), (-115, -2, 64, 6)],
     [(-104, -18, 22, 11), (-102, 14, 46, 10), (-139, 21, 60, 7)],
 )
 VEINS: tuple[Course, ...] = (
     [(-142, 2, -10, 8), (-130, -12, -46, 6.5)],
     [(-146, 8, -10, 8), (-164, 26, -44, 6.5)],
-    [(-140, 2, 24, 8), (-132, -8, 56, 6.5)],
+    [(-140, 2, 24, 8), (-132, -10, 64, 6)],
     [(-146, 8, 24, 8), (-166, 28, 56, 6.5)],
 )
 
@@ -39,18 +41,34 @@ VEINS: tuple[Course, ...] = (
 @dataclass(frozen=True)
 class Trees:
     vessels: Tubes
-    airways: Tubes  # the lumen
+    lumen: Tubes
+    walls: Tubes  # of the airways, lumen included
+    hila: Tubes  # what is too wide to count as lung
+
+    def moved(self, move: Callable[[Tensor], Tensor]) -> "Trees":
+        """Airways narrow as the lung empties; vessels do not."""
+        lumen, walls = self.lumen.moved(move).resized(0.82), self.walls.moved(move).resized(0.92)
+        return Trees(self.vessels.moved(move), lumen, walls, self.hila.moved(move))
 
 
 def grow_trees(thorax: Thorax, random: torch.Generator) -> Trees:
     bronchial, venous = (_grow(stems, _scatter(thorax, random), random) for stems in (BRONCHI, VEINS))
     aside_mm = 1.8 * bronchial.radius_mm[:, None] * BESIDE_BRONCHUS
     arterial = Tubes(bronchial.start_mm + aside_mm, bronchial.end_mm + aside_mm, bronchial.radius_mm)
-    lumen = bronchial.resized(0.7)
-    return Trees(
-        Tubes.joined(Tubes.along(*ARTERIES, *VEINS), arterial, venous),
-        Tubes.joined(TRACHEA, Tubes.along(*BRONCHI), lumen.where(lumen.radius_mm > SMALLEST_BRONCHUS_MM)),
+    vessels = Tubes.joined(Tubes.along(*ARTERIES, *VEINS), arterial, venous)
+    lumen = Tubes.joined(TRACHEA, Tubes.along(*BRONCHI), _visible(bronchial.resized(0.75), thorax))
+    walls = lumen.resized(1.2, 0.5)
+    hila = (
+        vessels.where(vessels.radius_mm > HILAR_VESSEL_MM),
+        walls.where(lumen.radius_mm > CENTRAL_AIRWAY_MM),
     )
+    return Trees(vessels, lumen, walls, Tubes.joined(*hila))
+
+
+def _visible(bronchi: Tubes, thorax: Thorax) -> Tubes:
+    """Leave out bronchi too fine to see, and any that cut a corner through the heart."""
+    in_lung = thorax.lattice.sample(thorax.lungs[None], bronchi.start_mm)[0] < 0
+    return bronchi.where(bronchi.radius_mm > torch.where(in_lung, SMALLEST_BRONCHUS_MM, 2.5))
 
 
 def _scatter(thorax: Thorax, random: torch.Generator) -> Tensor:
@@ -67,11 +85,11 @@ def _grow(stems: tuple[Course, ...], targets: Tensor, random: torch.Generator) -
     radii, generations = TWIG_RADIUS_MM * owner.bincount() ** (1 / MURRAY_EXPONENT), []
     while len(targets):
         halves = 2 * owner + _far_half(targets, owner, tips, random)
-        halves, owner, counts = halves.unique(return_inverse=True, return_counts=True)
+        halves, owner, counts = torch.unique(halves, return_inverse=True, return_counts=True)
         parent, child_radii = halves // 2, TWIG_RADIUS_MM * counts ** (1 / MURRAY_EXPONENT)
-        reach = torch.where(counts > 1, 0.32 + 0.2 * torch.rand(len(counts), generator=random), 1)
+        reach = torch.where(counts > 1, 0.3 + 0.2 * torch.rand(len(counts), generator=random), 1)
         ends = tips[parent].lerp(_means(targets, owner, len(counts)), reach[:, None])
-        bends = tips[parent] + 0.3 * (ends - tips[parent]).norm(dim=1, keepdim=True) * headings[parent]
+        bends = tips[parent] + 0.15 * (ends - tips[parent]).norm(dim=1, keepdim=True) * headings[parent]
         generations.append(
             _curves(tips[parent], bends, ends, child_radii.lerp(radii[parent], 0.4), child_radii)
         )
@@ -80,19 +98,23 @@ def _grow(stems: tuple[Course, ...], targets: Tensor, random: torch.Generator) -
     return Tubes.joined(*generations)
 
 
+def _hilum(points: Tensor) -> Tensor:
+    return torch.tensor((-120.0, 10.0, 0.0)) + torch.tensor((0, 0, 25)) * points.sign()
+
+
 def _means(values: Tensor, owner: Tensor, groups: int) -> Tensor:
     sums = torch.zeros(groups, 3).index_add_(0, owner, values)
     return sums / owner.bincount(minlength=groups).clamp(min=1)[:, None]
 
 
 def _far_half(targets: Tensor, owner: Tensor, tips: Tensor, random: torch.Generator) -> Tensor:
-    """Cut each tip's targets across their longest axis, found by power iteration, sideways by preference."""
+    """Cut each tip's targets across their widest axis as seen from the hilum, so that branches fan out."""
     centres = _means(targets, owner, len(tips))
-    spread, ahead = targets - centres[owner], normalize(centres - tips)
+    spread, ahead = targets - centres[owner], normalize(centres - _hilum(centres))
     axes = torch.randn(tips.shape, generator=random)
-    for _ in range(3):
+    for _ in range(3):  # power iteration
         axes = _means(spread * (spread * axes[owner]).sum(1, keepdim=True), owner, len(tips))
-        axes = normalize(axes - 0.6 * ahead * (axes * ahead).sum(1, keepdim=True))
+        axes = normalize(axes - 0.85 * ahead * (axes * ahead).sum(1, keepdim=True))
     return (spread * axes[owner]).sum(1) > 0
 
 

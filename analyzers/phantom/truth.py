@@ -17,10 +17,10 @@ SHARES = ("normal_pct", "fsad_pct", "emphysema_pct", "unclassified_pct")  # labe
 
 def true_prm(inspiration: Scan, expiration: Scan, breath: Breath) -> Labels:
     """Classify the filtered scans under the true motion. Label 0 is not lung, or is above -500 HU."""
-    inhaled = _median_3x3(inspiration.hu)
+    inhaled = _filtered(inspiration)
     counted = (inspiration.lungs > 0) & (inhaled <= -500)
     places_mm = breath.to_expiration(inspiration.lattice.to_mm(counted.nonzero()))
-    trapped = expiration.lattice.sample(_median_3x3(expiration.hu)[None].float(), places_mm)[0] <= -856
+    trapped = expiration.lattice.sample(_filtered(expiration)[None].float(), places_mm)[0] <= -856
     labels = torch.where(inhaled[counted] <= -950, torch.where(trapped, 3, 4), torch.where(trapped, 2, 1))
     return torch.zeros_like(inspiration.lungs).masked_scatter_(counted, labels.byte()).numpy()
 
@@ -40,14 +40,17 @@ def true_figures(prm: Labels, inspiration: Scan, expiration: Scan) -> dict[str, 
 def place_landmarks(
     thorax: Thorax, inspiration: Scan, breath: Breath, random: torch.Generator
 ) -> NDArray[np.float64]:
-    """Return 300 points from all through the lungs, then 100 from 2 to 6 mm under the pleura."""
+    """Return 3,000 points from all through the lungs, then 1,000 from 2 to 6 mm under the pleura."""
     points = inspiration.lattice.to_mm(inspiration.lungs.nonzero())
-    points = points[torch.randint(len(points), (4000,), generator=random)]
+    points = points[torch.randint(len(points), (20_000,), generator=random)]
     depth_mm = -thorax.lattice.sample(thorax.lungs[None], points)[0]
     near_pleura = points[(depth_mm > 2) & (depth_mm < 6)]
-    exhaled = breath.to_expiration(torch.cat([points[depth_mm > 2][:300], near_pleura[-100:]]))
-    # The expiration is drawn through the backward map, so that map has the last word.
-    return torch.cat([breath.to_inspiration(exhaled).flip(1), exhaled.flip(1)], 1).double().numpy()
+    inhaled = torch.cat([points[depth_mm > 2][:3000], near_pleura[-1000:]])
+    return torch.cat([inhaled.flip(1), breath.to_expiration(inhaled).flip(1)], 1).double().numpy()
+
+
+def _filtered(scan: Scan) -> Tensor:
+    return torch.cat([_median_3x3(slab) for slab in torch.split(scan.hu, 8)])
 
 
 def _median_3x3(hu: Tensor) -> Tensor:

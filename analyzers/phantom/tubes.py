@@ -32,7 +32,7 @@ class Tubes:
 
     @property
     def length_mm(self) -> Tensor:
-        return (self.end_mm - self.start_mm).norm(dim=1)
+        return (self.end_mm - self.start_mm).square().sum(1).sqrt()
 
     def where(self, chosen: Tensor) -> "Tubes":
         return Tubes(self.start_mm[chosen], self.end_mm[chosen], self.radius_mm[chosen])
@@ -49,11 +49,10 @@ class Tubes:
     def cover(self, lattice: Lattice) -> Tensor:
         """Return the share of each voxel that the tubes fill."""
         shares = torch.zeros(lattice.shape)
-        voxel_mm = sum(lattice.spacing_mm) / 3
-        thin = self.radius_mm < 0.7 * voxel_mm
+        thin = self.radius_mm < 0.7 * lattice.voxel_mm
         _deposit(self.where(thin), lattice, shares)
-        reach = (self.radius_mm / voxel_mm + 0.5).ceil() * ~thin
-        for voxels in reach[~thin].unique():
+        reach = (self.radius_mm / lattice.voxel_mm + 0.5).ceil() * ~thin
+        for voxels in set(reach[~thin].tolist()):
             _stamp(self.where(reach == voxels), lattice, shares)
         return shares.clamp_(max=1)
 
