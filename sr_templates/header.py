@@ -43,7 +43,7 @@ def read_header(path: Path) -> Header:
         wanted = [*_COPIED, *_ISSUERS, *_OF_THE_IMAGE]
         source = dcmread(path, force=True, stop_before_pixels=True, specific_tags=wanted)
         texts = {key: _text(source[key]) for key in _COPIED + _OF_THE_IMAGE if key in source}
-        issuers = {key: [_copy(one) for one in source[key]] for key in _ISSUERS if source.get(key)}
+        issuers = {key: [_copy(one) for one in source[key].value] for key in _ISSUERS if source.get(key)}
     invalid = [key for key, text in texts.items() if not _is_valid(key, text)]
     usable = {key: text for key, text in texts.items() if text and (key in _IDENTITY or key not in invalid)}
     return Header(

@@ -49,7 +49,7 @@ class Report:
         version, predecessor = self.policy.version, self.policy.replaces
         if predecessor:
             local_time = predecessor.created.astimezone()
-            return f"Version {version}, replaces the result of {local_time:%Y-%m-%d %H:%M}."
+            return f"Version {version}, replaces the result of {local_time:%Y-%m-%d at %H:%M}."
         return f"Version {version}, replaces version {version - 1}." if version > 1 else None
 
     @property

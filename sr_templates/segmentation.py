@@ -10,7 +10,7 @@ from pydicom.uid import SegmentationStorage
 
 from analyzers.geometry import PlaneOrder
 from analyzers.results import LabelMap, Segment
-from analyzers.volumes import Volume
+from analyzers.volumes import Source, Volume
 from sr_templates import codes
 from sr_templates.bit_planes import BitPlane, bit_planes, pixel_stream
 from sr_templates.colours import dicom_cielab
@@ -45,6 +45,7 @@ def segmentation(series: Series, label_map: LabelMap) -> Segmentation:
         **series.frame_of_reference(),
         **_image_module(label_map, rows, columns),
         **_dimension_module(),
+        **_reference_modules(volume.source),
         "SegmentSequence": [
             _segment_description(series, segment, number, uid)
             for number, (segment, uid) in enumerate(zip(label_map.segments, tracking_uids, strict=True), 1)
@@ -52,10 +53,6 @@ def segmentation(series: Series, label_map: LabelMap) -> Segmentation:
         "NumberOfFrames": len(planes),
         "SharedFunctionalGroupsSequence": [_shared_groups(volume, order)],
         "PerFrameFunctionalGroupsSequence": _per_frame_groups(volume, planes),
-        "ReferencedSeriesSequence": [
-            item(SeriesInstanceUID=uid, ReferencedInstanceSequence=instances)
-            for uid, instances in instances_by_series([volume.source]).items()
-        ],
     }
     frames = pixel_stream(planes, rows * columns)
     seg = series.instance(f"seg-{label_map.key}", SegmentationStorage, attributes, frames)
@@ -97,6 +94,12 @@ def _segment_description(series: Series, segment: Segment, number: int, tracking
         TrackingUID=tracking_uid,
         **({"SegmentDescription": segment.definition} if segment.definition else {}),
     )
+
+
+def _reference_modules(source: Source) -> Attributes:
+    instances = instances_by_series([source])[source.uid]
+    series = item(SeriesInstanceUID=source.uid, ReferencedInstanceSequence=instances)
+    return {"SourceImageSequence": instances, "ReferencedSeriesSequence": [series]}
 
 
 def _dimension_module() -> Attributes:

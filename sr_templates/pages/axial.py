@@ -32,7 +32,7 @@ def axial_overlays(report: Report) -> Iterator[AxialOverlay]:
     grid, label_map = findings.reference.grid, findings.label_maps[0]
     z_mm, y_mm, x_mm = grid.spacing_zyx_mm
     extent = Extent.of(label_map.labels)
-    _, ys, xs = extent.block(findings, _MARGIN_MM)
+    _, ys, xs = extent.block(grid, _MARGIN_MM)
     pixel_mm = float((xs.stop - xs.start) * x_mm / _WIDTH)
     size = (_WIDTH, round((ys.stop - ys.start) * y_mm / pixel_mm))
     corner_yx = (ys.start - 0.5 + (0.5 - _TOP) * pixel_mm / y_mm, xs.start - 0.5 + 0.5 * pixel_mm / x_mm)

@@ -75,6 +75,11 @@ class Canvas:
     def rule(self, column: Column, y: int, colour: Colour = RULE) -> None:
         self.fill(column.left, y, column.width, 1, colour)
 
+    def heading(self, column: Column, y: int, title: str) -> int:
+        y = self.paragraph(column, y, title, HEADING) + 4
+        self.rule(column, y)
+        return y + 6
+
     def swatch(self, x: float, y: int, colour: Colour, beside: Style) -> int:
         """Draw a square of colour on a line of text, and return the x at which the text starts."""
         side = round(beside.size * 0.66)

@@ -6,7 +6,6 @@ from PIL import Image
 
 from analyzers.results import Histogram, HistogramAxis
 from sr_templates.pages.canvas import BACKGROUND, BRIGHT, CAPTION, MUTED, SOFT, Canvas, Column
-from sr_templates.pages.regions import draw_heading
 from sr_templates.pages.typography import Style
 
 _HEIGHT = 226
@@ -19,7 +18,7 @@ _AREA_RGB, _AREA_BELOW_RGB = (58, 100, 154), (160, 204, 248)
 
 
 def draw_histogram(canvas: Canvas, column: Column, y: int, histogram: Histogram) -> int:
-    top = draw_heading(canvas, column, y, histogram.title) + 10
+    top = canvas.heading(column, y, histogram.title) + 10
     across, *others = histogram.axes
     plot = Column(column.left + _GUTTER, column.width - _GUTTER) if others else column
     picture = _heat(histogram.counts, plot.width) if others else _area(histogram.counts, across, plot.width)

@@ -10,7 +10,7 @@ from sr_templates.pages.canvas import AMBER, BODY, BRIGHT, CAPTION, STRONG, Canv
 from sr_templates.pages.histogram import draw_histogram
 from sr_templates.pages.masthead import draw_masthead
 from sr_templates.pages.overview import draw_coronals, draw_key_numbers, draw_legend
-from sr_templates.pages.regions import draw_chart, draw_heading, draw_table
+from sr_templates.pages.regions import draw_chart, draw_table
 from sr_templates.pages.remarks import LINE_HEIGHT, Line, draw_notices, draw_remarks, remark_lines
 from sr_templates.pages.typography import Style, joined
 from sr_templates.report import DISCLAIMER, Report
@@ -22,7 +22,7 @@ _GUTTER = 56
 _FOOTER = 96
 _LINES_ON_PAGE_ONE = 8
 _SUMMARY = Style(27, BRIGHT)
-_CHART, _TABLE, _HISTOGRAM = _TEXT.split((39, 30, 27), _GUTTER)
+_CHART, _TABLE, _HISTOGRAM = _TEXT.split((42, 28, 26), _GUTTER)
 
 
 def report_pages(report: Report) -> tuple[Image, ...]:
@@ -47,18 +47,14 @@ def _draw_first_page(
     y = canvas.paragraph(_TEXT, y + 22, report.findings.summary, _SUMMARY)
     y = draw_notices(canvas, _TEXT, y, report)
     top = _draw_figures(canvas, y + 28, report.findings) + 26
-    y = (
-        draw_remarks(canvas, column, draw_heading(canvas, column, top, "Remarks") + 3, lines)
-        if lines
-        else top
-    )
+    y = draw_remarks(canvas, column, canvas.heading(column, top, "Remarks") + 3, lines) if lines else top
     if continued:
         y = canvas.text(column.left, y, "Continued on page 2.", Style(BODY.size, AMBER, "Semibold"))
     return max(y, _draw_quality(canvas, _HISTOGRAM, top, report.findings))
 
 
 def _draw_figures(canvas: Canvas, y: int, findings: Findings) -> int:
-    numbers, pictures = _TEXT.split((1, 4), _GUTTER)
+    numbers, pictures = _TEXT.split((2, 9), _GUTTER)
     below_pictures = draw_legend(
         canvas, pictures, draw_coronals(canvas, pictures, y, findings) + 14, findings
     )
@@ -72,7 +68,7 @@ def _draw_figures(canvas: Canvas, y: int, findings: Findings) -> int:
 
 def _draw_quality(canvas: Canvas, column: Column, y: int, findings: Findings) -> int:
     if findings.quality:
-        y = draw_heading(canvas, column, y, "Quality of the analysis") + 3
+        y = canvas.heading(column, y, "Quality of the analysis") + 3
     for measure, value in findings.quality.items():
         canvas.text(column.left, y, measure.label, BODY)
         canvas.text(column.right, y, measure.format(value), STRONG, "right")
@@ -82,7 +78,7 @@ def _draw_quality(canvas: Canvas, column: Column, y: int, findings: Findings) ->
 
 def _draw_further_page(canvas: Canvas, report: Report, lines: list[Line], bottom: int) -> list[Line]:
     """Return the lines that are still left."""
-    y = draw_heading(canvas, _TEXT, draw_masthead(canvas, _TEXT, _TOP, report) + 28, "Remarks, continued") + 3
+    y = canvas.heading(_TEXT, draw_masthead(canvas, _TEXT, _TOP, report) + 28, "Remarks, continued") + 3
     room = (bottom - y) // LINE_HEIGHT
     draw_remarks(canvas, _TEXT, y, lines[:room])
     return lines[room:]
@@ -93,5 +89,5 @@ def _draw_footer(canvas: Canvas, y: int, report: Report, page: str) -> None:
     made = f"{MODEL_NAME} {VERSION}", f"{report.result.analyzer} {report.result.version}"
     canvas.text(_TEXT.left, y + 38, DISCLAIMER, CAPTION)
     canvas.text(
-        _TEXT.right, y + 38, joined(*made, f"{report.created:%Y-%m-%d %H:%M}", page), CAPTION, "right"
+        _TEXT.right, y + 38, joined(*made, f"{report.created:%Y-%m-%d, %H:%M}", page), CAPTION, "right"
     )

@@ -6,13 +6,13 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from analyzers.geometry import Hounsfield, Labels
-from analyzers.results import Findings, Segment
+from analyzers.geometry import Grid, Hounsfield, Labels
+from analyzers.results import Segment
 
-_WINDOW_HU = (-1100, 500)
-_BRIGHTEST = 190  # of 255, so that the chest wall does not outshine the map
+_WINDOW_HU = (-1050, 700)
+_BRIGHTEST = 170  # of 255, so that the chest wall does not outshine the map
 _ABNORMAL = "49755003"  # the SCT category of the segments that should catch the eye
-_OPACITY, _ABNORMAL_OPACITY = 0.42, 0.86
+_OPACITY, _ABNORMAL_OPACITY = 0.46, 0.9
 
 _GREY_OF_HU = np.interp(np.arange(1 << 16).astype(np.int16), _WINDOW_HU, (0, _BRIGHTEST)).astype(np.uint8)
 
@@ -32,8 +32,7 @@ class Extent:
         stops = [len(profile) - (profile[::-1] > 0).argmax() for profile in profiles]
         return cls(np.array(starts), np.array(stops))
 
-    def block(self, findings: Findings, margin_mm: float) -> tuple[slice, ...]:
-        grid = findings.reference.grid
+    def block(self, grid: Grid, margin_mm: float) -> tuple[slice, ...]:
         margin = np.ceil(margin_mm / np.array(grid.spacing_zyx_mm)).astype(int)
         start, stop = (
             np.maximum(self.start_zyx - margin, 0),

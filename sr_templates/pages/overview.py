@@ -1,32 +1,34 @@
 """The part of page one that is read first: key numbers, coronal overlays and their legend."""
 
 import numpy as np
+from PIL.Image import Image
 
 from analyzers.results import Findings, Measure, Segment
-from sr_templates.pages.canvas import BLACK, BRIGHT, CAPTION, MUTED, SOFT, STRONG, Canvas, Column
+from sr_templates.pages.canvas import BRIGHT, CAPTION, MUTED, SOFT, STRONG, TRACK, Canvas, Column
 from sr_templates.pages.overlay import Extent, overlay
-from sr_templates.pages.regions import printed
+from sr_templates.pages.regions import printed, share_segments
 from sr_templates.pages.typography import Style
 
 _LABEL = Style(26, SOFT)
 _NUMBER = Style(104, BRIGHT, "Light")
-_UNIT = Style(38, MUTED, "Light")
+_UNIT = Style(34, MUTED)
 _CORONALS = {"Anterior": 0.2, "Middle": 0.5, "Posterior": 0.8}  # the share of the lung in front of each
-_MARGIN_MM = 14
-_STRIP = 40  # pixels above a slice, for the sides
-_TALLEST = 400
+_MARGIN_MM = 10
+_STRIP = 32  # pixels above a slice, for its name
+_BADGE = 34
+_TALLEST = 440
 
 
 def draw_key_numbers(canvas: Canvas, column: Column, y: int, findings: Findings) -> int:
     whole = findings.regions[0]
-    colours = {one.share.key: one.colour_rgb for one in findings.label_maps[0].segments if one.share}
-    y = canvas.text(column.left, y, whole.segment.label, CAPTION) + 10
+    classes = share_segments(findings)
+    y = canvas.text(column.left, y, whole.segment.label, CAPTION) + 4
     for measure, value in whole.values.items():
         if measure.headline:
-            colour = colours.get(measure.key)
-            x = canvas.swatch(column.left, y, colour, _LABEL) if colour else column.left
+            segment = classes.get(measure.key)
+            x = canvas.swatch(column.left, y, segment.colour_rgb, _LABEL) if segment else column.left
             canvas.text(x, y, measure.label, _LABEL)
-            y = _key_number(canvas, column.left, y + 16, measure, value) + 2
+            y = _key_number(canvas, column.left, y + 16, measure, value) + 8
     return y
 
 
@@ -38,27 +40,36 @@ def _key_number(canvas: Canvas, x: int, y: int, measure: Measure, value: float) 
 
 def draw_coronals(canvas: Canvas, column: Column, y: int, findings: Findings) -> int:
     """Draw the patient facing the reader, at one scale across and down."""
-    label_map, (z_mm, _, x_mm) = findings.label_maps[0], findings.reference.grid.spacing_zyx_mm
-    zs, _, xs = Extent.of(label_map.labels).block(findings, _MARGIN_MM)
-    panels = column.split([1] * len(_CORONALS), gutter=12)
-    width_mm, height_mm = (xs.stop - xs.start) * x_mm, (zs.stop - zs.start) * z_mm
-    pixel_mm = max(width_mm / panels[0].width, height_mm / _TALLEST)
-    width, height = round(width_mm / pixel_mm), round(height_mm / pixel_mm)
+    label_map, panels = findings.label_maps[0], column.split([1] * len(_CORONALS), gutter=24)
+    zs, xs, size = _coronal_field(findings, panels[0].width)
     in_front = np.count_nonzero(label_map.labels[::4, :, ::4], axis=(0, 2)).cumsum()
     for panel, (name, share) in zip(panels, _CORONALS.items(), strict=True):
         row = int(np.searchsorted(in_front, share * in_front[-1]))
         planes = findings.reference.hu[zs, row, xs][::-1], label_map.labels[zs, row, xs][::-1]
-        _panel(canvas, panel, y, name)
-        corner = (panel.left + (panel.width - width) // 2, y + _STRIP + (_TALLEST - height) // 2)
-        canvas.paste(*corner, overlay(*planes, label_map.segments, (width, height)))
-    return y + _STRIP + _TALLEST
+        _draw_slice(canvas, panel, y, name, overlay(*planes, label_map.segments, size))
+    return y + _STRIP + size[1]
 
 
-def _panel(canvas: Canvas, panel: Column, y: int, name: str) -> None:
-    canvas.fill(panel.left, y, panel.width, _STRIP + _TALLEST, BLACK)
-    canvas.text(panel.left + 14, y + 6, "R", STRONG)
-    canvas.text(panel.right - 14, y + 6, "L", STRONG, "right")
-    canvas.text(panel.left + panel.width / 2, y + 9, name, CAPTION, "centre")
+def _draw_slice(canvas: Canvas, panel: Column, y: int, name: str, picture: Image) -> None:
+    left, top = panel.left + (panel.width - picture.width) // 2, y + _STRIP
+    canvas.text(left, y, name, CAPTION)
+    canvas.paste(left, top, picture)
+    for x, side in ((left, "R"), (left + picture.width - _BADGE, "L")):
+        canvas.fill(x, top, _BADGE, _BADGE, TRACK)
+        canvas.text(x + _BADGE / 2, top + 2, side, STRONG, "centre")
+
+
+def _coronal_field(findings: Findings, width: int) -> tuple[slice, slice, tuple[int, int]]:
+    """Return the z and x to show, and their size in pixels. Chest wall fills the width beside tall lungs."""
+    grid, extent = findings.reference.grid, Extent.of(findings.label_maps[0].labels)
+    z_mm, _, x_mm = grid.spacing_zyx_mm
+    zs, _, xs = extent.block(grid, _MARGIN_MM)
+    height_mm = (zs.stop - zs.start) * z_mm
+    spare_mm = max(height_mm * width / _TALLEST - (xs.stop - xs.start) * x_mm, 0)
+    _, _, xs = extent.block(grid, _MARGIN_MM + spare_mm / 2)
+    width_mm = (xs.stop - xs.start) * x_mm
+    pixel_mm = max(width_mm / width, height_mm / _TALLEST)
+    return zs, xs, (round(width_mm / pixel_mm), round(height_mm / pixel_mm))
 
 
 def draw_legend(canvas: Canvas, column: Column, y: int, findings: Findings) -> int:

@@ -1,13 +1,17 @@
 """Figures by region: a chart of the map's classes, and a table of the other measures by lung."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from analyzers.results import Findings, Measure, Region, Segment
-from sr_templates.pages.canvas import BODY, CAPTION, HEADING, QUIET, STRONG, TRACK, Canvas, Column
+from sr_templates.pages.canvas import BODY, CAPTION, HEADING, STRONG, TRACK, Canvas, Column
+from sr_templates.pages.typography import Style
 
 _ROW = 36
-_LABEL_WIDTH = 200
-_NUMBER_WIDTH = 84
+_LABEL_WIDTH = 210
+_INDENT = 16
+_NUMBER_WIDTH = 80
+_TO_BASELINE = HEADING.size - CAPTION.size  # for a caption on a heading's line
 _BAR_HEIGHT = 14
 _FULL_SCALES_PCT = (5, 10, 20, 50, 100)
 
@@ -15,6 +19,11 @@ _FULL_SCALES_PCT = (5, 10, 20, 50, 100)
 def printed(measure: Measure, value: float | None) -> str:
     """Return a value without its unit."""
     return "–" if value is None else measure.format(value).removesuffix(measure.unit.symbol).strip()
+
+
+def share_segments(findings: Findings) -> dict[str, Segment]:
+    """Return the classes of the map on show, by the key of the measure that gives their share."""
+    return {segment.share.key: segment for segment in findings.label_maps[0].segments if segment.share}
 
 
 def sides(findings: Findings) -> list[Region]:
@@ -35,62 +44,60 @@ def charted_regions(findings: Findings) -> list[Region]:
 
 
 def draw_chart(canvas: Canvas, column: Column, y: int, findings: Findings) -> int:
-    classes = {one.share.key: one for one in findings.label_maps[0].segments if one.share}
-    numbered = [
-        measure for measure in findings.regions[0].values if measure.headline and measure.key in classes
-    ]
-    regions, lungs = charted_regions(findings), sides(findings)
-    shares = [
-        {one.key: value for one, value in region.values.items() if one.key in classes} for region in regions
-    ]
-    largest = max((sum(share.values()) for share in shares), default=0)
+    classes, regions, lungs = share_segments(findings), charted_regions(findings), sides(findings)
+    headline = [one for one in findings.regions[0].values if one.headline and one.key in classes]
+    shares = [{one.key: value for one, value in region.values.items()} for region in regions]
+    largest = max((sum(share.get(key, 0) for key in classes) for share in shares), default=0)
     full_scale = next((scale for scale in _FULL_SCALES_PCT if largest <= scale), 100)
-    bar = Column(column.left + _LABEL_WIDTH, column.width - _LABEL_WIDTH - _NUMBER_WIDTH * len(numbered) - 4)
-    y = _head(canvas, column, y, "By region", [])
-    canvas.text(bar.left, y - 38, f"0 to {full_scale} % of the region", CAPTION)
-    for right, measure in zip(_right_edges(column, len(numbered)), numbered, strict=True):
-        canvas.fill(right - 40, y - 8, 40, 3, classes[measure.key].colour_rgb)
-        canvas.text(right, y - 38, measure.label, CAPTION, "right")
+    table = _Table(canvas, column, [measure.label for measure in headline])
+    bars = Column(column.left + _LABEL_WIDTH, column.width - _LABEL_WIDTH - table.width * len(headline))
+    canvas.text(bars.left, y + _TO_BASELINE, f"0 to {full_scale} % of the region", CAPTION)
+    y = table.head(y, "By region")
     for region, share in zip(regions, shares, strict=True):
-        _bar(canvas, bar, y + 12, [(one, share.get(key, 0) / full_scale) for key, one in classes.items()])
-        numbers = [printed(measure, share.get(measure.key)) for measure in numbered]
-        y = _row(canvas, column, y, region.segment.label, numbers, strong=region in lungs)
+        _bar(canvas, bars, y + 12, [(one, share.get(key, 0) / full_scale) for key, one in classes.items()])
+        numbers = [printed(measure, share.get(measure.key)) for measure in headline]
+        style, indent = (STRONG, 0) if region in lungs else (BODY, _INDENT)
+        y = table.row(y, region.segment.label, numbers, style, indent)
     return y
 
 
 def draw_table(canvas: Canvas, column: Column, y: int, findings: Findings) -> int:
     regions = [findings.regions[0], *sides(findings)]
-    charted = {segment.share.key for segment in findings.label_maps[0].segments if segment.share}
-    names = [region.segment.label.split()[0] for region in regions]
-    y = _head(canvas, column, y, "By lung", names)
+    table = _Table(canvas, column, [region.segment.label.split()[0] for region in regions])
+    y = table.head(y, "By lung")
     for measure in regions[0].values:
-        if measure.key not in charted:
+        if measure.key not in share_segments(findings):
+            canvas.text(column.left + BODY.width(measure.label) + 8, y + 6, measure.unit.symbol, CAPTION)
             numbers = [printed(measure, region.values.get(measure)) for region in regions]
-            canvas.text(column.left + BODY.width(measure.label) + 8, y + 3, measure.unit.symbol, QUIET)
-            y = _row(canvas, column, y, measure.label, numbers)
+            y = table.row(y, measure.label, numbers, BODY)
     return y
 
 
-def draw_heading(canvas: Canvas, column: Column, y: int, title: str) -> int:
-    y = canvas.paragraph(column, y, title, HEADING) + 4
-    canvas.rule(column, y)
-    return y + 6
+@dataclass(frozen=True)
+class _Table:
+    """Labels on the left, and equal columns of numbers on the right."""
 
+    canvas: Canvas
+    column: Column
+    names: Sequence[str]
 
-def _head(canvas: Canvas, column: Column, y: int, title: str, names: Sequence[str]) -> int:
-    for right, name in zip(_right_edges(column, len(names)), names, strict=True):
-        canvas.text(right, y + HEADING.size - CAPTION.size, name, CAPTION, "right")
-    return draw_heading(canvas, column, y, title)
+    @property
+    def width(self) -> int:
+        return max([_NUMBER_WIDTH, *(round(CAPTION.width(name)) + 12 for name in self.names)])
 
+    def head(self, y: int, title: str) -> int:
+        self._cells(y + _TO_BASELINE, self.names, CAPTION)
+        return self.canvas.heading(self.column, y, title)
 
-def _row(
-    canvas: Canvas, column: Column, y: int, label: str, numbers: Sequence[str], strong: bool = False
-) -> int:
-    style = STRONG if strong else BODY
-    canvas.text(column.left, y + 3, label, style)
-    for right, number in zip(_right_edges(column, len(numbers)), numbers, strict=True):
-        canvas.text(right, y + 3, number, style, "right")
-    return y + _ROW
+    def row(self, y: int, label: str, numbers: Sequence[str], style: Style, indent: int = 0) -> int:
+        self.canvas.text(self.column.left + indent, y + 3, label, style)
+        self._cells(y + 3, numbers, style)
+        return y + _ROW
+
+    def _cells(self, y: int, texts: Sequence[str], style: Style) -> None:
+        width = self.width
+        for place, text in enumerate(reversed(texts)):
+            self.canvas.text(self.column.right - place * width, y, text, style, "right")
 
 
 def _bar(canvas: Canvas, column: Column, y: int, fractions: Sequence[tuple[Segment, float]]) -> None:
@@ -99,7 +106,3 @@ def _bar(canvas: Canvas, column: Column, y: int, fractions: Sequence[tuple[Segme
     for segment, fraction in fractions:
         canvas.fill(x, y, fraction * column.width, _BAR_HEIGHT, segment.colour_rgb)
         x += fraction * column.width
-
-
-def _right_edges(column: Column, count: int) -> list[int]:
-    return [column.right - _NUMBER_WIDTH * place for place in reversed(range(count))]

@@ -1,5 +1,6 @@
 """Fonts and lines of text. No character is ever drawn as an empty box."""
 
+import re
 import unicodedata
 from dataclasses import dataclass
 from functools import cache, lru_cache
@@ -14,6 +15,7 @@ Weight = Literal["Light", "Regular", "Semibold"]
 _FOLDER = files("weblate_fonts") / "static" / "weblate_fonts"
 _FALLBACKS = tuple(f"kurinto/ttf/KurintoSans{region}-Rg.ttf" for region in ("", "JP", "SC", "TC", "KR"))
 _NO_CHARACTER = "\uffff"  # every font answers it with its empty box
+_BOUND_SPACE = re.compile(r"(?<=\d) (?=(%|HU|L|mm)(\W|$))|(?<=[≤≥]) ")  # a number keeps its sign and unit
 _AS_SPACES = dict.fromkeys(range(32), " ")
 
 
@@ -38,7 +40,7 @@ class Style:
 
     def wrap(self, text: str, width: float) -> list[str]:
         """Break a text into lines at spaces, and inside any word that is wider than a line."""
-        lines, rest = [], printable(text)
+        lines, rest = [], _BOUND_SPACE.sub("\u00a0", printable(text))
         while rest:
             end = self._fitting(rest, width)
             space = rest.rfind(" ", 0, end + 1)

@@ -1,0 +1,37 @@
+import re
+from dataclasses import is_dataclass
+from pathlib import Path
+
+from pydicom.sr.codedict import codes as dictionary
+
+from analyzers.ct import measures, segments
+from analyzers.results import PRIVATE_SCHEME, Code
+from sr_templates import codes
+
+
+def codes_in(value):
+    if isinstance(value, Code):
+        return {value}
+    parts = vars(value).values() if is_dataclass(value) else value if isinstance(value, tuple) else ()
+    return {code for part in parts for code in codes_in(part)}
+
+
+USED = codes_in(tuple(value for module in (measures, segments, codes) for value in vars(module).values()))
+
+
+def test_standard_codes_mean_what_the_standard_says():
+    standard = {code for code in USED if code.scheme in ("DCM", "SCT", "LN")}
+    schemes = (dictionary.DCM, dictionary.SCT, dictionary.LN)
+    known = {code[:3] for scheme in schemes for code in scheme.concepts.values()}
+
+    assert len(standard) > 30
+    assert standard - known == set()
+
+
+def test_the_manual_lists_exactly_the_private_codes():
+    manual = (Path(__file__).parents[2] / "docs" / "objects.md").read_text(encoding="utf-8")
+    rows = re.findall(r"^\| `(.+?)` \| (.+?) \|", manual.partition("## Private codes")[2], re.MULTILINE)
+
+    assert sorted(rows) == sorted(
+        (code.value, code.meaning) for code in USED if code.scheme == PRIVATE_SCHEME
+    )

@@ -1,0 +1,67 @@
+from dataclasses import replace
+from datetime import datetime
+
+import pytest
+from pydicom import dcmread
+
+from sr_templates.policy import Policy, Predecessor
+from sr_templates.render import render
+from tests import validators
+from tests.reports.made_results import block_chest, density_result, prm_result, stored, with_findings
+from tests.reports.reading import written
+
+
+def only(result, *keys):
+    """PixelMed takes seconds for each region, and one is built like the next."""
+    return with_findings(
+        result, regions=tuple(one for one in result.findings.regions if one.segment.key in keys)
+    )
+
+
+def test_no_validator_faults_a_forced_replacement_of_a_response_map(tmp_path):
+    volume, sides, prm = block_chest()
+    volume = stored(volume, tmp_path / "ct", SpecificCharacterSet="ISO_IR 100", PatientName="Müller^Zoë")
+    result = only(
+        prm_result(volume, volume.source, sides, prm, lobes=True), "whole_lung", "right_middle_lobe"
+    )
+    result = replace(
+        with_findings(result, notes=("Noted.",)), warnings=("≤ −950",), lifted_limits=("A.", "B.")
+    )
+    policy = Policy(version=2, replaces=Predecessor("2.25.1", "2.25.2", datetime(2026, 3, 4)))
+
+    assert validators.validation_errors(written(render(result, policy), tmp_path)) == []
+
+
+def test_no_validator_faults_a_density_result_beside_its_scan(tmp_path):
+    volume, sides, _ = block_chest()
+    volume = stored(volume, tmp_path / "ct", PatientName="山田^太郎")
+    paths = written(render(only(density_result(volume, sides), "whole_lung", "left_lower_third")), tmp_path)
+
+    assert validators.validation_errors(paths) == []
+    assert validators.dcentvfy([*paths, volume.source.frames[0].path]) == []
+
+
+def test_each_validator_reports_a_broken_object(result, tmp_path):
+    paths = written(render(only(result, "whole_lung")), tmp_path)
+    sr = dcmread(tmp_path / "sr.dcm")
+    sr.PatientID = "another"
+    del sr.CompletionFlag
+    group = sr.ContentSequence[-1].ContentSequence[0]
+    group.ContentSequence = group.ContentSequence[:2]  # no segment
+    group.ContentSequence[0].RelationshipType = "SELECTED FROM"
+    sr.save_as(tmp_path / "sr.dcm")
+
+    faulting = {error.split()[0].rstrip(":") for error in validators.validation_errors(paths)}
+    assert faulting == {"dciodvfy", "dcentvfy", "dsrdump", "PixelMed"}
+
+
+@pytest.mark.parametrize(
+    ("in_ci", "outcome"), [(False, pytest.skip.Exception), (True, pytest.fail.Exception)]
+)
+def test_a_missing_validator_skips_a_test_but_fails_it_in_ci(monkeypatch, tmp_path, in_ci, outcome):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv("CI", "true") if in_ci else monkeypatch.delenv("CI", raising=False)
+
+    with pytest.raises((pytest.skip.Exception, pytest.fail.Exception), match="dciodvfy is missing") as raised:
+        validators.dciodvfy(tmp_path / "any.dcm")
+    assert raised.type is outcome
