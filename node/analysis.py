@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 
 def perform(assignment: Assignment, config: Config, analyzers: Sequence[Analyzer]) -> Outcome:
-    study = _read_study(assignment, config, analyzers)
+    study = _read_study(assignment, config)
     analysis = analyze(study, Options(device=config.device), analyzers=analyzers)
     families = {analyzer.name: analyzer.fallback_for or analyzer.name for analyzer in analyzers}
     found = [(r, basis_of(r, study, families.get(r.analyzer, r.analyzer))) for r in analysis.results]
@@ -45,16 +45,11 @@ def perform(assignment: Assignment, config: Config, analyzers: Sequence[Analyzer
     return Outcome(tuple(new), confirmed, frozenset(judged - confirmed.keys()), analysis.reason)
 
 
-def _read_study(assignment: Assignment, config: Config, analyzers: Sequence[Analyzer]) -> Study:
+def _read_study(assignment: Assignment, config: Config) -> Study:
     paths = [config.data_dir / path for path in assignment.paths]
     for path in paths:
         path.stat()  # a file that has gone is our fault, not a gap in the scan
     (study,) = find_studies(paths)
-    uids = [i.sop_instance_uid for i in study.instances if any(analyzer.accepts(i) for analyzer in analyzers)]
-    if len(set(uids)) < len(uids):  # intake keeps a second copy only if it differs
-        return replace(
-            study, conflict="An image arrived twice under one UID, with different pixels or geometry."
-        )
     return study
 
 

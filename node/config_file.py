@@ -106,14 +106,24 @@ class _Document:
         while key not in self.lines:  # pydantic adds the branch of a union
             key = key[:-1]
         if kind == "value_error":
-            return self._at(key, str(details["ctx"]["error"]))
-        return self._at(key, f"It takes {_describe(model, key)[1]}.")
+            return self._at(key, self._without_variables(str(details["ctx"]["error"])))
+        fields, takes = _describe(model, key)
+        if SECRETS in fields:
+            self.typed.pop(key, None)
+        return self._at(key, f"It takes {takes}.")
+
+    def _without_variables(self, advice: str) -> str:
+        for name in VARIABLE.findall(" ".join(self.typed.values())):
+            advice = advice.replace(repr(os.environ[name]), f"${{{name}}}")
+        return advice
 
     def _at(self, key: Key, advice: str) -> str:
         line = next(self.lines[key[:depth]] for depth in range(len(key), -1, -1) if key[:depth] in self.lines)
         value = f" is {self.typed[key]!r}" if key in self.typed and SECRETS not in key else ""
         shown = key[: key.index(SECRETS) + 1] if SECRETS in key else key
-        name = ".".join(re.split(r"[:=]", str(part))[0] for part in shown)  # `token:abc` is one key to YAML
+        name = ".".join(
+            re.sub(r"[:=].*|(?<=token)s? .*", "", str(part)) for part in shown
+        )  # `token:abc` is one key to YAML
         return f"{self.path}, line {line}: {name}{value}. {advice}"
 
 

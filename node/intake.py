@@ -85,7 +85,9 @@ class Intake:
             return
         accepted_by = frozenset(analyzer.name for analyzer in self._analyzers if analyzer.accepts(instance))
         header = cache(lambda: read_contents(instance.path).header)
-        arrival = images.Arrival(instance, name, size_bytes, sender, accepted_by, header, tuple(same), any(same.values()))
+        arrival = images.Arrival(
+            instance, name, size_bytes, sender, accepted_by, header, tuple(same), any(same.values())
+        )
         with ExitStack() as superseded:
             for path in same:
                 superseded.enter_context(self._data.tentative(path, self._is_stored))

@@ -59,7 +59,7 @@ class Sender:
             return Answer(Fate.REFUSED, f"It does not accept {name}.")
         try:
             status = association.send_c_store(dcmread(path)).get("Status")
-        except (OSError, InvalidDicomError):
+        except (OSError, InvalidDicomError, ValueError, AttributeError):
             return Answer(Fate.ERROR, f"The file of a {name} object cannot be read.")
         except RuntimeError:  # the peer has just hung up
             status = None

@@ -130,8 +130,7 @@ def hand_back(ledger: Transaction, assignment: Assignment, reason: str, delay_se
 
 
 def uses_folder(ledger: Transaction, folder: str) -> bool:
-    kept = JobRow.state.in_((JobState.RUNNING, JobState.DONE))
-    return bool(ledger.scalar(select(exists().where(JobRow.folder == folder, kept))))
+    return ledger.scalar(select(JobRow.state).filter_by(folder=folder)) is JobState.DONE
 
 
 def _start_timer(ledger: Transaction, job: JobRow, settling: Settling) -> None:

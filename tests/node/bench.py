@@ -1,0 +1,77 @@
+"""The node's parts on a bench: no threads, and a clock that the test moves."""
+
+import threading
+from datetime import UTC, datetime, timedelta
+
+from pydicom import dcmread
+
+from node.analysis import perform
+from node.config import load_config
+from node.courier import Courier
+from node.intake import Intake
+from node.ledger import jobs, outbox, reports
+from node.ledger.database import Ledger
+from node.ledger.tables import DeliveryState
+from node.storage import DataDirectory
+from tests.node import tiny
+from tests.peers import write_config
+
+
+class Bench:
+    def __init__(self, folder, pacs_port=1, analyzers=tiny.ANALYZERS, **settings):
+        self.config_file = write_config(folder, pacs_port, **({"quiet_seconds": 30} | settings))
+        self.config, self.analyzers = load_config(self.config_file), analyzers
+        self.now = datetime.now(UTC)
+        self.ledger = Ledger(self.config.data_dir, lambda: self.now)
+        with DataDirectory(self.config.data_dir).locked():
+            self.ledger.upgrade()
+        self.intake = Intake(self.config, analyzers, self.ledger)
+        self.courier = Courier("pacs", self.config, self.ledger, threading.Event())
+
+    def do(self, action, *arguments, **options):
+        with self.ledger.write() as ledger:
+            return action(ledger, *arguments, **options)
+
+    def receive(self, images):
+        for image in images:
+            self.intake.receive([tiny.as_bytes(image)], "PACS")
+
+    def claim(self, after_seconds=300, worker="test"):
+        self.now += timedelta(seconds=after_seconds)
+        self.do(jobs.advance, self.config.limits.attempts)
+        return self.do(jobs.claim, worker)
+
+    def finish(self, assignment, state=DeliveryState.PENDING):
+        self.do(jobs.commit, assignment, perform(assignment, self.config, self.analyzers), {"pacs": state})
+
+    def analyse(self, images=(), state=DeliveryState.PENDING):
+        self.receive(images)
+        self.finish(self.claim(), state)
+
+    def due(self):
+        return self.do(outbox.next_parcels, "pacs")
+
+    def deliver(self):
+        """Empty the outbox as a courier would, without a network. Return the objects."""
+        sent = []
+        while parcels := self.due():
+            for parcel in parcels:
+                assert self.do(outbox.offer, parcel)
+                sent.append(dcmread(self.config.data_dir / parcel.path))
+                self.do(outbox.mark_sent, parcel)
+        return sent
+
+    def report(self, study_uid):
+        return self.do(lambda ledger: reports.report(ledger, reports.find(ledger, study_uid)))
+
+    def versions(self, study_uid):
+        results = self.report(study_uid).results
+        return [(r.analyzer, r.version, r.standing) for r in results if r.status == "done"]
+
+    def stored_files(self):
+        return sorted(self.config.data_dir.glob("images/*/*/*"))
+
+
+def report_of(objects):
+    (report,) = [dataset for dataset in objects if dataset.Modality == "SR"]
+    return report

@@ -1,0 +1,145 @@
+"""Tiny CT series, and two analyzers that take no time over them."""
+
+import os
+import signal
+import time
+from copy import deepcopy
+from io import BytesIO
+from pathlib import Path
+
+import numpy as np
+from pydicom import Dataset
+from pydicom.dataset import FileMetaDataset
+from pydicom.uid import ExplicitVRLittleEndian, SecondaryCaptureImageStorage, generate_uid
+
+from analyzers.ct import measures, segments
+from analyzers.dicom.pixels import read_volume
+from analyzers.dicom.spacing import MIN_SLICES
+from analyzers.dicom.stacks import find_stacks, is_axial_ct
+from analyzers.errors import NotApplicableError, UnfitInputError
+from analyzers.phantom.files import FIXED_ATTRIBUTES
+from analyzers.results import Findings, Histogram, HistogramAxis, LabelMap, Region, Result, Status
+
+SLICES = MIN_SLICES + 1
+PATIENT = {"PatientName": "Müller^Zoë", "PatientID": "SECRET-4711"}
+
+
+def make_series(study_uid, number=2, *, hu=-900, slices=SLICES, size=16, **attributes):
+    series_uid, images = generate_uid(), []
+    for index in range(slices):
+        image = Dataset()
+        image.file_meta = FileMetaDataset()
+        image.file_meta.TransferSyntaxUID = ExplicitVRLittleEndian
+        pixels = np.full((size, size), hu, "<i2")
+        pixels[0], pixels[-1] = -1000, 40
+        image.update(FIXED_ATTRIBUTES | PATIENT)
+        image.update(
+            {
+                "StudyInstanceUID": study_uid,
+                "FrameOfReferenceUID": f"{study_uid[:60]}1",
+                "StudyDate": "20240102",
+                "StudyTime": "030405",
+                "SeriesInstanceUID": series_uid,
+                "SeriesNumber": number,
+                "SOPInstanceUID": generate_uid(),
+                "InstanceNumber": index + 1,
+                "Rows": size,
+                "Columns": size,
+                "SliceThickness": 1,
+                "PixelSpacing": [1, 1],
+                "ImageOrientationPatient": [1, 0, 0, 0, 1, 0],
+                "ImagePositionPatient": [0, 0, index],
+                "PixelData": pixels.tobytes(),
+            }
+            | attributes
+        )
+        images.append(image)
+    return images
+
+
+def make_pair(study_uid, **attributes):
+    return make_series(study_uid, 2, **attributes) + make_series(study_uid, 3, hu=-700, **attributes)
+
+
+def dose_screen(study_uid, **attributes):
+    kind = {"SOPClassUID": SecondaryCaptureImageStorage, "Modality": "OT", "SeriesDescription": "Dose"}
+    return make_series(study_uid, 99, slices=1, **(kind | attributes))[0]
+
+
+def changed(images, **attributes):
+    copies = deepcopy(images)
+    for image in copies:
+        image.update(attributes)
+    return copies
+
+
+def as_bytes(image):
+    file = BytesIO()
+    image.save_as(file, enforce_file_format=True)
+    return file.getvalue()
+
+
+class TinyPair:
+    """Measures the first two stacks. A SeriesDescription can tell it to misbehave."""
+
+    name, version, fallback_for, series_needed = "tiny_pair", "1", None, 2
+    takes, gives = "two tiny series", "their mean density"
+
+    def accepts(self, instance):
+        return is_axial_ct(instance)
+
+    def run(self, case):
+        stacks, passed_over = find_stacks(case.study)
+        if not stacks:
+            raise NotApplicableError("There is no CT volume.")
+        _obey(stacks[0].description)
+        chosen, spare = stacks[: self.series_needed], stacks[self.series_needed :]
+        if len(chosen) < self.series_needed:
+            raise UnfitInputError("There is only one series.")
+        if defect := next(filter(None, (stack.defect for stack in chosen)), None):
+            raise UnfitInputError(defect)
+        inputs = dict(zip(("inspiration", "expiration"), (stack.source for stack in chosen), strict=False))
+        passed_over |= {stack.source.uid: "It is one too many." for stack in spare}
+        findings = _findings(read_volume(chosen[0]))
+        warnings = (f"Made in process {os.getpid()}.",)
+        return [Result(self.name, "1", Status.DONE, findings, None, inputs, passed_over, warnings)]
+
+
+class TinySingle(TinyPair):
+    name, fallback_for, series_needed = "tiny_single", "tiny_pair", 1
+    takes, gives = "one tiny series", "its mean density"
+
+
+ANALYZERS = (TinyPair(), TinySingle())
+
+
+def _obey(order):
+    if order == "crash":
+        os.kill(os.getpid(), signal.SIGKILL)
+    if order == "raise" and "TINY_IS_MENDED" not in os.environ:
+        raise ZeroDivisionError("on purpose")
+    if order == "hang" and "TINY_IS_MENDED" not in os.environ:
+        Path(os.environ["TINY_PID_FILE"]).write_text(str(os.getpid()))
+        time.sleep(600)
+
+
+def _findings(volume):
+    lungs = segments.LUNGS[0]
+    labels = np.zeros(volume.hu.shape, np.uint8)
+    labels[1:3, 2:-2, 2:-2] = 1
+    region = Region(lungs, (1, 4, 4), {measures.MEAN_DENSITY: float(volume.hu[labels == 1].mean())})
+    counts, edges = np.histogram(volume.hu, 10, (-1000, -500))
+    histogram = Histogram("Density", (HistogramAxis("HU", edges.astype(np.float32), -950),), counts)
+    label_map = LabelMap("lungs", "Lungs", labels, (lungs,))
+    return Findings("Tiny", "A tiny result.", volume, (region,), (label_map,), histogram)
+
+
+def installed(folder):
+    """Return an environment in which these are the only analyzers: this distribution hides the real one."""
+    info = Path(folder, "site", "parenchyma-0.1.0.dist-info")
+    info.mkdir(parents=True, exist_ok=True)
+    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: parenchyma\nVersion: 0.1.0\n")
+    entries = "[parenchyma.analyzers]\ntiny_pair = tiny:TinyPair\ntiny_single = tiny:TinySingle\n"
+    (info / "entry_points.txt").write_text(entries)
+    path = os.pathsep.join([str(info.parent), str(Path(__file__).parent)])
+    return {"PYTHONPATH": path, "TINY_PID_FILE": str(Path(folder, "worker.pid"))}
