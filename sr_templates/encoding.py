@@ -1,4 +1,4 @@
-"""Data sets as bytes, in Explicit VR Little Endian and UTF-8 (PS3.5 chapter 7).
+"""Data sets as bytes, in Explicit VR Little Endian (PS3.5 chapter 7).
 
 A SEG or an SR repeats a few hundred elements thousands of times. Here pydicom encodes each of them once,
 and sequences are joined from items that are already bytes.
@@ -10,6 +10,7 @@ from functools import lru_cache
 
 from pydicom import DataElement, config
 from pydicom.datadict import dictionary_VR
+from pydicom.dataelem import RawDataElement
 from pydicom.filebase import DicomBytesIO
 from pydicom.filewriter import write_data_element
 from pydicom.tag import BaseTag, Tag
@@ -17,14 +18,20 @@ from pydicom.valuerep import format_number_as_ds
 
 from analyzers.results import Code
 
-CHARACTER_SET = "ISO_IR 192"
+UTF_8 = "ISO_IR 192"
 
 Item = bytes
-# None is empty, a tuple holds several values, and a list is a sequence.
-Value = str | float | tuple[str | float, ...] | list[Item] | None
+# Text is written as UTF-8, and bytes as they are. A tuple holds several values, and a list is a sequence.
+Value = str | bytes | float | tuple[str | float, ...] | list[Item] | None
 Attributes = Mapping[str, Value]  # by keyword
 
 _tag = lru_cache(maxsize=None)(Tag)
+_SIGNS = str.maketrans({"−": "-", "–": "-", "≤": "<=", "≥": ">=", "×": "x", "’": "'", "\u00a0": " "})
+
+
+def plain(text: str) -> str:
+    """Spell typographic signs in ASCII, which is part of every DICOM character set."""
+    return text.translate(_SIGNS)
 
 
 def item(**attributes: Value) -> Item:
@@ -58,13 +65,20 @@ def _long_header(tag: BaseTag, vr: bytes, length: int) -> bytes:
 
 @lru_cache(maxsize=1024)
 def _plain_element(tag: int, value: Hashable) -> bytes:
-    vr = dictionary_VR(tag)
-    values = list(value) if isinstance(value, tuple) else [value]
-    if vr == "DS":
-        values = [format_number_as_ds(one) if isinstance(one, float) else one for one in values]
-    encoded = DicomBytesIO()
+    vr, encoded = dictionary_VR(tag), DicomBytesIO()
     encoded.is_little_endian, encoded.is_implicit_VR = True, False
-    # A source's identity is kept even where it is invalid, and pydicom's complaint would log it.
-    element = DataElement(tag, vr, values if values[1:] else values[0], validation_mode=config.IGNORE)
-    write_data_element(encoded, element, [CHARACTER_SET])
+    if isinstance(value, bytes):
+        padded = value + (b"\0" if vr == "UI" else b" ") * (len(value) % 2)
+        write_data_element(encoded, RawDataElement(Tag(tag), vr, len(padded), padded, 0, False, True))
+    else:
+        values = [_storable(one, vr) for one in (value if isinstance(value, tuple) else [value])]
+        # References repeat the source's UIDs, valid or not.
+        element = DataElement(tag, vr, values if values[1:] else values[0], validation_mode=config.IGNORE)
+        write_data_element(encoded, element, [UTF_8])
     return encoded.getvalue()
+
+
+def _storable(value: Hashable, vr: str) -> Hashable:
+    if isinstance(value, float) and vr == "DS":
+        return format_number_as_ds(value)
+    return plain(value) if isinstance(value, str) else value

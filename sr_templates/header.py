@@ -1,19 +1,20 @@
 """What the objects take over from a source image: the patient, the study and the frame of reference."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from pydicom import DataElement, Dataset, config, dcmread
+from pydicom.charset import python_encoding
 from pydicom.datadict import dictionary_description, dictionary_VM, dictionary_VR
 from pydicom.valuerep import validate_value
 
-from sr_templates.encoding import Attributes, Item, Value, item
+from sr_templates.encoding import UTF_8, Attributes, Value, item
 
 # A PACS files the result by these, so they are kept even where they are invalid.
-_IDENTITY = (
+_KEPT = (
     "PatientName", "PatientID", "IssuerOfPatientID", "PatientBirthDate", "PatientSex",
-    "StudyInstanceUID", "StudyDate", "AccessionNumber",
+    "StudyInstanceUID", "StudyDate", "AccessionNumber", "FrameOfReferenceUID",
 )  # fmt: skip
 _TYPE_2 = (
     "PatientName", "PatientID", "PatientBirthDate", "PatientSex",
@@ -21,51 +22,70 @@ _TYPE_2 = (
 )  # fmt: skip
 _TYPE_3 = ("PatientBirthTime", "PatientAge", "PatientSize", "PatientWeight", "StudyDescription")
 _ISSUERS = ("IssuerOfPatientIDQualifiersSequence", "IssuerOfAccessionNumberSequence")
-_OF_THE_IMAGE = ("FrameOfReferenceUID", "PositionReferenceIndicator", "LossyImageCompression")
-_COPIED = tuple(dict.fromkeys(_IDENTITY + _TYPE_2 + _TYPE_3))
+_OF_THE_IMAGE = ("FrameOfReferenceUID", "LossyImageCompression")
+_TEXTS = _KEPT + _TYPE_2 + _TYPE_3 + _OF_THE_IMAGE
+_INVALID = "{} is not valid DICOM in the scan, and was copied as it is."
 
 
 @dataclass(frozen=True)
 class Header:
-    patient_and_study: Attributes
-    frame_of_reference_uid: str | None
-    position_reference: str | None
-    is_lossy: bool
+    texts: Mapping[str, str]  # by keyword, without those that are empty or unusable
+    in_utf_8: Attributes  # the patient and the study, with their character set
+    as_stored: Attributes | None  # the same, byte for byte, if the source names a known character set
     warnings: tuple[str, ...]
 
     def text(self, keyword: str) -> str:
-        return str(self.patient_and_study.get(keyword) or "")
+        return self.texts.get(keyword, "")
 
 
 def read_header(path: Path) -> Header:
     """Read the few attributes needed, so that a broken element elsewhere does no harm."""
     with config.disable_value_validation():  # pydicom would log the patient's details
-        wanted = [*_COPIED, *_ISSUERS, *_OF_THE_IMAGE]
-        source = dcmread(path, force=True, stop_before_pixels=True, specific_tags=wanted)
-        texts = {key: _text(source[key]) for key in _COPIED + _OF_THE_IMAGE if key in source}
-        issuers = {key: [_copy(one) for one in source[key].value] for key in _ISSUERS if source.get(key)}
+        source = dcmread(path, force=True, stop_before_pixels=True, specific_tags=[*_TEXTS, *_ISSUERS])
+        stored = _copy(source, _stored_bytes)  # first, since reading an element decodes it for good
+        recoded = _copy(source, _utf_8_bytes) | {"SpecificCharacterSet": UTF_8}
+        texts = {key: _text(source[key]) for key in _TEXTS if key in source}
     invalid = [key for key, text in texts.items() if not _is_valid(key, text)]
-    usable = {key: text for key, text in texts.items() if text and (key in _IDENTITY or key not in invalid)}
+    usable = {key: text for key, text in texts.items() if text and (key in _KEPT or key not in invalid)}
     return Header(
-        dict.fromkeys(_TYPE_2) | {key: usable[key] for key in _COPIED if key in usable} | issuers,
-        frame_of_reference_uid=texts.get("FrameOfReferenceUID") or None,
-        position_reference=usable.get("PositionReferenceIndicator"),
-        is_lossy=texts.get("LossyImageCompression") == "01",
-        warnings=tuple(_warnings(invalid)),
+        usable,
+        in_utf_8=_patient_and_study(recoded, usable),
+        as_stored=_patient_and_study(stored, usable) if _names_a_known_character_set(source) else None,
+        warnings=tuple(_INVALID.format(dictionary_description(key)) for key in invalid if key in _KEPT),
     )
+
+
+def _patient_and_study(values: Attributes, usable: Iterable[str]) -> Attributes:
+    wanted = {*usable, *_ISSUERS, "SpecificCharacterSet"}.difference(_OF_THE_IMAGE)
+    return dict.fromkeys(_TYPE_2) | {key: value for key, value in values.items() if value and key in wanted}
+
+
+def _names_a_known_character_set(source: Dataset) -> bool:
+    if not source.get("SpecificCharacterSet"):
+        return False
+    return all(term in python_encoding for term in _text(source["SpecificCharacterSet"]).split("\\"))
+
+
+def _copy(source: Dataset, read: Callable[[Dataset, str], bytes]) -> dict[str, Value]:
+    return {
+        key: [item(**_copy(one, read)) for one in source[key].value]
+        if dictionary_VR(key) == "SQ"
+        else read(source, key)
+        for key in source.dir()
+    }
+
+
+def _stored_bytes(source: Dataset, keyword: str) -> bytes:
+    value = source.get_item(keyword).value
+    return value.rstrip(b"\0 ") if isinstance(value, bytes) else _utf_8_bytes(source, keyword)
+
+
+def _utf_8_bytes(source: Dataset, keyword: str) -> bytes:
+    return _text(source[keyword]).encode()
 
 
 def _text(element: DataElement) -> str:
     return "\\".join(map(str, element.value if element.VM > 1 else [element.value] * element.VM))
-
-
-def _copy(source: Dataset) -> Item:
-    attributes: dict[str, Value] = {
-        element.keyword: [_copy(one) for one in element.value] if element.VR == "SQ" else _text(element)
-        for element in source
-        if element.keyword and element.keyword != "SpecificCharacterSet"
-    }
-    return item(**attributes)
 
 
 def _is_valid(keyword: str, text: str) -> bool:
@@ -79,9 +99,3 @@ def _is_valid(keyword: str, text: str) -> bool:
     except ValueError:
         return False
     return keyword != "PatientSex" or text in ("", "F", "M", "O")
-
-
-def _warnings(invalid: list[str]) -> Iterator[str]:
-    for keyword in invalid:
-        if keyword in (*_IDENTITY, "FrameOfReferenceUID"):
-            yield f"{dictionary_description(keyword)} is not valid DICOM in the scan, and was copied as read."

@@ -4,10 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from datetime import datetime
 from enum import Enum
+from functools import cached_property
 from math import isfinite
 from typing import NamedTuple
 
 from analyzers.results import Findings, Measure, Result
+from sr_templates.encoding import plain
 from sr_templates.header import Header, read_header
 from sr_templates.palettes import recoloured
 from sr_templates.policy import Policy
@@ -61,6 +63,21 @@ class Report:
             Topic.REPLACEMENT: (self.replacement,),
         }
         return [Remark(topic, text) for topic in Topic for text in texts[topic] if text]
+
+    @cached_property
+    def is_ascii(self) -> bool:
+        """Whether all that the objects say can be written in any character set."""
+        findings = self.findings
+        texts = [self.result.analyzer, self.result.version, findings.title, findings.summary]
+        texts += [remark.text for remark in self.remarks]
+        for label_map in findings.label_maps:
+            texts += [
+                label_map.title,
+                *(one.label + one.definition + one.kind.meaning for one in label_map.segments),
+            ]
+        for values in (findings.quality, *(region.values for region in findings.regions)):
+            texts += [measure.code.meaning + measure.unit.code.meaning for measure in values if measure.code]
+        return plain("".join(texts)).isascii()
 
 
 def _to_show(findings: Findings, policy: Policy) -> Findings:

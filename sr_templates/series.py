@@ -11,7 +11,7 @@ from pydicom.uid import UID, ExplicitVRLittleEndian, generate_uid
 
 from analyzers.product import MANUFACTURER, MODEL_NAME, VERSION
 from analyzers.results import PRIVATE_SCHEME
-from sr_templates.encoding import CHARACTER_SET, Attributes, item, pixel_data
+from sr_templates.encoding import Attributes, item, pixel_data, plain
 from sr_templates.header import Header
 from sr_templates.rendering import Kind, RenderedObject
 from sr_templates.report import Report, Topic
@@ -56,7 +56,7 @@ class Series:
         lines = [f"{topic.value}: {text}" for topic, text in self.report.remarks if topic in binding]
         return {
             "BodyPartExamined": "CHEST",
-            "LossyImageCompression": "01" if self.header.is_lossy else "00",
+            "LossyImageCompression": "01" if self.header.text("LossyImageCompression") == "01" else "00",
             "PixelRepresentation": 0,
             **({"ImageComments": _shortened("\r\n".join(lines), _LT_CHARACTERS)} if lines else {}),
         }
@@ -64,16 +64,15 @@ class Series:
     def frame_of_reference(self) -> Attributes:
         """A scan without a frame of reference shares none, so the series then has its own."""
         return {
-            "FrameOfReferenceUID": self.header.frame_of_reference_uid or self._own_frame_uid,
-            "PositionReferenceIndicator": self.header.position_reference,
+            "FrameOfReferenceUID": self.header.text("FrameOfReferenceUID") or self._own_frame_uid,
+            "PositionReferenceIndicator": None,
         }
 
     def _shared_modules(self) -> Attributes:
         date, time = f"{self.report.created:%Y%m%d %H%M%S}".split()
         first_number = _FIRST_SERIES_NUMBER + _SERIES_PER_VERSION * (self.report.policy.version - 1)
         return {
-            "SpecificCharacterSet": CHARACTER_SET,
-            **self.header.patient_and_study,
+            **self._patient_and_study(),
             "Modality": _MODALITIES[self.kind],
             "SeriesInstanceUID": self.uid,
             "SeriesNumber": first_number + self.place,
@@ -93,6 +92,11 @@ class Series:
             ],
         }
 
+    def _patient_and_study(self) -> Attributes:
+        """Some archives compare names and count lengths in bytes, so the source's own are the safest."""
+        stored = self.header.as_stored
+        return stored if stored and self.report.is_ascii else self.header.in_utf_8
+
     def _description(self) -> str:
         version = self.report.policy.version
         suffix = f" (Version {version}, replaces {version - 1})" if version > 1 else ""
@@ -100,6 +104,7 @@ class Series:
 
 
 def _shortened(text: str, characters: int) -> str:
+    text = plain(text)
     return text if len(text) <= characters else text[: characters - 3] + "..."
 
 

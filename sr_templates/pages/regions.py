@@ -13,7 +13,7 @@ _INDENT = 16
 _NUMBER_WIDTH = 80
 _TO_BASELINE = HEADING.size - CAPTION.size  # for a caption on a heading's line
 _BAR_HEIGHT = 14
-_FULL_SCALES_PCT = (5, 10, 20, 50, 100)
+_FULL_SCALES_PCT = (25, 50, 100)  # none smaller, or a healthy lung would get long bars
 
 
 def printed(measure: Measure, value: float | None) -> str:
@@ -83,7 +83,7 @@ class _Table:
 
     @property
     def width(self) -> int:
-        return max([_NUMBER_WIDTH, *(round(CAPTION.width(name)) + 12 for name in self.names)])
+        return max([_NUMBER_WIDTH, *(round(CAPTION.width(name)) + 18 for name in self.names)])
 
     def head(self, y: int, title: str) -> int:
         self._cells(y + _TO_BASELINE, self.names, CAPTION)

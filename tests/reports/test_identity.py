@@ -7,7 +7,7 @@ from pydicom.uid import ImplicitVRLittleEndian
 from sr_templates.render import render
 from tests.reports.made_results import block_chest, density_result, stored
 from tests.reports.reading import datasets, written
-from tests.validators import dciodvfy
+from tests.validators import dcentvfy, dciodvfy
 
 IDENTITY = {
     "PatientName": "Müller^Zoë",
@@ -66,11 +66,22 @@ def test_every_object_has_the_patient_and_study_of_its_source(made):
         ("ISO_IR 127", "قباني^لنزار"),
     ],
 )
-def test_a_name_survives_from_any_character_set(made, character_set, name):
-    rendering = render(made(SpecificCharacterSet=character_set, PatientName=name))
+def test_a_name_keeps_its_bytes_unless_the_report_itself_needs_unicode(made, tmp_path, character_set, name):
+    result = made(SpecificCharacterSet=character_set, PatientName=name)
+    kept, recoded = render(result), render(replace(result, warnings=('Series "Rücken 胸" is prone.',)))
 
-    assert {str(dataset.PatientName) for dataset in datasets(rendering)} == {name}
-    assert len(statements(rendering)) == 2  # no warning
+    assert {str(dataset.PatientName) for dataset in datasets(kept) + datasets(recoded)} == {name}
+    assert dcentvfy([result.findings.reference.source.frames[0].path, *written(kept, tmp_path)]) == []
+    assert {dataset.SpecificCharacterSet for dataset in datasets(recoded)} == {"ISO_IR 192"}
+    assert statements(recoded)[1:-1] == ['Series "Rücken 胸" is prone.']
+
+
+def test_a_latin_name_in_a_scan_that_names_no_character_set_becomes_unicode(made):
+    rendering = render(made(SpecificCharacterSet="", PatientName="Müller^Zoë".encode("latin-1")))
+
+    assert {(one.SpecificCharacterSet, str(one.PatientName)) for one in datasets(rendering)} == {
+        ("ISO_IR 192", "Müller^Zoë")
+    }
 
 
 def test_absent_attributes_are_written_empty_or_left_out_and_never_invented(made, tmp_path):

@@ -21,7 +21,7 @@ def test_the_sr_opens_with_the_summary_and_then_all_that_qualifies_it(result):
     sr = datasets(render(result, policy), "sr")[0]
 
     assert [item.TextValue for item in sr.ContentSequence[0].ContentSequence] == [
-        result.findings.summary,
+        result.findings.summary.replace("≤ −950", "<= -950"),
         "Thick.",
         "Assumed.",
         "Contrast.",
