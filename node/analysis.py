@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from datetime import UTC, datetime
 
 from analyzers.dicom.studies import Study, find_studies
 from analyzers.pipeline import analyze
@@ -74,6 +75,7 @@ def _summary(result: Result, basis: Basis) -> NewResult:
             region: {key: float(v) for key, v in values.items()}
             for region, values in result.measurements.items()
         },
+        datetime.now(UTC),
     )
 
 

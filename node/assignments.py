@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from datetime import datetime
 from enum import StrEnum
 
 from analyzers.results import Status
@@ -69,6 +70,7 @@ class NewResult:
     inputs: Mapping[str, Mapping[str, str]]  # role: the series' uid and label
     passed_over: Mapping[str, str]
     measurements: Mapping[str, Mapping[str, float]]
+    created_at: datetime  # as its pages print it, so that a replacement can name it
     withheld: str | None = None  # why a finished result has no objects
     version: int | None = None
     replaces_id: int | None = None

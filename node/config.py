@@ -1,6 +1,7 @@
 """The site's settings. Each description finishes the sentence "It takes …" in an error message."""
 
 import ipaddress
+import os
 import re
 from pathlib import Path
 from typing import Annotated, Literal
@@ -91,7 +92,8 @@ class Config(Settings):
     @field_validator("data_dir")
     @classmethod
     def _beside_the_file(cls, data_dir: Path, info: ValidationInfo) -> Path:
-        return (Path(info.context or "") / data_dir.expanduser()).absolute()
+        expanded = os.path.expanduser(data_dir)  # noqa: PTH111  (pathlib raises for an unknown user)
+        return (Path(info.context or "") / expanded).absolute()
 
     @field_validator("send_to")
     @classmethod

@@ -52,6 +52,8 @@ def _explain_syntax(error: yaml.MarkedYAMLError) -> str:
     if r"'\t'" in str(error.problem):
         return f"line {line}: YAML allows no tab here. Use spaces."
     problem = re.sub(r" '!?\w[^']+'", "", str(error.problem))  # an alias or a tag may be an unquoted token
+    if error.problem_mark and "\xa0" in str(error.problem_mark.buffer):
+        problem += "; the file holds a no-break space"
     begun = error.context_mark.line + 1 if error.context_mark else line
     return (
         f"line {line}: not valid YAML ({problem}{f', in what begins on line {begun}' * (begun != line)}). "

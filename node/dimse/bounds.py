@@ -1,6 +1,7 @@
 """Limits that pynetdicom lacks: it would hold any PDU or data set in memory, and wait forever for one."""
 
 import socket
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from io import BytesIO
@@ -31,6 +32,8 @@ def guard_socket(association: Association, timeout_seconds: float) -> None:
         received = bytearray()
         while len(received) < nr_bytes and (part := connection.recv(nr_bytes - len(received))):
             received += part
+        if sys.platform == "linux":  # a sender that uses Nagle's algorithm would stall on each image
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 1)
         return received
 
     transport.recv = recv  # type: ignore[method-assign]

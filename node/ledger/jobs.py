@@ -20,6 +20,9 @@ LONE_SERIES_FACTOR = 10
 WAITING = (JobState.SETTLING, JobState.QUEUED)
 CT_PRIORITY, QUICK_PRIORITY = 0, 10
 
+_OTHER = aliased(JobRow)
+_STUDY_IS_BUSY = exists().where(_OTHER.study_id == JobRow.study_id, _OTHER.state == JobState.RUNNING)
+
 
 @dataclass(frozen=True)
 class Settling:
@@ -77,12 +80,10 @@ def resume(ledger: Transaction, settling: Settling, worker: str, max_attempts: i
 
 def claim(ledger: Transaction, worker: str) -> Assignment | None:
     """Take the most urgent job. The attempt counts now, so a job that kills its worker cannot run forever."""
-    other = aliased(JobRow)
-    busy = exists().where(other.study_id == JobRow.study_id, other.state == JobState.RUNNING)
     job = ledger.scalar(
         select(JobRow)
         .join(StudyRow)
-        .where(JobRow.state == JobState.QUEUED, JobRow.ready_at <= ledger.now, ~busy)
+        .where(JobRow.state == JobState.QUEUED, JobRow.ready_at <= ledger.now, ~_STUDY_IS_BUSY)
         .order_by(JobRow.priority.desc(), JobRow.ready_at, JobRow.id)
         .limit(1)
         .with_for_update(skip_locked=True)

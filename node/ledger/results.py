@@ -28,7 +28,7 @@ def record(
     else:
         ledger.note(study, "The study changed meanwhile, so its results wait for the next analysis.")
     for new in outcome.new:
-        row = _as_row(ledger, study, revision, new)
+        row = _as_row(study, revision, new)
         for written in new.objects:
             deliveries = [DeliveryRow(destination=to, state=outbox[to], due_at=ledger.now) for to in outbox]
             row.objects.append(ObjectRow(**asdict(written), deliveries=deliveries))
@@ -94,11 +94,11 @@ def _as_earlier(ledger: Transaction, row: ResultRow) -> EarlierResult:
         select(ObjectRow).filter_by(result_id=row.id, kind="sr").order_by(ObjectRow.id)
     ).all()[0]
     basis = Basis(row.analyzer, row.family, row.identity, frozenset(row.images), row.fingerprint)
-    report = Predecessor(sr.series_uid, sr.sop_instance_uid, row.created_at.astimezone())
+    report = Predecessor(sr.series_uid, sr.sop_instance_uid, row.created_at)
     return EarlierResult(row.id, basis, row.standing, row.offered_at is not None, row.version, report)
 
 
-def _as_row(ledger: Transaction, study: StudyRow, revision: int, new: NewResult) -> ResultRow:
+def _as_row(study: StudyRow, revision: int, new: NewResult) -> ResultRow:
     return ResultRow(
         study_id=study.id,
         analyzer=new.basis.analyzer,
@@ -114,7 +114,7 @@ def _as_row(ledger: Transaction, study: StudyRow, revision: int, new: NewResult)
         revision=revision,
         version=new.version,
         replaces_id=new.replaces_id,
-        created_at=ledger.now,
+        created_at=new.created_at,
         warnings=list(new.warnings),
         inputs=dict(new.inputs),
         passed_over=dict(new.passed_over),

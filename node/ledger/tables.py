@@ -222,7 +222,10 @@ class DeliveryRow(Row):
     """The outbox: one object for one destination."""
 
     __tablename__ = "deliveries"
-    __table_args__ = (UniqueConstraint("object_id", "destination"), Index(None, "state", "destination"))
+    __table_args__ = (
+        UniqueConstraint("object_id", "destination"),
+        Index(None, "state", "destination", "due_at"),
+    )
 
     object_id: Mapped[int] = mapped_column(ForeignKey("objects.id", ondelete="CASCADE"))
     destination: Mapped[str]

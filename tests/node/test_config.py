@@ -105,6 +105,7 @@ def test_research_scores_may_name_models(load):
         ("rules: []", "delivery: hold", "line 11: delivery. It is already set on line 10."),
         ("rules: []", "rules: &a [*a]", "nested too deeply"),
         ("  pacs:", "\tpacs:", "line 7: YAML allows no tab here. Use spaces."),
+        ("ae_title: PARENCHYMA", "ae_title:\xa0PARENCHYMA", "the file holds a no-break space"),
         (
             "PARENCHYMA_TOKEN",
             "UNSET_TOKEN",

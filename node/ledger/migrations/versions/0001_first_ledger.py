@@ -199,4 +199,6 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("id", name="pk_deliveries"),
         sa.UniqueConstraint("object_id", "destination", name="uq_deliveries_object_id_destination"),
     )
-    op.create_index("ix_deliveries_state_destination", "deliveries", ["state", "destination"])
+    op.create_index(
+        "ix_deliveries_state_destination_due_at", "deliveries", ["state", "destination", "due_at"]
+    )
