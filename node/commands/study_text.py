@@ -1,5 +1,6 @@
-"""Studies as plain lines, which wrap nowhere so that a UID can be copied."""
+"""Studies as plain lines, with every UID whole so that it can be copied."""
 
+import textwrap
 from collections.abc import Iterator, Sequence
 from datetime import datetime
 from pathlib import Path
@@ -58,7 +59,8 @@ def _result_lines(result: ResultReport, data_dir: Path) -> Iterator[str]:
     yield from (f"  {sentence}" for sentence in (result.reason, result.note) if sentence)
     yield from (f"  Warning: {warning}" for warning in result.warnings)
     for region, values in list(result.measurements.items())[:1]:
-        yield f"  {region}: " + ", ".join(f"{key} {value:.4g}" for key, value in values.items())
+        numbers = ", ".join(f"{key}={value:.4g}" for key, value in values.items())
+        yield from textwrap.wrap(f"  {region}: {numbers}", 100, subsequent_indent="    ")
     for delivery in result.deliveries:
         yield f"  {delivery.destination}: {delivery.objects} {delivery.state}. {delivery.note or ''}".rstrip()
     if result.folder:

@@ -31,8 +31,7 @@ def print_what_comes_back(config: "Config") -> None:
 
     typer.echo("What comes back, as a structured report, a segmentation and report images:")
     for analyzer in installed_analyzers():
-        condition = f", where {analyzer.fallback_for} gives nothing" if analyzer.fallback_for else ""
-        typer.echo(f"  For {analyzer.takes}{condition}: {analyzer.gives} ({analyzer.name}).")
+        typer.echo(f"  For {analyzer.takes}: {analyzer.gives}, by {analyzer.name}.")
     typer.echo("  For any other study: nothing. `parenchyma studies list` says why.")
     if not config.send_to:
         typer.echo("Results stay in the data directory, because send_to names no peer.")

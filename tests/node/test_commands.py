@@ -84,7 +84,7 @@ def test_studies_tells_what_happened_and_frees_what_is_held(bench, uid):
     assert re.search(r"3 +CT +Chest +\d+ images +used by tiny_pair as expiration", shown)
     assert re.search(r"4 +CT +\[red\] \[2Jbone .* passed over: It is one too many", shown)
     assert re.search(r"99 +OT +Dose .* passed over", shown)
-    assert "mean_hu -900" in shown
+    assert "mean_hu=-900" in shown
 
     assert studies("retry", uid).exit_code == 1
     assert bench.due() == []
