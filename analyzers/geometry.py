@@ -1,7 +1,9 @@
 """Where voxels lie in the patient."""
 
-from dataclasses import dataclass
-from math import prod
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from math import ceil, prod
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -13,6 +15,25 @@ Hounsfield = NDArray[np.int16]
 Floats = NDArray[np.float32]
 
 AXIAL: tuple[Triple, Triple, Triple] = ((0.0, 0.0, 1.0), (0.0, 1.0, 0.0), (1.0, 0.0, 0.0))
+
+
+class Box(NamedTuple):
+    """A block of voxels. It indexes an array directly."""
+
+    z: slice
+    y: slice
+    x: slice
+
+    @classmethod
+    def around_indices(cls, indices_zyx: Sequence[Sequence[int]]) -> "Box":
+        return cls(*(slice(min(indices), max(indices) + 1) for indices in indices_zyx))
+
+    @classmethod
+    def around(cls, mask: Mask | Labels) -> "Box":
+        """Return the smallest box that holds a mask, which must not be empty."""
+        shadow = np.asarray(mask.any(0))
+        profiles = (mask.any((1, 2)), shadow.any(1), shadow.any(0))
+        return cls.around_indices([np.flatnonzero(profile).tolist() for profile in profiles])
 
 
 @dataclass(frozen=True)
@@ -31,15 +52,36 @@ class Grid:
     def voxel_ml(self) -> float:
         return prod(self.spacing_zyx_mm) / 1000
 
+    @property
+    def extent_zyx_mm(self) -> list[float]:
+        """From the first voxel's centre to the last one's."""
+        return [(count - 1) * step for count, step in zip(self.shape_zyx, self.spacing_zyx_mm, strict=True)]
+
     def to_lps_mm(self, index_zyx: ArrayLike) -> NDArray[np.float64]:
         """Return the patient coordinates of (..., 3) voxel indices, which may be fractional."""
         along_axes_mm = np.asarray(index_zyx, np.float64) * self.spacing_zyx_mm
-        return along_axes_mm @ np.array(self.axes_lps) + np.array(self.origin_lps_mm)
+        return np.asarray(along_axes_mm @ self.axes_lps + self.origin_lps_mm)
 
     def to_index_zyx(self, points_lps_mm: ArrayLike) -> NDArray[np.float64]:
         """Return the fractional voxel indices of (..., 3) patient coordinates."""
         from_origin_mm = np.asarray(points_lps_mm, np.float64) - self.origin_lps_mm
-        return from_origin_mm @ np.array(self.axes_lps).T / np.array(self.spacing_zyx_mm)
+        return np.asarray(from_origin_mm @ np.transpose(self.axes_lps) / self.spacing_zyx_mm)
+
+    def widen(self, box: Box, margin_mm: float) -> Box:
+        """Add a margin to a box, as far as the grid reaches."""
+        margins = np.ceil(margin_mm / np.array(self.spacing_zyx_mm)).astype(int).tolist()
+        spans = zip(box, margins, self.shape_zyx, strict=True)
+        return Box(*(slice(max(span.start - by, 0), min(span.stop + by, count)) for span, by, count in spans))
+
+    def crop(self, box: Box) -> "Grid":
+        depth, height, width = (span.stop - span.start for span in box)
+        x, y, z = self.to_lps_mm([span.start for span in box]).tolist()
+        return replace(self, shape_zyx=(depth, height, width), origin_lps_mm=(x, y, z))
+
+    def with_spacing(self, spacing_mm: float) -> "Grid":
+        """Return a grid of cubic voxels from the same origin, which reaches at least as far."""
+        depth, height, width = (ceil(extent_mm / spacing_mm - 1e-3) + 1 for extent_mm in self.extent_zyx_mm)
+        return replace(self, shape_zyx=(depth, height, width), spacing_zyx_mm=(spacing_mm,) * 3)
 
 
 @dataclass(frozen=True)

@@ -29,7 +29,7 @@ def analyze(
 ) -> Analysis:
     """Offer a study to each analyzer. Unfit input and our own faults become results, not exceptions."""
     case = Case(study, options or Options(), on_stage)
-    results: list[Result] = []
+    results = case.results
     refusals: list[str] = []
     for analyzer in installed_analyzers() if analyzers is None else analyzers:
         if any(r.analyzer == analyzer.fallback_for and r.status is not Status.DECLINED for r in results):
@@ -50,7 +50,15 @@ def _run(analyzer: Analyzer, case: Case) -> list[Result]:
     except NotApplicableError:
         raise
     except UnfitInputError as error:
-        results = [Result(analyzer.name, analyzer.version, Status.DECLINED, reason=str(error))]
+        results = [
+            Result(
+                analyzer.name,
+                analyzer.version,
+                Status.DECLINED,
+                reason=str(error),
+                passed_over=error.passed_over,
+            )
+        ]
     except Exception as error:
         log.exception("%s failed on study %s", analyzer.name, case.study.uid)
         reason = f"{type(error).__name__}: {error}"

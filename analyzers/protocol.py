@@ -22,7 +22,9 @@ class Options:
     device: str = "auto"  # or "cpu", "cuda"
     force: bool = False  # lift the acquisition limits
     maps: bool = False  # keep voxel maps in the findings
-    series: Mapping[str, str] = field(default_factory=dict)  # role: series UID, series number or NIfTI path
+    series: Mapping[str, str] = field(
+        default_factory=dict
+    )  # role: series UID, number or description, or NIfTI path
     masks: Mapping[str, Path] = field(default_factory=dict)  # a role, or "lobes": the file to use
 
 
@@ -33,6 +35,7 @@ class Case:
     study: Study
     options: Options
     on_stage: Callable[[str], None]
+    results: list[Result] = field(default_factory=list)  # of the analyzers that ran before
     seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     _shared: dict[Callable[["Case"], Any], Any] = field(default_factory=dict)
 

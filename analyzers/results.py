@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from analyzers.geometry import Floats, Grid, Labels, Triple
+from analyzers.geometry import Floats, Grid, Labels
 from analyzers.volumes import Source, Volume
 
 PRIVATE_SCHEME = "99PARENCHYMA"

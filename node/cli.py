@@ -1,12 +1,41 @@
-"""The `parenchyma` command."""
+"""The `parenchyma` command. Each subcommand imports what is heavy only once it runs."""
+
+import os
+from typing import Annotated
 
 import typer
 
+from analyzers.product import VERSION
+from node.commands.analyze import analyze
+from node.commands.demo import demo
 from node.commands.init import init
 from node.commands.serve import serve
 from node.commands.studies import studies
 
-app = typer.Typer(help="A DICOM node for quantitative lung CT.", no_args_is_help=True)
-app.command()(init)
-app.command()(serve)
+# Rich's tracebacks can show local variables, and so patient details.
+app = typer.Typer(
+    no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode="markdown"
+)
+for command in (demo, analyze, init, serve):
+    app.command()(command)
 app.add_typer(studies, name="studies")
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"parenchyma {VERSION}")
+        raise typer.Exit
+
+
+@app.callback()
+def main(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """A DICOM node for quantitative lung CT: response maps and density, sent back to your PACS.
+
+    Start with `parenchyma demo`.
+    """
+    # Torch's threads otherwise spin as they wait, which is ten times slower once any core is busy.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")

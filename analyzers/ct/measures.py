@@ -67,3 +67,8 @@ VESSEL_MATCH = Measure(
     _private("REG-CORRELATION", "Registration: vessel correlation"),
 )
 FOLDING = Measure("folded_pct", "Folding", PERCENT, _private("REG-FOLDED", "Registration: folded lung"))
+
+IN_ORDER = (
+    *PRM_SHARES, INSPIRATORY_VOLUME, EXPIRATORY_VOLUME, LAA950, PERC15, MEAN_DENSITY, HAA, EXCLUDED,
+    *PRM_SHARES_OF_EXPIRATION, LAA856, TLC, FRC, JACOBIAN, ADI, SRI, AIR_CHANGE,
+)  # fmt: skip

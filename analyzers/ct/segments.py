@@ -28,11 +28,13 @@ PRM_CLASSES = (
         definition="Functional small airways disease: air trapping alone", share=measures.FSAD,
     ),
     Segment(
-        "emphysema", "Emphysema", (3,), _RED, _ALTERED, Code("PRM-3", PRIVATE_SCHEME, "PRM emphysematous lung"),
+        "emphysema", "Emphysema", (3,), _RED, _ALTERED,
+        Code("PRM-3", PRIVATE_SCHEME, "PRM emphysematous lung"),
         definition="≤ −950 HU on inspiration and ≤ −856 HU on expiration", share=measures.EMPHYSEMA,
     ),
     Segment(
-        "unclassified", "Unclassified", (4,), _GREY, _TISSUE, Code("PRM-4", PRIVATE_SCHEME, "PRM unclassified lung"),
+        "unclassified", "Unclassified", (4,), _GREY, _TISSUE,
+        Code("PRM-4", PRIVATE_SCHEME, "PRM unclassified lung"),
         definition="Low density on inspiration only", share=measures.UNCLASSIFIED,
     ),
 )  # fmt: skip

@@ -54,12 +54,9 @@ class Technique:
     series_number: int | None
     description: str
     image_type: tuple[str, ...]
-    manufacturer: str
     kernel: str
     thickness_mm: float | None
-    kvp: float | None
     energy_kev: int | None  # of a virtual monoenergetic image
-    contrast_agent: str
     was_lossy: bool
     patient_position: str
     age_years: float | None
@@ -139,12 +136,9 @@ def _read_technique(header: Header) -> Technique:
         series_number=header.integer("SeriesNumber"),
         description=header.text("SeriesDescription"),
         image_type=tuple(value.strip() for value in image_type.upper().split("\\")),
-        manufacturer=header.text("Manufacturer"),
         kernel=header.text("ConvolutionKernel"),
         thickness_mm=thickness_mm if thickness_mm and thickness_mm > 0 else None,
-        kvp=header.number("KVP"),
         energy_kev=_read_energy_kev(header),
-        contrast_agent=_read_contrast_agent(header),
         was_lossy=header.integer("LossyImageCompression") == 1,
         patient_position=header.code("PatientPosition").upper(),
         age_years=_read_age_years(header),
@@ -168,11 +162,6 @@ def _read_time(header: Header) -> str:
 def _read_energy_kev(header: Header) -> int | None:
     holder = next(iter(header.items("MultienergyCTCharacteristicsSequence")), header)
     return holder.binary("MonoenergeticEnergyEquivalent", "d")
-
-
-def _read_contrast_agent(header: Header) -> str:
-    coded = header.with_groups(header, ("ContrastBolusAgentSequence",))
-    return header.text("ContrastBolusAgent") or coded.text("CodeMeaning")
 
 
 def _read_age_years(header: Header) -> float | None:

@@ -27,20 +27,17 @@ class Stack:
 
     source: Source
     grid: Grid
-    series_number: int | None
-    description: str
-    kernel: str  # several values are joined by backslashes, as in "Br40d\\3"
-    manufacturer: str
-    thickness_mm: float | None  # the greatest, should it vary
-    patient_position: str
-    is_original: bool
-    is_lossy: bool
-    contrast_agent: str
-    age_years: float | None
-    kvp: float | None
-    frame_of_reference_uid: str
-    defect: str | None  # why it can give no numbers
-    images: tuple[Image, ...] = field(repr=False, compare=False)  # the nearest to each z of the grid
+    series_number: int | None = None
+    description: str = ""
+    kernel: str = ""  # several values are joined by backslashes, as in "Br40d\\3"
+    thickness_mm: float | None = None  # the greatest, should it vary
+    patient_position: str = ""
+    is_original: bool = True
+    is_lossy: bool = False
+    age_years: float | None = None
+    frame_of_reference_uid: str = ""
+    defect: str | None = None  # why it can give no numbers
+    images: tuple[Image, ...] = field(default=(), repr=False, compare=False)  # the nearest to each z
 
 
 def is_axial_ct(instance: Instance) -> bool:
@@ -119,14 +116,11 @@ def _make_stack(heights: Heights, series_defect: str | None) -> Stack:
         series_number=usual.series_number,
         description=usual.description,
         kernel=usual.kernel,
-        manufacturer=usual.manufacturer,
         thickness_mm=thickness_mm,
         patient_position=usual.patient_position,
         is_original=usual.is_original,
         is_lossy=any(map(_is_lossy, layout.images)),
-        contrast_agent=max(each.contrast_agent for each in techniques),
         age_years=usual.age_years,
-        kvp=usual.kvp,
         frame_of_reference_uid=usual.frame_of_reference_uid,
         defect=series_defect or next(filter(None, _defects(heights, layout)), None),
         images=layout.images,

@@ -18,6 +18,12 @@ class Study:
     instances: tuple[Instance, ...]  # never our own results
     conflict: str | None = None  # how its images disagree on the patient
     damaged: tuple[str, ...] = ()  # a sentence on each broken file that is, or may be, part of it
+    nifti_files: tuple[Path, ...] = ()  # a researcher's scans, in place of instances
+
+    @classmethod
+    def of_nifti(cls, *paths: Path | str) -> "Study":
+        files = tuple(map(Path, paths))
+        return cls(files[0].name, Patient(), (), nifti_files=files)
 
 
 @dataclass(frozen=True)

@@ -92,7 +92,7 @@ def test_patient_position_adds_no_flip(tmp_path, position, orientation):
 def test_a_multi_frame_file_gives_the_classic_stack(tmp_path, convert):
     save(convert(series()[::-1]), tmp_path)
     stack = stack_in(tmp_path)
-    assert (stack.kernel, stack.thickness_mm, stack.kvp, stack.is_original) == ("B30f", 2, 120, True)
+    assert (stack.kernel, stack.thickness_mm, stack.is_original) == ("B30f", 2, True)
     assert sorted(frame.number for frame in stack.source.frames) == list(range(1, 11))
     assert_is_the_clean_scan(read_volume(stack))
 

@@ -26,12 +26,12 @@ CORONAL = [1, 0, 0, 0, 0, -1]
 
 
 def test_a_stack_describes_its_series(tmp_path):
-    paths = save(series(ConvolutionKernel=["Br40d", "3"], ContrastBolusAgent="Iohexol"), tmp_path)
+    paths = save(series(ConvolutionKernel=["Br40d", "3"]), tmp_path)
     stack = stack_in(tmp_path)
     assert is_axial_ct(read_instance(paths[0]))
     assert (stack.source.uid, stack.source.label) == ("1.2.3.2", 'series 2 "Thorax"')
     assert (stack.source.acquisition, stack.kernel) == ("2 mm, Br40d 3", "Br40d\\3")
-    assert (stack.series_number, stack.manufacturer, stack.contrast_agent) == (2, "Acme", "Iohexol")
+    assert stack.series_number == 2
     assert (stack.frame_of_reference_uid, stack.defect) == ("1.2.3.99", None)
 
 

@@ -1,0 +1,24 @@
+"""Parametric response mapping of an inspiratory and an expiratory chest CT."""
+
+from analyzers.dicom.instances import Instance
+from analyzers.dicom.stacks import is_axial_ct
+from analyzers.product import VERSION
+from analyzers.protocol import Case
+from analyzers.results import Result
+
+
+class CopdPrm:
+    name = "copd_prm"
+    version = VERSION
+    takes = "an inspiratory and an expiratory chest CT"
+    gives = "a parametric response map, with lung volumes and density"
+    series_needed = 2
+    fallback_for: str | None = None
+
+    def accepts(self, instance: Instance) -> bool:
+        return is_axial_ct(instance) or instance.modality == "SEG"  # a SEG may hold the lobes
+
+    def run(self, case: Case) -> list[Result]:
+        from analyzers.ct.paired import analyse_pair
+
+        return [analyse_pair(self, case)]

@@ -1,0 +1,84 @@
+"""The parametric response map: each inspiratory lung voxel, classed by its density in both phases."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from analyzers.ct.thresholds import EMPHYSEMA_HU, PRM_CEILING_HU, TRAPPING_HU
+from analyzers.geometry import Floats, Hounsfield, Labels, Mask
+from analyzers.registration.aligned import AlignedPair
+from analyzers.registration.tissue import sample
+from analyzers.resampling import SLAB_SLICES, apply_per_axis, resampling_matrices
+from analyzers.volumes import Volume
+
+CLASSES = 5
+EXCLUDED, NORMAL, FSAD, EMPHYSEMA, UNCLASSIFIED = range(CLASSES)
+
+
+@dataclass(frozen=True)
+class Response:
+    """One value for each lung voxel."""
+
+    inspiration_hu: Hounsfield
+    expiration_hu: Floats
+    volume_ratio: Floats  # expiratory over inspiratory
+    classes: Labels
+
+
+def classify(inspiration_hu: Tensor, expiration_hu: Tensor) -> Tensor:
+    destroyed, trapped = inspiration_hu <= EMPHYSEMA_HU, expiration_hu <= TRAPPING_HU
+    by_quadrant = torch.tensor(
+        [NORMAL, FSAD, UNCLASSIFIED, EMPHYSEMA], dtype=torch.uint8, device=trapped.device
+    )
+    return by_quadrant[2 * destroyed.int() + trapped] * (inspiration_hu <= PRM_CEILING_HU)
+
+
+def median_3x3(planes: Tensor) -> Tensor:
+    """Filter each slice. With its columns of three sorted, nine values need only a few more comparisons."""
+    rows = torch.cat([planes[:, :1], planes, planes[:, -1:]], 1)
+    padded = torch.cat([rows[..., :1], rows, rows[..., -1:]], 2)
+    above, level, below = padded[:, :-2], padded[:, 1:-1], padded[:, 2:]
+    low, middle, high = (
+        [values[..., :-2], values[..., 1:-1], values[..., 2:]]
+        for values in (
+            above.minimum(level).minimum(below),
+            _median(above, level, below),
+            above.maximum(level).maximum(below),
+        )
+    )
+    return _median(
+        low[0].maximum(low[1]).maximum(low[2]), _median(*middle), high[0].minimum(high[1]).minimum(high[2])
+    )
+
+
+def map_response(inspiration: Volume, in_lung: Mask, expiration: Volume, aligned: AlignedPair) -> Response:
+    """Warp expiration onto the inspiration's own voxels: averaging them would change the percentages."""
+    deformation, device = aligned.deformation.into(expiration.grid), aligned.gradient.device
+    filtered = _filtered(expiration.hu, device)
+    bases_z, *bases_yx = deformation.bases(inspiration.grid)
+    ratio_z, *ratio_yx = resampling_matrices(aligned.grid, inspiration.grid, 0, device)
+    slabs = []
+    for start in range(0, len(in_lung), SLAB_SLICES):
+        slab = slice(start, start + SLAB_SLICES)
+        lung = torch.from_numpy(np.flatnonzero(in_lung[slab])).to(device)
+        inhaled = median_3x3(torch.from_numpy(inspiration.hu[slab]).to(device)).flatten()[lung]
+        places_mm = apply_per_axis(deformation.control_mm, [bases_z[slab], *bases_yx]).flatten(1)
+        exhaled = sample(filtered, expiration.grid, places_mm.index_select(1, lung))
+        ratio = apply_per_axis(aligned.volume_ratio, [ratio_z[slab], *ratio_yx]).flatten()[lung]
+        slabs.append((inhaled, exhaled, ratio.clamp_(min=0), classify(inhaled, exhaled)))
+    return Response(*(torch.cat(column).cpu().numpy() for column in zip(*slabs, strict=True)))
+
+
+def _filtered(hu: Hounsfield, device: torch.device) -> Tensor:
+    filtered = torch.empty(hu.shape, device=device)
+    for target, slab in zip(
+        filtered.split(SLAB_SLICES), torch.from_numpy(hu).split(SLAB_SLICES), strict=True
+    ):
+        target.copy_(median_3x3(slab.to(device)))
+    return filtered
+
+
+def _median(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
+    return a.minimum(b).maximum(a.maximum(b).minimum(c))

@@ -1,0 +1,146 @@
+"""A look at every CT stack of a study: its lungs, its texture and its faults."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
+from pathlib import Path
+
+from analyzers.ct.fitness import UNENCLOSED_LUNG_ML, Fault, faults_of
+from analyzers.ct.kernels import Texture
+from analyzers.ct.signs import FIELD_EDGE, unenclosed_lung_ml
+from analyzers.devices import choose_device
+from analyzers.dicom.pixels import read_volume
+from analyzers.dicom.stacks import Stack, find_stacks
+from analyzers.dicom.studies import Study
+from analyzers.errors import NotApplicableError, UnfitInputError
+from analyzers.lungs.chest import Chest
+from analyzers.lungs.segmentation import Lungs, find_lungs
+from analyzers.protocol import Case
+from analyzers.volumes import Volume
+
+INSPIRATION, EXPIRATION = "inspiration", "expiration"
+LEAST_LUNG_L = 0.25  # sinuses hold less
+SMALLEST_CHEST_MM = (200, 270)  # length and width
+
+
+@dataclass(frozen=True, eq=False)
+class Scan:
+    """A stack that shows lungs. Its voxels are read again on demand: a study may hold a dozen stacks."""
+
+    stack: Stack
+    role: str | None  # if a researcher named it
+    lungs: Lungs
+    texture: Texture
+    faults: list[Fault]
+    read: Callable[[], Volume]
+
+    @property
+    def posture(self) -> str:
+        """PatientPosition without head or feet first: S for supine, P for prone, DL or DR for decubitus."""
+        return self.stack.patient_position[2:]
+
+    @property
+    def kernel(self) -> str:
+        return self.stack.kernel.split("\\")[0].strip().upper()
+
+
+@dataclass
+class ChestScans:
+    scans: list[Scan] = field(default_factory=list)
+    unreadable: list[str] = field(default_factory=list)  # why each stack that may show lungs gives none
+    passed_over: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class _Offer:
+    stack: Stack
+    role: str | None
+    read: Callable[[], Volume]
+
+
+def chest_scans(case: Case) -> ChestScans:
+    found = ChestScans()
+    attributed = {instance.damage for instance in case.study.instances}
+    for offer in _offers(case, found.passed_over):
+        uid = offer.stack.source.uid
+        try:
+            if scan := _examine(offer, case):
+                found.scans.append(scan)
+            else:
+                found.passed_over[uid] = "It shows no lungs."
+        except UnfitInputError as error:
+            found.passed_over[uid] = f"No use can be made of {offer.stack.source.label}. {error}"
+            found.unreadable.append(found.passed_over[uid])
+    if found.scans and (stray := [damage for damage in case.study.damaged if damage not in attributed]):
+        found.scans.clear()
+        found.unreadable.append(f"{stray[0]} It may belong to this study: replace it, or take it away.")
+    return found
+
+
+def require_chest_scans(case: Case) -> ChestScans:
+    found = case.shared(chest_scans)
+    if found.scans:
+        return found
+    if reasons := found.unreadable or case.study.damaged:
+        raise UnfitInputError(" ".join(reasons[:2]), found.passed_over)
+    whys = list(dict.fromkeys(found.passed_over.values()))
+    raise NotApplicableError(" ".join(["No series of this study is an axial CT of the lungs.", *whys[:3]]))
+
+
+def _offers(case: Case, passed_over: dict[str, str]) -> Iterator[_Offer]:
+    with case.stage("read"):
+        stacks, read = (
+            _nifti_stacks(case.study) if case.study.nifti_files else _dicom_stacks(case.study, passed_over)
+        )
+    roles = {_index_of(name, stacks): role for role, name in case.options.series.items()}
+    for index, stack in enumerate(stacks):
+        if not roles or index in roles:
+            yield _Offer(stack, roles.get(index), partial(read, index))
+        else:
+            passed_over.setdefault(stack.source.uid, "Other series were asked for.")
+
+
+def _dicom_stacks(study: Study, passed_over: dict[str, str]) -> tuple[list[Stack], Callable[[int], Volume]]:
+    stacks, others = find_stacks(study)
+    passed_over |= others
+    # The last two stay in memory, so the usual pair is read only once.
+    return stacks, lru_cache(maxsize=2)(lambda index: read_volume(stacks[index]))
+
+
+def _nifti_stacks(study: Study) -> tuple[list[Stack], Callable[[int], Volume]]:
+    from analyzers.nifti import read_scan  # SimpleITK is slow to import
+
+    volumes = list(map(read_scan, study.nifti_files))
+    stacks = [Stack(each.source, each.grid, thickness_mm=max(each.grid.spacing_zyx_mm)) for each in volumes]
+    return stacks, volumes.__getitem__
+
+
+def _index_of(name: str, stacks: list[Stack]) -> int:
+    matches = [
+        index
+        for index, stack in enumerate(stacks)
+        if str(Path(name)) in (stack.source.uid, str(stack.series_number))
+        or name.casefold() == stack.description.casefold()
+    ]
+    if len(matches) != 1:
+        on_offer = ", ".join(stack.source.label for stack in stacks) or "none"
+        count = len(matches) or "No"
+        raise UnfitInputError(f'{count} axial CT series match "{name}". This study has: {on_offer}.')
+    return matches[0]
+
+
+def _examine(offer: _Offer, case: Case) -> Scan | None:
+    length_mm, *widths_mm = offer.stack.grid.extent_zyx_mm
+    if offer.stack.defect and length_mm < SMALLEST_CHEST_MM[0] and max(widths_mm) < SMALLEST_CHEST_MM[1]:
+        return None  # a head CT, with its usual gantry tilt
+    with case.stage("read"):
+        volume = offer.read()
+    with case.stage("segment"):
+        chest = Chest.of(volume, choose_device(case.options.device))
+        lungs = find_lungs(chest)
+        if lungs is None or lungs.volume_l < LEAST_LUNG_L:
+            if unenclosed_lung_ml(chest) > UNENCLOSED_LUNG_ML:
+                raise UnfitInputError(f"The lungs are cut by the {FIELD_EDGE}. Both lungs must be whole.")
+            return None
+        texture, faults = Texture.of(volume, lungs), faults_of(offer.stack, chest, lungs)
+    return Scan(offer.stack, offer.role, lungs, texture, faults, offer.read)

@@ -1,0 +1,168 @@
+"""Choosing the pair, or the one inspiration, from a study's chest scans. Volume tells the phases apart."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import permutations
+
+from analyzers.ct.breath import says_expiration, sign_of_expiration
+from analyzers.ct.fitness import ROUNDING, THICK_MM, Fault, Gravity, about, slice_mm
+from analyzers.ct.scans import EXPIRATION, INSPIRATION, ChestScans, Scan
+from analyzers.errors import UnfitInputError
+
+SAME_BREATH_PCT, LEAST_CHANGE_PCT, GOOD_CHANGE_PCT = 3, 10, 25
+SHALLOWER_PCT = 6  # below the fullest lungs of the study, a scan is not its inspiration
+_POSTURES = {"S": "supine", "P": "prone", "DL": "on the left side", "DR": "on the right side"}
+
+
+@dataclass(frozen=True)
+class Choice:
+    scans: Mapping[str, Scan]  # by role
+    passed_over: Mapping[str, str]
+    warnings: tuple[str, ...]
+    lifted_limits: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class _Candidate:
+    scans: Mapping[str, Scan]
+    faults: Sequence[Fault]
+
+
+def choose_pair(found: ChestScans, *, force: bool) -> Choice:
+    candidates = [
+        _Candidate(
+            {INSPIRATION: full, EXPIRATION: empty}, [*full.faults, *empty.faults, *_pair_faults(full, empty)]
+        )
+        for full, empty in permutations(found.scans, 2)
+        if full.role == INSPIRATION or (full.role is None and change_pct(full, empty) >= SAME_BREATH_PCT)
+    ]
+    if not candidates:
+        raise UnfitInputError(_why_no_pair(found), found.passed_over)
+    return _choose(candidates, found, force)
+
+
+def choose_inspiration(found: ChestScans, *, force: bool) -> Choice:
+    candidates = [
+        _Candidate({INSPIRATION: scan}, [*scan.faults, *_breath_faults(scan, found.scans)])
+        for scan in found.scans
+        if scan.role != EXPIRATION and change_pct(_fullest(scan, found.scans), scan) < SHALLOWER_PCT
+    ]
+    if not candidates:
+        raise UnfitInputError(
+            " ".join([*found.unreadable, "There is no inspiratory series."]), found.passed_over
+        )
+    return _choose(candidates, found, force)
+
+
+def change_pct(full: Scan, empty: Scan) -> float:
+    return 100 * (1 - empty.lungs.volume_l / full.lungs.volume_l)
+
+
+def is_known_inspiration(scan: Scan, scans: Sequence[Scan]) -> bool:
+    """Whether the study holds a whole scan of clearly smaller lungs."""
+    whole = (other for other in scans if all(fault.gravity < Gravity.DEFECT for fault in other.faults))
+    return any(change_pct(scan, other) >= GOOD_CHANGE_PCT for other in whole)
+
+
+def _fullest(scan: Scan, scans: Sequence[Scan]) -> Scan:
+    return max((other for other in scans if other.posture == scan.posture), key=lambda s: s.lungs.volume_l)
+
+
+def _why_no_pair(found: ChestScans) -> str:
+    if found.unreadable:
+        return " ".join(found.unreadable[:2])
+    if defects := [f.sentence for scan in found.scans for f in scan.faults if f.gravity is Gravity.DEFECT]:
+        return defects[0]
+    if len(found.scans) == 1:
+        return "There is only one chest series; an inspiration and an expiration are needed."
+    return "All chest series show the same lung volume; an inspiration and an expiration are needed."
+
+
+def _pair_faults(full: Scan, empty: Scan) -> Iterator[Fault]:
+    both = f"{full.stack.source.label} and {empty.stack.source.label}"
+    if full.posture and empty.posture and full.posture != empty.posture:
+        postures = " and ".join(_POSTURES.get(scan.posture, scan.posture) for scan in (full, empty))
+        yield Fault(Gravity.DEFECT, f"In {both} the patient lay {postures}. The position must be the same.")
+    if full.kernel and empty.kernel and full.kernel != empty.kernel:
+        kernels = f"The kernels of {both} differ ({full.kernel}, {empty.kernel})"
+        yield Fault(Gravity.LIMIT, f"{kernels}. Reconstruct both with the same soft kernel.")
+    change = f"Lung volume falls by only {change_pct(full, empty):.0f} % on expiration"
+    if change_pct(full, empty) < 0:
+        yield Fault(
+            Gravity.DEFECT, "The lungs are larger in the series named as the expiration. Swap the two."
+        )
+    elif change_pct(full, empty) < LEAST_CHANGE_PCT:
+        gravity = Gravity.DEFECT if change_pct(full, empty) < SAME_BREATH_PCT else Gravity.LIMIT
+        yield Fault(gravity, f"{change}; {LEAST_CHANGE_PCT} % is needed to tell trapping from a poor effort.")
+    elif change_pct(full, empty) < GOOD_CHANGE_PCT:
+        yield Fault(Gravity.WARNING, f"{change}. A poor effort looks like air trapping.")
+    if sign := sign_of_expiration(full.lungs):
+        yield Fault(Gravity.WARNING, about(full.stack, f"the inspiration may be shallow: {sign}."))
+
+
+def _breath_faults(scan: Scan, scans: Sequence[Scan]) -> Iterator[Fault]:
+    sign = sign_of_expiration(scan.lungs)
+    if is_known_inspiration(scan, scans):
+        if sign:
+            yield Fault(Gravity.WARNING, about(scan.stack, f"the inspiration may be shallow: {sign}."))
+    elif sign or (scan.role is None and says_expiration(scan.stack.description)):
+        likely = f"the breath is likely an expiration: {sign or 'its description says so'}"
+        yield Fault(Gravity.LIMIT, about(scan.stack, f"{likely}. Lung density needs a full inspiration."))
+
+
+def _choose(candidates: Sequence[_Candidate], found: ChestScans, force: bool) -> Choice:
+    best = min(candidates, key=lambda candidate: _rank(candidate, found.scans))
+    said = {
+        gravity: tuple(dict.fromkeys(fault.sentence for fault in best.faults if fault.gravity is gravity))
+        for gravity in Gravity
+    }
+    passed_over = found.passed_over | {
+        scan.stack.source.uid: _why_not(scan, best) for scan in found.scans if scan not in best.scans.values()
+    }
+    for scan in best.scans.values():
+        passed_over.pop(scan.stack.source.uid, None)  # another part of its series may have been passed over
+    if reasons := said[Gravity.DEFECT][:1] or (() if force else said[Gravity.LIMIT]):
+        raise UnfitInputError(" ".join(reasons), passed_over)
+    return Choice(best.scans, passed_over, said[Gravity.WARNING], said[Gravity.LIMIT])
+
+
+def _rank(candidate: _Candidate, scans: Sequence[Scan]) -> tuple[float, ...]:
+    """Lower is better, and earlier terms weigh more."""
+    chosen = list(candidate.scans.values())
+    full, last = chosen[0], chosen[-1]
+    gravities = [fault.gravity for fault in candidate.faults]
+    same_kernel = [scan.texture.sharpness() for scan in scans if scan.kernel == full.kernel]
+    return (
+        gravities.count(Gravity.DEFECT),
+        gravities.count(Gravity.LIMIT),
+        change_pct(_fullest(full, scans), full) >= SHALLOWER_PCT,
+        full.posture not in ("S", ""),
+        sum(not scan.stack.is_original for scan in chosen),
+        full.texture.is_sharp,
+        sum(slice_mm(scan.stack) > THICK_MM * ROUNDING for scan in chosen),
+        min(same_kernel) if full.kernel else 0,
+        round(sum(slice_mm(scan.stack) for scan in chosen), 1),
+        last.lungs.volume_l / full.lungs.volume_l,
+        -full.lungs.volume_l,
+    )
+
+
+def _why_not(scan: Scan, best: _Candidate) -> str:
+    if scan.faults and scan.faults[0].gravity > Gravity.WARNING:
+        return scan.faults[0].sentence
+    rival = min(best.scans.values(), key=lambda chosen: abs(change_pct(chosen, scan)))
+    label = rival.stack.source.label
+    if scan.posture != rival.posture:
+        return f"The patient lay in another position than in {label}."
+    if abs(change_pct(rival, scan)) >= LEAST_CHANGE_PCT:
+        volumes = f"{scan.lungs.volume_l:.1f} L, against {rival.lungs.volume_l:.1f} L"
+        return f"It shows another depth of breath: {volumes} in {label}."
+    if rival.stack.is_original and not scan.stack.is_original:
+        return f"It is derived, and {label} is an original reconstruction."
+    if scan.kernel != rival.kernel and scan.texture.sharpness() > rival.texture.sharpness():
+        return f"Its kernel is sharper than that of {label}."
+    if slice_mm(scan.stack) > slice_mm(rival.stack) * ROUNDING:
+        return f"Its slices are thicker than those of {label}."
+    if scan.kernel != rival.kernel:
+        return "The other phase has no series with its kernel."
+    return f"It repeats {label}."

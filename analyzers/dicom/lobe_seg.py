@@ -1,0 +1,57 @@
+"""Reading the lobes out of another program's DICOM SEG."""
+
+import re
+
+import highdicom
+import numpy as np
+from numpy.typing import NDArray
+from pydicom import Dataset, dcmread
+
+from analyzers.dicom.headers import without_pydicom_warnings
+from analyzers.dicom.instances import Instance
+from analyzers.dicom.stacks import Stack
+from analyzers.errors import UnfitInputError
+from analyzers.nifti import place_labels
+
+_LEVELS = {"upper": "upper", "superior": "upper", "middle": "middle", "lower": "lower", "inferior": "lower"}
+_ABBREVIATIONS = {"rul": "upper", "lul": "upper", "rml": "middle", "rll": "lower", "lll": "lower"}
+
+
+def read_lobe_seg(instance: Instance, stack: Stack) -> tuple[NDArray[np.uint16], dict[int, str]] | None:
+    """Return labels on the stack's grid and the level of each, or None if it holds no lobes of it."""
+    if instance.damage:
+        raise UnfitInputError(instance.damage)
+    try:
+        with without_pydicom_warnings():
+            header = dcmread(instance.path, stop_before_pixels=True, force=True)
+            levels = {
+                item.SegmentNumber: level for item in header.SegmentSequence if (level := _level_of(item))
+            }
+            if len(levels) < 2 or not _is_drawn_on(header, stack):
+                return None
+            lobes = highdicom.seg.segread(instance.path, lazy_frame_retrieval=True).get_volume(
+                segment_numbers=list(levels),
+                combine_segments=True,
+                relabel=True,
+                skip_overlap_checks=True,
+                dtype=np.uint8,
+            )
+    except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
+        raise UnfitInputError(f"The study's SEG cannot be read: {error}") from error
+    return place_labels(lobes.array, lobes.affine, stack.grid), dict(enumerate(levels.values(), 1))
+
+
+def _level_of(segment: Dataset) -> str | None:
+    meanings = [code.get("CodeMeaning", "") for code in segment.get("SegmentedPropertyTypeCodeSequence", [])]
+    for name in (*meanings, segment.get("SegmentLabel", "")):
+        words = re.findall("[a-z]+", name.lower())
+        known = _ABBREVIATIONS | (_LEVELS if "lobe" in words else {})
+        if level := next((known[word] for word in words if word in known), None):
+            return level
+    return None
+
+
+def _is_drawn_on(header: Dataset, stack: Stack) -> bool:
+    """Another reconstruction of the same breath will do, and the overlap with the lungs shows the breath."""
+    series = {item.get("SeriesInstanceUID") for item in header.get("ReferencedSeriesSequence", [])}
+    return stack.source.uid in series or header.get("FrameOfReferenceUID") == stack.frame_of_reference_uid

@@ -1,0 +1,24 @@
+"""Lung volume and density from one chest CT, where a study has no fit pair."""
+
+from analyzers.dicom.instances import Instance
+from analyzers.dicom.stacks import is_axial_ct
+from analyzers.product import VERSION
+from analyzers.protocol import Case
+from analyzers.results import Result
+
+
+class LungDensity:
+    name = "lung_density"
+    version = VERSION
+    takes = "a chest CT without a fit expiration"
+    gives = "lung volumes and density (LAA-950, Perc15)"
+    series_needed = 1
+    fallback_for: str | None = "copd_prm"
+
+    def accepts(self, instance: Instance) -> bool:
+        return is_axial_ct(instance)
+
+    def run(self, case: Case) -> list[Result]:
+        from analyzers.ct.single import analyse_single
+
+        return [analyse_single(self, case)]

@@ -1,0 +1,1 @@
+"""Finding the left and the right lung in a chest CT."""

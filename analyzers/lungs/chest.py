@@ -1,0 +1,41 @@
+"""A coarse copy of a scan, with the patient's outline: what the lung finder works on."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+
+from analyzers.geometry import Box, Floats, Grid, Mask
+from analyzers.lungs.morphology import VOXEL_MM, filled_by_slice, largest_piece, opened
+from analyzers.resampling import resample_scan
+from analyzers.volumes import Volume
+
+AIR_BELOW_HU = -400  # halfway between lung and chest wall
+
+
+@dataclass(frozen=True)
+class Chest:
+    hu: Floats
+    grid: Grid
+    body: Mask  # the patient and all that they enclose, without table, mattress or clothing
+
+    @classmethod
+    def of(cls, volume: Volume, device: torch.device) -> "Chest":
+        grid = volume.grid.with_spacing(VOXEL_MM)
+        coarse = resample_scan(volume.hu, volume.grid, grid, blur_mm=0.7, limits=(-1024, 1000), device=device)
+        hu = coarse.cpu().numpy()
+        return cls(hu, grid, filled_by_slice(largest_piece(opened(hu > AIR_BELOW_HU))))
+
+    @cached_property
+    def air(self) -> Mask:
+        """Lungs, airways, and any other gas inside the patient."""
+        return self.body & (self.hu < AIR_BELOW_HU)
+
+    @cached_property
+    def midline_x(self) -> float:
+        columns = self.body.sum((0, 1))
+        return float(np.average(np.arange(len(columns)), weights=columns))
+
+    def crop(self, box: Box) -> "Chest":
+        return Chest(self.hu[box], self.grid.crop(box), self.body[box])

@@ -1,0 +1,58 @@
+"""Scans as the registration sees them: the fraction of each voxel that is tissue, not air."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import grid_sample, pad
+
+from analyzers.geometry import Box, Grid, Labels
+from analyzers.resampling import resample, resample_scan
+from analyzers.volumes import Volume
+
+AIR_HU, TISSUE_HU = -1000.0, 55.0
+FINEST_MM = 1.5
+MARGIN_MM = 15
+SAMPLING_BATCHES = 16  # on the CPU, grid_sample runs in parallel over the batch alone
+
+
+@dataclass(frozen=True)
+class TissueImage:
+    tissue: Tensor
+    lung: Tensor  # the fraction of each voxel that is inside the lung mask
+    grid: Grid
+
+    @classmethod
+    def of(cls, volume: Volume, lungs: Labels, device: torch.device) -> "TissueImage":
+        grid = volume.grid.crop(volume.grid.widen(Box.around(lungs), MARGIN_MM)).with_spacing(FINEST_MM)
+        blur_mm = max(0.6, 0.4 * min(volume.grid.spacing_zyx_mm))  # or coarse voxels would lock together
+        hu, lung = (
+            resample_scan(values, volume.grid, grid, blur_mm=blur_mm, limits=limits, device=device)
+            for values, limits in ((volume.hu, (-1024, TISSUE_HU)), (lungs, (0, 1)))
+        )
+        return cls(hu.sub_(AIR_HU).div_(TISSUE_HU - AIR_HU), lung, grid)
+
+    def without_surroundings(self) -> "TissueImage":
+        """Fill all but lung with tissue, so that trachea and stomach cannot draw a first, rough match."""
+        return TissueImage(torch.lerp(self.tissue.new_ones(1), self.tissue, self.lung), self.lung, self.grid)
+
+    def rigid_tissue(self) -> Tensor:
+        """Return the part that does not get denser on expiration: chest wall and the larger vessels."""
+        vessel = ((self.tissue - 0.3) / 0.5).clamp_(0, 1).mul_(self.tissue)
+        return torch.maximum(vessel, 1 - self.lung).minimum(self.tissue)
+
+    def coarsen(self, values: Tensor, voxel_mm: float) -> Tensor:
+        """Take values on this image's grid down the pyramid."""
+        if voxel_mm == FINEST_MM:
+            return values
+        return resample(values, self.grid, self.grid.with_spacing(voxel_mm), blur_mm=voxel_mm / 2)
+
+
+def sample(image: Tensor, grid: Grid, places_mm: Tensor) -> Tensor:
+    """Interpolate an image at (3, n) places, in millimetres from the origin of its grid."""
+    count = places_mm.shape[1]
+    scale = places_mm.new_tensor([2 / max(extent_mm, 1e-6) for extent_mm in grid.extent_zyx_mm])
+    xyz = pad(places_mm * scale[:, None] - 1, (0, -count % SAMPLING_BATCHES)).flip(0).T
+    batches = image.expand(SAMPLING_BATCHES, 1, *image.shape)
+    points = xyz.reshape(SAMPLING_BATCHES, 1, 1, -1, 3)
+    return grid_sample(batches, points, padding_mode="border", align_corners=True).flatten()[:count]

@@ -1,0 +1,1 @@
+"""Analysing folders of studies into an output folder."""

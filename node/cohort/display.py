@@ -1,0 +1,84 @@
+"""What `analyze` and `demo` show on a terminal. Text from scans is never read as markup."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from rich import box
+from rich.console import Console
+from rich.padding import Padding
+from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+from rich.table import Column, Table
+from rich.text import Text
+
+from analyzers.ct.measures import IN_ORDER
+from analyzers.results import Status
+from node.cohort.records import Entry, Record
+
+MOST_FILES_NAMED = 5
+_STYLES = {Status.DONE: "bold green", Status.DECLINED: "bold yellow", Status.FAILED: "bold red"}
+SIDES = {"whole_lung": "Both lungs", "right_lung": "Right", "left_lung": "Left"}
+
+
+def activity() -> Progress:
+    """Return one live line on standard error, which is shown only on a terminal."""
+    console = Console(stderr=True)
+    columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn()
+    return Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal, refresh_per_second=4
+    )
+
+
+def say(text: str, style: str = "", indent: int = 0) -> None:
+    printable = "".join(character if character.isprintable() else " " for character in text)
+    if indent:
+        Console().print(Padding.indent(Text(printable, style), indent))
+    else:
+        Console().print(Text(printable, style), soft_wrap=True)
+
+
+def show_record(record: Record, out: Path, *, in_full: bool) -> None:
+    say(f"Patient {record.patient_id or 'without an ID'}, study {record.study}", "bold")
+    if record.reason:
+        say(f"Not analysed. {record.reason}", indent=2)
+    for result in record.results:
+        say(f"{result['analyzer']}: {result['status']}", _STYLES[result["status"]], indent=2)
+        say(result["summary"] or result["reason"], indent=4)
+        if in_full and result["measurements"]:
+            Console().print(Padding.indent(_table(result), 3))
+        _show_remarks(result, in_full)
+        for page in result["pages"][:1]:
+            say(f"    Report: {out / page}")
+    say("")
+
+
+def show_unreadable(unreadable: Mapping[Path, str]) -> None:
+    for why in list(unreadable.values())[:MOST_FILES_NAMED]:
+        say(f"Skipped. {why}", "dim")
+    if len(unreadable) > MOST_FILES_NAMED:
+        say(f"{len(unreadable) - MOST_FILES_NAMED} more files were skipped; result.json lists them.", "dim")
+
+
+def figures_table(corner: str, titles: Iterable[str]) -> Table:
+    return Table(corner, *(Column(title, justify="right") for title in titles), box=box.SIMPLE_HEAD)
+
+
+def _show_remarks(result: Entry, in_full: bool) -> None:
+    for limit in result["lifted_limits"]:
+        say(f"Limit lifted: {limit}", "red", indent=4)
+    for warning in result["warnings"]:
+        say(f"Warning: {warning}", "yellow", indent=4)
+    for note in result["notes"] if in_full else ():
+        say(note, "dim", indent=4)
+
+
+def _table(result: Entry) -> Table:
+    regions = {
+        title: result["measurements"][key] for key, title in SIDES.items() if key in result["measurements"]
+    }
+    table = figures_table("", regions)
+    for measure in IN_ORDER:
+        if measure.code and all(measure.key in values for values in regions.values()):
+            table.add_row(
+                measure.label, *(measure.format(values[measure.key]) for values in regions.values())
+            )
+    return table

@@ -1,0 +1,174 @@
+"""One study's files in the output folder, and its record: what result.json says of it."""
+
+import hashlib
+import json
+import logging
+import re
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from analyzers.dicom.studies import Study
+from analyzers.pipeline import analyze
+from analyzers.product import VERSION
+from analyzers.protocol import Options
+from analyzers.results import Result, Status
+from sr_templates.policy import Policy
+
+log = logging.getLogger(__name__)
+
+RECORD_NAME = "study.json"
+DECIMALS = 4
+
+Entry = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Record:
+    fingerprint: str
+    study: str
+    patient_id: str
+    reason: str | None  # why there are no results
+    results: list[Entry]
+
+    @property
+    def files(self) -> list[str]:
+        return [path for r in self.results for path in (*r["objects"], *r["pages"], *r["maps"].values())]
+
+    def has(self, status: Status) -> bool:
+        return any(result["status"] == status for result in self.results)
+
+
+@dataclass(frozen=True)
+class StudyFolder:
+    study: Study
+    out: Path
+    options: Options
+    policy: Policy
+
+    @property
+    def path(self) -> Path:
+        label = re.sub(r"[^A-Za-z0-9]+", "-", self.study.patient.id).strip("-")[:32] or "study"
+        return self.out / f"{label}-{_digest([self.study.uid, self.study.nifti_files])[:10]}"
+
+    def finished_record(self) -> Record | None:
+        """Return an earlier run's record, if it is of this input and these settings, and is whole."""
+        record = self._saved_record()
+        if record and record.fingerprint == self._fingerprint() and not record.has(Status.FAILED):
+            return record if all((self.out / name).is_file() for name in record.files) else None
+        return None
+
+    def analyse(self, on_stage: Callable[[str], None]) -> Record:
+        self._clear()
+        fingerprint, analysis = self._fingerprint(), analyze(self.study, self.options, on_stage=on_stage)
+        on_stage("write")
+        results = [self._written(result) for result in analysis.results]
+        record = Record(fingerprint, self.study.uid, self.study.patient.id, analysis.reason, results)
+        write_whole(self.path / RECORD_NAME, as_json(asdict(record)))
+        return record
+
+    def _saved_record(self) -> Record | None:
+        try:
+            return Record(**json.loads((self.path / RECORD_NAME).read_bytes()))
+        except (FileNotFoundError, ValueError, TypeError):
+            return None
+
+    def _clear(self) -> None:
+        """Remove what an earlier run wrote, so that no stale page lies beside a new result."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        if earlier := self._saved_record():
+            (self.path / RECORD_NAME).unlink()
+            for name in earlier.files:
+                (self.path / Path(name).name).unlink(missing_ok=True)
+
+    def _fingerprint(self) -> str:
+        paths = [
+            *(each.path for each in self.study.instances),
+            *self.study.nifti_files,
+            *self.options.masks.values(),
+        ]
+        files = sorted((path.name, (status := path.stat()).st_size, status.st_mtime_ns) for path in paths)
+        return _digest(
+            [VERSION, replace(self.options, device="auto"), self.policy, files, self.study.damaged]
+        )
+
+    def _written(self, result: Result) -> Entry:
+        start = time.perf_counter()
+        files: Entry = {"objects": [], "pages": [], "maps": {}}
+        if result.findings:
+            try:
+                files = self._write_files(result)
+            except OSError:
+                raise  # a full disk would fail every study after this one
+            except Exception as error:
+                log.exception("The objects of study %s could not be made", self.study.uid)
+                reason = f"Rendering raised {type(error).__name__}: {error}"
+                result = replace(result, status=Status.FAILED, findings=None, reason=reason)
+        write_seconds = time.perf_counter() - start
+        seconds = {**result.seconds, "write": write_seconds, "total": result.seconds["total"] + write_seconds}
+        return _entry(replace(result, seconds=seconds), self.study) | files
+
+    def _write_files(self, result: Result) -> Entry:
+        from sr_templates.render import render
+
+        assert result.findings
+        rendering, stem = render(result, self.policy), f"{self.path.name}/{result.analyzer}"
+        objects = {f"{stem}-{each.name}.dcm": each for each in rendering.objects}
+        pages = {f"{stem}-page-{number}.png": page for number, page in enumerate(rendering.pages, 1)}
+        for name, each in objects.items():
+            with (self.out / name).open("wb") as file:
+                each.write(file)
+        for name, page in pages.items():
+            page.save(self.out / name, compress_level=3)
+        maps = {key: f"{stem}-{key}.nii.gz" for key in result.findings.maps}
+        for key, name in maps.items():
+            from analyzers.nifti import write_map  # SimpleITK is slow to import
+
+            write_map(result.findings.maps[key], self.out / name)
+        return {"objects": list(objects), "pages": list(pages), "maps": maps}
+
+
+def as_json(value: object) -> str:
+    return json.dumps(value, indent=2, allow_nan=False) + "\n"
+
+
+def write_whole(path: Path, text: str) -> None:
+    """An interrupted run leaves the old file or the new one, never half of one."""
+    partial = path.with_name(f".{path.name}.partial")
+    partial.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
+    partial.replace(path)
+
+
+def _entry(result: Result, study: Study) -> Entry:
+    findings = result.findings
+    return {
+        "analyzer": result.analyzer,
+        "version": result.version,
+        "study": study.uid,
+        "patient_id": study.patient.id,
+        "status": result.status,
+        "reason": result.reason,
+        "summary": findings.summary if findings else None,
+        "warnings": list(result.warnings),
+        "notes": list(findings.notes) if findings else [],
+        "lifted_limits": list(result.lifted_limits),
+        "inputs": {role: source.uid for role, source in result.inputs.items()},
+        "passed_over": dict(result.passed_over),
+        "measurements": {region: _rounded(values.items()) for region, values in result.measurements.items()},
+        "quality": _rounded((m.key, value) for m, value in findings.quality.items()) if findings else {},
+        "scores": [],
+        "seconds": {stage: round(seconds, 2) for stage, seconds in (_NO_TIME | dict(result.seconds)).items()},
+    }
+
+
+_NO_TIME = dict.fromkeys(("read", "segment", "register"), 0.0)
+
+
+def _rounded(values: Iterable[tuple[str, float]]) -> dict[str, float]:
+    return {key: round(value, DECIMALS) for key, value in values}
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(ascii(value).encode()).hexdigest()

@@ -1,0 +1,73 @@
+"""A run over any number of studies: it writes as it goes, and takes up where the last one stopped."""
+
+from collections import Counter
+from collections.abc import Sequence
+from itertools import count
+from pathlib import Path
+
+from analyzers.dicom.studies import Survey, survey
+from analyzers.protocol import Options
+from analyzers.results import Status
+from node.cohort.display import activity, say, show_record, show_unreadable
+from node.cohort.records import Record, StudyFolder
+from node.cohort.tables import write_tables
+from sr_templates.policy import Policy
+
+SHOWN_IN_FULL = 3
+_STAGES = {
+    "read": "reading",
+    "segment": "finding the lungs",
+    "register": "registering",
+    "measure": "measuring",
+    "write": "writing",
+}
+
+
+def look_through(paths: Sequence[Path]) -> Survey:
+    with activity() as progress:
+        task, files = progress.add_task("Looking for studies"), count(1)
+        return survey(
+            paths,
+            lambda path: progress.update(task, description=f"Looking for studies: {next(files):,} files"),
+        )
+
+
+def run_cohort(found: Survey, out: Path, options: Options, policy: Policy) -> list[Record]:
+    folders = [StudyFolder(study, out, options, policy) for study in found.studies]
+    records = [folder.finished_record() for folder in folders]
+    in_full = len(folders) <= SHOWN_IN_FULL
+    write_tables(out, list(filter(None, records)), found.unreadable)
+    show_unreadable(found.unreadable)
+    if finished := list(filter(None, records)):
+        say(f"Kept from an earlier run: {len(finished)} of {len(folders)} studies.", "dim")
+        for record in finished if in_full else ():
+            show_record(record, out, in_full=True)
+    # A study that was begun and never finished may be what killed the last run, so it goes last.
+    pending = sorted(
+        (n for n, record in enumerate(records) if not record), key=lambda n: folders[n].path.exists()
+    )
+    for place, index in enumerate(pending, len(finished) + 1):
+        records[index] = record = _analyse(folders[index], f"Study {place} of {len(folders)}")
+        write_tables(out, list(filter(None, records)), found.unreadable)
+        show_record(record, out, in_full=in_full)
+    return list(filter(None, records))
+
+
+def outcome_of(record: Record) -> str:
+    statuses = (Status.FAILED, Status.DONE, Status.DECLINED)
+    return next((status for status in statuses if record.has(status)), "not analysed")
+
+
+def closing_line(records: Sequence[Record], out: Path) -> str:
+    if not records:
+        return "No DICOM study was found."
+    counts = ", ".join(f"{number} {outcome}" for outcome, number in Counter(map(outcome_of, records)).items())
+    return f"Studies: {counts}. The figures are in {out / 'results.csv'} and {out / 'result.json'}."
+
+
+def _analyse(folder: StudyFolder, title: str) -> Record:
+    with activity() as progress:
+        task = progress.add_task(title)
+        return folder.analyse(
+            lambda stage: progress.update(task, description=f"{title}: {_STAGES.get(stage, stage)}")
+        )

@@ -1,0 +1,53 @@
+"""result.json and results.csv: every study of a run in one file each."""
+
+import csv
+import io
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from node.cohort.records import Entry, Record, as_json, write_whole
+
+_LEADING = ("patient_id", "study", "analyzer", "status", "region")
+_TRAILING = ("reason", "warnings", "notes", "lifted_limits")
+_STARTS_A_FORMULA = ("=", "+", "-", "@", "\t", "\r")
+
+
+def write_tables(out: Path, records: Sequence[Record], unreadable: Mapping[Path, str]) -> None:
+    whole = {
+        "results": [result for record in records for result in record.results],
+        "not_analysed": [
+            {"study": record.study, "patient_id": record.patient_id, "reason": record.reason}
+            for record in records
+            if not record.results
+        ],
+        "unreadable_files": {str(path): why for path, why in unreadable.items()},
+    }
+    write_whole(out / "result.json", as_json(whole))
+    write_whole(out / "results.csv", _as_csv([row for record in records for row in _rows(record)]))
+
+
+def _rows(record: Record) -> Iterator[Entry]:
+    """A row for each region of each result, and one for whatever has no regions."""
+    study = {"patient_id": record.patient_id, "study": record.study}
+    if not record.results:
+        yield study | {"status": "not analysed", "reason": record.reason}
+    for result in record.results:
+        remarks = {key: " ".join(result[key]) for key in _TRAILING[1:]}
+        shared = study | {key: result[key] for key in ("analyzer", "status", "reason")} | remarks
+        for region, values in result["measurements"].items() or [("", {})]:
+            yield shared | {"region": region} | values | result["quality"] | result["inputs"]
+
+
+def _as_csv(rows: Sequence[Entry]) -> str:
+    fullest_first = sorted(rows, key=len, reverse=True)
+    middle = dict.fromkeys(key for row in fullest_first for key in row if key not in _LEADING + _TRAILING)
+    text = io.StringIO()
+    writer = csv.DictWriter(text, [*_LEADING, *middle, *_TRAILING])
+    writer.writeheader()
+    writer.writerows({key: _inert(value) for key, value in row.items()} for row in rows)
+    return text.getvalue()
+
+
+def _inert(cell: object) -> object:
+    """Keep a spreadsheet from running text that came in with a scan."""
+    return f"'{cell}" if isinstance(cell, str) and cell.startswith(_STARTS_A_FORMULA) else cell
