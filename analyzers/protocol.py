@@ -26,6 +26,7 @@ class Options:
         default_factory=dict
     )  # role: series UID, number or description, or NIfTI path
     masks: Mapping[str, Path] = field(default_factory=dict)  # a role, or "lobes": the file to use
+    models: Mapping[str, Path | None] = field(default_factory=dict)  # task: a folder in place of its starter
 
 
 @dataclass

@@ -119,13 +119,51 @@ class Findings:
     maps: Mapping[str, VoxelMap] = field(default_factory=dict)  # only where the options ask for them
 
 
+class Evidence(StrEnum):
+    RESEARCH = "research"
+    VALIDATED = "validated"  # on the site's own labelled patients
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """What only a validated model may say."""
+
+    finding: Code
+    is_present: bool
+    cutoff: float
+    sensitivity_pct: float
+    specificity_pct: float
+
+
+@dataclass(frozen=True)
+class Attention2d:
+    picture: Floats  # (rows, columns) of the upright radiograph, from 0 for black to 1 for white
+    heat: Floats  # from 0 to 1 on an absolute scale; of any size, and spans the whole picture
+    pixel_aspect: float = 1.0  # a pixel's height over its width
+
+
+@dataclass(frozen=True)
+class Score:
+    task: str
+    title: str  # "COPD score"
+    value: float  # from 0 to 1
+    model: str
+    checksum: str  # SHA-256 of the weights
+    evidence: Evidence
+    basis: str  # what the model was trained on, in a sentence or two
+    attention: Attention2d | VoxelMap  # Grad-CAM; a voxel map lies over the findings' reference, on its axes
+    caveats: tuple[str, ...] = ()
+    verdict: Verdict | None = None
+
+
 @dataclass(frozen=True)
 class Result:
     analyzer: str
     version: str
     status: Status
-    findings: Findings | None = None  # if done
-    reason: str | None = None  # if not
+    findings: Findings | None = None  # a done result has findings, scores or both
+    scores: tuple[Score, ...] = ()
+    reason: str | None = None  # why it is not done
     inputs: Mapping[str, Source] = field(default_factory=dict)  # by role, such as "inspiration"
     passed_over: Mapping[str, str] = field(default_factory=dict)  # series UID: why it was not used
     warnings: tuple[str, ...] = ()

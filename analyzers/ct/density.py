@@ -16,7 +16,7 @@ Counts = NDArray[np.float64]
 
 
 def bins_of(hu: Hounsfield) -> Hounsfield:
-    return np.subtract(hu.clip(int(HU[0]), int(HU[-1])), int(HU[0]), dtype=np.int16)
+    return np.asarray(hu.clip(int(HU[0]), int(HU[-1])) - int(HU[0]))
 
 
 def inspiratory_measures(counts: Counts, voxel_ml: float) -> dict[Measure, float]:

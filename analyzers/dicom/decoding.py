@@ -57,8 +57,10 @@ def why_undecodable(instance: Instance) -> str | None:
 
 def read_frames(instance: Instance, indices: Collection[int]) -> Iterator[tuple[int, Callable[[], Words]]]:
     """Read a file once, and yield for each wanted frame its index and a call that decodes it."""
-    if (reason := why_undecodable(instance)) or (stored := instance.pixel_data) is None:
+    if reason := why_undecodable(instance):
         raise UnfitInputError(reason)
+    stored = instance.pixel_data
+    assert stored is not None
     try:
         with instance.path.open("rb") as file:
             if os.fstat(file.fileno()).st_size != stored.file_bytes:
