@@ -1,0 +1,122 @@
+"""A model's card: its task, input, training data, figures and evidence. It holds no patient identifier."""
+
+from datetime import date
+from typing import Annotated, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, JsonValue, model_validator
+
+from analyzers.models.tasks import TASKS
+from analyzers.results import Evidence
+
+FORMAT = 1
+
+NetworkName = Literal["cprm", "voxresnet", "densenet_wildcat"]
+Kind = Literal["radiograph", "prm", "in", "ex", "in_ex", "jacobian", "adi", "sri", "air_change", "ct"]
+ModelName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,63}$")]  # also a folder's name
+Share = Annotated[float, Field(ge=0, le=1)]
+_Margin = Annotated[float, Field(ge=0, le=0.3)]
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+class InputSpec(Record):
+    """What a network is given, and so how training and inference both preprocess."""
+
+    kind: Kind
+    shape: tuple[Annotated[int, Field(ge=8, le=2048)], ...]  # (rows, columns) or (z, y, x)
+    accepted_views: tuple[Literal["PA", "AP"], ...] = ()  # of a radiograph
+    margins: tuple[_Margin, _Margin, _Margin, _Margin] = (0, 0, 0, 0)  # cut off: top, bottom, left, right
+    window: tuple[float, float] | None = None  # of a volume: the values that become 0 and 1
+
+    @property
+    def channels(self) -> int:
+        return 2 if self.kind == "in_ex" else 1
+
+    @property
+    def network(self) -> NetworkName:
+        if self.kind == "radiograph":
+            return "densenet_wildcat"
+        return "voxresnet" if self.kind == "ct" else "cprm"
+
+    @model_validator(mode="after")
+    def _fits_its_kind(self) -> Self:
+        is_picture = self.kind == "radiograph"
+        if len(self.shape) != (axes := 2 if is_picture else 3):
+            raise ValueError(f"the shape of a {self.kind} input has {axes} numbers")
+        if is_picture and (min(self.shape) < 64 or not self.accepted_views):
+            raise ValueError("a radiograph input needs 64 pixels a side, and accepted_views")
+        if self.window and self.window[0] >= self.window[1]:
+            raise ValueError("a window gives its lower value first")
+        return self
+
+
+class Counts(Record):
+    positive: int = Field(ge=0)
+    negative: int = Field(ge=0)
+
+
+class Figure(Record):
+    """An AUC, with its 95 % interval from resampling patients."""
+
+    measured_on: str  # "out-of-fold predictions of the training patients"
+    patients: Counts
+    auc: Share
+    auc_interval: tuple[Share, Share]
+
+
+class Training(Record):
+    patients: Counts
+    cases: Counts
+    declined_cases: Counts
+    test_patients: Counts  # set aside, and never seen
+    started_from: str  # "random weights", ImageNet, or another model and its checksum
+    final_model: str  # how it was made, in a sentence
+    recipe: dict[str, JsonValue]
+
+
+class Validation(Record):
+    """What `evaluate --validate` found at the cut-off, on patients who had no part in choosing it."""
+
+    on: date
+    figure: Figure
+    cutoff: Share
+    sensitivity_pct: float = Field(ge=0, le=100)
+    specificity_pct: float = Field(ge=0, le=100)
+
+
+class Card(Record):
+    format: Literal[1] = 1
+    name: ModelName
+    task: str
+    input: InputSpec
+    checksum: str = ""  # SHA-256 of the weights, which `write_model` fills in
+    basis: str = Field(min_length=1, max_length=600)  # what it was trained on; every report prints this
+    caveats: tuple[str, ...] = ()  # beyond those of the task
+    credit: str = ""  # for the data and the first weights
+    calibration: tuple[Annotated[float, Field(gt=0)], float] = (1, 0)  # the score's logit is a × output + b
+    cutoff: Share | None = None  # Youden's, on the out-of-fold predictions
+    training: Training | None = None
+    figures: tuple[Figure, ...] = ()
+    validation: Validation | None = None
+
+    @property
+    def network(self) -> NetworkName:
+        return self.input.network
+
+    @property
+    def evidence(self) -> Evidence:
+        return Evidence.VALIDATED if self.validation else Evidence.RESEARCH
+
+    @model_validator(mode="after")
+    def _fits_its_task(self) -> Self:
+        check_task(self.task, self.input)
+        return self
+
+
+def check_task(task: str, spec: InputSpec) -> None:
+    if task not in TASKS:
+        raise ValueError(f"the task must be one of {', '.join(TASKS)}")
+    if spec.kind not in TASKS[task].kinds:
+        raise ValueError(f"the input of {task} must be {' or '.join(TASKS[task].kinds)}")

@@ -1,0 +1,1 @@
+"""The three published networks, and Grad-CAM."""
