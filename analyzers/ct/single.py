@@ -11,6 +11,7 @@ from analyzers.ct.outcome import HISTOGRAM_EDGES_HU, finished, histogram_bins
 from analyzers.ct.phases import Phase, prepare
 from analyzers.ct.regions import Division, density_tally, divisions_of, measure_regions
 from analyzers.ct.scans import INSPIRATION, require_chest_scans
+from analyzers.ct.scores import inspiration_inputs, with_scores
 from analyzers.ct.selection import choose_inspiration, is_known_inspiration
 from analyzers.ct.thresholds import EMPHYSEMA_HU
 from analyzers.protocol import Analyzer, Case
@@ -36,7 +37,7 @@ def analyse_single(analyzer: Analyzer, case: Case) -> Result:
             for label_map in findings.label_maps
         }
         findings = replace(findings, maps=maps)
-    return finished(analyzer, choice, lobes, findings)
+    return with_scores(finished(analyzer, choice, lobes, findings), inspiration_inputs(inspiration), case)
 
 
 def _measure(inspiration: Phase, divisions: Sequence[Division], notes: Sequence[str]) -> Findings:
