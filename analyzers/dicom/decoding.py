@@ -1,12 +1,14 @@
-"""Stored values out of files, as 16-bit words.
+"""Stored values out of files: a CT's as 16-bit words, and the one frame of any other image.
 
 The codecs are those of imagecodecs rather than pydicom's plugins: they release the interpreter lock.
 """
 
 import os
 from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
 from functools import partial
 from io import BytesIO
+from pathlib import Path
 from typing import BinaryIO
 
 import imagecodecs
@@ -20,10 +22,10 @@ from analyzers.dicom.files import PixelData, about, inflate
 from analyzers.dicom.headers import PARSING_ERRORS
 from analyzers.dicom.instances import Instance
 from analyzers.dicom.limits import why_too_large
-from analyzers.dicom.slices import Slice
 from analyzers.errors import UnfitInputError
 
 Words = NDArray[np.uint16]
+Shape = tuple[int, int, int]  # rows, columns, samples
 
 _JPEG_CODECS: dict[str, Callable[[bytes], NDArray[np.generic]]] = {
     **dict.fromkeys(uid.JPEGTransferSyntaxes, imagecodecs.jpeg8_decode),
@@ -35,6 +37,22 @@ _COMPRESSED_SYNTAXES = {*_JPEG_CODECS, uid.RLELossless}
 _SYNTAXES = {*_COMPRESSED_SYNTAXES, *uid.UncompressedTransferSyntaxes}
 
 
+@dataclass(frozen=True)
+class Matrix:
+    """How a file's frames are laid out."""
+
+    rows: int
+    columns: int
+    frames: int = 1
+    sample_bytes: int = 2
+    samples: int = 1  # in a pixel
+    is_planar: bool = False  # uncompressed colour, stored a plane at a time
+
+    @property
+    def frame_bytes(self) -> int:
+        return self.rows * self.columns * self.samples * self.sample_bytes
+
+
 def why_undecodable(instance: Instance) -> str | None:
     """Say what the header shows to be wrong with a CT file's pixels."""
     if instance.damage or (stored := instance.pixel_data) is None:
@@ -44,43 +62,66 @@ def why_undecodable(instance: Instance) -> str | None:
         return reason
     if first.encoding.bits_allocated != 16 or first.encoding.high_bit > 15:
         return about(instance.path, "does not hold the 16-bit pixels of a CT image")
-    if stored.transfer_syntax not in (_COMPRESSED_SYNTAXES if stored.length is None else _SYNTAXES):
-        syntax = uid.UID(stored.transfer_syntax).name
-        return about(instance.path, f"has pixels in a form that cannot be read (transfer syntax {syntax})")
-    if stored.length is None:
-        return None
-    spare_bytes = stored.length - frames * _frame_bytes(first)
-    if not 0 <= spare_bytes < 2 * first.plane.columns:  # some writers pad, but not by a whole row
-        return about(instance.path, "is damaged: its pixels do not match its matrix")
-    return None
+    return _why_not_as_stated(instance.path, stored, _ct_matrix(instance))
 
 
 def read_frames(instance: Instance, indices: Collection[int]) -> Iterator[tuple[int, Callable[[], Words]]]:
-    """Read a file once, and yield for each wanted frame its index and a call that decodes it."""
+    """Read a CT file once, and yield for each wanted frame its index and a call that decodes it."""
     if reason := why_undecodable(instance):
         raise UnfitInputError(reason)
-    stored = instance.pixel_data
+    path, stored, matrix = instance.path, instance.pixel_data, _ct_matrix(instance)
     assert stored is not None
+    for index, frame in _read(path, stored, matrix, sorted(indices)):
+        yield index, partial(_decode_slice, frame, path, stored, matrix)
+
+
+def read_only_frame(path: Path, stored: PixelData, matrix: Matrix) -> Words:
+    """Return (rows, columns, samples). The caller has held the matrix to its own limits."""
+    if reason := _why_not_as_stated(path, stored, matrix):
+        raise UnfitInputError(reason)
+    [(_, frame)] = _read(path, stored, matrix, [0])
+    return _decode(frame, path, stored, matrix)
+
+
+def stored_values(bits_stored: int, high_bit: int, is_signed: bool) -> NDArray[np.int32]:
+    """Return the value of each word. Shifting it up and down drops the unused bits and extends the sign."""
+    words = np.arange(2**16, dtype=np.uint16) << (15 - high_bit)
+    return (words.view(np.int16 if is_signed else np.uint16) >> (16 - bits_stored)).astype(np.int32)
+
+
+def _ct_matrix(instance: Instance) -> Matrix:
+    plane = instance.slices[0].plane
+    return Matrix(plane.rows, plane.columns, len(instance.slices))
+
+
+def _why_not_as_stated(path: Path, stored: PixelData, matrix: Matrix) -> str | None:
+    if stored.transfer_syntax not in (_COMPRESSED_SYNTAXES if stored.length is None else _SYNTAXES):
+        syntax = uid.UID(stored.transfer_syntax).name
+        return about(path, f"has pixels in a form that cannot be read (transfer syntax {syntax})")
+    if stored.length is None:
+        return None
+    spare_bytes = stored.length - matrix.frames * matrix.frame_bytes
+    if not 0 <= spare_bytes < matrix.frame_bytes // matrix.rows:  # some writers pad, but not by a whole row
+        return about(path, "is damaged: its pixels do not match its matrix")
+    return None
+
+
+def _read(path: Path, stored: PixelData, matrix: Matrix, indices: list[int]) -> Iterator[tuple[int, bytes]]:
     try:
-        with instance.path.open("rb") as file:
+        with path.open("rb") as file:
             if os.fstat(file.fileno()).st_size != stored.file_bytes:
-                raise UnfitInputError(about(instance.path, "changed while the study was being read"))
+                raise UnfitInputError(about(path, "changed while the study was being read"))
             read = _read_encapsulated if stored.length is None else _read_native
-            for index, frame in read(file, stored, instance, sorted(indices)):
-                yield index, partial(_decode, frame, stored, instance)
+            yield from read(file, stored, matrix, indices)
     except PARSING_ERRORS as error:
         fault = f"cannot be read: {error.strerror}" if isinstance(error, OSError) else "has damaged pixels"
-        raise UnfitInputError(about(instance.path, fault)) from error
-
-
-def _frame_bytes(image: Slice) -> int:
-    return 2 * image.plane.rows * image.plane.columns
+        raise UnfitInputError(about(path, fault)) from error
 
 
 def _read_native(
-    file: BinaryIO, stored: PixelData, instance: Instance, indices: list[int]
+    file: BinaryIO, stored: PixelData, matrix: Matrix, indices: list[int]
 ) -> Iterator[tuple[int, bytes]]:
-    size = _frame_bytes(instance.slices[0])
+    size = matrix.frame_bytes
     if stored.deflated_from is not None:
         file = BytesIO(inflate(file, stored.deflated_from, stored.offset + (indices[-1] + 1) * size))
     for index in indices:
@@ -89,34 +130,45 @@ def _read_native(
 
 
 def _read_encapsulated(
-    file: BinaryIO, stored: PixelData, instance: Instance, indices: list[int]
+    file: BinaryIO, stored: PixelData, matrix: Matrix, indices: list[int]
 ) -> Iterator[tuple[int, bytes]]:
     file.seek(stored.offset)
-    wanted, count = set(indices), len(instance.slices)
-    frames = generate_frames(file, number_of_frames=count)
-    for index, frame in zip(range(count), frames, strict=True):
+    wanted, frames = set(indices), generate_frames(file, number_of_frames=matrix.frames)
+    for index, frame in zip(range(matrix.frames), frames, strict=True):
         if index in wanted:
             yield index, frame
 
 
-def _decode(frame: bytes, stored: PixelData, instance: Instance) -> Words:
-    shape = (instance.slices[0].plane.rows, instance.slices[0].plane.columns)
+def _decode_slice(frame: bytes, path: Path, stored: PixelData, matrix: Matrix) -> Words:
+    is_unsuspected = stored.length is None and stored.transfer_syntax in _JPEG_CODECS and not stored.is_lossy
+    if is_unsuspected and (codestream := describe_codestream(frame)) and codestream.is_lossy:
+        raise UnfitInputError(about(path, "has frames with lossy compression"))
+    return _decode(frame, path, stored, matrix)[..., 0]
+
+
+def _decode(frame: bytes, path: Path, stored: PixelData, matrix: Matrix) -> Words:
+    shape, kind = (matrix.rows, matrix.columns, matrix.samples), f"u{matrix.sample_bytes}"
     try:
         if stored.length is not None:
             byte_order = ">" if stored.transfer_syntax == uid.ExplicitVRBigEndian else "<"
-            return np.frombuffer(frame, f"{byte_order}u2").reshape(shape)
-        if stored.transfer_syntax == uid.RLELossless:
-            return np.frombuffer(imagecodecs.dicomrle_decode(frame, "<u2"), "<u2").reshape(shape)
-        _check_codestream(frame, shape, stored, instance)
-        return _JPEG_CODECS[stored.transfer_syntax](frame).astype(np.uint16, copy=False)
+            values = _interleaved(np.frombuffer(frame, byte_order + kind), shape, matrix.is_planar)
+        elif stored.transfer_syntax == uid.RLELossless:
+            planes = imagecodecs.dicomrle_decode(frame, f"<{kind}")
+            values = _interleaved(np.frombuffer(planes, f"<{kind}"), shape, is_planar=True)
+        else:
+            _check_codestream(frame, shape)
+            values = _JPEG_CODECS[stored.transfer_syntax](frame).reshape(shape)
     except (RuntimeError, ValueError) as error:
-        raise UnfitInputError(about(instance.path, "has pixels that cannot be decoded")) from error
+        raise UnfitInputError(about(path, "has pixels that cannot be decoded")) from error
+    return values.astype(np.uint16, copy=False)
 
 
-def _check_codestream(frame: bytes, shape: tuple[int, int], stored: PixelData, instance: Instance) -> None:
+def _interleaved(values: NDArray[np.generic], shape: Shape, is_planar: bool) -> NDArray[np.generic]:
+    return values.reshape(shape[2], *shape[:2]).transpose(1, 2, 0) if is_planar else values.reshape(shape)
+
+
+def _check_codestream(frame: bytes, shape: Shape) -> None:
     """A codec allocates what the frame asks for, and may make up the pixels of a short one."""
     codestream = describe_codestream(frame)
-    if codestream is None or codestream.shape != (*shape, 1) or END_OF_IMAGE not in frame[-256:]:
+    if codestream is None or codestream.shape != shape or END_OF_IMAGE not in frame[-256:]:
         raise ValueError("The frame is cut short or is not of the header's size.")
-    if codestream.is_lossy and not stored.is_lossy:
-        raise UnfitInputError(about(instance.path, "has frames with lossy compression"))

@@ -62,6 +62,14 @@ class Header:
         except (struct.error, ValueError, OverflowError):
             return None
 
+    def words(self, keyword: str) -> tuple[int, ...]:
+        """Return the values of a US, SS or OW, as unsigned."""
+        element = self.elements.get(keyword_dict[keyword])
+        if not isinstance(element, RawDataElement):
+            return ()
+        value = self._bytes(keyword)
+        return struct.unpack_from(f"{'><'[element.is_little_endian]}{len(value) // 2}H", value)
+
     def items(self, keyword: str) -> list["Header"]:
         element = self.elements.get(keyword_dict[keyword])
         if not isinstance(element, RawDataElement):

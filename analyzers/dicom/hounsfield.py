@@ -3,9 +3,8 @@
 from functools import lru_cache
 
 import numpy as np
-from numpy.typing import NDArray
 
-from analyzers.dicom.decoding import Words
+from analyzers.dicom.decoding import Words, stored_values
 from analyzers.dicom.slices import Encoding, Slice
 from analyzers.geometry import Hounsfield, Mask
 from analyzers.volumes import PADDING_HU
@@ -36,7 +35,7 @@ def to_hounsfield(words: Words, encoding: Encoding, out: Hounsfield | None = Non
 @lru_cache(maxsize=16)
 def _tables(encoding: Encoding) -> tuple[Hounsfield, Mask | None]:
     """Return, for each 16-bit word, its HU, and whether it is padding that could also be a density."""
-    stored = _stored_values(encoding)
+    stored = stored_values(encoding.bits_stored, encoding.high_bit, encoding.is_signed)
     hu = np.rint(stored * (encoding.slope or 1.0) + (encoding.intercept or 0.0))
     is_fill = hu <= _HIGHEST_FILL_HU
     densities = np.where(is_fill, PADDING_HU, hu.clip(max=np.iinfo(np.int16).max)).astype(np.int16)
@@ -45,13 +44,6 @@ def _tables(encoding: Encoding) -> tuple[Hounsfield, Mask | None]:
     limits = stored[list(encoding.padding)]
     ambiguous = (stored >= limits.min()) & (stored <= limits.max()) & ~is_fill
     return densities, ambiguous if ambiguous.any() else None
-
-
-def _stored_values(encoding: Encoding) -> NDArray[np.int32]:
-    """Shift each word up and down again, which drops the unused bits and extends the sign."""
-    words = np.arange(2**16, dtype=np.uint16) << (15 - encoding.high_bit)
-    aligned = words.view(np.int16 if encoding.is_signed else np.uint16)
-    return (aligned >> (16 - encoding.bits_stored)).astype(np.int32)
 
 
 def _joined_to_edge(mask: Mask) -> Mask:
