@@ -15,21 +15,23 @@ if TYPE_CHECKING:
     from analyzers.phantom.pair import PhantomPair
 
 # The manufacturer is not the product's, or a node would take the images for its own results.
-FIXED_ATTRIBUTES: dict[str, object] = {
+PATIENT: dict[str, object] = {
     "SpecificCharacterSet": "ISO_IR 192",
-    "SOPClassUID": CTImageStorage,
-    "ImageType": ["ORIGINAL", "PRIMARY", "AXIAL"],
     "PatientName": "PHANTOM^CHEST",
     "PatientID": "PHANTOM-001",
     "PatientBirthDate": "19600101",
     "PatientSex": "O",
     "StudyID": "1",
-    "StudyDescription": "CT chest, inspiration and expiration",
-    "AccessionNumber": "PHANTOM001",
     "ReferringPhysicianName": "",
-    "Modality": "CT",
     "Manufacturer": "Synthetic",
     "ManufacturerModelName": "Chest phantom",
+}
+FIXED_ATTRIBUTES = PATIENT | {
+    "SOPClassUID": CTImageStorage,
+    "ImageType": ["ORIGINAL", "PRIMARY", "AXIAL"],
+    "StudyDescription": "CT chest, inspiration and expiration",
+    "AccessionNumber": "PHANTOM001",
+    "Modality": "CT",
     "SeriesNumber": 2,
     "SeriesDescription": "Chest",
     "BodyPartExamined": "CHEST",
@@ -54,7 +56,7 @@ FIXED_ATTRIBUTES: dict[str, object] = {
 
 def write_study(pair: "PhantomPair", folder: Path | str, **dicom_attributes: object) -> list[Path]:
     """Write one study, with its series in `inspiration/` and `expiration/`. Attributes apply to both."""
-    study, paths = _new_study(), []
+    study, paths = new_study() | {"FrameOfReferenceUID": generate_uid(None)}, []
     for number, (phase, volume) in enumerate(
         {"inspiration": pair.inspiration, "expiration": pair.expiration}.items(), 2
     ):
@@ -69,26 +71,25 @@ def write_series(volume: Volume, folder: Path | str, **dicom_attributes: object)
     image = Dataset()
     image.file_meta = FileMetaDataset()
     image.file_meta.TransferSyntaxUID = ExplicitVRLittleEndian
-    _set(image, FIXED_ATTRIBUTES | _new_study() | _new_series(volume))
+    set_attributes(image, FIXED_ATTRIBUTES | new_study() | _new_series(volume))
     if (volume.hu == PADDING_HU).any():
         image.add_new("PixelPaddingValue", "SS", PADDING_HU)
     paths = [Path(folder, f"{index + 1:04}.dcm") for index in range(len(volume.hu))]
     for index, path in enumerate(paths):
-        _set(image, _new_slice(volume, index) | dicom_attributes)
+        set_attributes(image, _new_slice(volume, index) | dicom_attributes)
         image.save_as(path, enforce_file_format=True)
     return paths
 
 
-def _set(image: Dataset, attributes: dict[str, object]) -> None:
+def set_attributes(image: Dataset, attributes: dict[str, object]) -> None:
     for keyword, value in attributes.items():
         setattr(image, keyword, value)
 
 
-def _new_study() -> dict[str, object]:
+def new_study() -> dict[str, object]:
     now = datetime.now()
     return {
         "StudyInstanceUID": generate_uid(None),
-        "FrameOfReferenceUID": generate_uid(None),
         "StudyDate": f"{now:%Y%m%d}",
         "StudyTime": f"{now:%H%M%S}",
     }
@@ -98,6 +99,7 @@ def _new_series(volume: Volume) -> dict[str, object]:
     _, along_column, along_row = volume.grid.axes_lps
     return {
         "SeriesInstanceUID": generate_uid(None),
+        "FrameOfReferenceUID": generate_uid(None),
         "Rows": volume.hu.shape[1],
         "Columns": volume.hu.shape[2],
         "SliceThickness": _decimals(volume.grid.spacing_zyx_mm[0]),
