@@ -1,0 +1,82 @@
+"""One grey value for each pixel of a radiograph, however it is stored."""
+
+from pathlib import Path
+
+import numpy as np
+from pydicom import uid
+from pydicom.pixels.processing import convert_color_space
+
+from analyzers.dicom.decoding import Matrix, Words, read_only_frame
+from analyzers.dicom.files import CUT_SHORT, PixelData, about
+from analyzers.dicom.headers import Header
+from analyzers.errors import UnfitInputError
+
+MAX_SIDE = 8192  # a 43 cm detector with 0.1 mm pixels has 4,300
+MONOCHROME = ("MONOCHROME1", "MONOCHROME2")
+
+_SAMPLES = dict.fromkeys((*MONOCHROME, "PALETTE COLOR"), 1) | dict.fromkeys(
+    ("RGB", "YBR_FULL", "YBR_FULL_422", "YBR_ICT", "YBR_RCT"), 3
+)
+_DECODED_AS_RGB = (uid.JPEGBaseline8Bit, uid.JPEGExtended12Bit)
+_GREY_SPREAD = 0.08  # between a grey pixel's channels, of the brightest value; compression makes some
+_STRAY_COLOUR_SHARE = 1e-4
+
+
+def read_samples(path: Path, header: Header, stored: PixelData | None) -> Words:
+    if stored is None:
+        raise UnfitInputError(about(path, CUT_SHORT))
+    matrix, photometric = _matrix(path, header), header.code("PhotometricInterpretation")
+    if photometric == "YBR_FULL_422" and stored.length is not None:
+        samples = _read_subsampled(path, stored, matrix)
+    else:
+        samples = read_only_frame(path, stored, matrix)
+    if photometric in MONOCHROME:
+        return samples[..., 0]
+    if photometric == "PALETTE COLOR":
+        samples = _from_palette(path, header, samples[..., 0])
+    elif photometric.startswith("YBR_FULL") and stored.transfer_syntax not in _DECODED_AS_RGB:
+        samples = convert_color_space(samples.astype(np.uint8), "YBR_FULL", "RGB")
+    return to_grey(path, samples)
+
+
+def check_size(path: Path, rows: int, columns: int) -> None:
+    if max(rows, columns) > MAX_SIDE:
+        fault = f"has a matrix of {rows} × {columns}, past the limit of {MAX_SIDE} × {MAX_SIDE}"
+        raise UnfitInputError(about(path, fault))
+
+
+def to_grey(path: Path, rgb: Words) -> Words:
+    red, green, blue = np.moveaxis(rgb, 2, 0)
+    spread = np.maximum(np.maximum(red, green), blue) - np.minimum(np.minimum(red, green), blue)
+    if np.mean(spread > _GREY_SPREAD * rgb.max()) > _STRAY_COLOUR_SHARE:
+        raise UnfitInputError(about(path, "is in colour, or has a colour overlay: send the plain radiograph"))
+    return np.asarray(green, np.uint16)
+
+
+def _matrix(path: Path, header: Header) -> Matrix:
+    rows, columns, bits = (header.binary(keyword) or 0 for keyword in ("Rows", "Columns", "BitsAllocated"))
+    samples = header.binary("SamplesPerPixel") or 1
+    check_size(path, rows, columns)
+    if (frames := header.integer("NumberOfFrames") or 1) != 1:
+        raise UnfitInputError(about(path, f"has {frames} frames, and a radiograph has one"))
+    if (
+        not rows * columns
+        or bits not in (8, 16)
+        or _SAMPLES.get(header.code("PhotometricInterpretation")) != samples
+    ):
+        raise UnfitInputError(about(path, "does not describe its pixels as those of a radiograph"))
+    return Matrix(rows, columns, 1, bits // 8, samples, header.binary("PlanarConfiguration") == 1)
+
+
+def _read_subsampled(path: Path, stored: PixelData, matrix: Matrix) -> Words:
+    """Two pixels are stored as Y, Y, Cb, Cr (PS3.3 C.7.6.3.1.2)."""
+    pairs = read_only_frame(path, stored, Matrix(matrix.rows, (matrix.columns + 1) // 2, 1, 1, samples=4))
+    return pairs[..., [0, 2, 3, 1, 2, 3]].reshape(matrix.rows, -1, 3)
+
+
+def _from_palette(path: Path, header: Header, indices: Words) -> Words:
+    tables = [header.words(f"{colour}PaletteColorLookupTableData") for colour in ("Red", "Green", "Blue")]
+    descriptor = header.words("RedPaletteColorLookupTableDescriptor")
+    if len(descriptor) != 3 or set(map(len, tables)) != {descriptor[0] or 2**16}:
+        raise UnfitInputError(about(path, "has a colour palette that cannot be read"))
+    return np.array(tables, np.uint16).T.take(indices.astype(np.int32) - descriptor[1], axis=0, mode="clip")

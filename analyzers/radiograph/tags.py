@@ -1,0 +1,95 @@
+"""What a radiograph's header claims. Any of it may be absent or wrong."""
+
+import re
+from dataclasses import dataclass
+from datetime import date
+
+from pydicom import uid
+
+from analyzers.dicom.headers import Header
+
+LATERAL, OBLIQUE, DECUBITUS = "lateral", "oblique", "decubitus"
+
+_VIEWS_BY_WORDS = {
+    "LLD|RLD|DECUB[A-Z]*": DECUBITUS,
+    "LL|RL|LAT|LATERAL": LATERAL,
+    "RLO|LLO|LAO|RAO|LPO|RPO|OBL|OBLIQUE": OBLIQUE,
+    "PA|P A|POSTERO ?ANTERIOR": "PA",
+    "AP|A P|ANTERO ?POSTERIOR": "AP",
+}
+_CHEST = "CHEST[A-Z]*|THORAX|TORAX|LUNGS?|CXR"
+# Sites write the chest in many languages, so only a part that is known to be another counts as one.
+_OTHER_PARTS = (
+    "ABDOMEN(PELVIS)?|KUB|PELVIS|HIP|FEMUR|THIGH|KNEE|PATELLA|LEG|TIBIA|ANKLE|CALCANEUS|FOOT|TOE|EXTREMITY|"
+    "SHOULDER|CLAVICLE|SCAPULA|HUMERUS|ARM|ELBOW|FOREARM|WRIST|HAND|FINGER|THUMB|SKULL|HEAD|JAW|NECK|"
+    "[CTLS]{0,2}SPINE|COCCYX|BREAST"
+)
+_SUBTRACTED = "SUBTRACT(ION|ED)|BONES?|SOFT TISSUE"
+_YEARS_BY_UNIT = {"Y": 1, "": 1, "M": 1 / 12, "W": 7 / 365.25, "D": 1 / 365.25}
+
+
+@dataclass(frozen=True)
+class Claims:
+    view: str | None  # PA, AP, or one of the words above
+    is_chest: bool
+    other_part: str | None
+    age_years: float | None
+    is_for_processing: bool
+    is_subtracted: bool  # a dual-energy or bone-suppressed image
+
+
+def read_claims(header: Header) -> Claims:
+    description = header.text("SeriesDescription")
+    part = f"{header.code('BodyPartExamined')} {_meaning(header, 'AnatomicRegionSequence')}"
+    other_part = None if _find(_CHEST, part) else _find(_OTHER_PARTS, part)
+    return Claims(
+        view=_view(header, description),
+        is_chest=not other_part and bool(_find(_CHEST, f"{part} {description}")),
+        other_part=other_part,
+        age_years=_age_years(header),
+        is_for_processing=header.code("PresentationIntentType").upper() == "FOR PROCESSING"
+        or header.code("SOPClassUID") == uid.DigitalXRayImageStorageForProcessing,
+        is_subtracted=bool(_find(_SUBTRACTED, f"{header.code('ImageType')} {description}")),
+    )
+
+
+def _view(header: Header, description: str) -> str | None:
+    for text in (header.code("ViewPosition"), _meaning(header, "ViewCodeSequence")):
+        if views := _views_in(text):
+            return views[0]
+    # A description may name the whole examination: "Chest PA and lateral", or "Chest PA and side".
+    views = _views_in(description)
+    return views[0] if len(views) == 1 else None
+
+
+def _views_in(text: str) -> list[str]:
+    return [view for words, view in _VIEWS_BY_WORDS.items() if _find(words, text)]
+
+
+def _meaning(header: Header, sequence: str) -> str:
+    return " ".join(item.code("CodeMeaning") for item in header.items(sequence)[:1])
+
+
+def _find(words: str, text: str) -> str | None:
+    found = re.search(rf"\b({words})\b", re.sub("[^A-Z]+", " ", text.upper()))
+    return found[0] if found else None
+
+
+def _age_years(header: Header) -> float | None:
+    """Take the lesser of the stated and the worked-out age. Anonymisers leave zero, or an absurd one."""
+    ages = []
+    stated = re.fullmatch(r"([0-9]{1,3}) ?([YMWD]?)", header.code("PatientAge").upper())
+    if stated and (int(stated[1]) or stated[2] not in ("Y", "")):
+        ages.append(int(stated[1]) * _YEARS_BY_UNIT[stated[2]])
+    born = _date(header, "PatientBirthDate")
+    taken = _date(header, "StudyDate") or _date(header, "ContentDate")
+    if born and taken and born < taken:
+        ages.append(taken.year - born.year - ((taken.month, taken.day) < (born.month, born.day)))
+    return min((age for age in ages if age < 120), default=None)
+
+
+def _date(header: Header, keyword: str) -> date | None:
+    try:
+        return date.fromisoformat(header.code(keyword).replace(".", ""))
+    except ValueError:
+        return None
