@@ -1,28 +1,32 @@
-"""Pages and axial overlays as RGB Secondary Capture images (PS3.3 A.8.1)."""
+"""Pages, Grad-CAM and axial overlays as RGB Secondary Capture images (PS3.3 A.8.1)."""
 
 from collections.abc import Iterable, Iterator
 
 from PIL.Image import Image
 from pydicom.uid import SecondaryCaptureImageStorage
 
-from sr_templates.encoding import Attributes
+from sr_templates import codes
+from sr_templates.encoding import Attributes, coded
 from sr_templates.pages.axial import axial_overlays
 from sr_templates.references import frame_reference
 from sr_templates.rendering import RenderedObject
+from sr_templates.report import FindingsReport, Report, ScoreReport
 from sr_templates.series import Series
 
+_PAGE: Attributes = {"BurnedInAnnotation": "YES", "PatientOrientation": None}
 
-def page_captures(series: Series, pages: Iterable[Image]) -> Iterator[RenderedObject]:
+
+def page_captures(series: Series[Report], pages: Iterable[Image]) -> Iterator[RenderedObject]:
     for number, page in enumerate(pages, 1):
-        attributes: Attributes = {
-            "InstanceNumber": number,
-            "BurnedInAnnotation": "YES",
-            "PatientOrientation": None,
-        }
-        yield _capture(series, f"page-{number}", page, attributes)
+        yield _capture(series, f"page-{number}", page, {**_PAGE, "InstanceNumber": number})
 
 
-def axial_captures(series: Series) -> Iterator[RenderedObject]:
+def grad_cam_capture(series: Series[ScoreReport], page: Image) -> RenderedObject:
+    attributes = {**_PAGE, "DerivationCodeSequence": coded(codes.GRAD_CAM)}
+    return _capture(series, f"{series.report.score.task}-grad-cam", page, attributes)
+
+
+def axial_captures(series: Series[FindingsReport]) -> Iterator[RenderedObject]:
     """The Image Plane module lets a viewer scroll these in step with the CT."""
     volume = series.report.findings.reference
     _, along_y, along_x = volume.grid.axes_lps
@@ -42,7 +46,7 @@ def axial_captures(series: Series) -> Iterator[RenderedObject]:
         yield _capture(series, f"axial-{number:03}", overlay.image, attributes)
 
 
-def _capture(series: Series, name: str, image: Image, own_attributes: Attributes) -> RenderedObject:
+def _capture(series: Series[Report], name: str, image: Image, own_attributes: Attributes) -> RenderedObject:
     attributes: Attributes = {
         **series.image_attributes(),
         **own_attributes,

@@ -26,7 +26,9 @@ Value = str | bytes | float | tuple[str | float, ...] | list[Item] | None
 Attributes = Mapping[str, Value]  # by keyword
 
 _tag = lru_cache(maxsize=None)(Tag)
-_SIGNS = str.maketrans({"−": "-", "–": "-", "≤": "<=", "≥": ">=", "×": "x", "’": "'", "\u00a0": " "})
+_SIGNS = str.maketrans(
+    {"−": "-", "–": "-", "≤": "<=", "≥": ">=", "×": "x", "±": "+/-", "’": "'", "\u00a0": " "}
+)
 
 
 def plain(text: str) -> str:

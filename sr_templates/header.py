@@ -24,6 +24,7 @@ _TYPE_3 = ("PatientBirthTime", "PatientAge", "PatientSize", "PatientWeight", "St
 _ISSUERS = ("IssuerOfPatientIDQualifiersSequence", "IssuerOfAccessionNumberSequence")
 _OF_THE_IMAGE = ("FrameOfReferenceUID", "LossyImageCompression")
 _TEXTS = _KEPT + _TYPE_2 + _TYPE_3 + _OF_THE_IMAGE
+_READ = (*_TEXTS, *_ISSUERS, "Rows", "Columns")
 _INVALID = "{} is not valid DICOM in the scan, and was copied as it is."
 
 
@@ -33,6 +34,8 @@ class Header:
     in_utf_8: Attributes  # the patient and the study, with their character set
     as_stored: Attributes | None  # the same, byte for byte, if the source names a known character set
     warnings: tuple[str, ...]
+    rows: int
+    columns: int
 
     def text(self, keyword: str) -> str:
         return self.texts.get(keyword, "")
@@ -41,7 +44,7 @@ class Header:
 def read_header(path: Path) -> Header:
     """Read the few attributes needed, so that a broken element elsewhere does no harm."""
     with config.disable_value_validation():  # pydicom would log the patient's details
-        source = dcmread(path, force=True, stop_before_pixels=True, specific_tags=[*_TEXTS, *_ISSUERS])
+        source = dcmread(path, force=True, stop_before_pixels=True, specific_tags=[*_READ])
         stored = _copy(source, _stored_bytes)  # first, since reading an element decodes it for good
         recoded = _copy(source, _utf_8_bytes) | {"SpecificCharacterSet": UTF_8}
         texts = {key: _text(source[key]) for key in _TEXTS if key in source}
@@ -52,6 +55,8 @@ def read_header(path: Path) -> Header:
         in_utf_8=_patient_and_study(recoded, usable),
         as_stored=_patient_and_study(stored, usable) if _names_a_known_character_set(source) else None,
         warnings=tuple(_INVALID.format(dictionary_description(key)) for key in invalid if key in _KEPT),
+        rows=source.Rows,
+        columns=source.Columns,
     )
 
 

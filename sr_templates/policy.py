@@ -1,6 +1,7 @@
 """What the caller decides about a rendering. Cheap to import: the listener and the config use it."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Literal
 
@@ -9,7 +10,7 @@ Palette = Literal["standard", "paper"]
 
 @dataclass(frozen=True)
 class Predecessor:
-    """The SR of the result that a new one replaces."""
+    """An SR of the result that a new one replaces."""
 
     series_uid: str
     sop_instance_uid: str
@@ -21,4 +22,5 @@ class Policy:
     palette: Palette = "standard"
     dicom: bool = True  # False: pages only
     version: int = 1
-    replaces: Predecessor | None = None
+    replaces: Predecessor | None = None  # the SR of its findings
+    replaces_scores: Mapping[str, Predecessor] = field(default_factory=dict)  # by task

@@ -1,9 +1,12 @@
 """What `render` returns."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import BinaryIO, Literal
 
 from PIL.Image import Image
+
+from analyzers.results import Score
 
 Kind = Literal["sr", "seg", "capture"]
 
@@ -16,6 +19,7 @@ class RenderedObject:
     series_uid: str
     sop_instance_uid: str
     parts: tuple[bytes, ...] = field(repr=False)  # the file, left in pieces so that no pixel is copied
+    score: Score | None = field(default=None, repr=False)  # the one that it shows
 
     def write(self, file: BinaryIO) -> None:
         """Write a Part 10 file in Explicit VR Little Endian."""
@@ -25,4 +29,5 @@ class RenderedObject:
 @dataclass(frozen=True)
 class Rendering:
     objects: tuple[RenderedObject, ...]
-    pages: tuple[Image, ...]
+    pages: tuple[Image, ...]  # of the findings
+    score_pages: Mapping[str, Image]  # by task

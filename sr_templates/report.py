@@ -1,6 +1,7 @@
-"""One result as it is to be published: all that its objects and pages have in common."""
+"""A result's findings, or one of its scores, as they are to be published: what objects and pages share."""
 
-from collections.abc import Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from datetime import datetime
 from enum import Enum
@@ -8,11 +9,13 @@ from functools import cached_property
 from math import isfinite
 from typing import NamedTuple
 
-from analyzers.results import Findings, Measure, Result
+from analyzers.results import Findings, Measure, Result, Score
+from analyzers.volumes import Source
+from sr_templates import score_words
 from sr_templates.encoding import plain
-from sr_templates.header import Header, read_header
+from sr_templates.header import Header
 from sr_templates.palettes import recoloured
-from sr_templates.policy import Policy
+from sr_templates.policy import Policy, Predecessor
 
 DISCLAIMER = "Not a certified medical device. Check these figures against the images."
 
@@ -30,25 +33,34 @@ class Remark(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Report:
+class Report(ABC):
     result: Result
-    findings: Findings  # in the policy's colours, with only the measures that may be shown
     policy: Policy
     header: Header | None  # None if the scan was not DICOM
     created: datetime
 
-    @classmethod
-    def of(cls, result: Result, policy: Policy) -> "Report":
-        if result.findings is None:
-            raise ValueError(f"Only a done result can be rendered; this one is {result.status}.")
-        frame = next(filter(None, result.findings.reference.source.frames), None)
-        header = read_header(frame.path) if frame else None
-        return cls(result, _to_show(result.findings, policy), policy, header, datetime.now())
+    @property
+    @abstractmethod
+    def title(self) -> str: ...
+
+    @property
+    @abstractmethod
+    def summary(self) -> str:
+        """What a radiologist can paste into the report."""
+
+    @property
+    @abstractmethod
+    def predecessor(self) -> Predecessor | None:
+        """The SR that this report's own replaces."""
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        return ()
 
     @property
     def replacement(self) -> str | None:
         """The sentence that a result carries if it is not the first of its kind."""
-        version, predecessor = self.policy.version, self.policy.replaces
+        version, predecessor = self.policy.version, self.predecessor
         if predecessor:
             local_time = predecessor.created.astimezone()
             return f"Version {version}, replaces the result of {local_time:%Y-%m-%d at %H:%M}."
@@ -58,26 +70,90 @@ class Report:
     def remarks(self) -> list[Remark]:
         texts = {
             Topic.WARNING: self.result.warnings + (self.header.warnings if self.header else ()),
-            Topic.NOTE: self.findings.notes,
+            Topic.NOTE: self.notes,
             Topic.LIFTED_LIMIT: self.result.lifted_limits,
             Topic.REPLACEMENT: (self.replacement,),
         }
         return [Remark(topic, text) for topic in Topic for text in texts[topic] if text]
 
+    @property
+    def image_comments(self) -> list[str]:
+        """What no image may go without."""
+        binding = (Topic.LIFTED_LIMIT, Topic.REPLACEMENT)
+        return [f"{topic.value}: {text}" for topic, text in self.remarks if topic in binding]
+
     @cached_property
     def is_ascii(self) -> bool:
         """Whether all that the objects say can be written in any character set."""
-        findings = self.findings
-        texts = [self.result.analyzer, self.result.version, findings.title, findings.summary]
-        texts += [remark.text for remark in self.remarks]
-        for label_map in findings.label_maps:
-            texts += [
-                label_map.title,
-                *(one.label + one.definition + one.kind.meaning for one in label_map.segments),
-            ]
-        for values in (findings.quality, *(region.values for region in findings.regions)):
-            texts += [measure.code.meaning + measure.unit.code.meaning for measure in values if measure.code]
-        return plain("".join(texts)).isascii()
+        texts = [self.result.analyzer, self.result.version, self.title, self.summary, *self._other_texts()]
+        return plain("".join(texts + [remark.text for remark in self.remarks])).isascii()
+
+    @abstractmethod
+    def _other_texts(self) -> Iterator[str]: ...
+
+
+@dataclass(frozen=True)
+class FindingsReport(Report):
+    @cached_property
+    def findings(self) -> Findings:
+        """In the policy's colours, with only the measures that may be shown."""
+        assert self.result.findings
+        return _to_show(self.result.findings, self.policy)
+
+    @property
+    def title(self) -> str:
+        return self.findings.title
+
+    @property
+    def summary(self) -> str:
+        return self.findings.summary
+
+    @property
+    def predecessor(self) -> Predecessor | None:
+        return self.policy.replaces
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        return self.findings.notes
+
+    def _other_texts(self) -> Iterator[str]:
+        for label_map in self.findings.label_maps:
+            yield label_map.title
+            yield from (one.label + one.definition + one.kind.meaning for one in label_map.segments)
+        for values in (self.findings.quality, *(region.values for region in self.findings.regions)):
+            yield from (
+                measure.code.meaning + measure.unit.code.meaning for measure in values if measure.code
+            )
+
+
+@dataclass(frozen=True)
+class ScoreReport(Report):
+    score: Score
+
+    @property
+    def title(self) -> str:
+        return score_words.marked_title(self.score)
+
+    @property
+    def summary(self) -> str:
+        return score_words.summary(self.score)
+
+    @property
+    def predecessor(self) -> Predecessor | None:
+        return self.policy.replaces_scores.get(self.score.task)
+
+    @property
+    def image_comments(self) -> list[str]:
+        model = f"Model: {self.score.model}, SHA-256 {self.score.checksum}"
+        return [self.summary, model, *(f"{topic.value}: {text}" for topic, text in self.remarks)]
+
+    def _other_texts(self) -> Iterator[str]:
+        yield from (self.score.model, self.score.basis, *self.score.caveats)
+
+
+def shown_source(result: Result) -> Source:
+    """Return the scan or radiograph that a result's pictures show."""
+    return result.findings.reference.source if result.findings else next(iter(result.inputs.values()))
 
 
 def _to_show(findings: Findings, policy: Policy) -> Findings:

@@ -17,6 +17,7 @@ from sr_templates.colours import dicom_cielab
 from sr_templates.encoding import Attributes, Item, coded, item
 from sr_templates.references import frame_reference, instances_by_series, nearest_frame
 from sr_templates.rendering import RenderedObject
+from sr_templates.report import FindingsReport
 from sr_templates.series import Series, new_uid
 
 
@@ -34,7 +35,7 @@ class Segmentation:
     segments: Mapping[str, StoredSegment]  # by key
 
 
-def segmentation(series: Series, label_map: LabelMap) -> Segmentation:
+def segmentation(series: Series[FindingsReport], label_map: LabelMap) -> Segmentation:
     volume = series.report.findings.reference
     order = PlaneOrder.of(volume.source.image_orientation)
     rows, columns = order.to_stored(label_map.labels[0]).shape
@@ -79,7 +80,9 @@ def _image_module(label_map: LabelMap, rows: int, columns: int) -> Attributes:
     }
 
 
-def _segment_description(series: Series, segment: Segment, number: int, tracking_uid: str) -> Item:
+def _segment_description(
+    series: Series[FindingsReport], segment: Segment, number: int, tracking_uid: str
+) -> Item:
     side = segment.laterality
     modifier: Attributes = {"SegmentedPropertyTypeModifierCodeSequence": coded(side)} if side else {}
     return item(

@@ -3,6 +3,7 @@
 import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Generic, TypeVar
 
 from pydicom.dataset import FileMetaDataset
 from pydicom.filebase import DicomBytesIO
@@ -14,7 +15,7 @@ from analyzers.results import PRIVATE_SCHEME
 from sr_templates.encoding import Attributes, item, pixel_data, plain
 from sr_templates.header import Header
 from sr_templates.rendering import Kind, RenderedObject
-from sr_templates.report import Report, Topic
+from sr_templates.report import Report
 
 # The device is the software, so every installation of a version has one UID.
 DEVICE_UID = f"2.25.{uuid.uuid5(uuid.NAMESPACE_OID, f'{MODEL_NAME} {VERSION}').int}"
@@ -25,14 +26,16 @@ _MODALITIES: dict[Kind, str] = {"sr": "SR", "seg": "SEG", "capture": "OT"}
 _LO_CHARACTERS = 64
 _LT_CHARACTERS = 10240
 
+Subject = TypeVar("Subject", bound=Report, covariant=True)
+
 
 def new_uid() -> str:
     return str(generate_uid(prefix=None))  # 2.25 and a random UUID
 
 
 @dataclass(frozen=True)
-class Series:
-    report: Report
+class Series(Generic[Subject]):
+    report: Subject
     header: Header
     kind: Kind
     place: int  # in the order of the result's series
@@ -51,9 +54,8 @@ class Series:
         return RenderedObject(name, self.kind, str(sop_class_uid), self.uid, uid, parts)
 
     def image_attributes(self) -> Attributes:
-        """Return what SEG and captures share, with the remarks that no object may go without."""
-        binding = (Topic.LIFTED_LIMIT, Topic.REPLACEMENT)
-        lines = [f"{topic.value}: {text}" for topic, text in self.report.remarks if topic in binding]
+        """Return what SEG and captures share."""
+        lines = self.report.image_comments
         return {
             "BodyPartExamined": "CHEST",
             "LossyImageCompression": "01" if self.header.text("LossyImageCompression") == "01" else "00",

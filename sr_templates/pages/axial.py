@@ -8,7 +8,7 @@ from PIL.Image import Image
 from sr_templates.pages.canvas import AMBER, BLACK, BLUE, BRIGHT, SOFT, Canvas, Column
 from sr_templates.pages.overlay import Extent, overlay
 from sr_templates.pages.typography import Style
-from sr_templates.report import Report
+from sr_templates.report import FindingsReport
 
 _STEP_MM = 5
 _MARGIN_MM = 20
@@ -26,7 +26,7 @@ class AxialOverlay:
     pixel_mm: float
 
 
-def axial_overlays(report: Report) -> Iterator[AxialOverlay]:
+def axial_overlays(report: FindingsReport) -> Iterator[AxialOverlay]:
     """Yield slices from the apex down, cropped to the chest, with square pixels."""
     findings = report.findings
     grid, label_map = findings.reference.grid, findings.label_maps[0]
@@ -44,27 +44,17 @@ def axial_overlays(report: Report) -> Iterator[AxialOverlay]:
         yield AxialOverlay(image, z, tuple(grid.to_lps_mm((z, *corner_yx)).tolist()), pixel_mm)
 
 
-def _surround(report: Report, slice_height: int) -> Image:
+def _surround(report: FindingsReport, slice_height: int) -> Image:
     """Draw once what all slices share: the sides above, and the legend and notices below."""
     canvas = Canvas(_WIDTH, BLACK)
     side = Style(18, BRIGHT, "Semibold")
     canvas.text(_TEXT.left, 3, "R", side)
     canvas.text(_TEXT.right, 3, "L", side, "right")
     canvas.text(_WIDTH / 2, 6, report.findings.title, _SMALL, "centre")
-    y = _legend(canvas, _TOP + slice_height + 6, report)
+    classes = [(segment.label, segment.colour_rgb) for segment in report.findings.label_maps[0].segments]
+    y = canvas.key(_TEXT, _TOP + slice_height + 6, classes, _SMALL)
     if report.result.lifted_limits:
         y = canvas.paragraph(_TEXT, y, "Acquisition limits were lifted: see the report.", Style(15, AMBER))
     if report.replacement:
         y = canvas.paragraph(_TEXT, y, report.replacement, Style(15, BLUE))
     return canvas.picture(y + 6)
-
-
-def _legend(canvas: Canvas, y: int, report: Report) -> int:
-    x: float = _TEXT.left
-    for segment in report.findings.label_maps[0].segments:
-        width = _SMALL.width(segment.label) + 18
-        if x + width > _TEXT.right:
-            x, y = _TEXT.left, y + _SMALL.line_height
-        canvas.text(canvas.swatch(x, y, segment.colour_rgb, _SMALL), y, segment.label, _SMALL)
-        x += width + 20
-    return y + _SMALL.line_height

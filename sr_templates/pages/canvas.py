@@ -22,6 +22,8 @@ STRONG = Style(22, BRIGHT, "Semibold")
 BODY = Style(22, SOFT)
 QUIET = Style(22, MUTED)
 CAPTION = Style(19, MUTED)
+KEY_LABEL = Style(26, SOFT)
+KEY_NUMBER = Style(104, BRIGHT, "Light")
 
 Align = Literal["left", "centre", "right"]
 _ANCHORS: dict[Align, str] = {"left": "ls", "centre": "ms", "right": "rs"}
@@ -85,6 +87,17 @@ class Canvas:
         side = round(beside.size * 0.66)
         self.fill(round(x), y + beside.size - side, side, side, colour)
         return round(x) + side + beside.size // 2
+
+    def key(self, column: Column, y: int, entries: Sequence[tuple[str, Colour]], style: Style) -> int:
+        """Name colours side by side, on as many lines as they need."""
+        x: float = column.left
+        for label, colour in entries:
+            width = style.width(label) + round(1.2 * style.size)
+            if x + width > column.right:
+                x, y = column.left, y + style.line_height
+            self.text(self.swatch(x, y, colour, style), y, label, style)
+            x += width + 20
+        return y + style.line_height
 
     def _reaching(self, y: int) -> Image.Image:
         if y > self._image.height:

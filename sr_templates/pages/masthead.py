@@ -21,7 +21,7 @@ def draw_masthead(canvas: Canvas, column: Column, y: int, report: Report) -> int
 
 
 def _analysis(canvas: Canvas, column: Column, y: int, report: Report) -> int:
-    y = canvas.paragraph(column, y, report.findings.title, _TITLE) + 2
+    y = canvas.paragraph(column, y, report.title, _TITLE) + 2
     roles = {role.capitalize(): source for role, source in report.result.inputs.items()}
     indent = round(max(map(QUIET.width, roles), default=0)) + 20
     for role, source in roles.items():

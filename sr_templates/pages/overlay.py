@@ -41,14 +41,17 @@ class Extent:
         return tuple(map(slice, start.tolist(), stop.tolist()))
 
 
+def windowed(hu: Hounsfield, size: tuple[int, int]) -> Image.Image:
+    return Image.fromarray(_GREY_OF_HU.take(hu.view(np.uint16))).resize(size, Image.Resampling.BILINEAR)
+
+
 def overlay(
     hu: Hounsfield, labels: Labels, segments: tuple[Segment, ...], size: tuple[int, int]
 ) -> Image.Image:
     """Stretch a plane to a width and height. Labels are never interpolated, so no colour is invented."""
-    grey = Image.fromarray(_GREY_OF_HU.take(hu.view(np.uint16))).resize(size, Image.Resampling.BILINEAR)
     tint = Image.fromarray(labels).resize(size, Image.Resampling.NEAREST)
     tint.putpalette(_palette(segments), "RGBA")
-    picture, tint = grey.convert("RGB"), tint.convert("RGBA")
+    picture, tint = windowed(hu, size).convert("RGB"), tint.convert("RGBA")
     picture.paste(tint, mask=tint)
     return picture
 

@@ -1,21 +1,17 @@
 """The part of page one that is read first: key numbers, coronal overlays and their legend."""
 
 import numpy as np
-from PIL.Image import Image
 
 from analyzers.results import Findings, Measure, Segment
-from sr_templates.pages.canvas import BRIGHT, CAPTION, MUTED, SOFT, STRONG, TRACK, Canvas, Column
+from sr_templates.pages.canvas import CAPTION, KEY_LABEL, KEY_NUMBER, MUTED, STRONG, Canvas, Column
 from sr_templates.pages.overlay import Extent, overlay
+from sr_templates.pages.panels import GUTTER, draw_panel
 from sr_templates.pages.regions import printed, share_segments
 from sr_templates.pages.typography import Style
 
-_LABEL = Style(26, SOFT)
-_NUMBER = Style(104, BRIGHT, "Light")
 _UNIT = Style(34, MUTED)
 _CORONALS = {"Anterior": 0.2, "Middle": 0.5, "Posterior": 0.8}  # the share of the lung in front of each
 _MARGIN_MM = 10
-_STRIP = 32  # pixels above a slice, for its name
-_BADGE = 34
 _TALLEST = 440
 
 
@@ -26,37 +22,30 @@ def draw_key_numbers(canvas: Canvas, column: Column, y: int, findings: Findings)
     for measure, value in whole.values.items():
         if measure.headline:
             segment = classes.get(measure.key)
-            x = canvas.swatch(column.left, y, segment.colour_rgb, _LABEL) if segment else column.left
-            canvas.text(x, y, measure.label, _LABEL)
+            x = canvas.swatch(column.left, y, segment.colour_rgb, KEY_LABEL) if segment else column.left
+            canvas.text(x, y, measure.label, KEY_LABEL)
             y = _key_number(canvas, column.left, y + 16, measure, value) + 8
     return y
 
 
 def _key_number(canvas: Canvas, x: int, y: int, measure: Measure, value: float) -> int:
     digits = printed(measure, value)
-    canvas.text(x + _NUMBER.width(digits) + 8, y + _NUMBER.size - _UNIT.size, measure.unit.symbol, _UNIT)
-    return canvas.text(x - 3, y, digits, _NUMBER)
+    canvas.text(
+        x + KEY_NUMBER.width(digits) + 8, y + KEY_NUMBER.size - _UNIT.size, measure.unit.symbol, _UNIT
+    )
+    return canvas.text(x - 3, y, digits, KEY_NUMBER)
 
 
 def draw_coronals(canvas: Canvas, column: Column, y: int, findings: Findings) -> int:
     """Draw the patient facing the reader, at one scale across and down."""
-    label_map, panels = findings.label_maps[0], column.split([1] * len(_CORONALS), gutter=24)
+    label_map, panels = findings.label_maps[0], column.split([1] * len(_CORONALS), GUTTER)
     zs, xs, size = _coronal_field(findings, panels[0].width)
     in_front = np.count_nonzero(label_map.labels[::4, :, ::4], axis=(0, 2)).cumsum()
     for panel, (name, share) in zip(panels, _CORONALS.items(), strict=True):
         row = int(np.searchsorted(in_front, share * in_front[-1]))
         planes = findings.reference.hu[zs, row, xs][::-1], label_map.labels[zs, row, xs][::-1]
-        _draw_slice(canvas, panel, y, name, overlay(*planes, label_map.segments, size))
-    return y + _STRIP + size[1]
-
-
-def _draw_slice(canvas: Canvas, panel: Column, y: int, name: str, picture: Image) -> None:
-    left, top = panel.left + (panel.width - picture.width) // 2, y + _STRIP
-    canvas.text(left, y, name, CAPTION)
-    canvas.paste(left, top, picture)
-    for x, side in ((left, "R"), (left + picture.width - _BADGE, "L")):
-        canvas.fill(x, top, _BADGE, _BADGE, TRACK)
-        canvas.text(x + _BADGE / 2, top + 2, side, STRONG, "centre")
+        bottom = draw_panel(canvas, panel, y, name, overlay(*planes, label_map.segments, size), "RL")
+    return bottom
 
 
 def _coronal_field(findings: Findings, width: int) -> tuple[slice, slice, tuple[int, int]]:
@@ -75,7 +64,7 @@ def _coronal_field(findings: Findings, width: int) -> tuple[slice, slice, tuple[
 def draw_legend(canvas: Canvas, column: Column, y: int, findings: Findings) -> int:
     segments = findings.label_maps[0].segments
     values = {measure.key: measure.format(value) for measure, value in findings.regions[0].values.items()}
-    cells = zip(column.split([1] * max(len(segments), 3), gutter=24), segments, strict=False)
+    cells = zip(column.split([1] * max(len(segments), 3), GUTTER), segments, strict=False)
     return max(
         _legend_entry(canvas, cell, y, one, values.get(one.share.key, "") if one.share else "")
         for cell, one in cells

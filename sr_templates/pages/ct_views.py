@@ -1,0 +1,121 @@
+"""3D Grad-CAM in three views through its peak: over the first label map, and over the CT."""
+
+from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from analyzers.geometry import Floats, Grid, Labels
+from analyzers.results import Findings, LabelMap, VoxelMap
+from sr_templates.pages.canvas import BRIGHT, CAPTION, Canvas, Column
+from sr_templates.pages.heat import CONTOURS, contoured, heated
+from sr_templates.pages.overlay import Extent, overlay, windowed
+from sr_templates.pages.panels import GUTTER, draw_panel
+
+Value = TypeVar("Value", bound=np.generic)
+
+_MARGIN_MM = 12
+_TALLEST = 480
+
+
+class View(NamedTuple):
+    name: str
+    normal: int  # the axis, of z, y and x, that it looks along
+    down: int
+    across: int
+    sides: str
+
+    def plane(self, voxels: NDArray[Value], index_zyx: NDArray[np.intp]) -> NDArray[Value]:
+        return np.ascontiguousarray(np.moveaxis(voxels, self.normal, 0)[index_zyx[self.normal]])
+
+    def upright(self, picture: Image.Image) -> Image.Image:
+        return picture.transpose(Image.Transpose.FLIP_TOP_BOTTOM) if self.down == 0 else picture
+
+
+_VIEWS = (View("Axial", 0, 1, 2, "RL"), View("Coronal", 1, 0, 2, "RL"), View("Sagittal", 2, 0, 1, "AP"))
+
+
+@dataclass(frozen=True)
+class _Scene:
+    """The block of the scan that holds the lungs and the peak, with the heat that lies over it."""
+
+    findings: Findings
+    label_map: LabelMap
+    heat: VoxelMap
+    heat_peak_zyx: NDArray[np.intp]
+    peak_zyx: NDArray[np.intp]  # in the scan
+    block: tuple[slice, ...]
+
+    @classmethod
+    def of(cls, findings: Findings, label_map: LabelMap, heat: VoxelMap) -> "_Scene":
+        grid, heat_peak = findings.reference.grid, _peak(heat.values)
+        peak = grid.to_index_zyx(heat.grid.to_lps_mm(heat_peak)).round().astype(np.intp)
+        peak = peak.clip(0, np.subtract(grid.shape_zyx, 1))
+        lungs = Extent.of(label_map.labels)
+        extent = Extent(np.minimum(lungs.start_zyx, peak), np.maximum(lungs.stop_zyx, peak + 1))
+        return cls(findings, label_map, heat, heat_peak, peak, extent.block(grid, _MARGIN_MM))
+
+    @property
+    def grid(self) -> Grid:
+        return self.findings.reference.grid
+
+    @property
+    def size_zyx_mm(self) -> NDArray[np.float64]:
+        return np.multiply([span.stop - span.start for span in self.block], self.grid.spacing_zyx_mm)
+
+    def pictures(self, view: View, pixel_mm: float) -> tuple[Image.Image, Image.Image]:
+        width, height = (round(self.size_zyx_mm[axis] / pixel_mm) for axis in (view.across, view.down))
+        size, in_block = (width, height), self.peak_zyx - [span.start for span in self.block]
+        hu = view.plane(self.findings.reference.hu[self.block], in_block)
+        labels = view.plane(self.label_map.labels[self.block], in_block)
+        heat = self._heat(view, size)
+        over_labels = contoured(overlay(hu, labels, self.label_map.segments, size), heat)
+        return view.upright(over_labels), view.upright(heated(windowed(hu, size), heat))
+
+    def _heat(self, view: View, size: tuple[int, int]) -> Image.Image:
+        """Resample to the picture, by the outer edges of the block. There is no heat beyond its own grid."""
+        corners = np.array([(span.start, span.stop) for span in self.block]).T - 0.5
+        start, stop = self.heat.grid.to_index_zyx(self.grid.to_lps_mm(corners)) + 0.5
+        box = (start[view.across], start[view.down], stop[view.across], stop[view.down])
+        plane = Image.fromarray(
+            view.plane(self.heat.values.astype(np.float32, copy=False), self.heat_peak_zyx)
+        )
+        return plane.transform(size, Image.Transform.EXTENT, box, Image.Resampling.BILINEAR)
+
+
+def draw_ct_views(
+    canvas: Canvas, column: Column, y: int, findings: Findings, label_map: LabelMap, heat: VoxelMap
+) -> int:
+    """All six pictures have one scale, across and down."""
+    scene = _Scene.of(findings, label_map, heat)
+    widths_mm = [scene.size_zyx_mm[view.across] for view in _VIEWS]
+    room = column.width - GUTTER * (len(_VIEWS) - 1)
+    pixel_mm = max(sum(widths_mm) / room, *(scene.size_zyx_mm[view.down] / _TALLEST for view in _VIEWS))
+    panels = column.split(widths_mm, GUTTER)
+    over_labels, over_ct = zip(*(scene.pictures(view, pixel_mm) for view in _VIEWS), strict=True)
+    y = _draw_key(canvas, column, _draw_row(canvas, panels, y, over_labels) + 10, label_map)
+    return _draw_row(canvas, panels, y + 18, over_ct)
+
+
+def _draw_row(canvas: Canvas, panels: list[Column], y: int, pictures: tuple[Image.Image, ...]) -> int:
+    height = max(picture.height for picture in pictures)
+    for view, panel, picture in zip(_VIEWS, panels, pictures, strict=True):
+        spare = height - picture.height
+        padded = picture.crop((0, -(spare // 2), picture.width, height - spare // 2))
+        bottom = draw_panel(canvas, panel, y, f"{view.name}, through the peak", padded, view.sides)
+    return bottom
+
+
+def _draw_key(canvas: Canvas, column: Column, y: int, label_map: LabelMap) -> int:
+    lines = f"Lines: heat of {', '.join(map(str, CONTOURS))}"
+    return canvas.key(
+        column, y, [*((s.label, s.colour_rgb) for s in label_map.segments), (lines, BRIGHT)], CAPTION
+    )
+
+
+def _peak(heat: Floats | Labels) -> NDArray[np.intp]:
+    """Of several equally hot voxels, as in a map that is cold all over, take the most central."""
+    hottest = np.argwhere(heat == heat.max())
+    return np.asarray(hottest[np.square(hottest - hottest.mean(axis=0)).sum(axis=1).argmin()])

@@ -1,0 +1,34 @@
+"""What frames every page: its margins, its opening and its footer."""
+
+from PIL.Image import Image
+
+from analyzers.product import MODEL_NAME, VERSION
+from sr_templates.pages.canvas import BRIGHT, CAPTION, Canvas, Column
+from sr_templates.pages.masthead import draw_masthead
+from sr_templates.pages.remarks import draw_notices
+from sr_templates.pages.typography import Style, joined
+from sr_templates.report import DISCLAIMER, Report
+
+WIDTH = 1920
+TEXT = Column(64, WIDTH - 128)
+TOP = 40
+GUTTER = 56
+_FOOTER = 96
+_SUMMARY = Style(27, BRIGHT)
+
+
+def draw_opening(canvas: Canvas, report: Report) -> int:
+    y = draw_masthead(canvas, TEXT, TOP, report)
+    y = canvas.paragraph(TEXT, y + 22, report.summary, _SUMMARY)
+    return draw_notices(canvas, TEXT, y, report)
+
+
+def finished(canvas: Canvas, y: int, report: Report, page: str = "") -> Image:
+    """Draw the footer below `y`, and return the page."""
+    canvas.rule(TEXT, y + 24)
+    made = f"{MODEL_NAME} {VERSION}", f"{report.result.analyzer} {report.result.version}"
+    canvas.text(TEXT.left, y + 38, DISCLAIMER, CAPTION)
+    canvas.text(
+        TEXT.right, y + 38, joined(*made, f"{report.created:%Y-%m-%d, %H:%M}", page), CAPTION, "right"
+    )
+    return canvas.picture(y + _FOOTER)
