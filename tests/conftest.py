@@ -7,6 +7,8 @@ import pytest
 
 from analyzers.phantom.files import write_study
 
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # as the command does, before torch is imported
+
 
 @pytest.fixture(scope="session")
 def phantom():
@@ -30,3 +32,11 @@ def shared():
         stop = pytest.fail if "CI" in os.environ else pytest.skip
         stop(f"The public scans are not in {folder}.")
     return folder
+
+
+@pytest.fixture(scope="session")
+def phantom_result(phantom_folder):
+    """The phantom's response map, with its voxel maps."""
+    from tests.chests import results_in
+
+    return results_in(phantom_folder, maps=True)["copd_prm"]

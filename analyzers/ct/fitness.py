@@ -10,6 +10,7 @@ from analyzers.ct import signs
 from analyzers.dicom.stacks import Stack
 from analyzers.geometry import Box
 from analyzers.lungs.chest import Chest
+from analyzers.lungs.morphology import VOXEL_ML
 from analyzers.lungs.segmentation import LEFT, RIGHT, Lungs
 
 THICKEST_MM, THICK_MM = 5.0, 2.5
@@ -19,6 +20,7 @@ ENHANCED_BLOOD_HU = 85
 PLAUSIBLE_LUNGS_L = (0.7, 12.0)
 UNENCLOSED_LUNG_ML = 300
 PNEUMOTHORAX_ML = 50
+LARGEST_AIRWAYS_ML = 200
 AIR_TOLERANCE_HU = 20
 
 
@@ -123,5 +125,7 @@ def _contents(whole: Chest, lungs: Lungs) -> Iterator[Fault]:
         )
     if (air_hu := signs.room_air_hu(whole)) is not None and abs(air_hu + 1000) > AIR_TOLERANCE_HU:
         yield Fault(Gravity.WARNING, f"room air measures {air_hu:.0f} HU, not -1000. Check the calibration.")
-    if not lungs.airways.any():
+    if np.count_nonzero(lungs.airways) * VOXEL_ML > LARGEST_AIRWAYS_ML:
+        yield Fault(Gravity.DEFECT, "the central airways could not be separated from the lungs.")
+    elif not lungs.airways.any():
         yield Fault(Gravity.WARNING, "the trachea was not found, so large airways may count as lung.")

@@ -48,7 +48,7 @@ def blood_pool_hu(lungs: Lungs) -> float:
     chest, rows = lungs.chest, np.any(lungs.mask, 2)
     lowest, highest = np.flatnonzero(rows.any(1))[[0, -1]]
     mediastinum = np.zeros_like(lungs.mask)
-    central = np.abs(np.arange(mediastinum.shape[2]) - chest.midline_x) * VOXEL_MM < 60
+    central = chest.off_centre_mm < 60
     for z in range(round(lowest + 0.35 * (highest - lowest)), round(lowest + 0.75 * (highest - lowest))):
         if rows[z].any():
             front, back = np.flatnonzero(rows[z])[[0, -1]]
@@ -90,7 +90,7 @@ def _is_pleural(void: Mask, pleura: Mask, lungs: Lungs) -> bool:
         np.count_nonzero(with_rim & pleura) > 0.7 * np.count_nonzero(with_rim & ~void)
         and _fullness(void) < 0.8
         and np.median(hu[void]) < -975
-        and np.mean(hu[closed(void, 4) & lungs.mask & ~pleura] > -900) < 0.02
+        and np.mean(hu[closed(void, 4) & lungs.mask & ~pleura] > -900) < 0.05
     )
 
 

@@ -1,6 +1,7 @@
 """Reading the lobes out of another program's DICOM SEG."""
 
 import re
+from pathlib import Path
 
 import highdicom
 import numpy as np
@@ -9,6 +10,7 @@ from pydicom import Dataset, dcmread
 
 from analyzers.dicom.headers import without_pydicom_warnings
 from analyzers.dicom.instances import Instance
+from analyzers.dicom.limits import MAX_DECODED_BYTES
 from analyzers.dicom.stacks import Stack
 from analyzers.errors import UnfitInputError
 from analyzers.nifti import place_labels
@@ -29,16 +31,21 @@ def read_lobe_seg(instance: Instance, stack: Stack) -> tuple[NDArray[np.uint16],
             }
             if len(levels) < 2 or not _is_drawn_on(header, stack):
                 return None
-            lobes = highdicom.seg.segread(instance.path, lazy_frame_retrieval=True).get_volume(
-                segment_numbers=list(levels),
-                combine_segments=True,
-                relabel=True,
-                skip_overlap_checks=True,
-                dtype=np.uint8,
-            )
+            lobes = _read_segments(instance.path, header, list(levels))
     except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
         raise UnfitInputError(f"The study's SEG cannot be read: {error}") from error
     return place_labels(lobes.array, lobes.affine, stack.grid), dict(enumerate(levels.values(), 1))
+
+
+def _read_segments(path: Path, header: Dataset, numbers: list[int]) -> highdicom.Volume:
+    if header.Rows * header.Columns * header.NumberOfFrames * header.BitsAllocated // 8 > MAX_DECODED_BYTES:
+        raise UnfitInputError(f"The study's SEG is over the limit of {MAX_DECODED_BYTES >> 30} GiB.")
+    seg = highdicom.seg.Segmentation.from_dataset(dcmread(path, force=True), copy=False)
+    if header.Rows * header.Columns % 8:
+        seg.convert_pixel_data()  # highdicom cannot read single frames that start within a byte
+    return seg.get_volume(
+        segment_numbers=numbers, combine_segments=True, relabel=True, skip_overlap_checks=True, dtype=np.uint8
+    )
 
 
 def _level_of(segment: Dataset) -> str | None:

@@ -5,6 +5,7 @@ from functools import cached_property
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from analyzers.geometry import Box, Floats, Grid, Mask
 from analyzers.lungs.morphology import VOXEL_MM, filled_by_slice, largest_piece, opened
@@ -18,6 +19,7 @@ AIR_BELOW_HU = -400  # halfway between lung and chest wall
 class Chest:
     hu: Floats
     grid: Grid
+    midline_x: float
     body: Mask  # the patient and all that they enclose, without table, mattress or clothing
 
     @classmethod
@@ -25,17 +27,19 @@ class Chest:
         grid = volume.grid.with_spacing(VOXEL_MM)
         coarse = resample_scan(volume.hu, volume.grid, grid, blur_mm=0.7, limits=(-1024, 1000), device=device)
         hu = coarse.cpu().numpy()
-        return cls(hu, grid, filled_by_slice(largest_piece(opened(hu > AIR_BELOW_HU))))
+        body = filled_by_slice(largest_piece(opened(hu > AIR_BELOW_HU)))
+        columns = np.count_nonzero(body, (0, 1))
+        return cls(hu, grid, float(columns @ np.arange(len(columns)) / max(columns.sum(), 1)), body)
 
     @cached_property
     def air(self) -> Mask:
         """Lungs, airways, and any other gas inside the patient."""
         return self.body & (self.hu < AIR_BELOW_HU)
 
-    @cached_property
-    def midline_x(self) -> float:
-        columns = self.body.sum((0, 1))
-        return float(np.average(np.arange(len(columns)), weights=columns))
+    @property
+    def off_centre_mm(self) -> NDArray[np.float64]:
+        """For each x."""
+        return np.abs(np.arange(self.hu.shape[2]) - self.midline_x) * VOXEL_MM
 
     def crop(self, box: Box) -> "Chest":
-        return Chest(self.hu[box], self.grid.crop(box), self.body[box])
+        return Chest(self.hu[box], self.grid.crop(box), self.midline_x - box.x.start, self.body[box])

@@ -12,13 +12,15 @@ from skimage.segmentation import watershed
 from analyzers.geometry import Box, Grid, Labels, Mask
 from analyzers.lungs import seeds
 from analyzers.lungs.chest import AIR_BELOW_HU, Chest
+from analyzers.lungs.cores import Cores
 from analyzers.lungs.morphology import VOXEL_ML, closed, dilate, erode, opened, pieces_of
 from analyzers.resampling import nearest_indices
 from analyzers.volumes import PADDING_HU, Volume
 
 RIGHT, LEFT, _AIRWAY, _GUT = 1, 2, 3, 4
 DENSE_LUNG_BELOW_HU = -200
-MARGIN_MM = 48  # thin and dense lung reaches this far beyond the cores
+LUMEN_BELOW_HU = -800
+MARGIN_MM = 20
 
 
 @dataclass(frozen=True)
@@ -43,21 +45,19 @@ def find_lungs(whole: Chest) -> Lungs | None:
     """Return None if the scan shows no lung."""
     if not whole.air.any():
         return None
-    cores, gut = seeds.split_lung_from_gut(whole)
-    if not cores.any():
-        return None
-    box = whole.grid.widen(Box.around(cores), MARGIN_MM)
-    chest = whole.crop(box)
-    trachea = seeds.find_trachea(chest)
-    deep = seeds.deep_lung(chest, cores[box], trachea)
-    right, left = seeds.split_sides(deep, chest.midline_x)
+    chest = whole.crop(whole.grid.widen(Box.around(whole.air), MARGIN_MM))
+    cores, trachea = Cores(chest), seeds.find_trachea(chest)
+    lung_cores = cores.lungs()
+    right, left = seeds.split_sides(seeds.deep_lung(chest, lung_cores, trachea), chest)
     if not (right.any() or left.any()):
         return None
-    basins = _flood(chest, {_GUT: gut[box], RIGHT: right, LEFT: left, _AIRWAY: trachea})
-    _add_detached_pieces(basins, chest, cores[box])
+    basins = _flood(chest, {_GUT: cores.gut(trachea), RIGHT: right, LEFT: left, _AIRWAY: trachea})
+    _return_leaked_lung(basins, chest, trachea)
+    _add_detached_pieces(basins, chest, lung_cores)
     airways = basins == _AIRWAY
     sides = _with_vessels(basins, keep_out=dilate(airways) | (basins == _GUT))
-    return Lungs(chest, sides, airways, trachea)
+    box = chest.grid.widen(Box.around(sides), MARGIN_MM)
+    return Lungs(chest.crop(box), sides[box], airways[box], trachea[box])
 
 
 def _flood(chest: Chest, seeds_by_label: dict[int, Mask]) -> Labels:
@@ -70,6 +70,16 @@ def _flood(chest: Chest, seeds_by_label: dict[int, Mask]) -> Labels:
     settled = erode(basins > 0)  # leaving these out of the flood halves its time
     flooded = watershed(chest.hu, basins, mask=(chest.air | dense) & ~settled)
     return np.where(settled, basins, flooded).astype(np.uint8)
+
+
+def _return_leaked_lung(basins: Labels, chest: Chest, trachea: Mask) -> None:
+    """Dense lung has few seeds, so the airways flood some of it first. They keep only their dark lumen."""
+    pieces, sizes = pieces_of((basins == _AIRWAY) & (chest.hu < LUMEN_BELOW_HU))
+    lumen = (np.bincount(pieces[trachea], minlength=len(sizes)) > 0)[pieces]
+    leaked = (basins == _AIRWAY) & ~dilate(lumen)
+    lungs = basins * ((basins == RIGHT) | (basins == LEFT)) * dilate(leaked)
+    reclaimed = watershed(chest.hu, lungs, mask=leaked | (lungs > 0))
+    np.copyto(basins, reclaimed, casting="unsafe", where=leaked & (reclaimed > 0))
 
 
 def _add_detached_pieces(basins: Labels, chest: Chest, cores: Mask) -> None:

@@ -1,0 +1,86 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from analyzers.results import Status
+from tests.chests import StudyOnDisk, cropped, dice, results_in
+
+SHARES = ("normal_pct", "fsad_pct", "emphysema_pct", "unclassified_pct")
+VOLUMES = ("inspiratory_volume_l", "expiratory_volume_l")
+
+
+@pytest.mark.parametrize("region", ["whole_lung", "right_lung", "left_lung"])
+def test_the_planted_figures_are_found(phantom, phantom_result, region):
+    found, planted = phantom_result.measurements[region], phantom.truth[region]
+    assert [found[key] for key in SHARES] == pytest.approx([planted[key] for key in SHARES], abs=1.5)
+    assert [found[key] for key in VOLUMES] == pytest.approx([planted[key] for key in VOLUMES], rel=0.03)
+
+
+def test_disease_is_found_where_it_was_planted(phantom, phantom_result):
+    found = phantom_result.findings.label_maps[0].labels
+    assert all(dice(found == label, phantom.prm == label) > 0.9 for label in (1, 2, 3))
+
+
+def test_a_clean_pair_needs_no_remark(phantom_result):
+    assert (phantom_result.warnings, phantom_result.findings.notes, phantom_result.lifted_limits) == (
+        (),
+        (),
+        (),
+    )
+
+
+@pytest.mark.parametrize("key", [*VOLUMES, "tlc_l", "frc_l"])
+def test_thirds_add_up_to_their_lung(phantom_result, key):
+    figures = phantom_result.measurements
+    for side in ("right", "left"):
+        thirds = [figures[f"{side}_{level}_third"][key] for level in ("upper", "middle", "lower")]
+        assert sum(thirds) == pytest.approx(figures[f"{side}_lung"][key])
+
+
+def test_mechanics_agree_with_the_volumes_of_each_region(phantom_result):
+    for figures in phantom_result.measurements.values():
+        air_lost = (figures["tlc_l"] - figures["frc_l"]) / figures["inspiratory_volume_l"]
+        assert figures["air_volume_change"] == pytest.approx(air_lost, abs=0.03)
+    lower = phantom_result.measurements["left_lower_third"]  # healthy, so it empties evenly
+    assert lower["jacobian"] == pytest.approx(
+        lower["inspiratory_volume_l"] / lower["expiratory_volume_l"], rel=0.08
+    )
+
+
+def test_counting_by_expiratory_volume_weighs_trapped_lung_more(phantom_result):
+    whole = phantom_result.measurements["whole_lung"]
+    assert sum(whole[f"expiratory_{key}"] for key in SHARES) == pytest.approx(100)
+    # Diseased lung hardly shrinks, so its share grows almost as the lungs shrink.
+    shrinkage = whole["inspiratory_volume_l"] / whole["expiratory_volume_l"]
+    assert 0.85 * shrinkage < whole["expiratory_emphysema_pct"] / whole["emphysema_pct"] < 1.05 * shrinkage
+
+
+def test_each_regions_point_lies_in_it(phantom_result):
+    thirds = phantom_result.findings.label_maps[1].labels
+    assert all(thirds[r.inner_voxel_zyx] in r.segment.labels for r in phantom_result.findings.regions)
+
+
+@pytest.mark.slow
+def test_phases_may_differ_in_field_of_view_thickness_and_frame_of_reference(phantom, tmp_path):
+    narrow = cropped(phantom.expiration, z=slice(1, None), y=slice(4, None), x=slice(8, -6))
+    depth, (_, *pixel_mm) = len(narrow.hu) // 2, narrow.grid.spacing_zyx_mm
+    thick = narrow.hu[: 2 * depth].reshape(depth, 2, *narrow.hu.shape[1:]).mean(1).round().astype(np.int16)
+    grid = replace(
+        narrow.grid, shape_zyx=thick.shape, spacing_zyx_mm=(5, *pixel_mm), origin_lps_mm=(40, -300, 900)
+    )
+    study = StudyOnDisk(tmp_path)
+    study.add(replace(narrow, hu=thick, grid=grid))
+    study.add(phantom.inspiration)
+    found, planted = results_in(tmp_path)["copd_prm"].measurements["whole_lung"], phantom.truth["whole_lung"]
+    assert [found[key] for key in SHARES] == pytest.approx([planted[key] for key in SHARES], abs=2)
+
+
+@pytest.mark.slow
+def test_another_patients_expiration_under_the_same_name_is_declined(phantom, tmp_path):
+    study = StudyOnDisk(tmp_path)
+    study.add(phantom.inspiration)
+    study.add(replace(phantom.expiration, hu=phantom.expiration.hu[..., ::-1]))
+    results = results_in(tmp_path, force=True)
+    assert (results["copd_prm"].status, results["lung_density"].status) == (Status.DECLINED, Status.DONE)
+    assert "could not be aligned" in results["copd_prm"].reason

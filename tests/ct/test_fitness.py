@@ -1,0 +1,108 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from scipy import ndimage
+
+from analyzers.ct.fitness import Gravity
+from analyzers.ct.kernels import smoothed
+from analyzers.volumes import PADDING_HU
+from tests.chests import CPU, ball, cropped, painted
+
+WARNING, LIMIT, DEFECT = Gravity
+
+
+def assert_gravest(scan, gravity, words):
+    assert (scan.faults[0].gravity, words in scan.faults[0].sentence) == (gravity, True), scan.faults
+
+
+def lung_slices(phantom):
+    return np.flatnonzero(phantom.lungs.any((1, 2)))
+
+
+def test_both_phases_of_the_phantom_are_faultless(phantom, examine):
+    assert examine(phantom.inspiration).faults == examine(phantom.expiration).faults == []
+
+
+@pytest.mark.parametrize(
+    ("header", "gravity", "words"),
+    [
+        ({"thickness_mm": 3}, WARNING, "3 mm thick"),
+        ({"thickness_mm": 5}, WARNING, "5 mm thick"),
+        ({"thickness_mm": 6}, LIMIT, "the limit is 5 mm"),
+        ({"thickness_mm": 1}, LIMIT, "1 mm slices lie 2.5 mm apart"),
+        ({"is_lossy": True}, LIMIT, "lossy"),
+        ({"is_original": False}, WARNING, "derived"),
+        ({"age_years": 17.9}, LIMIT, "under 18"),
+        ({"age_years": None}, WARNING, "age is unknown"),
+    ],
+)
+def test_the_header_shows_a_fault(phantom, examine, header, gravity, words):
+    assert_gravest(examine(phantom.inspiration, **header), gravity, words)
+
+
+def test_contrast_is_seen_in_the_blood(phantom, examine):
+    assert_gravest(examine(painted(phantom.inspiration, phantom.blood, 120)), LIMIT, "contrast")
+
+
+def test_lungs_cut_at_the_apex_name_the_top(phantom, examine):
+    scan = examine(cropped(phantom.inspiration, z=slice(lung_slices(phantom)[-12])))
+    assert_gravest(scan, DEFECT, "top of the scan range")
+
+
+def test_lungs_cut_at_the_base_name_the_bottom(phantom, examine):
+    scan = examine(cropped(phantom.inspiration, z=slice(lung_slices(phantom)[20], None)))
+    assert_gravest(scan, DEFECT, "bottom of the scan range")
+
+
+@pytest.mark.parametrize("depth_voxels", [3, 30])
+def test_lungs_cut_by_the_field_of_view_name_it(phantom, examine, depth_voxels):
+    edge = np.flatnonzero(phantom.lungs.any((0, 1)))[depth_voxels]
+    padded = painted(phantom.inspiration, np.arange(phantom.lungs.shape[2]) < edge, PADDING_HU, 0)
+    assert_gravest(examine(padded), DEFECT, "field of view")
+
+
+def test_a_missing_slice_matters_only_within_the_lungs(phantom, examine):
+    def without(z):
+        frames = tuple(None if index == z else "frame" for index in range(len(phantom.lungs)))
+        return examine(phantom.inspiration, source=replace(phantom.inspiration.source, frames=frames))
+
+    assert_gravest(without(lung_slices(phantom)[50]), DEFECT, "gap in the lungs: 1 slice is missing")
+    assert without(1).faults == []
+
+
+def test_a_pneumothorax_is_declined_and_a_bulla_is_not(phantom, examine):
+    right = phantom.lungs == 1
+    sheet = right & ~np.roll(right, (-4, 10, 5), (0, 1, 2))
+    voxels = np.argwhere(right)
+    bulla = right & ball(phantom.inspiration, voxels[voxels[:, 2].argmin()], 45)
+    assert_gravest(examine(painted(phantom.inspiration, sheet, -998)), DEFECT, "pneumothorax")
+    assert examine(painted(phantom.inspiration, bulla, -998)).faults == []
+
+
+def test_a_single_lung_is_a_warning(phantom, examine):
+    assert_gravest(examine(painted(phantom.inspiration, phantom.lungs == 2, 20)), WARNING, "only one")
+
+
+def test_air_far_from_its_density_is_a_warning(phantom, examine):
+    shifted = replace(phantom.inspiration, hu=phantom.inspiration.hu + np.int16(30))
+    assert_gravest(examine(shifted), WARNING, "room air measures -970 HU")
+
+
+def test_a_soft_scan_is_left_as_it_is(phantom, examine):
+    textures = [examine(volume).texture for volume in (phantom.inspiration, phantom.expiration)]
+    assert [(t.blur_for_sharpness_mm, t.blur_for_noise_mm) for t in textures] == [(0, 0), (0, 0)]
+
+
+@pytest.mark.slow
+def test_a_noisy_scan_is_smoothed_to_the_quiet_ones_figure(phantom, examine):
+    hu, lung = (values.repeat(2, 1).repeat(2, 2) for values in (phantom.inspiration.hu, phantom.lungs > 0))
+    grid = replace(phantom.inspiration.grid, shape_zyx=hu.shape, spacing_zyx_mm=(2.5, 1.0, 1.0))
+    soft = ndimage.gaussian_filter(hu.astype(np.float32), (0, 1, 1))
+    harsh = soft + 60 * np.random.default_rng(0).standard_normal(soft.shape, np.float32)
+    volume = replace(phantom.inspiration, hu=harsh.astype(np.int16), grid=grid)
+    texture = examine(volume).texture
+    softened = smoothed(volume, lung, max(texture.blur_for_sharpness_mm, texture.blur_for_noise_mm), CPU)
+    truth, before, after = (100 * np.mean(hu[lung] <= -950) for hu in (soft, harsh, softened.hu))
+    assert before > truth + 5
+    assert after == pytest.approx(truth, abs=1.5)

@@ -1,0 +1,59 @@
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.chests import results_in
+from tests.dicom import resave
+
+
+@pytest.fixture(scope="module")
+def lone(phantom_folder):
+    return results_in(phantom_folder / "inspiration")["lung_density"]
+
+
+def test_the_figures_are_those_of_the_true_lungs(phantom, lone):
+    for region, labels in {"whole_lung": (1, 2), "right_lung": (1,), "left_lung": (2,)}.items():
+        hu, found = phantom.inspiration.hu[np.isin(phantom.lungs, labels)], lone.measurements[region]
+        assert found["inspiratory_volume_l"] == pytest.approx(hu.size * 1e-5, rel=0.02)
+        assert found["laa950_pct"] == pytest.approx(100 * np.mean(hu <= -950), abs=0.3)
+        assert found["perc15_hu"] == pytest.approx(np.percentile(hu, 15), abs=2)
+        assert found["mean_hu"] == pytest.approx(hu.mean(), abs=8)
+
+
+def test_the_map_gives_the_percentage(lone):
+    counts = np.bincount(lone.findings.label_maps[0].labels.ravel())
+    assert 100 * counts[2] / counts[1:].sum() == pytest.approx(lone.measurements["whole_lung"]["laa950_pct"])
+
+
+def test_it_says_what_it_assumed_and_why_there_is_no_response_map(lone):
+    assumed, why = lone.findings.notes
+    assert assumed == "Inspiration assumed."
+    assert "only one chest series" in why
+
+
+def test_the_response_map_reports_the_same_figures(lone, phantom_result):
+    for region, figures in lone.measurements.items():
+        assert figures.items() <= phantom_result.measurements[region].items()
+
+
+@pytest.mark.slow
+@settings(max_examples=6, derandomize=True, deadline=None, database=None)
+@given(
+    order=st.randoms(use_true_random=False),
+    orientation=st.sampled_from(resave.ORIENTATIONS),
+    rescale=st.sampled_from([(1, -2048, False), (0.5, 0, True), (1, 100, True)]),
+    syntax=st.sampled_from(resave.LOSSLESS_SYNTAXES),
+)
+def test_how_a_scan_is_stored_never_changes_its_result(
+    phantom_folder, lone, tmp_path_factory, order, orientation, rescale, syntax
+):
+    slices = resave.rescaled(
+        resave.reoriented(resave.load(phantom_folder / "inspiration"), orientation), *rescale
+    )
+    order.shuffle(slices)
+    folder = tmp_path_factory.mktemp("stored")
+    resave.save(slices, folder, syntax, suffix="")
+    result = results_in(folder)["lung_density"]
+    assert result.measurements == lone.measurements
+    assert np.array_equal(result.findings.label_maps[0].labels, lone.findings.label_maps[0].labels)
