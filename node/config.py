@@ -3,12 +3,16 @@
 import ipaddress
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, SecretStr, ValidationInfo, field_validator
 
+from analyzers.models.folder import ModelError, read_card
+from analyzers.models.store import OFF, default_model, find_model, fit_for_service, known_models
 from node.config_file import read_settings
+from node.errors import ConfigError
 
 
 def _check_ae_title(title: str) -> str:
@@ -70,6 +74,37 @@ class Limits(Settings):
     send_seconds: Seconds = 120
 
 
+def _default_model(task: str) -> Path | None:
+    try:
+        return default_model(task)
+    except ModelError as error:
+        raise ConfigError(str(error)) from error
+
+
+Choice = Annotated[Path | None, Field(description=f"a model's name or folder, or {OFF}")]
+
+
+class Models(Settings):
+    """Each task's model. They are settled here, so one that is installed later changes no running node."""
+
+    copd: Choice = Field(default_factory=lambda: _default_model("copd"))
+    cf_ild: Choice = Field(default_factory=lambda: _default_model("cf_ild"))
+    copd_ct: Choice = Field(default_factory=lambda: _default_model("copd_ct"))
+    emphysema_ct: Choice = Field(default_factory=lambda: _default_model("emphysema_ct"))
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _found(cls, choice: object, info: ValidationInfo) -> Path | None:
+        if not isinstance(choice, str | Path):
+            raise ValueError(f"Give one model's name or folder, or {OFF}.")
+        if (typed := str(choice).strip()).lower() == OFF:
+            return None
+        try:
+            return fit_for_service(find_model(typed, Path(info.context or "")), str(info.field_name))
+        except ModelError as error:
+            raise ValueError(f"{error} For no score, write {OFF}.") from error
+
+
 class Config(Settings):
     ae_title: AeTitle = "PARENCHYMA"
     data_dir: Path = Field(Path("data"), validate_default=True, description="the path of a folder")
@@ -81,6 +116,7 @@ class Config(Settings):
         {}, description="named peers, such as {pacs: {ae_title: PACS, host: 192.0.2.7, port: 104}}"
     )
     send_to: tuple[str, ...] = Field((), description="a list of peers' names, such as [pacs]")
+    models: Models = Field(default_factory=Models)
     research_scores: bool | tuple[str, ...] = Field(False, description="true, false or a list of model names")
     delivery: Literal["auto", "hold"] = Field("auto", description="auto or hold")
     rules: tuple[object, ...] | None = Field((), description="an empty list: []")
@@ -107,6 +143,18 @@ class Config(Settings):
                 raise ValueError(f"Results cannot be sent to {name!r} until you give that peer a port.")
         return tuple(dict.fromkeys(names))
 
+    @field_validator("research_scores")
+    @classmethod
+    def _names_of_models(
+        cls, allowed: bool | tuple[str, ...], info: ValidationInfo
+    ) -> bool | tuple[str, ...]:
+        if isinstance(allowed, tuple) and "models" in info.data:
+            chosen = [read_card(folder).name for _, folder in info.data["models"] if folder]
+            names = dict.fromkeys([*chosen, *known_models()])
+            if unknown := [name for name in allowed if name not in names]:
+                raise ValueError(f"No model is named {unknown[0]!r}. Use these names: {', '.join(names)}.")
+        return allowed
+
     @field_validator("rules")
     @classmethod
     def _no_rules(cls, rules: tuple[object, ...] | None) -> tuple[object, ...]:
@@ -118,3 +166,8 @@ class Config(Settings):
 def load_config(path: Path | str) -> Config:
     """Read a site's YAML file, or raise `node.errors.ConfigError` with every mistake and its fix."""
     return read_settings(Path(path), Config)
+
+
+def chosen_models(config: Config | None) -> Mapping[str, Path | None]:
+    """Return each task's model folder, or None for no score, as `Options.models` takes them."""
+    return dict(config.models if config else Models())

@@ -1,0 +1,99 @@
+"""When an evaluation lets a model state findings, and what that writes."""
+
+import math
+from dataclasses import dataclass
+from datetime import date
+from pathlib import Path
+
+from analyzers.evaluation.cutoff import Cutoff, Origin
+from analyzers.evaluation.summary import Summary
+from analyzers.models.card import Card, Counts, Figure, Validation
+from analyzers.models.folder import write_card
+from analyzers.models.store import free_name, install, is_starter, validation_record
+from analyzers.training.roster import Cohort, cohort_of, read_roster, write_roster
+
+FEWEST_PATIENTS = 50  # per class
+AUC_FLOOR = 0.75  # the whole interval lies above it
+LEAST_SHARE = 0.5  # of sensitivity and of specificity, at a cut-off that earlier patients chose
+
+
+@dataclass(frozen=True)
+class Outcome:
+    asked: bool
+    shortfalls: list[str]  # none if the model meets the bar
+    validated: Card | None = None  # as it was written
+    is_copy: bool = False
+
+
+def judge(folder: Path, summary: Summary, *, validate: bool) -> Outcome:
+    """Compare the figures with the bar and, only if asked and it is met, make the model validated."""
+    if (found := shortfalls(summary)) or not validate:
+        return Outcome(validate, found)
+    assert summary.cutoff
+    card = summary.card.model_copy(update={"validation": _validation(summary)})
+    # The record comes first, since a card that claims a validation without one is refused.
+    write_roster(validation_record(card), _choosers(summary.cutoff, summary.card))
+    if is_starter(folder):
+        card = card.model_copy(update={"name": free_name(card.name, "validated")})
+        install(folder, card)
+    else:
+        write_card(folder, card)
+    return Outcome(True, [], card, is_starter(folder))
+
+
+def shortfalls(summary: Summary) -> list[str]:
+    patients, low, found = summary.patients, summary.auc.low, []
+    if summary.is_forced:
+        found.append(
+            "--force let in scans that the node declines, and a validation is of those that it scores."
+        )
+    if patients.fewest < FEWEST_PATIENTS:
+        found.append(
+            f"It takes {FEWEST_PATIENTS} scored patients in each class, and there are {patients.present} "
+            f"with the finding and {patients.absent} without."
+        )
+    if low is not None and low <= AUC_FLOOR:
+        found.append(
+            f"The AUC's interval must lie wholly above {AUC_FLOOR}, "
+            f"and it begins at {math.floor(low * 1000) / 1000:.3f}."
+        )
+    return found or _cutoff_shortfalls(summary)
+
+
+def _cutoff_shortfalls(summary: Summary) -> list[str]:
+    """A model can rank patients well while an old cut-off calls them all one way."""
+    if summary.cutoff and summary.cutoff.origin is Origin.THIS_COHORT:
+        return []
+    found = summary.decisions
+    if not (
+        found and found.sensitivity and found.specificity and found.patients.fewest >= FEWEST_PATIENTS / 2
+    ):
+        return ["Too many of these patients chose the card's cut-off. Add others, or use --new-cutoff."]
+    if min(found.sensitivity.value, found.specificity.value) < LEAST_SHARE:
+        return ["The card's cut-off calls most cases of one class wrongly. Choose another with --new-cutoff."]
+    return []
+
+
+def _validation(summary: Summary) -> Validation:
+    auc, found = summary.auc, summary.decisions
+    assert summary.cutoff and found and found.sensitivity and found.specificity and auc.low and auc.high  # noqa: PT018
+    figure = Figure(
+        measured_on="this site's validation patients",
+        patients=Counts(positive=summary.patients.present, negative=summary.patients.absent),
+        auc=auc.value,
+        auc_interval=(auc.low, auc.high),
+    )
+    return Validation(
+        on=date.today(),
+        figure=figure,
+        cutoff=summary.cutoff.value,
+        sensitivity_pct=100 * found.sensitivity.value,
+        specificity_pct=100 * found.specificity.value,
+    )
+
+
+def _choosers(cutoff: Cutoff, earlier: Card) -> tuple[Cohort, ...]:
+    """Remember who chose the cut-off, so that no later evaluation measures it on them."""
+    if cutoff.origin is Origin.VALIDATION:
+        return read_roster(validation_record(earlier))
+    return (cohort_of(cutoff.choosers),)

@@ -1,0 +1,79 @@
+"""What `evaluate` shows and writes."""
+
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+from rich import box
+from rich.console import Console
+from rich.progress import track
+from rich.table import Column, Table
+from rich.text import Text
+
+from analyzers.evaluation import wording
+from analyzers.evaluation.report import as_html, as_json
+from analyzers.evaluation.scoring import Prediction, predictions
+from analyzers.evaluation.summary import Summary
+from analyzers.evaluation.validation import Outcome
+from analyzers.models.store import known_models
+from analyzers.protocol import Options
+from analyzers.training.labels import Row
+from analyzers.training.tables import write_cases
+from node.cohort.display import say
+from node.commands.model_text import how_to_serve, plain
+
+REPORT, FIGURES, PREDICTIONS = "report.html", "figures.json", "predictions.csv"
+
+
+def scored_with_progress(
+    folder: Path, rows: Sequence[Row], options: Options, cache: Path
+) -> list[Prediction]:
+    console, scoring = Console(stderr=True), predictions(folder, rows, options, cache)
+    return list(track(scoring, "Scoring", len(rows), console=console, disable=not console.is_terminal))
+
+
+def write_predictions(out: Path, found: Sequence[Prediction], chooser_lines: Collection[int] = ()) -> None:
+    """Write each case's outcome, and remove any earlier figures, which were of other predictions."""
+    for name in (REPORT, FIGURES):
+        (out / name).unlink(missing_ok=True)
+    chose = (int(each.row.line in chooser_lines) for each in found)
+    cases = [
+        (each.row, {"score": each.score, "chose_cutoff": flag, "declined": each.reason})
+        for each, flag in zip(found, chose, strict=True)
+    ]
+    write_cases(out / PREDICTIONS, cases)
+
+
+def write_report(out: Path, found: Sequence[Prediction], summary: Summary, outcome: Outcome) -> None:
+    write_predictions(out, found, {row.line for row in summary.cutoff.choosers} if summary.cutoff else ())
+    (out / REPORT).write_text(as_html(summary, outcome), encoding="utf-8", errors="backslashreplace")
+    (out / FIGURES).write_text(as_json(summary, outcome), encoding="utf-8")
+
+
+def show(folder: Path, summary: Summary, outcome: Outcome, out: Path) -> None:
+    say(f"Evaluation of {summary.card.name}, in {folder}", "bold")
+    for table in wording.tables(summary):
+        say("")
+        Console().print(_drawn(table))
+        say(table.note, "dim", indent=1)
+    say("")
+    for caution in wording.cautions(summary):
+        say(caution, "yellow")
+    heading, reasons = wording.verdict(summary, outcome)
+    say(
+        f"{heading}. {reasons}",
+        "bold green" if outcome.validated else "bold red" if outcome.asked else "bold",
+    )
+    if card := outcome.validated:
+        is_named = outcome.is_copy or known_models().get(card.name) == folder
+        say(how_to_serve(card, card.name if is_named else str(folder)))
+    say(f"Report: {out / REPORT}, with {FIGURES} and {PREDICTIONS} beside it.")
+
+
+def _drawn(table: wording.Table) -> Table:
+    columns = (Column(title, justify="right") for title in table.columns)
+    drawn = Table(Column(plain(table.title), overflow="fold"), *columns, box=box.SIMPLE_HEAD, show_edge=False)
+    between = " " if len(table.columns) == 1 else "\n"  # several intervals do not fit on a line
+    for name, cells in table.rows:
+        texts = (Text.assemble(c.value, (c.interval and f"{between}({c.interval})", "dim")) for c in cells)
+        drawn.add_row(plain(name), *texts)
+    return drawn

@@ -1,0 +1,100 @@
+"""Models and their figures on a terminal. Text from cards and labels is never read as markup."""
+
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+from analyzers.models.card import Card, Counts, Figure
+from analyzers.models.folder import ModelError, read_card, read_weights
+from analyzers.models.store import as_known_here, default_model, is_starter, known_models
+from analyzers.models.tasks import TASKS
+from node.cohort.display import say
+from node.config import Config, chosen_models
+
+
+def plain(text: str, style: str = "") -> Text:
+    return Text("".join(each if each.isprintable() else " " for each in text), style)
+
+
+def how_to_serve(card: Card, choice: str) -> str:
+    return (
+        f"To put it in service, write `models: {{{card.task}: {json.dumps(choice)}}}` in the config file, "
+        "and start the node again."
+    )
+
+
+def show_list(config: Config | None) -> None:
+    in_service = set(chosen_models(config).values() if config else _defaults())
+    known = known_models()
+    elsewhere = [(str(folder), folder) for folder in in_service if folder and folder not in known.values()]
+    table = Table(
+        Column("Name", overflow="fold"), "Task", "Evidence", "Kind", "In service", box=box.SIMPLE_HEAD
+    )
+    for name, folder in [*known.items(), *sorted(elsewhere)]:
+        kind = "starter" if is_starter(folder) else "installed" if name in known else "folder"
+        table.add_row(*map(plain, (name, *_task_and_evidence(folder), kind, "yes" * (folder in in_service))))
+    Console().print(table)
+
+
+def _defaults() -> Iterator[Path | None]:
+    for task in TASKS:
+        try:
+            yield default_model(task)
+        except ModelError as error:
+            say(str(error), "yellow")
+
+
+def _task_and_evidence(folder: Path) -> tuple[str, str]:
+    with suppress(ModelError):
+        card = as_known_here(read_card(folder))
+        return card.task, card.evidence
+    return "unreadable", ""
+
+
+def show_card(folder: Path) -> None:
+    card = as_known_here(read_card(folder))
+    read_weights(folder, card)
+    table = Table(Column(style="dim"), Column(overflow="fold"), box=None, show_header=False, pad_edge=False)
+    for title, text in _facts(card):
+        if text:
+            table.add_row(title, plain(text))
+    say(card.name, "bold")
+    Console().print(table)
+    say(f"SHA-256 {card.checksum}", "dim")
+    say(f"In {folder}", "dim")
+
+
+def _facts(card: Card) -> Iterator[tuple[str, str]]:
+    task, spec = TASKS[card.task], card.input
+    yield "Task", f"{task.name}: {task.title}, from {task.takes}"
+    yield "Evidence", card.evidence
+    yield "Network", f"{card.network}, on {spec.kind} at {' × '.join(map(str, spec.shape))}"
+    yield "Views", ", ".join(spec.accepted_views)
+    yield "Basis", card.basis
+    if training := card.training:
+        yield "Trained on", f"{_patients(training.patients)}, from {training.started_from}"
+        yield "Final model", training.final_model
+    for figure in card.figures:
+        yield "Card's figure", _auc(figure)
+    if found := card.validation:
+        yield "Validated", f"{found.on}. {_auc(found.figure)}"
+        shares = f"sensitivity {found.sensitivity_pct:.1f} % and specificity {found.specificity_pct:.1f} %"
+        yield "Cut-off", f"{found.cutoff:.3f}, with {shares}"
+    yield "Caveats", " ".join((*card.caveats, *task.caveats))
+    yield "Credit", card.credit
+
+
+def _auc(figure: Figure) -> str:
+    low, high = figure.auc_interval
+    cohort = f"{figure.measured_on}: {_patients(figure.patients)}"
+    return f"AUC {figure.auc:.3f} ({low:.3f} to {high:.3f}) on {cohort}"
+
+
+def _patients(counts: Counts) -> str:
+    return f"{counts.positive:,} patients with the finding and {counts.negative:,} without"
