@@ -50,7 +50,8 @@ def _cells_of(grid: Grid, shape_zyx: Sequence[int]) -> Grid:
 def lung_input(layers: Sequence[Layer], in_lung: Mask, grid: Grid, spec: InputSpec) -> PlacedInput:
     """Make a channel of each layer: windowed to 0..1, with 0 outside the lungs, and averaged over cells."""
     box, (low, high) = Box.around(in_lung), spec.window or WINDOWS[spec.kind]
-    spans, inside = grid.crop(box), torch.from_numpy(in_lung[box]).split(SLAB_SLICES)
+    spans = grid.crop(box)
+    inside = torch.from_numpy(in_lung[box].view(np.uint8)).split(SLAB_SLICES)  # bytes multiply faster
     along_z, along_y, along_x = map(_overlaps, spans.shape_zyx, spec.shape)
 
     def averaged(layer: Layer) -> Tensor:
