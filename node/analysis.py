@@ -8,20 +8,25 @@ from datetime import UTC, datetime
 from analyzers.dicom.studies import Study, find_studies
 from analyzers.pipeline import analyze
 from analyzers.protocol import Analyzer, Options
-from analyzers.results import Result, Status
+from analyzers.results import Evidence, Result, Status
 from node.assignments import Assignment, Basis, NewResult, Outcome, Standing, WrittenObject
-from node.config import Config
+from node.config import Config, chosen_models
+from node.scores import score_entry
 from node.storage import DataDirectory
 from node.versions import Known, Lineage, New, Verdict, Withheld, basis_of
 from sr_templates.policy import Policy
 from sr_templates.render import render
+from sr_templates.rendering import RenderedObject
+from sr_templates.score_words import summary
 
 log = logging.getLogger(__name__)
 
 
 def perform(assignment: Assignment, config: Config, analyzers: Sequence[Analyzer]) -> Outcome:
     study = _read_study(assignment, config)
-    analysis = analyze(study, Options(device=config.device), analyzers=analyzers)
+    analysis = analyze(
+        study, Options(device=config.device, models=chosen_models(config)), analyzers=analyzers
+    )
     families = {analyzer.name: analyzer.fallback_for or analyzer.name for analyzer in analyzers}
     found = [(r, basis_of(r, study, families.get(r.analyzer, r.analyzer))) for r in analysis.results]
     done = [(result, basis) for result, basis in found if result.status is Status.DONE]
@@ -75,23 +80,38 @@ def _summary(result: Result, basis: Basis) -> NewResult:
             region: {key: float(v) for key, v in values.items()}
             for region, values in result.measurements.items()
         },
+        tuple(score_entry(score) | {"summary": summary(score)} for score in result.scores),
         datetime.now(UTC),
     )
 
 
 def _rendered(result: Result, basis: Basis, verdict: New, config: Config, folder: str) -> NewResult:
-    summary, earlier = _summary(result, basis), verdict.replaces
-    policy = Policy(config.palette, version=verdict.version, replaces=earlier.report if earlier else None)
+    new, earlier = _summary(result, basis), verdict.replaces
+    policy = Policy(config.palette, version=verdict.version)
+    if earlier:
+        policy = replace(policy, replaces=earlier.report, replaces_scores=earlier.score_reports)
     try:
         rendering = render(result, policy)
     except Exception as error:
         log.exception("The objects of %s could not be made", result.analyzer)
-        return replace(summary, status=Status.FAILED, reason=f"Rendering raised {type(error).__name__}.")
-    data, objects = DataDirectory(config.data_dir), []
-    for obj in rendering.objects:
-        path = f"{folder}/{obj.name}.dcm"
-        with data.create(path) as file:
-            obj.write(file)
-        objects.append(WrittenObject(obj.kind, obj.sop_class_uid, obj.series_uid, obj.sop_instance_uid, path))
-    replaces_id = earlier.id if earlier else None
-    return replace(summary, version=verdict.version, replaces_id=replaces_id, objects=tuple(objects))
+        return replace(
+            new, status=Status.FAILED, scores=(), reason=f"Rendering raised {type(error).__name__}."
+        )
+    data = DataDirectory(config.data_dir)
+    objects = tuple(_written(obj, data, f"{folder}/{obj.name}.dcm") for obj in rendering.objects)
+    return replace(new, version=verdict.version, replaces_id=earlier.id if earlier else None, objects=objects)
+
+
+def _written(obj: RenderedObject, data: DataDirectory, path: str) -> WrittenObject:
+    with data.create(path) as file:
+        obj.write(file)
+    score = obj.score
+    return WrittenObject(
+        obj.kind,
+        obj.sop_class_uid,
+        obj.series_uid,
+        obj.sop_instance_uid,
+        path,
+        task=score.task if score else None,
+        research_model=score.model if score and score.evidence is Evidence.RESEARCH else None,
+    )

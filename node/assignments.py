@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 from enum import StrEnum
+from typing import Any
 
 from analyzers.results import Status
 from sr_templates.policy import Predecessor
@@ -35,7 +36,8 @@ class EarlierResult:
     standing: Standing
     offered: bool  # a destination may hold some of it
     version: int
-    report: Predecessor
+    report: Predecessor | None  # the SR of its findings
+    score_reports: Mapping[str, Predecessor]  # by task
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,8 @@ class WrittenObject:
     series_uid: str
     sop_instance_uid: str
     path: str
+    task: str | None  # of the score that it shows
+    research_model: str | None  # if that is a research score
 
 
 @dataclass(frozen=True)
@@ -70,6 +74,7 @@ class NewResult:
     inputs: Mapping[str, Mapping[str, str]]  # role: the series' uid and label
     passed_over: Mapping[str, str]
     measurements: Mapping[str, Mapping[str, float]]
+    scores: tuple[Mapping[str, Any], ...]  # as in result.json, each with its summary
     created_at: datetime  # as its pages print it, so that a replacement can name it
     withheld: str | None = None  # why a finished result has no objects
     version: int | None = None

@@ -11,6 +11,7 @@ from node.errors import UnreachableError
 from node.ledger import outbox
 from node.ledger.database import Ledger
 from node.ledger.outbox import Parcel
+from node.scores import may_leave
 
 log = logging.getLogger(__name__)
 
@@ -20,7 +21,7 @@ MAX_ERRORS = 10  # for one object, before it is parked
 
 class Courier:
     def __init__(self, destination: str, config: Config, ledger: Ledger, stopping: threading.Event) -> None:
-        self._destination, self._data_dir = destination, config.data_dir
+        self._destination, self._config = destination, config
         self._ledger, self._stopping = ledger, stopping
         self._failures = 0
         self.sender = Sender(config.ae_title, config.peers[destination], config.limits.send_seconds)
@@ -31,8 +32,7 @@ class Courier:
 
     def deliver_next(self) -> bool:
         """Offer the due objects of one result, and say whether the destination was reached."""
-        with self._ledger.read() as ledger:
-            parcels = outbox.next_parcels(ledger, self._destination)
+        parcels = self._next_allowed()
         failures, self._failures = self._failures, 0
         if not parcels:
             return False
@@ -44,6 +44,17 @@ class Courier:
             self._note_unreachable(parcels, str(error))
         return not self._failures
 
+    def _next_allowed(self) -> list[Parcel]:
+        """However an object came to be in the outbox, the config of this moment decides whether it leaves."""
+        while True:
+            with self._ledger.read() as ledger:
+                parcels = outbox.next_parcels(ledger, self._destination)
+            barred = [parcel for parcel in parcels if not may_leave(parcel.research_model, self._config)]
+            if not barred:
+                return parcels
+            with self._ledger.write() as ledger:
+                outbox.hold_back(ledger, barred)
+
     def _send(self, parcels: Sequence[Parcel]) -> None:
         tally: Counter[str] = Counter()
         for parcel in parcels:
@@ -52,7 +63,7 @@ class Courier:
             with self._ledger.write() as ledger:
                 if not outbox.offer(ledger, parcel):
                     break
-            answer = self.sender.store(parcel.sop_class_uid, self._data_dir / parcel.path)
+            answer = self.sender.store(parcel.sop_class_uid, self._config.data_dir / parcel.path)
             tally[self._record(parcel, answer)] += 1
         with self._ledger.write() as ledger:
             study = ledger.lock_study(parcels[0].study_id)

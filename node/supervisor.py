@@ -12,7 +12,6 @@ from node.config import Config
 from node.errors import LeaseLostError
 from node.ledger import jobs
 from node.ledger.database import Ledger
-from node.ledger.tables import DeliveryState
 from node.storage import DataDirectory, IsRecorded
 from node.worker_process import Fault, Ready, WorkerProcess
 
@@ -37,8 +36,6 @@ class Supervisor:
         self._config, self._analyzers, self._ledger = config, analyzers, ledger
         self._is_recorded, self._stopping = is_recorded, stopping
         self._data = DataDirectory(config.data_dir)
-        first_state = DeliveryState.HELD if config.delivery == "hold" else DeliveryState.PENDING
-        self._outbox = dict.fromkeys(config.send_to, first_state)
 
     def run_worker(self) -> None:
         """Start a worker and feed it until it can no longer be trusted, or the node stops."""
@@ -95,7 +92,7 @@ class Supervisor:
         with self._ledger.write() as ledger:
             match answer:
                 case Outcome():
-                    jobs.commit(ledger, assignment, answer, self._outbox)
+                    jobs.commit(ledger, assignment, answer, self._config)
                 case Fault(disk_full=True):
                     jobs.hand_back(ledger, assignment, "The disk is full.", DISK_FULL_SECONDS)
                 case Fault(reason):

@@ -11,7 +11,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from analyzers.ct.measures import IN_ORDER
-from analyzers.results import Status
+from analyzers.results import Evidence, Status
 from node.cohort.records import Entry, Record
 
 MOST_FILES_NAMED = 5
@@ -42,12 +42,14 @@ def show_record(record: Record, out: Path, *, in_full: bool) -> None:
         say(f"Not analysed. {record.reason}", indent=2)
     for result in record.results:
         say(f"{result['analyzer']}: {result['status']}", _STYLES[result["status"]], indent=2)
-        say(result["summary"] or result["reason"], indent=4)
+        if sentence := result["summary"] or result["reason"]:
+            say(sentence, indent=4)
         if in_full and result["measurements"]:
             Console().print(Padding.indent(_table(result), 3))
+        for score, summary in zip(result["scores"], result["score_summaries"], strict=True):
+            say(summary, "yellow" if score["evidence"] == Evidence.RESEARCH else "", indent=4)
         _show_remarks(result, in_full)
-        for page in result["pages"][:1]:
-            say(f"    Report: {out / page}")
+        _show_pages(result, out)
     say("")
 
 
@@ -69,6 +71,15 @@ def _show_remarks(result: Entry, in_full: bool) -> None:
         say(f"Warning: {warning}", "yellow", indent=4)
     for note in result["notes"] if in_full else ():
         say(note, "dim", indent=4)
+
+
+def _show_pages(result: Entry, out: Path) -> None:
+    """Each score has one page, after those of the findings."""
+    first_of_scores = len(result["pages"]) - len(result["scores"])
+    for page in result["pages"][:first_of_scores][:1]:
+        say(f"    Report: {out / page}")
+    for page in result["pages"][first_of_scores:]:
+        say(f"    Grad-CAM: {out / page}")
 
 
 def _table(result: Entry) -> Table:

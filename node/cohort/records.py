@@ -11,11 +11,15 @@ from pathlib import Path
 from typing import Any
 
 from analyzers.dicom.studies import Study
+from analyzers.models.folder import chosen_folder, read_card
+from analyzers.models.tasks import TASKS
 from analyzers.pipeline import analyze
 from analyzers.product import VERSION
 from analyzers.protocol import Options
 from analyzers.results import Result, Status
+from node.scores import score_entry
 from sr_templates.policy import Policy
+from sr_templates.score_words import summary
 
 log = logging.getLogger(__name__)
 
@@ -90,14 +94,14 @@ class StudyFolder:
             *self.options.masks.values(),
         ]
         files = sorted((path.name, (status := path.stat()).st_size, status.st_mtime_ns) for path in paths)
-        return _digest(
-            [VERSION, replace(self.options, device="auto"), self.policy, files, self.study.damaged]
-        )
+        cards = [read_card(folder) for task in TASKS if (folder := chosen_folder(task, self.options.models))]
+        options = replace(self.options, device="auto", models={})
+        return _digest([VERSION, options, cards, self.policy, files, self.study.damaged])
 
     def _written(self, result: Result) -> Entry:
         start = time.perf_counter()
         files: Entry = {"objects": [], "pages": [], "maps": {}}
-        if result.findings:
+        if result.status is Status.DONE:
             try:
                 files = self._write_files(result)
             except OSError:
@@ -105,7 +109,7 @@ class StudyFolder:
             except Exception as error:
                 log.exception("The objects of study %s could not be made", self.study.uid)
                 reason = f"Rendering raised {type(error).__name__}: {error}"
-                result = replace(result, status=Status.FAILED, findings=None, reason=reason)
+                result = replace(result, status=Status.FAILED, findings=None, scores=(), reason=reason)
         write_seconds = time.perf_counter() - start
         seconds = {**result.seconds, "write": write_seconds, "total": result.seconds["total"] + write_seconds}
         return _entry(replace(result, seconds=seconds), self.study) | files
@@ -113,20 +117,21 @@ class StudyFolder:
     def _write_files(self, result: Result) -> Entry:
         from sr_templates.render import render
 
-        assert result.findings
         rendering, stem = render(result, self.policy), f"{self.path.name}/{result.analyzer}"
         objects = {f"{stem}-{each.name}.dcm": each for each in rendering.objects}
         pages = {f"{stem}-page-{number}.png": page for number, page in enumerate(rendering.pages, 1)}
+        pages |= {f"{stem}-{task}-grad-cam.png": page for task, page in rendering.score_pages.items()}
         for name, each in objects.items():
             with (self.out / name).open("wb") as file:
                 each.write(file)
         for name, page in pages.items():
             page.save(self.out / name, compress_level=3)
-        maps = {key: f"{stem}-{key}.nii.gz" for key in result.findings.maps}
+        voxel_maps = result.findings.maps if result.findings else {}
+        maps = {key: f"{stem}-{key}.nii.gz" for key in voxel_maps}
         for key, name in maps.items():
             from analyzers.nifti import write_map  # SimpleITK is slow to import
 
-            write_map(result.findings.maps[key], self.out / name)
+            write_map(voxel_maps[key], self.out / name)
         return {"objects": list(objects), "pages": list(pages), "maps": maps}
 
 
@@ -158,7 +163,8 @@ def _entry(result: Result, study: Study) -> Entry:
         "passed_over": dict(result.passed_over),
         "measurements": {region: _rounded(values.items()) for region, values in result.measurements.items()},
         "quality": _rounded((m.key, value) for m, value in findings.quality.items()) if findings else {},
-        "scores": [],
+        "scores": [score_entry(score) for score in result.scores],
+        "score_summaries": [summary(score) for score in result.scores],
         "seconds": {stage: round(seconds, 2) for stage, seconds in (_NO_TIME | dict(result.seconds)).items()},
     }
 

@@ -19,6 +19,7 @@ _STAGES = {
     "segment": "finding the lungs",
     "register": "registering",
     "measure": "measuring",
+    "score": "scoring",
     "write": "writing",
 }
 

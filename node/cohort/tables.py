@@ -34,8 +34,14 @@ def _rows(record: Record) -> Iterator[Entry]:
     for result in record.results:
         remarks = {key: " ".join(result[key]) for key in _TRAILING[1:]}
         shared = study | {key: result[key] for key in ("analyzer", "status", "reason")} | remarks
-        for region, values in result["measurements"].items() or [("", {})]:
-            yield shared | {"region": region} | values | result["quality"] | result["inputs"]
+        for place, (region, values) in enumerate(result["measurements"].items() or [("", {})]):
+            scores = _score_cells(result["scores"] if place == 0 else [])  # a score is of the whole
+            yield shared | {"region": region} | values | scores | result["quality"] | result["inputs"]
+
+
+def _score_cells(scores: Sequence[Entry]) -> Entry:
+    columns = ("score", "evidence", "finding", "model", "checksum")
+    return {f"{score['task']}_{column}": score[column] for score in scores for column in columns}
 
 
 def _as_csv(rows: Sequence[Entry]) -> str:

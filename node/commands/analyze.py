@@ -1,5 +1,6 @@
 """`parenchyma analyze`."""
 
+from collections.abc import Mapping
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
@@ -48,7 +49,8 @@ def analyze(
     ] = False,
     dicom: Annotated[bool, typer.Option(help="Write the SR, SEG and captures.")] = True,
     config: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Take device and palette from a node's YAML file.")
+        Path | None,
+        typer.Option(metavar="FILE", help="Take device, palette and models from a node's YAML file."),
     ] = None,
     device: Annotated[Device | None, typer.Option(help="Where to compute.", show_default="auto")] = None,
     inspiration: Annotated[str | None, _series("inspiration")] = None,
@@ -57,9 +59,10 @@ def analyze(
     expiration_mask: Annotated[Path | None, _mask("A NIfTI mask of the expiration's lungs.")] = None,
     lobes: Annotated[Path | None, _mask("A NIfTI mask of the five lobes, on the inspiration.")] = None,
 ) -> None:
-    """Analyse the chest CTs in files and folders, with no PACS.
+    """Analyse the chest CTs and radiographs in files and folders, with no PACS.
 
-    Writes result.json, results.csv, report pages and DICOM objects. Run it again to resume.
+    Writes result.json, results.csv, report pages and DICOM objects. Each score gets a Grad-CAM page;
+    research scores are always included, and marked as such. Run it again to resume.
     Exits 0 if something was done and nothing failed, 1 if anything failed, 2 on bad usage, and 3 if
     nothing was fit.
     """
@@ -74,8 +77,8 @@ def analyze(
         raise typer.BadParameter(
             "Give --inspiration too, and let it name another series.", param_hint="--expiration"
         )
-    site_device, palette = _site_settings(config)
-    options = Options(_present(device or site_device), force, maps, series, masks)
+    site_device, palette, models = _site_settings(config)
+    options = Options(_present(device or site_device), force, maps, series, masks, models)
     found = _find(paths or [], list(series.values()))
     if masks and len(found.studies) > 1:
         raise typer.BadParameter(f"A mask fits one study, and {len(found.studies)} were found.")
@@ -94,14 +97,14 @@ def _given(**values: T | None) -> dict[str, T]:
     return {key: value for key, value in values.items() if value}
 
 
-def _site_settings(config: Path | None) -> tuple[str, Literal["standard", "paper"]]:
-    if config is None:
-        return Device.AUTO, "standard"
-    from node.config import load_config
+def _site_settings(
+    config: Path | None,
+) -> tuple[str, Literal["standard", "paper"], Mapping[str, Path | None]]:
+    from node.config import Config, chosen_models, load_config
 
     with plain_errors():
-        site = load_config(config)
-    return site.device, site.palette
+        site = load_config(config) if config else Config()
+    return site.device, site.palette, chosen_models(site)
 
 
 def _present(device: str) -> str:

@@ -42,6 +42,7 @@ max_wait_seconds: 1800
 
 delivery: auto  # hold: results wait for `parenchyma studies release`, as in a pilot
 research_scores: {research}  # true, or a list of model names, lets research scores reach the PACS
+# models: {{cf_ild: NAME}}  # a task's model, or off; see `parenchyma models`
 workers: 1  # studies analysed at once
 device: auto  # or cpu, cuda
 palette: standard  # or paper

@@ -47,13 +47,29 @@ def show(study: Study, config: ConfigFile = DEFAULT_CONFIG) -> None:
 
 
 @studies.command()
-def release(study: Study, config: ConfigFile = DEFAULT_CONFIG) -> None:
+def release(
+    study: Study,
+    config: ConfigFile = DEFAULT_CONFIG,
+    research: Annotated[
+        bool,
+        typer.Option(
+            "--research", help="Send its held-back research scores instead, once the config allows."
+        ),
+    ] = False,
+) -> None:
     """Send a study's results that `delivery: hold` kept back."""
+    from node.config import load_config
     from node.ledger import interventions, reports
 
     with _opened(config) as database, database.write() as ledger:
-        count = interventions.release(ledger, reports.find(ledger, study), getpass.getuser())
-    _conclude([f"Released {count} objects."] if count else [], "This study has no held results.")
+        row = reports.find(ledger, study)
+        if research:
+            count = interventions.release_research(ledger, row, getpass.getuser(), load_config(config))
+        else:
+            count = interventions.release(ledger, row, getpass.getuser())
+        report = reports.report(ledger, row)
+    nothing = f"Nothing to release: the study is {report.state}. {report.reason or ''}".strip()
+    _conclude([f"Released {count} objects."] if count else [], nothing)
 
 
 @studies.command()

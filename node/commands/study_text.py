@@ -61,6 +61,9 @@ def _result_lines(result: ResultReport, data_dir: Path) -> Iterator[str]:
     for region, values in list(result.measurements.items())[:1]:
         numbers = ", ".join(f"{key}={value:.4g}" for key, value in values.items())
         yield from textwrap.wrap(f"  {region}: {numbers}", 100, subsequent_indent="    ")
+    for score in result.scores:
+        yield from textwrap.wrap(f"  {score['summary']}", 100, subsequent_indent="    ")
+        yield f"    SHA-256 {score['checksum']}"
     for delivery in result.deliveries:
         yield f"  {delivery.destination}: {delivery.objects} {delivery.state}. {delivery.note or ''}".rstrip()
     if result.folder:

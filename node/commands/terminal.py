@@ -28,16 +28,6 @@ def plain_errors() -> Iterator[None]:
 
 def print_what_comes_back(config: "Config") -> None:
     from analyzers.protocol import installed_analyzers
+    from node.commands.promises import what_comes_back
 
-    typer.echo("What comes back, as a structured report, a segmentation and report images:")
-    for analyzer in installed_analyzers():
-        typer.echo(f"  For {analyzer.takes}: {analyzer.gives}, by {analyzer.name}.")
-    typer.echo("  For any other study: nothing. `parenchyma studies list` says why.")
-    if not config.send_to:
-        typer.echo("Results stay in the data directory, because send_to names no peer.")
-    elif config.delivery == "hold":
-        typer.echo(f"Results for {', '.join(config.send_to)} wait for `parenchyma studies release`.")
-    else:
-        typer.echo(f"Results go to {', '.join(config.send_to)}, into the study that they came from.")
-    if config.research_scores:
-        typer.echo("Research scores are allowed, but no analyzer of this version gives one.")
+    typer.echo("\n".join(what_comes_back(config, installed_analyzers())))

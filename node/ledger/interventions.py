@@ -4,21 +4,31 @@ from sqlalchemy import select
 
 from analyzers.results import Status
 from node.assignments import Standing
+from node.config import Config
 from node.ledger import jobs, reports
 from node.ledger.database import Transaction
 from node.ledger.tables import DeliveryRow, DeliveryState, ObjectRow, ResultRow, StudyRow
+from node.scores import may_leave
 
 
 def release(ledger: Transaction, study: StudyRow, actor: str) -> int:
     """Put held objects in the outbox, and return how many."""
-    if count := _make_due(ledger, study, DeliveryState.HELD):
+    if count := _make_due(ledger, _deliveries(ledger, study, DeliveryState.HELD)):
         ledger.note(study, f"Released {count} held objects.", actor)
+    return count
+
+
+def release_research(ledger: Transaction, study: StudyRow, actor: str, config: Config) -> int:
+    """Put in the outbox the held-back research scores that the config now allows. Return how many objects."""
+    held_back = _deliveries(ledger, study, DeliveryState.HELD_BACK)
+    if count := _make_due(ledger, [one for one in held_back if may_leave(one.object.research_model, config)]):
+        ledger.note(study, f"Released {count} objects of research scores.", actor)
     return count
 
 
 def resend(ledger: Transaction, study: StudyRow, actor: str) -> int:
     """Try parked and deferred objects again now, and return how many."""
-    if count := _make_due(ledger, study, DeliveryState.PARKED, DeliveryState.PENDING):
+    if count := _make_due(ledger, _deliveries(ledger, study, DeliveryState.PARKED, DeliveryState.PENDING)):
         ledger.note(study, f"Asked for {count} unsent objects to be tried again.", actor)
     return count
 
@@ -37,11 +47,14 @@ def reanalyse(ledger: Transaction, study: StudyRow, actor: str, *, rerun: bool) 
     return True
 
 
-def _make_due(ledger: Transaction, study: StudyRow, *states: DeliveryState) -> int:
+def _deliveries(ledger: Transaction, study: StudyRow, *states: DeliveryState) -> list[DeliveryRow]:
     ledger.lock_study(study.id)
     current = select(ResultRow.id).filter_by(study_id=study.id, standing=Standing.CURRENT)
     of_study = select(DeliveryRow).join(DeliveryRow.object).where(ObjectRow.result_id.in_(current))
-    deliveries = [delivery for delivery in ledger.scalars(of_study) if delivery.state in states]
+    return [delivery for delivery in ledger.scalars(of_study) if delivery.state in states]
+
+
+def _make_due(ledger: Transaction, deliveries: list[DeliveryRow]) -> int:
     for delivery in deliveries:
         delivery.state, delivery.due_at, delivery.attempts = DeliveryState.PENDING, ledger.now, 0
     return len(deliveries)

@@ -9,10 +9,11 @@ from sqlalchemy import ColumnElement, exists, select
 from sqlalchemy.orm import aliased
 
 from node.assignments import Assignment, Outcome
+from node.config import Config
 from node.errors import LeaseLostError
 from node.ledger import results
 from node.ledger.database import Transaction
-from node.ledger.tables import DeliveryState, InstanceRow, JobRow, JobState, SeriesRow, StudyRow
+from node.ledger.tables import InstanceRow, JobRow, JobState, SeriesRow, StudyRow
 from node.storage import new_name
 
 LEASE_SECONDS = 60.0
@@ -105,13 +106,11 @@ def renew(ledger: Transaction, assignment: Assignment) -> None:
     _held(ledger, assignment).lease_ends_at = ledger.after(LEASE_SECONDS)
 
 
-def commit(
-    ledger: Transaction, assignment: Assignment, outcome: Outcome, outbox: Mapping[str, DeliveryState]
-) -> None:
-    """Record results, their objects and their deliveries together. `outbox` is by destination."""
+def commit(ledger: Transaction, assignment: Assignment, outcome: Outcome, config: Config) -> None:
+    """Record results, their objects and their deliveries together."""
     job = _held(ledger, assignment)
     assert job.revision is not None
-    results.record(ledger, job.study, job.revision, outcome, outbox)
+    results.record(ledger, job.study, job.revision, outcome, config)
     _end(ledger, job, JobState.DONE, outcome.reason)
     if outcome.reason:
         ledger.note(job.study, f"Not analysed. {outcome.reason}")

@@ -21,6 +21,7 @@ class Parcel:
     sop_class_uid: str
     path: str
     attempts: int
+    research_model: str | None
 
 
 def back_off_seconds(failures: int) -> float:
@@ -35,7 +36,10 @@ def next_parcels(ledger: Transaction, destination: str) -> list[Parcel]:
         return []
     result = first.object.result
     rows = ledger.execute(due.add_columns(ObjectRow).where(ResultRow.id == result.id).order_by(ObjectRow.id))
-    return [Parcel(row.id, result.study_id, obj.sop_class_uid, obj.path, row.attempts) for row, obj in rows]
+    return [
+        Parcel(row.id, result.study_id, obj.sop_class_uid, obj.path, row.attempts, obj.research_model)
+        for row, obj in rows
+    ]
 
 
 def offer(ledger: Transaction, parcel: Parcel) -> bool:
@@ -61,6 +65,16 @@ def park(ledger: Transaction, parcel: Parcel, why: str) -> None:
     delivery = _tried(ledger, parcel, why)
     if delivery.state is DeliveryState.PENDING:
         delivery.state = DeliveryState.PARKED
+
+
+def hold_back(ledger: Transaction, parcels: Sequence[Parcel]) -> None:
+    """Take research scores out of the outbox, since the config has stopped allowing them."""
+    study = ledger.lock_study(parcels[0].study_id)
+    these = DeliveryRow.id.in_([parcel.delivery_id for parcel in parcels])
+    pending = update(DeliveryRow).where(these).filter_by(state=DeliveryState.PENDING)
+    ledger.execute(pending.values(state=DeliveryState.HELD_BACK, note=None))
+    for model in dict.fromkeys(parcel.research_model for parcel in parcels):
+        ledger.note(study, f"The research score of {model} is held back: the running node does not allow it.")
 
 
 def note_unreachable(ledger: Transaction, parcels: Sequence[Parcel], why: str) -> None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from enum import StrEnum
 from pathlib import Path
+from typing import Any
 
 from sqlalchemy import func, select
 
@@ -80,6 +81,8 @@ class ResultReport:
     inputs: Mapping[str, Mapping[str, str]]  # role: the series' uid and label
     passed_over: Mapping[str, str]
     measurements: Mapping[str, Mapping[str, float]]
+    scores: Sequence[Mapping[str, Any]]  # as in result.json, each with its summary
+    held_back: tuple[str, ...]  # the models whose research scores wait
     folder: Path | None  # of its objects, relative to the data directory
     deliveries: tuple[DeliveryReport, ...]
 
@@ -128,13 +131,15 @@ def report(ledger: Transaction, study: StudyRow) -> StudyReport:
     results = tuple(_result(ledger, row) for row in rows)
     events = ledger.scalars(select(EventRow).filter_by(study_id=study.id).order_by(EventRow.id)).all()
     patient_ids = ledger.scalars(select(PatientRow.patient_id).filter_by(study_id=study.id).distinct()).all()
+    state, reason = _state(ledger, study, results)
     return StudyReport(
         study.uid,
         study.accession_number,
         study.description,
         tuple(sorted(patient_ids)),
         study.last_received_at,
-        *_state(ledger, study, results),
+        state,
+        " ".join(filter(None, [reason, _held_back_advice(results)])) or None,
         _series(ledger, study),
         results,
         tuple(Event(event.at, event.actor, event.message) for event in events),
@@ -178,10 +183,21 @@ def _state_of_results(results: Sequence[ResultReport]) -> tuple[StudyState, str 
             "`parenchyma studies release` sends its results.",
         ),
         (bool(flags), StudyState.FLAGGED, " ".join(filter(None, [FLAG_ADVICE, *flags[-1:], *withheld]))),
+        (deliveries.keys() == {DeliveryState.HELD_BACK}, StudyState.HELD, None),
         (Status.DONE in reasons, StudyState.DONE, None),
         (Status.DECLINED in reasons, StudyState.DECLINED, reasons.get(Status.DECLINED)),
     )
     return next(((state, reason) for applies, state, reason in in_order if applies), None)
+
+
+def _held_back_advice(results: Sequence[ResultReport]) -> str | None:
+    current = (result for result in results if result.standing is Standing.CURRENT)
+    if not (models := ", ".join(model for result in current for model in result.held_back)):
+        return None
+    return (
+        f"A research score was held back. To send it, set research_scores to true or [{models}], "
+        "restart the node, and run `parenchyma studies release --research` on this study."
+    )
 
 
 def _series(ledger: Transaction, study: StudyRow) -> tuple[SeriesReport, ...]:
@@ -198,6 +214,10 @@ def _result(ledger: Transaction, row: ResultRow) -> ResultReport:
     kind = (DeliveryRow.destination, DeliveryRow.state, DeliveryRow.note)
     counts = select(*kind, func.count()).join(DeliveryRow.object).where(ObjectRow.result_id == row.id)
     path = ledger.scalar(select(ObjectRow.path).filter_by(result_id=row.id).limit(1))
+    models = (
+        select(ObjectRow.research_model).filter_by(result_id=row.id).distinct().join(ObjectRow.deliveries)
+    )
+    held_back = ledger.scalars(models.where(DeliveryRow.state == DeliveryState.HELD_BACK))
     return ResultReport(
         analyzer=row.analyzer,
         status=row.status,
@@ -210,6 +230,8 @@ def _result(ledger: Transaction, row: ResultRow) -> ResultReport:
         inputs=row.inputs,
         passed_over=row.passed_over,
         measurements=row.measurements,
+        scores=row.scores,
+        held_back=tuple(sorted(filter(None, held_back))),
         folder=Path(path).parent if path else None,
         deliveries=tuple(DeliveryReport(*found) for found in ledger.execute(counts.group_by(*kind))),
     )

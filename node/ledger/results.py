@@ -1,13 +1,14 @@
 """Results as recorded: their objects, their standing, and what replaces what."""
 
-from collections.abc import Mapping
 from dataclasses import asdict
 
 from sqlalchemy import delete, exists, select, update
 
-from node.assignments import Basis, EarlierResult, NewResult, Outcome, Standing
+from node.assignments import Basis, EarlierResult, NewResult, Outcome, Standing, WrittenObject
+from node.config import Config
 from node.ledger.database import Transaction
 from node.ledger.tables import DeliveryRow, DeliveryState, ObjectRow, ResultRow, StudyRow
+from node.scores import may_leave
 from sr_templates.policy import Predecessor
 
 
@@ -17,9 +18,7 @@ def history(ledger: Transaction, study: StudyRow) -> tuple[EarlierResult, ...]:
     )
 
 
-def record(
-    ledger: Transaction, study: StudyRow, revision: int, outcome: Outcome, outbox: Mapping[str, DeliveryState]
-) -> None:
+def record(ledger: Transaction, study: StudyRow, revision: int, outcome: Outcome, config: Config) -> None:
     """Record what a job found in the study as it was at `revision`."""
     # Results without objects only describe the latest job. The timeline remembers the others.
     ledger.execute(delete(ResultRow).filter_by(study_id=study.id, version=None))
@@ -29,12 +28,13 @@ def record(
         ledger.note(study, "The study changed meanwhile, so its results wait for the next analysis.")
     for new in outcome.new:
         row = _as_row(study, revision, new)
-        for written in new.objects:
-            deliveries = [DeliveryRow(destination=to, state=outbox[to], due_at=ledger.now) for to in outbox]
-            row.objects.append(ObjectRow(**asdict(written), deliveries=deliveries))
+        row.objects = [_in_outbox(ledger, written, config) for written in new.objects]
         ledger.add(row)
         made = f"Version {new.version}, with {len(new.objects)} objects."
         ledger.note(study, f"{row.analyzer}: {new.status}. {new.reason or new.withheld or made}")
+        for model in dict.fromkeys(written.research_model for written in new.objects):
+            if config.send_to and not may_leave(model, config):
+                ledger.note(study, f"The research score of {model} is held back.")
 
 
 def disown_all(ledger: Transaction, study: StudyRow, why: str) -> None:
@@ -53,6 +53,14 @@ def mark_offered(ledger: Transaction, row: ResultRow) -> None:
 
 def is_own_object(ledger: Transaction, sop_instance_uid: str) -> bool:
     return bool(ledger.scalar(select(exists().where(ObjectRow.sop_instance_uid == sop_instance_uid))))
+
+
+def _in_outbox(ledger: Transaction, written: WrittenObject, config: Config) -> ObjectRow:
+    state = DeliveryState.HELD if config.delivery == "hold" else DeliveryState.PENDING
+    if not may_leave(written.research_model, config):
+        state = DeliveryState.HELD_BACK
+    deliveries = [DeliveryRow(destination=to, state=state, due_at=ledger.now) for to in config.send_to]
+    return ObjectRow(**asdict(written), deliveries=deliveries)
 
 
 def _rendered(ledger: Transaction, study: StudyRow) -> list[ResultRow]:
@@ -90,12 +98,12 @@ def _cancel_unsent(ledger: Transaction, row: ResultRow) -> None:
 
 def _as_earlier(ledger: Transaction, row: ResultRow) -> EarlierResult:
     assert row.version is not None
-    sr = ledger.scalars(
-        select(ObjectRow).filter_by(result_id=row.id, kind="sr").order_by(ObjectRow.id)
-    ).all()[0]
+    srs = ledger.scalars(select(ObjectRow).filter_by(result_id=row.id, kind="sr"))
+    reports = {sr.task: Predecessor(sr.series_uid, sr.sop_instance_uid, row.created_at) for sr in srs}
+    of_scores = {task: report for task, report in reports.items() if task}
     basis = Basis(row.analyzer, row.family, row.identity, frozenset(row.images), row.fingerprint)
-    report = Predecessor(sr.series_uid, sr.sop_instance_uid, row.created_at)
-    return EarlierResult(row.id, basis, row.standing, row.offered_at is not None, row.version, report)
+    offered = row.offered_at is not None
+    return EarlierResult(row.id, basis, row.standing, offered, row.version, reports.get(None), of_scores)
 
 
 def _as_row(study: StudyRow, revision: int, new: NewResult) -> ResultRow:
@@ -119,4 +127,5 @@ def _as_row(study: StudyRow, revision: int, new: NewResult) -> ResultRow:
         inputs=dict(new.inputs),
         passed_over=dict(new.passed_over),
         measurements=dict(new.measurements),
+        scores=[dict(score) for score in new.scores],
     )

@@ -36,6 +36,7 @@ class JobState(StrEnum):
 
 class DeliveryState(StrEnum):
     HELD = "held"
+    HELD_BACK = "held back"  # a research score that the config did not allow
     PENDING = "pending"
     SENT = "sent"
     PARKED = "parked"
@@ -80,6 +81,7 @@ class Row(DeclarativeBase):
         datetime: UtcTime,
         list[str]: JSON,
         dict[str, Any]: JSON,
+        list[dict[str, Any]]: JSON,
         **{states: _by_value(states) for states in (JobState, DeliveryState, Standing, Status)},
     }
 
@@ -196,6 +198,7 @@ class ResultRow(Row):
     inputs: Mapped[dict[str, Any]]
     passed_over: Mapped[dict[str, Any]]
     measurements: Mapped[dict[str, Any]]
+    scores: Mapped[list[dict[str, Any]]]
     images: Mapped[list[str]] = mapped_column(deferred=True)
 
     study: Mapped[StudyRow] = relationship()
@@ -213,6 +216,8 @@ class ObjectRow(Row):
     series_uid: Mapped[str]
     sop_instance_uid: Mapped[str] = mapped_column(unique=True)
     path: Mapped[str]
+    task: Mapped[str | None]  # of the score that it shows
+    research_model: Mapped[str | None]  # if that is a research score
 
     result: Mapped[ResultRow] = relationship(back_populates="objects")
     deliveries: Mapped[list["DeliveryRow"]] = relationship(back_populates="object", passive_deletes=True)

@@ -4,14 +4,15 @@ import threading
 from datetime import UTC, datetime, timedelta
 
 from pydicom import dcmread
+from typer.testing import CliRunner
 
 from node.analysis import perform
+from node.cli import app
 from node.config import load_config
 from node.courier import Courier
 from node.intake import Intake
 from node.ledger import jobs, outbox, reports
 from node.ledger.database import Ledger
-from node.ledger.tables import DeliveryState
 from node.storage import DataDirectory
 from tests.node import tiny
 from tests.peers import write_config
@@ -26,7 +27,8 @@ class Bench:
         with DataDirectory(self.config.data_dir).locked():
             self.ledger.upgrade()
         self.intake = Intake(self.config, analyzers, self.ledger)
-        self.courier = Courier("pacs", self.config, self.ledger, threading.Event())
+        self.stopping = threading.Event()
+        self.courier = Courier("pacs", self.config, self.ledger, self.stopping)
 
     def do(self, action, *arguments, **options):
         with self.ledger.write() as ledger:
@@ -41,12 +43,13 @@ class Bench:
         self.do(jobs.advance, self.config.limits.attempts)
         return self.do(jobs.claim, worker)
 
-    def finish(self, assignment, state=DeliveryState.PENDING):
-        self.do(jobs.commit, assignment, perform(assignment, self.config, self.analyzers), {"pacs": state})
+    def finish(self, assignment, **settings):
+        config = self.config.model_copy(update=settings)
+        self.do(jobs.commit, assignment, perform(assignment, config, self.analyzers), config)
 
-    def analyse(self, images=(), state=DeliveryState.PENDING):
+    def analyse(self, images=(), **settings):
         self.receive(images)
-        self.finish(self.claim(), state)
+        self.finish(self.claim(), **settings)
 
     def due(self):
         return self.do(outbox.next_parcels, "pacs")
@@ -70,6 +73,10 @@ class Bench:
 
     def stored_files(self):
         return sorted(self.config.data_dir.glob("images/*/*/*"))
+
+
+def run(*arguments):
+    return CliRunner().invoke(app, [str(argument) for argument in arguments], catch_exceptions=False)
 
 
 def report_of(objects):

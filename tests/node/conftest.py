@@ -2,11 +2,18 @@ import pytest
 from pydicom.uid import generate_uid
 
 from tests.node.bench import Bench
+from tests.peers import Receiver
 
 
 @pytest.fixture
 def uid():
     return generate_uid()
+
+
+@pytest.fixture
+def pacs():
+    with Receiver() as receiver:
+        yield receiver
 
 
 @pytest.fixture

@@ -5,17 +5,11 @@ import subprocess
 import sys
 
 import pytest
-from typer.testing import CliRunner
 
-from node.cli import app
 from node.config import Peer, load_config
-from node.ledger.tables import DeliveryState
 from tests.node import tiny
+from tests.node.bench import run
 from tests.peers import LOOPBACK, PARENCHYMA, write_config
-
-
-def run(*arguments):
-    return CliRunner().invoke(app, [str(argument) for argument in arguments], catch_exceptions=False)
 
 
 def test_help_loads_no_heavy_library():
@@ -75,7 +69,7 @@ def test_studies_tells_what_happened_and_frees_what_is_held(bench, uid):
 
     spare = tiny.make_series(uid, 4, SeriesDescription="[red]\x1b[2Jbone")
     bench.analyse(
-        [*tiny.make_pair(uid, AccessionNumber="A1"), *spare, tiny.dose_screen(uid)], DeliveryState.HELD
+        [*tiny.make_pair(uid, AccessionNumber="A1"), *spare, tiny.dose_screen(uid)], delivery="hold"
     )
 
     assert re.search(f"held +A1 +{uid}", studies("list", "--patient", tiny.PATIENT["PatientID"]).output)

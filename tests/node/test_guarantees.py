@@ -7,7 +7,7 @@ from sqlalchemy import delete
 
 from node.errors import LeaseLostError
 from node.ledger import interventions, jobs, outbox
-from node.ledger.tables import DeliveryState, InstanceRow
+from node.ledger.tables import InstanceRow
 from tests.node.bench import report_of
 from tests.node.tiny import SLICES, changed, dose_screen, make_pair, make_series
 
@@ -156,7 +156,7 @@ def test_a_patient_merge_flags_the_delivered_result_and_replaces_it_once_all_ima
 
 def test_a_patient_merge_cancels_unsent_results_and_the_running_job(bench, uid):
     pair = make_pair(uid)
-    bench.analyse(pair, DeliveryState.HELD)
+    bench.analyse(pair, delivery="hold")
     bench.do(rerun, uid)
     running = bench.claim(0)
 

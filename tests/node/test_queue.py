@@ -91,8 +91,8 @@ def test_only_the_holder_of_a_lease_commits(bench, uid):
     second = bench.claim(jobs.LEASE_SECONDS)
 
     with pytest.raises(LeaseLostError):
-        bench.do(jobs.commit, first, Outcome(reason="First."), {})
-    bench.do(jobs.commit, second, Outcome(reason="Second."), {})
+        bench.do(jobs.commit, first, Outcome(reason="First."), bench.config)
+    bench.do(jobs.commit, second, Outcome(reason="Second."), bench.config)
     assert bench.report(uid).reason == "Second."
 
 

@@ -15,13 +15,7 @@ from node.service import Node
 from node.storage import DataDirectory
 from tests.node import tiny
 from tests.node.bench import report_of
-from tests.peers import LOOPBACK, Receiver, Serve, free_port, orthanc_and_node, send, wait_for, write_config
-
-
-@pytest.fixture
-def pacs():
-    with Receiver() as receiver:
-        yield receiver
+from tests.peers import LOOPBACK, Serve, free_port, orthanc_and_node, send, wait_for, write_config
 
 
 def hung_worker(environment):

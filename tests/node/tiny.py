@@ -4,6 +4,7 @@ import os
 import signal
 import time
 from copy import deepcopy
+from dataclasses import replace
 from io import BytesIO
 from pathlib import Path
 
@@ -18,7 +19,20 @@ from analyzers.dicom.spacing import MIN_SLICES
 from analyzers.dicom.stacks import find_stacks, is_axial_ct
 from analyzers.errors import NotApplicableError, UnfitInputError
 from analyzers.phantom.files import FIXED_ATTRIBUTES
-from analyzers.results import Findings, Histogram, HistogramAxis, LabelMap, Region, Result, Status
+from analyzers.results import (
+    Attention2d,
+    Code,
+    Evidence,
+    Findings,
+    Histogram,
+    HistogramAxis,
+    LabelMap,
+    Region,
+    Result,
+    Score,
+    Status,
+    Verdict,
+)
 
 SLICES = MIN_SLICES + 1
 PATIENT = {"PatientName": "Müller^Zoë", "PatientID": "SECRET-4711"}
@@ -102,12 +116,36 @@ class TinyPair:
         passed_over |= {stack.source.uid: "It is one too many." for stack in spare}
         findings = _findings(read_volume(chosen[0]))
         warnings = (f"Made in process {os.getpid()}.",)
-        return [Result(self.name, "1", Status.DONE, findings, None, inputs, passed_over, warnings)]
+        return [
+            Result(
+                self.name,
+                "1",
+                Status.DONE,
+                findings,
+                inputs=inputs,
+                passed_over=passed_over,
+                warnings=warnings,
+            )
+        ]
 
 
 class TinySingle(TinyPair):
     name, fallback_for, series_needed = "tiny_single", "tiny_pair", 1
     takes, gives = "one tiny series", "its mean density"
+
+
+class TinyScored(TinyPair):
+    """Adds a research score and a validated one to the measurements."""
+
+    def run(self, case):
+        (result,) = super().run(case)
+        return [replace(result, scores=_scores())]
+
+
+class TinyScoreAlone(TinyPair):
+    def run(self, case):
+        (result,) = super().run(case)
+        return [replace(result, findings=None, scores=_scores()[:1])]
 
 
 ANALYZERS = (TinyPair(), TinySingle())
@@ -121,6 +159,16 @@ def _obey(order):
     if order == "hang" and "TINY_IS_MENDED" not in os.environ:
         Path(os.environ["TINY_PID_FILE"]).write_text(str(os.getpid()))
         time.sleep(600)
+
+
+def _scores():
+    attention = Attention2d(np.zeros((8, 8), np.float32), np.zeros((2, 2), np.float32))
+    research = Score(
+        "tiny", "Tiny score", 0.625, "trial", "ab" * 32, Evidence.RESEARCH, "Made up.", attention
+    )
+    verdict = Verdict(Code("13645005", "SCT", "Chronic obstructive lung disease"), True, 0.5, 90, 80)
+    changes = {"task": "other", "title": "Other score", "model": "proven", "verdict": verdict}
+    return research, replace(research, evidence=Evidence.VALIDATED, **changes)
 
 
 def _findings(volume):

@@ -118,6 +118,7 @@ def upgrade() -> None:
         sa.Column("inputs", sa.JSON(), nullable=False),
         sa.Column("passed_over", sa.JSON(), nullable=False),
         sa.Column("measurements", sa.JSON(), nullable=False),
+        sa.Column("scores", sa.JSON(), nullable=False),
         sa.Column("images", sa.JSON(), nullable=False),
         sa.ForeignKeyConstraint(
             ["replaces_id"], ["results.id"], name="fk_results_replaces_id", ondelete="SET NULL"
@@ -176,6 +177,8 @@ def upgrade() -> None:
         sa.Column("series_uid", sa.Text(), nullable=False),
         sa.Column("sop_instance_uid", sa.Text(), nullable=False),
         sa.Column("path", sa.Text(), nullable=False),
+        sa.Column("task", sa.Text(), nullable=True),
+        sa.Column("research_model", sa.Text(), nullable=True),
         sa.ForeignKeyConstraint(
             ["result_id"], ["results.id"], name="fk_objects_result_id", ondelete="CASCADE"
         ),
