@@ -8,16 +8,20 @@ import typer
 from analyzers.product import VERSION
 from node.commands.analyze import analyze
 from node.commands.demo import demo
+from node.commands.evaluate import evaluate
 from node.commands.init import init
+from node.commands.models import models
 from node.commands.serve import serve
 from node.commands.studies import studies
+from node.commands.train import train
 
 # Rich's tracebacks can show local variables, and so patient details.
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode="markdown"
 )
-for command in (demo, analyze, init, serve):
+for command in (demo, analyze, init, serve, train, evaluate):
     app.command()(command)
+app.add_typer(models, name="models")
 app.add_typer(studies, name="studies")
 
 

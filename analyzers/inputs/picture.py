@@ -33,4 +33,4 @@ def _inside(size: int, before: float, after: float) -> slice:
 
 def _standardized(picture: Tensor) -> Tensor:
     """Unlike its least and greatest values, a picture's spread does not hang on a marker or a border."""
-    return ((picture - picture.mean()) / (2 * picture.std() + 1e-6)).clamp(-1, 1)
+    return ((picture - picture.mean()) / (3 * picture.std() + 1e-6)).clamp(-1, 1)

@@ -48,10 +48,8 @@ def read_card(folder: Path) -> Card:
 
 
 def mistakes_in(error: ValidationError) -> str:
-    return " ".join(
-        f"{'.'.join(map(str, mistake['loc'])) or 'As a whole'}: {mistake['msg'].removeprefix('Value error, ')}."
-        for mistake in error.errors()
-    )
+    mistakes = [(".".join(map(str, each["loc"])) or "As a whole", each["msg"]) for each in error.errors()]
+    return " ".join(f"{where}: {what.removeprefix('Value error, ')}." for where, what in mistakes)
 
 
 def read_weights(folder: Path, card: Card) -> bytes:

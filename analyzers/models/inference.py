@@ -17,6 +17,7 @@ from analyzers.models.tasks import TASKS
 from analyzers.networks.catalogue import build_network
 from analyzers.networks.classifier import Classifier
 from analyzers.networks.gradcam import grad_cam, heat_map
+from analyzers.networks.precision import features_of, keeps_its_scores
 from analyzers.results import Attention2d, Score, Verdict, VoxelMap
 
 
@@ -25,6 +26,7 @@ class Model:
     card: Card
     network: Classifier
     device: torch.device
+    mixed_precision: bool = False
 
     @torch.no_grad()
     def predict(self, batch: Tensor) -> Floats:
@@ -33,7 +35,7 @@ class Model:
 
     @torch.no_grad()
     def explain(self, input: Tensor) -> tuple[float, Floats]:
-        """Return the score of a (channels, *shape) input, and Grad-CAM of that shape, peaking at the score."""
+        """Return the score of a (channels, *shape) input, and its Grad-CAM, which peaks at the score."""
         logits, evidence = grad_cam(self.network.head, self._features(input[None]))
         score = float(self._scores(logits))
         return score, heat_map(evidence[0], score, self.card.input.shape).cpu().numpy()
@@ -63,8 +65,7 @@ class Model:
         spec = self.card.input
         if batch.shape[1:] != (wanted := (spec.channels, *spec.shape)):
             raise ValueError(f"{self.card.name} takes inputs of {wanted}, not {tuple(batch.shape[1:])}.")
-        features: Tensor = self.network.features(batch.to(self.device, torch.float32))
-        return features
+        return features_of(self.network, batch.to(self.device, torch.float32), mixed=self.mixed_precision)
 
     def _scores(self, logits: Tensor) -> Tensor:
         if not logits.isfinite().all():
@@ -81,7 +82,9 @@ def load_model(folder: Path, device: str | torch.device = "auto") -> Model:
 @lru_cache(maxsize=len(TASKS))
 def _load(folder: Path, card_json: str, device: torch.device) -> Model:
     card = Card.model_validate_json(card_json)
-    return Model(card, load_network(folder, card).to(device).eval().requires_grad_(False), device)
+    network = load_network(folder, card).to(device).eval().requires_grad_(False)
+    shape, (slope, _) = (card.input.channels, *card.input.shape), card.calibration
+    return Model(card, network, device, device.type == "cuda" and keeps_its_scores(network, shape, slope))
 
 
 def load_network(folder: Path, card: Card) -> Classifier:

@@ -13,7 +13,7 @@ from pydantic import RootModel, ValidationError
 from analyzers.models.card import Record
 from analyzers.models.folder import ModelError, write_whole
 from analyzers.training.digests import content_digest
-from analyzers.training.labels import Row
+from analyzers.training.labels import Row, patient_key
 
 ROSTER = "roster.json"
 
@@ -26,7 +26,7 @@ class Cohort(Record):
     files: frozenset[str]
 
     def holds(self, patient: str, contents: Iterable[str]) -> bool:
-        return _keyed(self.key, patient) in self.patients or not self.files.isdisjoint(
+        return _keyed(self.key, patient_key(patient)) in self.patients or not self.files.isdisjoint(
             _keyed(self.key, content) for content in contents
         )
 
@@ -39,7 +39,7 @@ def cohort_of(rows: Sequence[Row], *, with_patients: bool = True) -> Cohort:
     key = secrets.token_hex(16)
     return Cohort(
         key=key,
-        patients=frozenset(_keyed(key, row.patient) for row in rows if with_patients),
+        patients=frozenset(_keyed(key, patient_key(row.patient)) for row in rows if with_patients),
         files=frozenset(_keyed(key, content_digest(path)) for row in rows for path in row.paths),
     )
 
@@ -71,5 +71,4 @@ def _is_in(cohorts: Sequence[Cohort], row: Row) -> bool:
 
 
 def _keyed(key: str, text: str) -> str:
-    # Spreadsheets drop leading zeros, and people change case.
-    return hmac.new(key.encode(), text.casefold().lstrip("0").encode(), "sha256").hexdigest()[:16]
+    return hmac.new(key.encode(), text.encode(), "sha256").hexdigest()[:16]

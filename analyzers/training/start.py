@@ -1,0 +1,62 @@
+"""The weights that training begins from: random ones, ImageNet's, or another model's."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+
+from analyzers.models.folder import read_card
+from analyzers.models.inference import load_network
+from analyzers.networks.catalogue import build_network
+from analyzers.networks.classifier import Classifier
+from analyzers.training.recipe import Recipe, TrainingError
+from analyzers.training.roster import Cohort, read_roster
+
+IMAGENET = "timm/densenet121.ra_in1k"
+
+
+@dataclass(frozen=True)
+class Start:
+    network: Classifier
+    description: str
+    credit: str = ""
+    roster: tuple[Cohort, ...] = ()
+
+
+def starting_point(recipe: Recipe, source: Path | None) -> Start:
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(recipe.seed)
+        network = build_network(recipe.input)
+    if source:
+        return _transferred(network, recipe, source)
+    if not recipe.imagenet:
+        return Start(network, "random weights")
+    from analyzers.networks.densenet import imagenet_features  # MONAI takes seconds to import
+
+    network.features.load_state_dict(imagenet_features(load_file(_download_imagenet())))
+    return Start(network, f"ImageNet weights ({IMAGENET})")
+
+
+def _transferred(network: Classifier, recipe: Recipe, source: Path) -> Start:
+    card = read_card(source)
+    try:
+        network.load_state_dict(load_network(source, card).state_dict())
+    except RuntimeError as error:
+        raise TrainingError(
+            f"The weights of {card.name}, for {card.input.kind} inputs of {card.input.shape}, do not fit "
+            f"a network for {recipe.input.kind} inputs of {recipe.input.shape}."
+        ) from error
+    return Start(network, f"the model {card.name} ({card.checksum[:12]})", card.credit, read_roster(source))
+
+
+def _download_imagenet() -> str:
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return hf_hub_download(IMAGENET, "model.safetensors")
+    except OSError as error:
+        raise TrainingError(
+            f"The ImageNet weights {IMAGENET} did not come from Hugging Face ({type(error).__name__}). "
+            "With no internet, start from the starter model: --from cf-ild-starter."
+        ) from error

@@ -1,0 +1,154 @@
+"""From labelled rows to a model: preprocess, divide, cross-validate, then make the final network."""
+
+import hashlib
+import shutil
+from collections.abc import Callable, Collection, Sequence
+from copy import deepcopy
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from pydantic import TypeAdapter, ValidationError
+
+from analyzers.devices import choose_device
+from analyzers.models.card import Card, ModelName
+from analyzers.models.folder import CARD, write_model, write_whole
+from analyzers.networks.classifier import Classifier
+from analyzers.protocol import Options
+from analyzers.training.batches import Batches
+from analyzers.training.cache import Declined, Prepared, cached_samples
+from analyzers.training.division import Division, training_cases
+from analyzers.training.fitting import fit, mean_state, settle_norms, train_only
+from analyzers.training.labels import Row
+from analyzers.training.recipe import Recipe, TrainingError
+from analyzers.training.record import OutOfFold, new_card
+from analyzers.training.roster import cohort_of, trained_on, write_roster
+from analyzers.training.splits import cell, deal_folds, rows_in_scope, set_aside
+from analyzers.training.start import Start, starting_point
+from analyzers.training.tables import write_cases
+
+MODEL, TEST, OUT_OF_FOLD, DECLINED = "model", "test.csv", "out_of_fold.csv", "declined.csv"
+CACHE, CHECKPOINTS = "cache", "checkpoints"
+_NO_FOLD = 0  # the final fit holds out none
+
+
+@dataclass(frozen=True)
+class Trainer:
+    """Training again into the same `out` resumes."""
+
+    recipe: Recipe
+    out: Path
+    name: str
+    source: Path | None = None  # a model to transfer from
+    options: Options = field(default_factory=Options)
+    cache: Path | None = None  # inside `out`, unless given
+    on_progress: Callable[[str, int, int], None] = lambda part, done, total: None
+    on_declined: Callable[[Sequence[Declined]], None] = lambda declined: None
+
+    def train(self, rows: Sequence[Row]) -> Card:
+        start = self._checked_start()
+        seen = {row.patient for row in trained_on(self.source, rows)} if self.source else set()
+        division = self._divide(rows, seen)
+        self._claim_checkpoints(start, division)
+        write_cases(self.out / TEST, [(row, {}) for row in division.test])
+        found = self._cross_validate(start, division)
+        card = new_card(self.name, self.recipe, start, division, found, len(seen & division.folds.keys()))
+        network = self._final(start, division)
+        known = [row for row in rows if row.patient in division.folds]
+        cohort = cohort_of(known, with_patients=not self.recipe.public_data)
+        write_roster(self.out / MODEL, [*start.roster, cohort])  # first, so that no model is without it
+        card = write_model(self.out / MODEL, card, self._stored(network))
+        shutil.rmtree(self.out / CHECKPOINTS)
+        return card
+
+    def _checked_start(self) -> Start:
+        """Find every mistake in the settings before hours of preprocessing."""
+        if (self.out / MODEL / CARD).exists():
+            raise TrainingError(f"{self.out} already holds a finished model. Give another --out.")
+        try:
+            TypeAdapter(ModelName).validate_python(self.name)
+        except ValidationError as error:
+            raise TrainingError(
+                f"A model cannot be named {self.name!r}. Give --name up to 64 letters, digits and dashes."
+            ) from error
+        start = starting_point(self.recipe, self.source)
+        for stage in self.recipe.stages:
+            train_only(start.network, stage.trains)
+        return start
+
+    def _divide(self, rows: Sequence[Row], seen: Collection[str]) -> Division:
+        used, aside = rows_in_scope(rows, self.recipe), set_aside(rows, self.recipe, seen)
+        deal_folds([row for row in used if row.patient not in aside], self.recipe)  # too few already?
+        cases = self._preprocess(used)
+        declined = [case for case in cases if isinstance(case, Declined)]
+        write_cases(self.out / DECLINED, [(case.row, {"reason": case.reason}) for case in declined])
+        self.on_declined(declined)
+        training = training_cases(cases, aside)
+        folds = deal_folds([case.row for case in training], self.recipe)
+        return Division(training, folds, [row for row in used if row.patient in aside], declined)
+
+    def _preprocess(self, rows: Sequence[Row]) -> list[Prepared | Declined]:
+        cases: list[Prepared | Declined] = []
+        for case in cached_samples(rows, self.recipe.input, self.options, self.cache or self.out / CACHE):
+            cases.append(case)
+            self.on_progress("Preprocessing", len(cases), len(rows))
+        return cases
+
+    def _claim_checkpoints(self, start: Start, division: Division) -> None:
+        cases = [(case.file.name, case.row.patient, case.row.label) for case in division.training]
+        groups = [[cell(row, name) for name in self.recipe.balance_within] for row in division.training_rows]
+        facts = self.recipe.model_dump_json(), start.description, cases, groups
+        digest, path = hashlib.sha256(repr(facts).encode()).digest(), self.out / CHECKPOINTS / "run"
+        if path.exists() and path.read_bytes() != digest:
+            raise TrainingError(
+                f"{self.out} holds an unfinished run with other cases or settings. "
+                f"Repeat that command to resume it, or delete {path.parent} to start again."
+            )
+        write_whole(path, digest)
+
+    def _cross_validate(self, start: Start, division: Division) -> OutOfFold:
+        rows, logits = list[Row](), list[float]()
+        for fold in range(1, self.recipe.folds + 1):
+            network = self._fitted(start, division, fold, f"Fold {fold} of {self.recipe.folds}")
+            rows += [case.row for case in division.held_out(fold)]
+            logits += [self._logit(network, case) for case in division.held_out(fold)]
+        found = OutOfFold(rows, np.array(logits), self.recipe.calibrate)
+        scored = zip(rows, found.cohort.scores, strict=True)
+        table = [(row, {"fold": division.folds[row.patient], "score": score}) for row, score in scored]
+        write_cases(self.out / OUT_OF_FOLD, table)
+        return found
+
+    def _final(self, start: Start, division: Division) -> Classifier:
+        if self.recipe.final_model == "refit":
+            return self._fitted(start, division, _NO_FOLD, "Final model")
+        network = deepcopy(start.network).to(self._device)
+        network.load_state_dict(mean_state([self._checkpoint(fold + 1) for fold in range(self.recipe.folds)]))
+        settle_norms(network, Batches(division.training, self.recipe, _NO_FOLD, self._device))
+        return network
+
+    def _fitted(self, start: Start, division: Division, fold: int, title: str) -> Classifier:
+        network = deepcopy(start.network).to(self._device)
+        batches = Batches(division.outside(fold), self.recipe, fold, self._device)
+        fit(network, batches, self._checkpoint(fold), partial(self.on_progress, title))
+        return network.eval()
+
+    @torch.no_grad()
+    def _logit(self, network: Classifier, case: Prepared) -> float:
+        return float(network(case.load()[None].to(self._device)))
+
+    def _stored(self, network: Classifier) -> dict[str, torch.Tensor]:
+        """Only kernels are halved: they are nearly all the bytes, and a variance can be too small for it."""
+        halve = self.recipe.half_precision
+        return {
+            name: each.half() if halve and each.ndim > 1 else each
+            for name, each in network.state_dict().items()
+        }
+
+    def _checkpoint(self, fold: int) -> Path:
+        return self.out / CHECKPOINTS / f"{f'fold-{fold}' if fold else 'final'}.safetensors"
+
+    @property
+    def _device(self) -> torch.device:
+        return choose_device(self.options.device)
