@@ -1,0 +1,113 @@
+"""The CT analysis against known answers, beside elastix: python -m benchmarks.accuracy"""
+
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+import torch
+
+from analyzers.ct import measures
+from analyzers.ct.mechanics import deformation_indices
+from analyzers.phantom.files import write_study
+from analyzers.phantom.pair import PhantomSpec, make_pair
+from benchmarks.runs import Scoreboard, analyze
+from benchmarks.scans import CT, POPI, RECIPES, SHARES, Pair, contour_dice, elastix, made_pair
+
+
+def landmarks(board, scratch, name, pair, limit_mm, *options):
+    run = analyze(scratch, pair.inspiration, pair.expiration, "--maps", "--no-dicom", *options)
+    errors_mm, peer = pair.landmark_errors_mm(run.map_file("copd_prm", "displacement")), elastix(pair)
+    board.at_most(
+        f"Mean landmark error, {name}, mm", errors_mm.mean(), limit_mm, f"elastix {peer['mean_mm']:.2f}"
+    )
+    board.at_most(f"Folded lung, {name}, %", run.results["copd_prm"]["quality"]["folded_pct"], 0)
+    return run
+
+
+def made_pairs(board, scratch):
+    for name in RECIPES:
+        pair = made_pair(name)
+        if name in ("copd", "healthy"):
+            run = landmarks(board, scratch, f"{name} pair", pair, 0.4)
+        else:
+            run = analyze(scratch, pair.inspiration, pair.expiration, "--no-dicom")
+        found, truth = run.whole_lung("copd_prm"), pair.truth
+        volumes = max(abs(found[key] / truth[key] - 1) for key in truth if key.endswith("volume_l"))
+        load = f"true fSAD {truth['fsad_pct']:.0f} %, emphysema {truth['emphysema_pct']:.0f} %"
+        beside = f"{load}; volumes within {100 * volumes:.1f} %"
+        board.at_most(
+            f"Worst PRM class, {name} pair, points",
+            max(abs(found[key] - truth[key]) for key in SHARES),
+            1.5,
+            beside,
+        )
+
+
+def sliding_phantom(folder):
+    phantom = make_pair(PhantomSpec(sliding=True, diaphragm_mm=50))
+    write_study(phantom, folder)
+    np.savetxt(folder / "landmarks.csv", phantom.landmarks, delimiter=",", header="inspiration, expiration")
+    return Pair(folder / "inspiration", folder / "expiration", folder / "landmarks.csv")
+
+
+def single_scans(board, scratch):
+    run = analyze(scratch, CT / "lung1-001", "--maps", "--no-dicom")
+    dice, volume_l = (
+        contour_dice(run.map_file("lung_density", "lungs")),
+        run.whole_lung("lung_density")["inspiratory_volume_l"],
+    )
+    board.holds(
+        "Lung Dice against the contours of lung1-001",
+        f"{dice:.3f}",
+        "≥ 0.96",
+        dice >= 0.96,
+        f"{volume_l:.2f} L; contours 5.24 L",
+    )
+    soft, sharp = (
+        analyze(scratch, CT / "kernels" / name, "--no-dicom").whole_lung("lung_density")["laa950_pct"]
+        for name in ("soft", "sharp")
+    )
+    board.at_most(
+        "LAA-950, sharp against soft, points", abs(sharp - soft), 1.5, f"{sharp:.1f} % and {soft:.1f} %"
+    )
+    volume_l = analyze(scratch, CT / "lidc-0002", "--no-dicom").whole_lung("lung_density")[
+        "inspiratory_volume_l"
+    ]
+    board.holds("Lungs of lidc-0002, L", f"{volume_l:.2f}", "5.25 ± 5 %", abs(volume_l / 5.25 - 1) <= 0.05)
+    for name in ("lidc-1011-contrast", "abdomen", "popi", "localizer"):
+        exit_code = analyze(scratch, CT / name).exit_code
+        board.holds(f"Exit code for {name}", exit_code, "3: no figures", exit_code == 3)
+
+
+def mechanics(board):
+    closed_forms = {
+        (1.25, 1.25, 1.25): (1.25**3, 0),
+        (1.5, 1.5, 1): (2.25, 0.5, 0),
+        (1.6, 1, 1): (1.6, 0.6, 1),
+    }
+    errors = []
+    for stretches, expected in closed_forms.items():
+        found = deformation_indices(torch.diag(1 / torch.tensor(stretches))[None])
+        # Uniform swelling has no SRI.
+        in_order = zip((measures.JACOBIAN, measures.ADI, measures.SRI), expected, strict=False)
+        errors += [abs(float(found[measure]) - value) for measure, value in in_order]
+    board.holds(
+        "J, ADI and SRI against closed forms",
+        f"{max(errors):.0e}",
+        "≤ 1e-4",
+        max(errors) <= 1e-4,
+        "uniform, slab, rod",
+    )
+
+
+def main():
+    with TemporaryDirectory() as scratch, Scoreboard() as board:
+        made_pairs(board, scratch)
+        landmarks(board, scratch, "POPI", POPI, 1.6, "--force")
+        landmarks(board, scratch, "sliding phantom", sliding_phantom(Path(scratch, "phantom")), 1)
+        single_scans(board, scratch)
+        mechanics(board)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,54 @@
+"""The COPD pair, beside itself resliced to 700 slices a series. Run it alone: python -m benchmarks.scaling"""
+
+from dataclasses import replace
+from multiprocessing import Process
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+from pydicom.uid import generate_uid
+
+from analyzers.dicom.pixels import read_volume
+from analyzers.dicom.stacks import find_stacks
+from analyzers.dicom.studies import find_studies
+from analyzers.phantom.files import write_series
+from benchmarks.runs import Scoreboard, analyze
+from benchmarks.scans import made_pair
+
+SLICES = 700
+
+
+def reslice(pair, folder):
+    (study,), uid = find_studies([pair.inspiration, pair.expiration]), generate_uid()
+    for number, stack in enumerate(find_stacks(study)[0], 1):
+        volume, (_, *pixel_mm) = read_volume(stack), stack.grid.spacing_zyx_mm
+        hu = volume.hu[np.linspace(0, len(volume.hu) - 1, SLICES).round().astype(int)]
+        step_mm = stack.grid.extent_zyx_mm[0] / (SLICES - 1)
+        grid = replace(stack.grid, shape_zyx=hu.shape, spacing_zyx_mm=(step_mm, *pixel_mm))
+        write_series(
+            replace(volume, hu=hu, grid=grid), folder / str(number), StudyInstanceUID=uid, SeriesNumber=number
+        )
+
+
+def main():
+    pair = made_pair("copd")
+    voxels = SLICES / len(list(pair.inspiration.iterdir()))
+    with TemporaryDirectory() as scratch, Scoreboard() as board:
+        # In a process of its own, since a child's peak memory starts from its parent's.
+        writer = Process(target=reslice, args=(pair, Path(scratch, "scans")))
+        writer.start()
+        writer.join()
+        usual, large = (
+            analyze(scratch, pair.inspiration, pair.expiration),
+            analyze(scratch, Path(scratch, "scans")),
+        )
+        assert large.results["copd_prm"]["objects"]
+        board.at_most(
+            f"Peak memory with {SLICES} slices, GB", large.peak_gb, 6, f"COPD pair {usual.peak_gb:.2f}"
+        )
+        times = f"{large.seconds:.1f} s against {usual.seconds:.1f} s"
+        board.at_most("Time over the COPD pair's", large.seconds / usual.seconds, round(voxels, 2), times)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,41 @@
+"""Time and memory on the COPD pair, beside elastix. Run it alone: python -m benchmarks.speed"""
+
+import argparse
+from statistics import median
+from tempfile import TemporaryDirectory
+
+from benchmarks.runs import Scoreboard, analyze
+from benchmarks.scans import elastix, made_pair
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--device", default="auto")
+    arguments, pair = parser.parse_args(), made_pair("copd")
+    peer, runs = [], []
+    with TemporaryDirectory() as scratch, Scoreboard() as board:
+        for _ in range(arguments.rounds):
+            peer.append(elastix(pair)["seconds"])
+            runs.append(analyze(scratch, pair.inspiration, pair.expiration, "--device", arguments.device))
+        assert all(run.results["copd_prm"]["objects"] for run in runs)
+        stages = {
+            stage: median(run.results["copd_prm"]["seconds"][stage] for run in runs)
+            for stage in runs[0].results["copd_prm"]["seconds"]
+        }
+        peer_s, whole_s = median(peer), median(run.seconds for run in runs)
+        board.at_most(
+            "Registration time over elastix's",
+            stages["register"] / peer_s,
+            0.2,
+            f"{stages['register']:.1f} s; elastix {peer_s:.1f} s",
+        )
+        board.at_most(
+            "Whole `analyze` over elastix's registration alone", whole_s / peer_s, 0.6, f"{whole_s:.1f} s"
+        )
+        board.at_most("Peak memory, GB", max(run.peak_gb for run in runs), 3)
+        print("\nSeconds by stage:", ", ".join(f"{stage} {seconds:.1f}" for stage, seconds in stages.items()))
+
+
+if __name__ == "__main__":
+    main()
