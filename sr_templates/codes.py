@@ -7,7 +7,7 @@ LANGUAGE = Code("121049", "DCM", "Language of Content Item and Descendants")
 ENGLISH = Code("en", "RFC5646", "English")
 PROCEDURE_REPORTED = Code("121058", "DCM", "Procedure reported")
 CT = Code("25045-6", "LN", "CT unspecified body region")
-RADIOGRAPHY = Code("43468-8", "LN", "XR unspecified body region")
+IMAGING = Code("363679005", "SCT", "Imaging procedure")  # older validators reject CID 100's code for XR
 
 OBSERVER_TYPE = Code("121005", "DCM", "Observer Type")
 DEVICE = Code("121007", "DCM", "Device")

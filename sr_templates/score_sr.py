@@ -18,7 +18,7 @@ _PERCENT = Unit(codes.PERCENT, "%", 0)
 
 def score_sr(series: Series[ScoreReport], grad_cam: RenderedObject) -> RenderedObject:
     score = series.report.score
-    procedure = codes.RADIOGRAPHY if isinstance(score.attention, Attention2d) else codes.CT
+    procedure = codes.IMAGING if isinstance(score.attention, Attention2d) else codes.CT
     statements = [(codes.MODEL_BASIS, score.basis), *((codes.CAVEAT, text) for text in score.caveats)]
     group = content.container(codes.MEASUREMENT_GROUP, list(_group(series, grad_cam)), template_id="1501")
     return sr_document(series, f"{score.task}-sr", procedure, [group], [grad_cam], statements)

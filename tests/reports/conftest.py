@@ -1,6 +1,21 @@
 import pytest
+from PIL import ImageDraw
 
 from tests.reports.made_results import block_chest, prm_result, stored
+
+
+@pytest.fixture
+def drawn(monkeypatch):
+    """Every text that Pillow draws on a page, with the box of its ink."""
+    texts, draw_text = [], ImageDraw.ImageDraw.text
+
+    def record(draw, xy, text, fill, font, anchor):
+        if draw.im.size[0] == 1920:
+            texts.append((text.replace("\u00a0", " "), draw.textbbox(xy, text, font, anchor)))
+        draw_text(draw, xy, text, fill, font, anchor)
+
+    monkeypatch.setattr(ImageDraw.ImageDraw, "text", record)
+    return texts
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,7 @@
 """Rendered objects as a receiver gets them."""
 
 from io import BytesIO
+from itertools import combinations
 
 import highdicom
 from pydicom import dcmread
@@ -23,6 +24,14 @@ def read_sr(rendering):
 
 def read_segs(rendering):
     return [highdicom.seg.segread(as_file(one)) for one in rendering.objects if one.kind == "seg"]
+
+
+def overlapping(drawn):
+    return [
+        (text, other)
+        for (text, a), (other, b) in combinations(drawn, 2)
+        if a[0] < b[2] and b[0] < a[2] and a[1] < b[3] and b[1] < a[3]
+    ]
 
 
 def written(rendering, folder):

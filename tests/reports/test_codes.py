@@ -5,6 +5,7 @@ from pathlib import Path
 from pydicom.sr.codedict import codes as dictionary
 
 from analyzers.ct import measures, segments
+from analyzers.models.tasks import TASKS
 from analyzers.results import PRIVATE_SCHEME, Code
 from sr_templates import codes
 
@@ -17,6 +18,8 @@ def codes_in(value):
 
 
 USED = codes_in(tuple(value for module in (measures, segments, codes) for value in vars(module).values()))
+# The tasks' SNOMED CT diseases are beyond DICOM's subset of it, which is all that pydicom has.
+USED |= {task.finding for task in TASKS.values() if task.finding.scheme == PRIVATE_SCHEME}
 
 
 def test_standard_codes_mean_what_the_standard_says():

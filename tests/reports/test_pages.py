@@ -1,9 +1,7 @@
 from dataclasses import replace
-from itertools import combinations
 
 import numpy as np
 import pytest
-from PIL import ImageDraw
 
 from sr_templates.pages.masthead import display_name
 from sr_templates.pages.typography import printable
@@ -11,23 +9,9 @@ from sr_templates.policy import Policy
 from sr_templates.render import render
 from sr_templates.report import DISCLAIMER
 from tests.reports.made_results import block_chest, density_result, prm_result, stored, with_findings
-from tests.reports.reading import datasets
+from tests.reports.reading import datasets, overlapping
 
 PAGES_ONLY = Policy(dicom=False)
-
-
-@pytest.fixture
-def drawn(monkeypatch):
-    """Every text that Pillow draws on a page, with the box of its ink."""
-    texts, draw_text = [], ImageDraw.ImageDraw.text
-
-    def record(draw, xy, text, fill, font, anchor):
-        if draw.im.size[0] == 1920:
-            texts.append((text.replace("\u00a0", " "), draw.textbbox(xy, text, font, anchor)))
-        draw_text(draw, xy, text, fill, font, anchor)
-
-    monkeypatch.setattr(ImageDraw.ImageDraw, "text", record)
-    return texts
 
 
 def words(drawn):
@@ -100,11 +84,7 @@ def test_no_text_overlaps_another_or_leaves_the_page_however_long(tmp_path, draw
     (page,) = render(replace(result, lifted_limits=("Contrast.",)), Policy(dicom=False, version=2)).pages
 
     assert [text for text, box in drawn if box[0] < 0 or box[2] > page.width or box[3] > page.height] == []
-    assert [
-        (text, other)
-        for (text, a), (other, b) in combinations(drawn, 2)
-        if a[0] < b[2] and b[0] < a[2] and a[1] < b[3] and b[1] < a[3]
-    ] == []
+    assert overlapping(drawn) == []
 
 
 def test_many_warnings_run_on_to_further_pages_and_none_is_lost(result, drawn):

@@ -1,0 +1,242 @@
+import re
+from dataclasses import replace
+from datetime import datetime
+
+import numpy as np
+import pytest
+from pydicom.uid import (
+    ComputedRadiographyImageStorage,
+    DigitalXRayImageStorageForPresentation,
+    SecondaryCaptureImageStorage,
+)
+from scipy import ndimage
+
+from analyzers.models.tasks import TASKS
+from sr_templates.policy import Policy, Predecessor
+from sr_templates.render import render
+from sr_templates.score_words import summary
+from tests import validators
+from tests.reports.made_results import block_chest, density_result, stored
+from tests.reports.made_scores import (
+    BASIS,
+    CHECKSUM,
+    heat_around,
+    radiograph_result,
+    score,
+    validated,
+    with_scores,
+)
+from tests.reports.reading import as_file, datasets, overlapping, read_sr, written
+
+PAGES_ONLY = Policy(dicom=False)
+EARLIER = Predecessor("2.25.1", "2.25.2", datetime(2026, 3, 4, 9, 30))
+REPLACING = Policy(version=2, replaces_scores=dict.fromkeys(TASKS, EARLIER))
+
+
+@pytest.fixture
+def radiograph(tmp_path):
+    return radiograph_result(tmp_path)
+
+
+def all_validated(result, cutoff=0.4):
+    return replace(result, scores=tuple(validated(one, cutoff) for one in result.scores))
+
+
+def said(drawn):
+    return " ".join(text for text, _ in drawn)
+
+
+def values_in(sr):
+    return " ".join(str(element.value) for element in sr.iterall() if element.VR in ("UT", "LO", "SH"))
+
+
+def page_of(result):
+    (page,) = render(result, PAGES_ONLY).score_pages.values()
+    return np.asarray(page).astype(int)
+
+
+def is_hot(pixels):
+    red, green, blue = np.moveaxis(pixels, -1, 0)
+    return (red > 140) & (green > 70) & (red - blue > 60)
+
+
+def test_a_task_keeps_its_series_whichever_other_scores_there_are(result, radiograph):
+    def series(result):
+        return [
+            (d.SeriesNumber, d.SeriesDescription) for d in datasets(render(result)) if d.SeriesNumber > 9050
+        ]
+
+    emphysema = [(9057, "Research: Emphysema score Grad-CAM"), (9058, "Research: Emphysema score SR")]
+    assert series(with_scores(result, "emphysema_ct")) == emphysema
+    assert series(with_scores(result, "copd", "emphysema_ct")) == [
+        (9051, "Research: COPD score Grad-CAM"),
+        (9052, "Research: COPD score SR"),
+        *emphysema,
+    ]
+    assert series(all_validated(radiograph)) == [(9053, "CF-ILD score Grad-CAM"), (9054, "CF-ILD score SR")]
+
+
+def test_the_measurement_objects_hold_no_trace_of_a_research_score(result):
+    scored = render(with_scores(result, "copd"))
+    of_score = [one for one in scored.objects if one.score]
+    traces = ["score", "research", "trial-1", CHECKSUM, *(one.sop_instance_uid for one in of_score)]
+
+    assert len(of_score) == 2
+    for one in (one for one in scored.objects if not one.score):
+        content = as_file(one).read().lower()
+        assert [trace for trace in traces if trace.encode() in content] == []
+    above_the_clock = (np.asarray(rendering.pages[0])[:-96] for rendering in (scored, render(result)))
+    assert np.array_equal(*above_the_clock)
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_a_research_score_is_marked_and_says_nothing_of_a_diagnosis(radiograph, drawn, task):
+    rendering = render(replace(radiograph, scores=(score(task, radiograph.scores[0].attention),)))
+    capture, sr = datasets(rendering)
+
+    for text in (said(drawn), capture.ImageComments, values_in(sr)):
+        assert "research only" in text.lower()
+        assert not re.search(
+            f"positive|negative|cut-off|sensitivity|{TASKS[task].finding.value.lower()}", text.lower()
+        )
+    (group,) = read_sr(rendering).content.get_image_measurement_groups()
+    assert [(one.name.value, one.value) for one in group.get_measurements()] == [("RESEARCH-SCORE", 0.83)]
+    assert (group.get_qualitative_evaluations(), group.finding_type) == ([], None)
+
+
+@pytest.mark.parametrize(
+    ("cutoff", "presence", "word"), [(0.4, "Present", "Positive"), (0.9, "Absent", "Negative")]
+)
+def test_a_validated_score_adds_the_finding_and_the_sites_figures(radiograph, drawn, cutoff, presence, word):
+    rendering = render(all_validated(radiograph, cutoff))
+    (group,) = read_sr(rendering).content.get_image_measurement_groups()
+
+    assert [one.value for one in group.get_measurements()] == [0.83, cutoff, 91.25, 84]
+    (finding,) = group.get_qualitative_evaluations()
+    assert (finding.name.value, finding.value.meaning) == (TASKS["cf_ild"].finding.value, presence)
+    assert {word, f"{cutoff:.2f}", "91 %", "84 %"} <= {text for text, _ in drawn}
+    assert "research" not in (said(drawn) + values_in(datasets(rendering)[1])).lower()
+
+
+def test_a_score_just_under_its_cut_off_is_not_printed_as_equal_to_it():
+    text = summary(validated(score("copd", None, 0.266), cutoff=0.267))
+    assert re.search(r"score 0\.266 .* Negative for chronic .* cut-off of 0\.267,", text)
+
+
+def test_page_and_objects_name_the_model_and_carry_every_remark(radiograph, drawn):
+    forced = replace(radiograph, warnings=("No view is stated.",), lifted_limits=("Lossy.",))
+    capture, sr = datasets(render(forced, REPLACING))
+    tree = values_in(sr)
+
+    remarks = ["No view is stated.", "Lossy.", "Version 2, replaces the result of 2026-03-04"]
+    for text in (said(drawn), capture.ImageComments, tree):
+        assert [part for part in ("trial-1", CHECKSUM, *remarks) if part not in text] == []
+    for text in (said(drawn), tree):
+        assert [part for part in (BASIS, *TASKS["cf_ild"].caveats) if part not in text] == []
+    assert all(one.SeriesDescription.endswith("(Version 2, replaces 1)") for one in (capture, sr))
+
+
+def test_the_sr_refers_to_the_radiograph_and_to_its_grad_cam(radiograph):
+    rendering = render(radiograph)
+    capture, sr = datasets(rendering)
+    group = sr.ContentSequence[-1].ContentSequence[0]
+
+    referenced = {one.value for one in group.iterall() if one.keyword == "ReferencedSOPInstanceUID"}
+    assert referenced == {capture.SOPInstanceUID, radiograph.inputs["radiograph"].frames[0].sop_instance_uid}
+    assert [one.value for one in group.iterall() if one.keyword == "GraphicData"] == [[40, 30]]
+    assert np.array_equal(capture.pixel_array, rendering.score_pages["cf_ild"])
+
+
+def with_attention(result, **changes):
+    (one,) = result.scores
+    return replace(result, scores=(replace(one, attention=replace(one.attention, **changes)),))
+
+
+def grad_cam_panel(result, drawn):
+    drawn.clear()
+    page, boxes = page_of(result), dict(drawn)
+    return page[boxes["Grad-CAM"][3] + 8 : boxes["Heat"][1] - 22, boxes["Grad-CAM"][0] : -64]
+
+
+@pytest.mark.parametrize("pixel_aspect", [1, 1.25])
+def test_heat_lies_on_its_part_of_a_radiograph_in_true_proportion(radiograph, drawn, pixel_aspect):
+    panel = grad_cam_panel(with_attention(radiograph, pixel_aspect=pixel_aspect), drawn)
+    height, width, _ = panel.shape
+
+    assert height / width == pytest.approx(pixel_aspect * 60 / 80, abs=0.01)
+    centre = np.argwhere(is_hot(panel)).mean(axis=0) / (height, width)
+    assert centre == pytest.approx((7.5 / 30, 30 / 40), abs=0.01)
+
+
+def test_weak_heat_is_not_stretched_to_look_strong(radiograph, drawn):
+    weak = with_attention(radiograph, heat=radiograph.scores[0].attention.heat / 5)
+    assert not is_hot(grad_cam_panel(weak, drawn)).any()
+
+
+def test_ct_views_pass_through_the_peak_in_true_proportion_with_the_right_sides(drawn):
+    volume, sides, _ = block_chest()
+    volume = replace(volume, hu=np.full_like(volume.hu, -900))  # so that colour depends on heat alone
+    peak_mm = volume.grid.origin_lps_mm + np.array([26, 8, 26])  # left, front and top
+    heat = heat_around(volume.grid, peak_mm, 4, 1)
+    page = page_of(replace(density_result(volume, sides), scores=(score("copd_ct", heat),)))
+
+    letters = [(text, box) for text, box in drawn if text in ("R", "L", "A", "P")][-6:]
+    assert "".join(text for text, _ in letters) == "RLRLAP"
+    bottom, boxes = dict(drawn)["Heat"][1] - 22, [box for _, box in letters]
+    size_xyz_mm = np.multiply(volume.grid.shape_zyx, volume.grid.spacing_zyx_mm)[::-1]
+    x, y, z = (peak_mm - volume.grid.to_lps_mm((-0.5,) * 3)) / size_xyz_mm - 0.5
+    for left, right, wanted in zip(boxes[::2], boxes[1::2], [(y, x), (-z, x), (-z, y)], strict=True):
+        hot = is_hot(page[left[1] - 9 : bottom, left[0] - 11 : right[2] + 11])
+        assert np.divide(ndimage.center_of_mass(hot), hot.shape) - 0.5 == pytest.approx(wanted, abs=0.04)
+        assert hot.any(axis=0).sum() == pytest.approx(hot.any(axis=1).sum(), rel=0.05)  # a ball stays round
+
+
+def test_no_text_overlaps_another_or_leaves_a_scores_page(radiograph, drawn):
+    long = {"model": "W" * 64, "basis": "A long basis. " * 43, "caveats": ("A long caveat. " * 20,) * 3}
+    one = validated(replace(radiograph.scores[0], title=TASKS["copd_ct"].title, **long))
+    height, width, _ = page_of(replace(radiograph, scores=(one,), warnings=("A warning.",) * 12)).shape
+
+    assert all(box[0] >= 0 and box[2] <= width and box[3] <= height for _, box in drawn)
+    assert overlapping(drawn) == []
+
+
+SOURCES = {
+    "CR": {
+        "SOPClassUID": ComputedRadiographyImageStorage,
+        "Modality": "CR",
+        "SpecificCharacterSet": "ISO_IR 100",
+        "PatientName": "Müller^Zoë",
+    },
+    "DX": {
+        "SOPClassUID": DigitalXRayImageStorageForPresentation,
+        "SpecificCharacterSet": "ISO_IR 192",
+        "PatientName": "山田^太郎",
+    },
+    "SC": {"SOPClassUID": SecondaryCaptureImageStorage, "Modality": "OT", "LossyImageCompression": "01"},
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("kind", "is_validated"), [("CR", False), ("DX", True), ("SC", False)])
+def test_no_validator_faults_a_radiographs_score(tmp_path, kind, is_validated):
+    result = replace(
+        radiograph_result(tmp_path, **SOURCES[kind]), warnings=("≤ 5 mm",), lifted_limits=("A.",)
+    )
+    rendering = render(all_validated(result), REPLACING) if is_validated else render(result)
+    paths = written(rendering, tmp_path)
+
+    assert {str(one.PatientName) for one in datasets(rendering)} == {
+        SOURCES[kind].get("PatientName", "Doe^Jane")
+    }
+    assert validators.validation_errors(paths) == []
+    assert validators.dcentvfy([*paths, tmp_path / "source.dcm"]) == []
+
+
+@pytest.mark.slow
+def test_no_validator_faults_a_cts_score_beside_its_measurements(tmp_path):
+    volume, sides, _ = block_chest()
+    volume = stored(volume, tmp_path / "ct", SpecificCharacterSet="ISO_IR 100", PatientName="Müller^Zoë")
+    paths = written(render(with_scores(density_result(volume, sides), "copd_ct")), tmp_path)
+
+    assert validators.validation_errors(tmp_path.glob("copd_ct-*")) == []
+    assert validators.dcentvfy([*paths, volume.source.frames[0].path]) == []
