@@ -39,13 +39,14 @@ class Intake:
     def receive(self, chunks: Iterable[bytes], sender: str) -> None:
         """Store a Part 10 file byte for byte, or raise a `RefusedError`."""
         name = new_name("images", ".dcm")
+        entered = False
         try:
-            with self._data.tentative(name, self._is_stored):
+            with self._data.tentative(name, lambda name: entered or self._is_stored(name)):
                 size_bytes = self._write(name, chunks)
                 instance = self._read(name)
                 # Two associations may bring the same image at once.
                 with self._study_locks[hash(instance.study_uid) % len(self._study_locks)]:
-                    self._enter(instance, name, size_bytes, sender)
+                    entered = self._enter(instance, name, size_bytes, sender)
         except OSError as error:
             raise NoSpaceError(f"The data directory cannot be written: {error.strerror}.") from error
         except OperationalError as error:
@@ -75,14 +76,15 @@ class Intake:
             check_uid(uid)
         return instance
 
-    def _enter(self, instance: Instance, name: str, size_bytes: int, sender: str) -> None:
+    def _enter(self, instance: Instance, name: str, size_bytes: int, sender: str) -> bool:
+        """Say whether the file was kept."""
         with self._ledger.read() as ledger:
             if instance.is_own_result or results.is_own_object(ledger, instance.sop_instance_uid):
-                return
+                return False
             copies = images.copies(ledger, instance)
         same = self._same_images(instance, copies)
         if any(stored and stored.patient == instance.patient for stored in same.values()):
-            return
+            return False
         accepted_by = frozenset(analyzer.name for analyzer in self._analyzers if analyzer.accepts(instance))
         header = cache(lambda: read_contents(instance.path).header)
         arrival = images.Arrival(
@@ -93,6 +95,7 @@ class Intake:
                 superseded.enter_context(self._data.tentative(path, self._is_stored))
             with self._ledger.write() as ledger:
                 images.record(ledger, arrival, self.settling, self._find_conflict)
+        return True
 
     def _same_images(self, instance: Instance, copies: Sequence[str]) -> dict[str, Instance | None]:
         """Return the copies that show the same image, by path. One that was lost from the disk is None."""

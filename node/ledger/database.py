@@ -13,7 +13,7 @@ from alembic.config import Config as AlembicConfig
 from alembic.migration import MigrationContext
 from alembic.script import ScriptDirectory
 from alembic.util import CommandError
-from sqlalchemy import URL, Connection, create_engine, event, select
+from sqlalchemy import URL, Connection, bindparam, create_engine, event, select
 from sqlalchemy.exc import DatabaseError
 from sqlalchemy.orm import Session
 
@@ -21,6 +21,9 @@ from node.errors import StartError
 from node.ledger.tables import EventRow, StudyRow
 
 log = logging.getLogger(__name__)
+
+# Statements that run for every image are built once: building one costs more than running it.
+_STUDY = select(StudyRow).filter_by(uid=bindparam("uid")).with_for_update()
 
 
 class Transaction(Session):
@@ -33,7 +36,7 @@ class Transaction(Session):
         return self.get_one(StudyRow, study_id, with_for_update=True)
 
     def find_study(self, uid: str) -> StudyRow | None:
-        return self.scalar(select(StudyRow).filter_by(uid=uid).with_for_update())
+        return self.scalar(_STUDY, {"uid": uid})
 
     def note(self, study: StudyRow, message: str, actor: str = "node") -> None:
         """Add to a study's timeline, and to the log once that is committed."""

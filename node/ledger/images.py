@@ -3,13 +3,22 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from sqlalchemy import delete, exists, func, select
+from sqlalchemy import bindparam, delete, exists, func, insert, select
 
 from analyzers.dicom.headers import Header
 from analyzers.dicom.instances import Instance
 from node.ledger import jobs, results
 from node.ledger.database import Transaction
 from node.ledger.tables import InstanceRow, PatientRow, SeriesRow, StudyRow
+
+_COPIES = (
+    select(InstanceRow.path, StudyRow.uid)
+    .join(StudyRow)
+    .where(InstanceRow.sop_instance_uid == bindparam("uid"))
+)
+_SERIES = select(SeriesRow).filter_by(study_id=bindparam("study_id"), uid=bindparam("uid"))
+_PATIENTS = select(PatientRow).filter_by(study_id=bindparam("study_id"))
+_NEW_INSTANCE = insert(InstanceRow)
 
 
 @dataclass(frozen=True)
@@ -26,8 +35,7 @@ class Arrival:
 
 def copies(ledger: Transaction, instance: Instance) -> list[str]:
     """Return the paths of the stored files that have this image's UID, in its study."""
-    same_uid = InstanceRow.sop_instance_uid == instance.sop_instance_uid
-    found = ledger.execute(select(InstanceRow.path, StudyRow.uid).join(StudyRow).where(same_uid))
+    found = ledger.connection().execute(_COPIES, {"uid": instance.sop_instance_uid})
     return [path for path, study_uid in found if study_uid == instance.study_uid]
 
 
@@ -54,6 +62,7 @@ def record(
         _set_conflict(ledger, study, find_conflict(_one_path_an_identity(ledger, study)))
     if arrival.accepted_by or arrival.corrects_identity or conflict != study.conflict:
         jobs.schedule(ledger, study, settling)
+    study.last_received_at = ledger.now  # last, so that the row is written once
 
 
 def _study(ledger: Transaction, arrival: Arrival) -> StudyRow:
@@ -67,16 +76,16 @@ def _study(ledger: Transaction, arrival: Arrival) -> StudyRow:
             time=header.code("StudyTime"),
             description=header.text("StudyDescription"),
             first_received_at=ledger.now,
+            last_received_at=ledger.now,
         )
         ledger.add(study)
-    study.last_received_at = ledger.now
-    ledger.flush()
+        ledger.flush()
     return study
 
 
 def _series(ledger: Transaction, study: StudyRow, arrival: Arrival) -> SeriesRow:
     instance = arrival.instance
-    series = ledger.scalar(select(SeriesRow).filter_by(study_id=study.id, uid=instance.series_uid))
+    series = ledger.scalar(_SERIES, {"study_id": study.id, "uid": instance.series_uid})
     if series is None:
         header = arrival.header()
         series = SeriesRow(
@@ -105,25 +114,27 @@ def _patient(ledger: Transaction, study: StudyRow, arrival: Arrival) -> tuple[Pa
         "sex": stated.sex,
     }
     # Compared here: given the name too, a database may search every "Anonymous" that it holds.
-    for known in ledger.scalars(select(PatientRow).filter_by(study_id=study.id)).all():
+    for known in ledger.scalars(_PATIENTS, {"study_id": study.id}).all():
         if all(getattr(known, column) == value for column, value in identity.items()):
             return known, False
-    return PatientRow(**identity), True
+    ledger.add(patient := PatientRow(**identity))
+    ledger.flush()
+    return patient, True
 
 
 def _add_instance(ledger: Transaction, arrival: Arrival, series: SeriesRow, patient: PatientRow) -> None:
-    row = InstanceRow(
-        study_id=series.study_id,
-        series_id=series.id,
-        patient=patient,
-        sop_instance_uid=arrival.instance.sop_instance_uid,
-        sop_class_uid=arrival.instance.sop_class_uid,
-        path=arrival.path,
-        size_bytes=arrival.size_bytes,
-        sender=arrival.sender,
-        received_at=ledger.now,
-    )
-    ledger.add(row)
+    row = {
+        "study_id": series.study_id,
+        "series_id": series.id,
+        "patient_id": patient.id,
+        "sop_instance_uid": arrival.instance.sop_instance_uid,
+        "sop_class_uid": arrival.instance.sop_class_uid,
+        "path": arrival.path,
+        "size_bytes": arrival.size_bytes,
+        "sender": arrival.sender,
+        "received_at": ledger.now,
+    }
+    ledger.connection().execute(_NEW_INSTANCE, row)
 
 
 def _forget(ledger: Transaction, study: StudyRow, paths: Sequence[str]) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from secrets import token_hex
 
-from sqlalchemy import ColumnElement, exists, select
+from sqlalchemy import ColumnElement, bindparam, exists, select
 from sqlalchemy.orm import aliased
 
 from node.assignments import Assignment, Outcome
@@ -23,6 +23,8 @@ CT_PRIORITY, QUICK_PRIORITY = 0, 10
 
 _OTHER = aliased(JobRow)
 _STUDY_IS_BUSY = exists().where(_OTHER.study_id == JobRow.study_id, _OTHER.state == JobState.RUNNING)
+_SERIES = select(SeriesRow).filter_by(study_id=bindparam("study_id"))
+_WAITING_JOB = select(JobRow).filter_by(study_id=bindparam("study_id")).where(JobRow.state.in_(WAITING))
 
 
 @dataclass(frozen=True)
@@ -42,11 +44,12 @@ AT_ONCE = Settling(0, 0, {})
 
 def schedule(ledger: Transaction, study: StudyRow, settling: Settling, *, rerun: bool = False) -> None:
     """Note that a study has changed: its results wait to be confirmed, and its quiet timer starts again."""
+    series = [s for s in ledger.scalars(_SERIES, {"study_id": study.id}) if s.accepted_by]
+    job = _waiting_job(ledger, study)
     study.revision += 1
-    series = [s for s in ledger.scalars(select(SeriesRow).filter_by(study_id=study.id)) if s.accepted_by]
     if study.conflict or not series:
         return
-    job = _waiting_job(ledger, study) or JobRow(study_id=study.id, opened_at=ledger.now, rerun=False)
+    job = job or JobRow(study_id=study.id, opened_at=ledger.now, rerun=False)
     job.state = JobState.SETTLING
     job.rerun |= rerun
     job.priority = CT_PRIORITY if any(s.modality == "CT" for s in series) else QUICK_PRIORITY
@@ -72,7 +75,7 @@ def advance(ledger: Transaction, max_attempts: int) -> None:
 def resume(ledger: Transaction, settling: Settling, worker: str, max_attempts: int) -> None:
     """At start: senders were cut off, so timers begin again; the jobs that `worker` held are free now."""
     for job in _locked(ledger, JobRow.state == JobState.SETTLING):
-        series = list(ledger.scalars(select(SeriesRow).filter_by(study_id=job.study_id)))
+        series = list(ledger.scalars(_SERIES, {"study_id": job.study_id}))
         job.opened_at, job.quiet_seconds = ledger.now, settling.quiet_for(series)
         _start_timer(ledger, job, settling)
     for job in _locked(ledger, JobRow.state == JobState.RUNNING, JobRow.worker == worker):
@@ -139,7 +142,7 @@ def _start_timer(ledger: Transaction, job: JobRow, settling: Settling) -> None:
 
 
 def _waiting_job(ledger: Transaction, study: StudyRow) -> JobRow | None:
-    return ledger.scalar(select(JobRow).filter_by(study_id=study.id).where(JobRow.state.in_(WAITING)))
+    return ledger.scalar(_WAITING_JOB, {"study_id": study.id})
 
 
 def _locked(ledger: Transaction, *conditions: ColumnElement[bool]) -> list[JobRow]:

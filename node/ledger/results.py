@@ -2,7 +2,7 @@
 
 from dataclasses import asdict
 
-from sqlalchemy import delete, exists, select, update
+from sqlalchemy import bindparam, delete, exists, select, update
 
 from node.assignments import Basis, EarlierResult, NewResult, Outcome, Standing, WrittenObject
 from node.config import Config
@@ -10,6 +10,8 @@ from node.ledger.database import Transaction
 from node.ledger.tables import DeliveryRow, DeliveryState, ObjectRow, ResultRow, StudyRow
 from node.scores import may_leave
 from sr_templates.policy import Predecessor
+
+_IS_OWN = select(exists().where(ObjectRow.sop_instance_uid == bindparam("uid")))
 
 
 def history(ledger: Transaction, study: StudyRow) -> tuple[EarlierResult, ...]:
@@ -52,7 +54,7 @@ def mark_offered(ledger: Transaction, row: ResultRow) -> None:
 
 
 def is_own_object(ledger: Transaction, sop_instance_uid: str) -> bool:
-    return bool(ledger.scalar(select(exists().where(ObjectRow.sop_instance_uid == sop_instance_uid))))
+    return bool(ledger.connection().scalar(_IS_OWN, {"uid": sop_instance_uid}))
 
 
 def _in_outbox(ledger: Transaction, written: WrittenObject, config: Config) -> ObjectRow:

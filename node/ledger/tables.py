@@ -144,8 +144,6 @@ class InstanceRow(Row):
     sender: Mapped[str]
     received_at: Mapped[datetime]
 
-    patient: Mapped[PatientRow] = relationship()
-
 
 class JobRow(Row):
     __tablename__ = "jobs"
