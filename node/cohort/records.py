@@ -5,7 +5,8 @@ import json
 import logging
 import re
 import time
-from collections.abc import Callable, Iterable
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -68,7 +69,7 @@ class StudyFolder:
         self._clear()
         fingerprint, analysis = self._fingerprint(), analyze(self.study, self.options, on_stage=on_stage)
         on_stage("write")
-        results = [self._written(result) for result in analysis.results]
+        results = list(map(self._written, analysis.results, _names(analysis.results)))
         record = Record(fingerprint, self.study.uid, self.study.patient.id, analysis.reason, results)
         write_whole(self.path / RECORD_NAME, as_json(asdict(record)))
         return record
@@ -98,12 +99,12 @@ class StudyFolder:
         options = replace(self.options, device="auto", models={})
         return _digest([VERSION, options, cards, self.policy, files, self.study.damaged])
 
-    def _written(self, result: Result) -> Entry:
+    def _written(self, result: Result, name: str) -> Entry:
         start = time.perf_counter()
         files: Entry = {"objects": [], "pages": [], "maps": {}}
         if result.status is Status.DONE:
             try:
-                files = self._write_files(result)
+                files = self._write_files(result, name)
             except OSError:
                 raise  # a full disk would fail every study after this one
             except Exception as error:
@@ -114,10 +115,10 @@ class StudyFolder:
         seconds = {**result.seconds, "write": write_seconds, "total": result.seconds["total"] + write_seconds}
         return _entry(replace(result, seconds=seconds), self.study) | files
 
-    def _write_files(self, result: Result) -> Entry:
+    def _write_files(self, result: Result, result_name: str) -> Entry:
         from sr_templates.render import render
 
-        rendering, stem = render(result, self.policy), f"{self.path.name}/{result.analyzer}"
+        rendering, stem = render(result, self.policy), f"{self.path.name}/{result_name}"
         objects = {f"{stem}-{each.name}.dcm": each for each in rendering.objects}
         pages = {f"{stem}-page-{number}.png": page for number, page in enumerate(rendering.pages, 1)}
         pages |= {f"{stem}-{task}-grad-cam.png": page for task, page in rendering.score_pages.items()}
@@ -144,6 +145,14 @@ def write_whole(path: Path, text: str) -> None:
     partial = path.with_name(f".{path.name}.partial")
     partial.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
     partial.replace(path)
+
+
+def _names(results: Iterable[Result]) -> Iterator[str]:
+    """An analyzer may give several results, as for two radiographs, and each needs files of its own."""
+    counts: Counter[str] = Counter()
+    for result in results:
+        counts[result.analyzer] += 1
+        yield result.analyzer + f"-{counts[result.analyzer]}" * (counts[result.analyzer] > 1)
 
 
 def _entry(result: Result, study: Study) -> Entry:

@@ -3,9 +3,10 @@ from datetime import timedelta
 import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
-from pydicom.uid import generate_uid
+from pydicom.uid import DigitalXRayImageStorageForPresentation, generate_uid
 from sqlalchemy import text
 
+from analyzers.cf_ild import CfIld
 from node.assignments import Outcome
 from node.errors import LeaseLostError, StartError
 from node.ledger import jobs
@@ -74,15 +75,14 @@ def test_a_study_that_no_analyzer_accepts_gets_no_job_and_a_reason(bench, uid):
     )
 
 
-def test_a_radiograph_goes_before_older_cts(make_bench, uid):
-    class TakesAnything(TinyPair):
-        def accepts(self, instance):
-            return True
+def test_a_radiograph_goes_before_older_cts_even_those_with_a_dose_screen(make_bench, uid):
+    bench = make_bench(analyzers=[TinyPair(), CfIld()])
+    for ct in (generate_uid(), generate_uid(), generate_uid()):
+        bench.receive([*make_pair(ct), dose_screen(ct)])
+    assert bench.claim(30)  # one is under way, and two are queued
 
-    bench = make_bench(analyzers=[TakesAnything()])
-    bench.receive(make_pair(generate_uid()))
-    bench.receive([dose_screen(uid, Modality="DX")])
-    assert bench.claim().study_uid == uid
+    bench.receive([dose_screen(uid, SOPClassUID=DigitalXRayImageStorageForPresentation, Modality="DX")])
+    assert bench.claim(30).study_uid == uid
 
 
 def test_only_the_holder_of_a_lease_commits(bench, uid):
