@@ -53,8 +53,10 @@ class Network(nn.Sequential):
         super().__init__(*layers, *head, nn.Linear(64, len(Subject)))
 
     def forward(self, input: Tensor) -> Tensor:
-        logits: Tensor = super().forward(_contrasts(input).contiguous(memory_format=torch.channels_last))
-        return logits
+        values = _contrasts(input).contiguous(memory_format=torch.channels_last)
+        for layer in self:
+            values = layer(values)
+        return values
 
 
 def look_at(picture: Floats) -> Sight:

@@ -9,8 +9,6 @@ from analyzers.radiograph.tags import Claims
 ADULT_YEARS = 18
 LEAST_SIDE = 128
 
-NOT_A_CHEST = "It does not show a frontal view of the whole chest."
-
 
 def why_unscorable(claims: Claims, sight: Sight) -> str | None:
     """Say what no option can lift."""
@@ -19,7 +17,7 @@ def why_unscorable(claims: Claims, sight: Sight) -> str | None:
     if sight.subject is Subject.LATERAL:
         return "It looks like a lateral view, and a frontal view of the whole chest is needed."
     if not sight.is_frontal:
-        return NOT_A_CHEST
+        return "It does not show a frontal view of the whole chest."
     if sight.quarter_turns:
         lies = "is upside down" if sight.quarter_turns == 2 else "lies on its side"
         return f"The chest {lies}: turn it upright, or correct its Patient Orientation, and send it again."

@@ -50,7 +50,6 @@ def _spanning(heat: Floats, box: PictureBox, shape: tuple[int, ...]) -> Floats:
         for edge in (part.start, part.stop)
     )
     whole = np.zeros((_HEAT_SIDE, _HEAT_SIDE), np.float32)
-    whole[top:bottom, left:right] = Image.fromarray(heat).resize(
-        (right - left, bottom - top), Image.Resampling.BILINEAR
-    )
+    seen = Image.fromarray(heat).resize((right - left, bottom - top), Image.Resampling.BILINEAR)
+    whole[top:bottom, left:right] = np.asarray(seen)
     return whole

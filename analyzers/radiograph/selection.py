@@ -2,7 +2,7 @@
 
 import filecmp
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -13,8 +13,8 @@ from analyzers.dicom.instances import Instance, UnreadableFileError
 from analyzers.dicom.studies import Study
 from analyzers.errors import NotApplicableError, UnfitInputError
 from analyzers.geometry import Floats
-from analyzers.radiograph.check import Subject
-from analyzers.radiograph.fitness import NOT_A_CHEST, doubts, limits_passed, why_unscorable
+from analyzers.radiograph.check import Sight, Subject
+from analyzers.radiograph.fitness import doubts, limits_passed, why_unscorable
 from analyzers.radiograph.kinds import may_be_radiograph, says_radiograph
 from analyzers.radiograph.reading import Radiograph, describe_pixels, read_radiograph
 from analyzers.radiograph.tags import Claims, read_claims
@@ -48,12 +48,8 @@ class Choice:
     def passed_over(self) -> dict[str, str]:
         """By series UID; by SOP instance UID where another image of the series is scored."""
         used = {chest.source.uid for chest in self.chests}
-        return {
-            each.instance.sop_instance_uid
-            if each.instance.series_uid in used
-            else each.instance.series_uid: each.why
-            for each in self.refusals
-        }
+        files = {refusal.instance: refusal.why for refusal in self.refusals}
+        return {f.sop_instance_uid if f.series_uid in used else f.series_uid: why for f, why in files.items()}
 
 
 def choose_chests(study: Study, accepted_views: Collection[str], *, force: bool = False) -> Choice:
@@ -69,22 +65,19 @@ def choose_chests(study: Study, accepted_views: Collection[str], *, force: bool 
     if not choice.chests:
         raise _no_chest(choice)
     # Forcing is a last resort, and adds nothing where an image is fit as it is.
-    if (
-        force
-        and any(c.lifted_limits for c in choice.chests)
-        and not all(c.lifted_limits for c in choice.chests)
-    ):
-        return choose_chests(study, accepted_views)
-    return choice
+    forced = [chest for chest in choice.chests if chest.lifted_limits]
+    return choose_chests(study, accepted_views) if 0 < len(forced) < len(choice.chests) else choice
 
 
 def _images(study: Study) -> list[list[Instance]]:
     """Return the files of each SOP instance."""
+    found = list(filter(may_be_radiograph, study.instances))
+    # Captures of no stated modality are then a CT's scouts and renderings, or a scanned record.
+    if len(found) > MAX_RADIOGRAPHS or any(each.modality == "CT" for each in study.instances):
+        found = list(filter(says_radiograph, found))
     copies: defaultdict[str, list[Instance]] = defaultdict(list)
-    for instance in filter(may_be_radiograph, study.instances):
+    for instance in found:
         copies[instance.sop_instance_uid].append(instance)
-    if len(copies) > MAX_RADIOGRAPHS:  # such as a scanned record, beside a radiograph or a CT
-        copies = defaultdict(list, {uid: each for uid, each in copies.items() if says_radiograph(each[0])})
     if len(copies) > MAX_RADIOGRAPHS:
         raise UnfitInputError(
             f"The study has {len(copies)} radiographs, past the limit of {MAX_RADIOGRAPHS}."
@@ -102,21 +95,22 @@ def _examine(copies: Sequence[Instance], accepted_views: Collection[str], force:
     except UnfitInputError as error:
         return Refusal(instance, source.label, str(error), is_expected)
     if why := why_unscorable(claims, radiograph.sight):
-        if not _may_be_chest(claims, radiograph, is_expected):
-            return Refusal(instance, source.label, NOT_A_CHEST, False)
-        return Refusal(instance, source.label, why, True)
+        may_be_chest = _may_be_chest(claims, radiograph.sight, is_expected)
+        return Refusal(instance, source.label, why if may_be_chest else _what_else(claims), may_be_chest)
     limits = tuple(limits_passed(claims, radiograph, accepted_views))
     if limits and not force:
         return Refusal(instance, source.label, " ".join(limits), True)
     return Chest(radiograph.picture, source, tuple(doubts(claims, radiograph, accepted_views)), limits)
 
 
-def _may_be_chest(claims: Claims, radiograph: Radiograph, is_expected: bool) -> bool:
-    if radiograph.sight.is_frontal:
+def _may_be_chest(claims: Claims, sight: Sight, is_expected: bool) -> bool:
+    if sight.is_frontal:
         return not claims.other_part
-    return is_expected and (
-        claims.is_chest or claims.is_for_processing or radiograph.sight.subject is Subject.LATERAL
-    )
+    return is_expected and (claims.is_chest or sight.subject is Subject.LATERAL)
+
+
+def _what_else(claims: Claims) -> str:
+    return f"Its body part is {claims.other_part}." if claims.other_part else "It shows no chest."
 
 
 def _header(instance: Instance) -> Header:
@@ -150,10 +144,7 @@ def _source(instance: Instance, header: Header) -> Source:
 
 def _no_chest(choice: Choice) -> Exception:
     if unfit := [refusal for refusal in choice.refusals if refusal.may_be_chest]:
-        return UnfitInputError(" ".join(_sentences(unfit[:3])), choice.passed_over)
-    return NotApplicableError("No image of this study is a chest radiograph.")
-
-
-def _sentences(refusals: Sequence[Refusal]) -> Iterator[str]:
-    for refusal in refusals:
-        yield f"The radiograph in {refusal.label} cannot be scored. {refusal.why}"
+        reasons = (f"The radiograph in {each.label} cannot be scored. {each.why}" for each in unfit[:3])
+        return UnfitInputError(" ".join(reasons), choice.passed_over)
+    whys = dict.fromkeys(refusal.why for refusal in choice.refusals[:3])
+    return NotApplicableError(" ".join(["No image of this study is a chest radiograph.", *whys]))

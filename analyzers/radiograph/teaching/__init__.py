@@ -1,0 +1,1 @@
+"""How the frontal-chest check is made: `python -m analyzers.radiograph.teaching --help`."""

@@ -1,0 +1,49 @@
+"""What the frontal-chest check makes of pictures that it never learnt from.
+
+Run as `python -m benchmarks.frontal_check ../shared/data`.
+"""
+
+import csv
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import numpy as np
+import typer
+
+from analyzers.geometry import Floats
+from analyzers.radiograph.check import look_at
+from analyzers.radiograph.teaching.from_ct import projections, read_scan, slices
+from analyzers.radiograph.teaching.lessons import read_chests, read_grey
+
+
+def verdict(picture: Floats) -> str:
+    sight = look_at(np.ascontiguousarray(picture))
+    return (
+        "turned" if sight.quarter_turns else "negative" if sight.is_negative else sight.subject.name.lower()
+    )
+
+
+def groups(data: Path) -> Iterator[tuple[str, Iterable[Floats]]]:
+    chests, random = read_chests(data, set_aside=True), np.random.default_rng(0)
+    yield "NIH, patients set aside", chests
+    yield "  mirrored", (chest[:, ::-1] for chest in chests)
+    yield "  turned", (np.rot90(chest, 1 + index % 3) for index, chest in enumerate(chests))
+    yield "  in negative", (1 - chest for chest in chests)
+    scan = read_scan(data / "ct/lung1-001")
+    yield "Another CT, lateral projections", projections(scan, 90, 20, random)
+    yield "  slices in three planes", (each for axis in range(3) for each in slices(scan, axis, 40, random))
+    with (data / "cxr/views/labels.csv").open() as file:
+        rows = list(csv.DictReader(file))
+    for shows in sorted({row["shows"] for row in rows}):
+        paths = (data / "cxr/views" / row["path"] for row in rows if row["shows"] == shows)
+        yield f"COVID-19 collection, {shows}", map(read_grey, paths)
+
+
+def main(data: Path) -> None:
+    for name, pictures in groups(data):
+        print(f"{name:38}{dict(Counter(map(verdict, pictures)).most_common())}", flush=True)
+
+
+if __name__ == "__main__":
+    typer.run(main)
