@@ -87,7 +87,9 @@ def decisions(cohort: Cohort, cutoff: float) -> Decisions | None:
 
     def share(part: Numbers, total: Numbers, fewest: int = patients.fewest) -> Estimate | None:
         shares = _ratio(part, total)
-        return _estimate(shares[0], shares[1:], fewest) if total[0] else None
+        found = _estimate(shares[0], shares[1:], fewest) if total[0] else None
+        # Where no case or every case counts, all resamples agree, and that is no sign of certainty.
+        return Estimate(found.value) if found and found.low == found.high else found
 
     return Decisions(
         patients,
@@ -96,8 +98,8 @@ def decisions(cohort: Cohort, cutoff: float) -> Decisions | None:
         false_positives=int(fp[0]),
         true_negatives=int(tn[0]),
         accuracy=share(tp + tn, tp + fn + fp + tn),
-        sensitivity=share(tp, tp + fn, patients.present),
-        specificity=share(tn, tn + fp, patients.absent),
+        sensitivity=_bounded(share(tp, tp + fn, patients.present), patients.present),
+        specificity=_bounded(share(tn, tn + fp, patients.absent), patients.absent),
         precision=share(tp, tp + fp),
         f1=share(2 * tp, 2 * tp + fp + fn),
     )
@@ -132,6 +134,14 @@ def _estimate(value: float, resampled: Numbers, fewest_patients: int) -> Estimat
         return Estimate(float(value))
     low, high = np.nanpercentile(resampled, [2.5, 97.5])
     return Estimate(float(value), float(low), float(high))
+
+
+def _bounded(share: Estimate | None, patients: int) -> Estimate | None:
+    """Give a share of 0 or 1 its exact binomial interval, counting each patient once."""
+    if share is None or share.value not in (0, 1) or patients < FEWEST_FOR_INTERVAL:
+        return share
+    bound = 0.025 ** (1 / patients)
+    return Estimate(1.0, bound, 1.0) if share.value else Estimate(0.0, 0.0, 1 - bound)
 
 
 def _ratio(part: Numbers, total: Numbers) -> Numbers:

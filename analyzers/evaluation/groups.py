@@ -14,7 +14,7 @@ from analyzers.evaluation.figures import Decisions, Estimate, auc, decisions
 MOST_GROUPS = 12
 EMPTY, OTHERS = "(empty)", "(others)"
 
-_NUMBER = re.compile(r"[-+]?\d{1,15}([.,]\d+)?")
+_NUMBER = re.compile(r"[-+]?\d{1,15}([.,]\d+)?([eE][-+]?\d\d?)?")
 
 
 @dataclass(frozen=True)
@@ -44,12 +44,13 @@ def grouped(values: Sequence[str]) -> dict[str, Flags]:
     is_measure = len(given) > MOST_GROUPS and sum(map(_is_number, values)) > 0.8 * sum(map(bool, values))
     groups = _by_quartile(values) if is_measure else _by_value(values)
     empty = np.array([not value for value in values])
-    groups |= {OTHERS: ~np.any([empty, *groups.values()], axis=0), EMPTY: empty}
+    for name, members in {OTHERS: ~np.any([empty, *groups.values()], axis=0), EMPTY: empty}.items():
+        groups[name] = members | groups.get(name, False)
     return {name: members for name, members in groups.items() if members.any()}
 
 
 def _by_value(values: Sequence[str]) -> dict[str, Flags]:
-    keys = np.array([value.casefold() for value in values])
+    keys = np.array([repr(_number(value)) if _is_number(value) else value.casefold() for value in values])
     commonest = [key for key, _ in Counter(sorted(filter(None, keys))).most_common(MOST_GROUPS)]
     commonest.sort(key=lambda key: (_number(key) if _is_number(key) else np.inf, key))
     return {values[int(np.argmax(keys == key))]: keys == key for key in commonest}

@@ -159,7 +159,7 @@ def _group_table(column: str, groups: list[Group], cutoff: Cutoff | None) -> Tab
         shares = (found.sensitivity, found.specificity) if found else (None, None)
         return [*_count_cells(group.patients), auc_cell(group.auc), *map(share_cell, shares)]
 
-    note = "With and without the finding count patients."
+    note = "The counts are of patients with and without the finding."
     if cutoff and cutoff.choosers:
         note += " Sensitivity and specificity leave out those who chose the cut-off."
     columns = ("With", "Without", "AUC", "Sensitivity", "Specificity")

@@ -4,6 +4,7 @@ import csv
 import io
 import os
 import re
+import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
@@ -54,14 +55,19 @@ def read_labels(csv_path: Path | str) -> list[Row]:
 
 def column_name(title: str) -> str:
     """Return the name that a column goes by, however its title was typed: "Scan date" is scan_date."""
-    name = re.sub(r"[\s_-]+", "_", title.strip().casefold())
+    name = re.sub(r"[\s_-]+", "_", _plain(title).casefold())
     return _SYNONYMS.get(name, name)
 
 
 def patient_key(patient: str) -> str:
     """Return what is left of an ID after a spreadsheet's changes: P7 is p7, and 007 is 7 and 7.0."""
-    number = re.fullmatch(r"0*(\d+)(?:[.,]0+)?", patient.strip())
-    return number[1] if number else " ".join(patient.casefold().split())
+    number = re.fullmatch(r"0*(\d+)(?:[.,]0+)?", _plain(patient))
+    return number[1] if number else _plain(patient).casefold()
+
+
+def _plain(text: str) -> str:
+    """Return a text as it looks: no-break spaces, wide digits and loose accents become ordinary ones."""
+    return " ".join(unicodedata.normalize("NFKC", text).split())
 
 
 def _table(csv_path: Path) -> tuple[list[str], list[tuple[int, list[str]]]]:
@@ -122,6 +128,7 @@ class _Cases:
     def add(self, line: int, cells: Sequence[str]) -> None:
         named = self._named(cells)
         typed = _typed_paths(named)
+        named = {name: _plain(value) for name, value in named.items()}
         extra = {name: value for name, value in named.items() if name and name not in _OWN_COLUMNS}
         paths = tuple(map(self._existing, typed))
         row = Row(line, paths, _patient(named["patient"]), _label(named["label"]), extra)
@@ -147,10 +154,12 @@ class _Cases:
         return any(line.count(mark) >= len(self.header) - 1 for line in later for mark in _SEPARATORS)
 
     def _existing(self, typed: str) -> Path:
-        path = self.folder / os.path.expanduser(typed.replace("\\", "/"))  # noqa: PTH111  (never raises)
-        if not os.path.exists(path):  # noqa: PTH110  (never raises)
-            raise LabelsError(f"there is no file or folder {typed!r}. Give its path from {self.folder}.")
-        return path.resolve()
+        text = os.path.expanduser(typed.replace("\\", "/"))  # noqa: PTH111  (never raises)
+        # A Mac spells an accented letter in a file's name as two characters.
+        for spelling in (text, unicodedata.normalize("NFC", text), unicodedata.normalize("NFD", text)):
+            if os.path.exists(self.folder / spelling):  # noqa: PTH110  (never raises)
+                return (self.folder / spelling).resolve()
+        raise LabelsError(f"there is no file or folder {typed!r}. Give its path from {self.folder}.")
 
     def _claim(self, typed: str, path: Path, row: Row) -> None:
         """Refuse what would count twice: a path listed before, or one inside or around such a path."""

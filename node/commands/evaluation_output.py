@@ -70,10 +70,16 @@ def show(folder: Path, summary: Summary, outcome: Outcome, out: Path) -> None:
 
 
 def _drawn(table: wording.Table) -> Table:
-    columns = (Column(title, justify="right") for title in table.columns)
-    drawn = Table(Column(plain(table.title), overflow="fold"), *columns, box=box.SIMPLE_HEAD, show_edge=False)
-    between = " " if len(table.columns) == 1 else "\n"  # several intervals do not fit on a line
+    columns = (Column(title, justify="right", no_wrap=True) for title in table.columns)
+    drawn = Table(
+        Column(plain(table.title), overflow="fold"),
+        *columns,
+        box=box.SIMPLE_HEAD,
+        padding=(0, 0, 0, 1),
+        show_edge=False,
+    )
+    between = "  " if len(table.columns) == 1 else "\n"  # several intervals do not fit on a line
     for name, cells in table.rows:
-        texts = (Text.assemble(c.value, (c.interval and f"{between}({c.interval})", "dim")) for c in cells)
+        texts = (Text.assemble(c.value, (c.interval and between + c.interval, "dim")) for c in cells)
         drawn.add_row(plain(name), *texts)
     return drawn

@@ -139,6 +139,7 @@ def test_validation_measures_the_cutoff_on_other_patients_than_chose_it_then_and
     assert figures()["decisions"] == first["decisions"]
 
 
+@pytest.mark.slow
 def test_meeting_the_bar_changes_nothing_unless_asked(model):
     result = run("evaluate", model, two_classes("test", 50, 50, 3))
     assert "Meets the bar" in result.output
@@ -171,6 +172,7 @@ def test_many_cases_of_few_patients_do_not_validate(model):
     assert "there are 25 with the finding" in run("evaluate", model, labels, "--validate").output
 
 
+@pytest.mark.slow
 def test_a_cutoff_that_calls_everyone_negative_must_be_chosen_anew(model):
     trained_here(model, cutoff=0.9999)
     labels = two_classes("test", 50, 50, 4)

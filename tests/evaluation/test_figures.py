@@ -2,6 +2,7 @@ from itertools import islice
 
 import numpy as np
 import pytest
+from scipy.stats import binomtest
 from sklearn import metrics
 
 from analyzers.evaluation import figures
@@ -74,6 +75,13 @@ def test_precision_is_absent_where_no_case_is_called():
     assert (found.precision, found.sensitivity.value, found.false_negatives) == (None, 0, 10)
 
 
+def test_a_cohort_without_errors_does_not_claim_certainty():
+    found = figures.decisions(binormal(10, separation=20), 10)
+    exact = binomtest(10, 10).proportion_ci()
+    assert (found.sensitivity.low, found.specificity.high) == pytest.approx(exact)
+    assert found.f1 == figures.Estimate(1)
+
+
 def test_the_cutoff_lies_midway_across_the_best_gap():
     assert figures.youden_cutoff(cohort_of([0, 1, 0, 0, 1, 1], [0.1, 0.15, 0.2, 0.3, 0.7, 0.9])) == 0.5
 
@@ -121,6 +129,7 @@ def sizes(values):
 
 def test_groups_ignore_letter_case_and_keep_empty_cells_apart():
     assert sizes(["GE", "ge", "", "Canon"]) == {"Canon": 1, "GE": 2, "(empty)": 1}
+    assert sizes(["10", "2", "2.0", "2E+00"]) == {"2": 3, "10": 1}
 
 
 def test_many_numbers_are_grouped_by_quartile_and_many_words_by_the_commonest():

@@ -47,6 +47,7 @@ def test_paths_are_relative_to_the_file_and_further_columns_are_kept(read, tmp_p
         CLEAN.replace(",1,", ",yes,").replace(",0,", ",No,"),
         CLEAN.replace(",1,", ",1.0,").replace(",0,", ',"0,0",'),
         CLEAN.replace("/", "\\"),
+        CLEAN.replace("é", "e\u0301").replace("7,0", "\uff17\xa0,\uff10"),
         CLEAN.replace("P1,0,", "p1,0"),
         CLEAN.replace("scans/c", "path,patient,label,scanner\nscans/c"),
     ],
