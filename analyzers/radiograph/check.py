@@ -20,7 +20,8 @@ from analyzers.geometry import Floats
 
 WEIGHTS = Path(__file__).with_name("check.safetensors")
 SIDE = 64
-_LIKELY, _SURE = 0.5, 0.9
+_LIKELY = 0.5
+_SURE = 0.9  # in doubt, decline; this costs under 1 % of the NIH chests set aside
 _FLAT = 0.02  # a line of pixels that varies by less is a margin
 
 
@@ -68,7 +69,7 @@ def look_at(picture: Floats) -> Sight:
         chances = _network()(posed[:, None]).softmax(1)
     frontal = chances[:, Subject.FRONTAL] + chances[:, Subject.MIRRORED]
     best = int(frontal.argmax())
-    if frontal[best] > (_SURE if best else _LIKELY):
+    if frontal[best] > _SURE:
         is_mirrored = chances[best, Subject.MIRRORED] > _SURE * frontal[best]
         return Sight(Subject.MIRRORED if is_mirrored else Subject.FRONTAL, *poses[best])
     return Sight(Subject.LATERAL if chances[0, Subject.LATERAL] > _LIKELY else Subject.OTHER)

@@ -1,0 +1,74 @@
+"""Public radiographs that the check never learnt from, through the starter model."""
+
+import csv
+from collections import Counter
+
+import numpy as np
+import pydicom
+import pytest
+from PIL import Image
+
+from analyzers.cf_ild import CfIld
+from analyzers.dicom.studies import find_studies
+from analyzers.pipeline import analyze
+from analyzers.radiograph.check import look_at
+from analyzers.radiograph.teaching.__main__ import teach
+from analyzers.radiograph.teaching.lessons import draw_batch, make_lessons, read_chests
+from analyzers.results import Status
+from tests.radiograph.films import stored, write
+
+pytestmark = pytest.mark.real_scans
+
+
+def scores_of(path, options=None):
+    [study] = find_studies([path])
+    results = analyze(study, options, analyzers=[CfIld()]).results
+    assert all(result.status is not Status.FAILED for result in results)
+    return [score.value for result in results for score in result.scores]
+
+
+def test_the_four_chests_are_scored_and_the_other_three_files_are_not(shared):
+    counts = {path.name: len(scores_of(path)) for path in (shared / "data/cxr/dicom").iterdir()}
+    assert counts == {name: int(name.startswith("chest")) for name in counts}
+    assert sorted(counts.values()) == [0, 0, 0, 1, 1, 1, 1]
+
+
+def test_with_all_tags_claiming_a_pa_chest_only_frontals_are_scored(shared, tmp_path, options):
+    with (shared / "data/cxr/views/labels.csv").open() as file:
+        rows = list(csv.DictReader(file))
+    scored = Counter()
+    for row in rows:
+        [path] = write(
+            tmp_path, stored(np.asarray(Image.open(shared / "data/cxr/views" / row["path"]).convert("L")))
+        )
+        scored["frontal" in row["shows"]] += len(scores_of(path, options))
+    assert Counter("frontal" in row["shows"] for row in rows) == {True: 56, False: 33}
+    assert scored[True] >= 53
+    assert scored[False] == 0
+
+
+def test_one_image_as_monochrome1_and_monochrome2_scores_the_same(shared, tmp_path):
+    original = shared / "data/cxr/dicom/chest-fuji.dcm"
+    image = pydicom.dcmread(original)
+    image.PixelData = (1023 - image.pixel_array).tobytes()
+    image.PhotometricInterpretation, image.WindowCenter = "MONOCHROME2", 1024 - image.WindowCenter
+    [as_saved], [reversed_] = scores_of(original), scores_of(*write(tmp_path, image))
+    assert reversed_ == pytest.approx(as_saved, abs=0.01)
+
+
+def test_the_check_tells_how_the_chests_of_unseen_patients_are_turned(shared):
+    right = passed = 0
+    chests = read_chests(shared / "data", set_aside=True)[:320]
+    for index, chest in enumerate(chests):
+        turns, is_negative = index % 4, index % 8 > 3
+        sight = look_at(np.ascontiguousarray(np.rot90(1 - chest if is_negative else chest, -turns)))
+        right += sight.is_frontal and (sight.quarter_turns, sight.is_negative) == (turns, is_negative)
+        passed += bool(index % 8) and sight.is_frontal and not (sight.quarter_turns or sight.is_negative)
+    assert right >= 0.95 * len(chests)
+    assert passed == 0
+
+
+def test_the_checks_training_script_learns(shared):
+    lessons = make_lessons(shared / "data", np.random.default_rng(0))
+    pictures, subjects = draw_batch(lessons)
+    assert (teach(lessons, 60).eval()(pictures).argmax(1) == subjects).float().mean() > 0.55
