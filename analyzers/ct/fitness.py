@@ -18,6 +18,7 @@ ROUNDING = 1.02
 YOUNGEST_YEARS = 18
 ENHANCED_BLOOD_HU = 85
 PLAUSIBLE_LUNGS_L = (0.7, 12.0)
+GAS_HU = -975
 UNENCLOSED_LUNG_ML = 300
 PNEUMOTHORAX_ML = 50
 LARGEST_AIRWAYS_ML = 200
@@ -67,6 +68,8 @@ def _coverage(stack: Stack, whole: Chest, lungs: Lungs) -> Iterator[Fault]:
         yield Fault(Gravity.DEFECT, f"there is a gap in the lungs: {count} missing. Send the whole series.")
     if not PLAUSIBLE_LUNGS_L[0] <= lungs.volume_l <= PLAUSIBLE_LUNGS_L[1]:
         yield Fault(Gravity.DEFECT, f"the lungs found hold {lungs.volume_l:.1f} L, which is not plausible.")
+    elif np.median(lungs.chest.hu[lungs.mask]) < GAS_HU:
+        yield Fault(Gravity.DEFECT, "what was found in place of lungs is nearly pure gas, as in the bowel.")
     elif not has_both:
         yield Fault(Gravity.WARNING, "only one aerated lung was found.")
 

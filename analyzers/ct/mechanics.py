@@ -14,7 +14,8 @@ LEAST_STRETCH = 0.02  # keeps a voxel that is about to fold finite
 
 def deformation_indices(gradient: Tensor) -> dict[Measure, Tensor]:
     """Return J, ADI and SRI for (n, 3, 3) gradients of the map from inspiration to expiration."""
-    squared: Tensor = torch.linalg.eigvalsh(gradient @ gradient.mT)
+    # On the CPU, which takes a tenth of a second: cuSOLVER limits the size of a batch.
+    squared: Tensor = torch.linalg.eigvalsh((gradient @ gradient.mT).cpu()).to(gradient.device)
     # The least shrinking on expiration is the least stretch on inspiration, so the order reverses.
     most, middle, least = squared.clamp(min=LEAST_STRETCH**2).rsqrt().unbind(-1)
     rod, slab = (most - middle) / middle, (middle - least) / least

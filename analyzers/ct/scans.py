@@ -21,6 +21,7 @@ from analyzers.volumes import Volume
 INSPIRATION, EXPIRATION = "inspiration", "expiration"
 LEAST_LUNG_L = 0.25  # sinuses hold less
 SMALLEST_CHEST_MM = (200, 270)  # length and width
+LARGEST_SCAN_MM = (2_500, 1_000)
 
 
 @dataclass(frozen=True, eq=False)
@@ -133,6 +134,9 @@ def _examine(offer: _Offer, case: Case) -> Scan | None:
     length_mm, *widths_mm = offer.stack.grid.extent_zyx_mm
     if offer.stack.defect and length_mm < SMALLEST_CHEST_MM[0] and max(widths_mm) < SMALLEST_CHEST_MM[1]:
         return None  # a head CT, with its usual gantry tilt
+    if length_mm > LARGEST_SCAN_MM[0] or max(widths_mm) > LARGEST_SCAN_MM[1]:
+        size = f"It is {length_mm:,.0f} mm long and {max(widths_mm):,.0f} mm wide"
+        raise UnfitInputError(f"{size}; the limits are {LARGEST_SCAN_MM[0]:,} and {LARGEST_SCAN_MM[1]:,} mm.")
     with case.stage("read"):
         volume = offer.read()
     with case.stage("segment"):

@@ -3,22 +3,26 @@
 import numpy as np
 from scipy import ndimage
 
-from analyzers.geometry import Mask
+from analyzers.geometry import Box, Mask
 from analyzers.lungs.chest import Chest
 from analyzers.lungs.morphology import VOXEL_MM, dilate, pieces_of
 
 TRACHEA_AREA_MM2 = (24, 900)
 TRACHEA_OFF_CENTRE_MM = 45
 SHORTEST_TRACHEA_MM = 16
+BELOW_LARYNX_MM = (
+    24  # above the apex; a held breath closes the glottis, and parts the throat from the trachea
+)
 
 
-def find_trachea(chest: Chest) -> Mask:
+def find_trachea(chest: Chest, lung_cores: Mask) -> Mask:
     """Return the fullest run of small, dark, central cross-sections above the middle of the lungs."""
     sections, sizes = pieces_of(chest.air & (chest.hu < -700), by_slice=True)
     area_mm2 = sizes * VOXEL_MM**2
     small = ((area_mm2 >= TRACHEA_AREA_MM2[0]) & (area_mm2 <= TRACHEA_AREA_MM2[1]))[sections]
     small[..., chest.off_centre_mm > TRACHEA_OFF_CENTRE_MM] = False
-    small[: _median_slice(chest.air)] = False
+    small[: _median_slice(lung_cores)] = False
+    small[Box.around(lung_cores).z.stop + round(BELOW_LARYNX_MM / VOXEL_MM) :] = False
     runs, _ = pieces_of(small & (chest.hu < -850))
     best, fullest = np.zeros_like(small), 0
     for label, box in enumerate(ndimage.find_objects(runs), 1):

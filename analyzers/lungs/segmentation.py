@@ -46,8 +46,10 @@ def find_lungs(whole: Chest) -> Lungs | None:
     if not whole.air.any():
         return None
     chest = whole.crop(whole.grid.widen(Box.around(whole.air), MARGIN_MM))
-    cores, trachea = Cores(chest), seeds.find_trachea(chest)
-    lung_cores = cores.lungs()
+    cores = Cores(chest)
+    if not (lung_cores := cores.lungs()).any():
+        return None
+    trachea = seeds.find_trachea(chest, lung_cores)
     right, left = seeds.split_sides(seeds.deep_lung(chest, lung_cores, trachea), chest)
     if not (right.any() or left.any()):
         return None

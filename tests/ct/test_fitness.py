@@ -106,3 +106,8 @@ def test_a_noisy_scan_is_smoothed_to_the_quiet_ones_figure(phantom, examine):
     truth, before, after = (100 * np.mean(hu[lung] <= -950) for hu in (soft, harsh, softened.hu))
     assert before > truth + 5
     assert after == pytest.approx(truth, abs=1.5)
+
+
+def test_bowel_gas_is_not_measured_as_lung(phantom, examine):
+    gas = (phantom.lungs > 0) & (np.arange(phantom.lungs.shape[0]) % 16 > 0)[:, None, None]
+    assert_gravest(examine(painted(phantom.inspiration, gas, -995)), DEFECT, "pure gas")

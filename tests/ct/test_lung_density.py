@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.chests import results_in
+from tests.chests import StudyOnDisk, cropped, results_in
 from tests.dicom import resave
 
 
@@ -57,3 +57,11 @@ def test_how_a_scan_is_stored_never_changes_its_result(
     result = results_in(folder)["lung_density"]
     assert result.measurements == lone.measurements
     assert np.array_equal(result.findings.label_maps[0].labels, lone.findings.label_maps[0].labels)
+
+
+@pytest.mark.parametrize(("pixel_mm", "reasons"), [(100, ["the limits are 2,500 and 1,000 mm"]), (0.005, [])])
+def test_a_scan_of_absurd_size_is_refused_or_ignored(phantom, tmp_path, pixel_mm, reasons):
+    StudyOnDisk(tmp_path).add(cropped(phantom.inspiration, z=slice(60, 70)), PixelSpacing=[pixel_mm] * 2)
+    results = list(results_in(tmp_path).values())[1:]
+    assert len(results) == len(reasons)
+    assert all(words in result.reason for words, result in zip(reasons, results, strict=True))
