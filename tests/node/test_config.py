@@ -3,6 +3,7 @@ from pathlib import Path
 import pytest
 from pydantic import BaseModel, ValidationError
 
+from analyzers.models.store import known_models
 from node.config import Config, Dicom, Limits, Peer, Web, load_config
 from node.errors import ConfigError
 
@@ -66,7 +67,8 @@ def test_an_ae_title_is_taken_as_typed(load, title):
 
 
 def test_research_scores_may_name_models(load):
-    assert load("research_scores: [copd_a, yes]").research_scores == ("copd_a", "yes")
+    names = tuple(known_models())
+    assert load(f"research_scores: [{', '.join(names)}]").research_scores == names
     assert load("research_scores: yes").research_scores is True
 
 
