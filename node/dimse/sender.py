@@ -96,7 +96,14 @@ class Sender:
             raise UnreachableError(f"{where} rejected {self._ae.ae_title}: {reason}.")
         if not association.is_established and not association.rejected_contexts:
             raise UnreachableError(f"{where} does not answer.")
+        _keep_answers_for_the_sender(association)
         return association
+
+
+def _keep_answers_for_the_sender(association: Association) -> None:
+    """pynetdicom's reactor polls the same queue, and on a busy machine can take an answer and drop it."""
+    get_msg = association.dimse.get_msg
+    association.dimse.get_msg = lambda block=False: get_msg(block) if block else (None, None)  # type: ignore[method-assign]
 
 
 def _interpret(status: int | None, name: str) -> Answer:
