@@ -51,6 +51,13 @@ def perform(assignment: Assignment, config: Config, analyzers: Sequence[Analyzer
     return Outcome(tuple(new), confirmed, frozenset(judged - confirmed.keys()), analysis.reason)
 
 
+def load_models(config: Config) -> None:
+    from analyzers.models.inference import load_model  # torch is slow to import
+
+    for folder in filter(None, chosen_models(config).values()):
+        load_model(folder, config.device)
+
+
 def _read_study(assignment: Assignment, config: Config) -> Study:
     paths = [config.data_dir / path for path in assignment.paths]
     for path in paths:

@@ -8,17 +8,21 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from PIL import Image
-from pydicom import dcmread
-from pydicom.uid import CTImageStorage, SecondaryCaptureImageStorage, generate_uid
+from pydicom import Dataset, dcmread
 from pynetdicom import AE, AllStoragePresentationContexts, evt
 from rich.console import Console
 from rich.table import Table
 
 from analyzers.ct.measures import IN_ORDER
+from analyzers.dicom.instances import read_instance
+from analyzers.geometry import Triple
+from analyzers.models.folder import STARTERS
+from analyzers.models.store import OFF
+from analyzers.models.tasks import TASKS
 from analyzers.phantom.files import write_study
-from analyzers.phantom.pair import PhantomSpec, make_pair
+from analyzers.phantom.radiograph import write_radiograph
 from node.cohort.display import SIDES, activity, figures_table, say
-from node.config import Config, Dicom, Limits, Peer
+from node.config import Config, Dicom, Limits, Models, Peer
 from node.dimse.sender import Fate, Sender
 from node.errors import StartError
 from node.ledger.reports import StudyReport, StudyState
@@ -26,26 +30,30 @@ from node.logs import log_to_stderr
 from node.service import Node
 
 LOOPBACK, PACS = "127.0.0.1", "DEMO_PACS"
+PHANTOM_SPACING_MM = (2.0, 2.0, 2.0)
 
 Figures = Mapping[str, Mapping[str, float]]
 
 
-def demonstrate(out: Path, spec: PhantomSpec | None = None) -> bool:
+def demonstrate(out: Path, spacing_zyx_mm: Triple = PHANTOM_SPACING_MM) -> bool:
     log_to_stderr(logging.WARNING)
-    study_uid = generate_uid(None)
-    with _step("Making a chest phantom, on inspiration and on expiration"):
-        phantom = make_pair(spec or PhantomSpec())
-        scans = write_study(phantom, _emptied(out / "scans"), StudyInstanceUID=study_uid)
+    scans = _emptied(out / "scans")
     with (
         TemporaryDirectory() as data_dir,
         _pacs(_emptied(out / "results")) as pacs,
-        Node(_config(data_dir, pacs)) as node,
+        Node(_config(data_dir, pacs), warm_up=True) as node,
     ):
-        with _step(f"Sending {len(scans)} images by C-STORE to a node on {LOOPBACK}:{node.port}"):
-            _send(scans, node)
-        with _step("Waiting for the node to analyse them and send its results back"):
-            report = node.wait(study_uid)
-    return _conclude(report, phantom.truth, out)
+        with _step("Making a chest phantom, on inspiration and on expiration"):
+            from analyzers.phantom.pair import PhantomSpec, make_pair  # the worker warms up meanwhile
+
+            phantom = make_pair(PhantomSpec(spacing_zyx_mm))
+        with _step(f"Sending its radiograph and its CT by C-STORE to a node on {LOOPBACK}:{node.port}"):
+            picture = write_radiograph(phantom, scans).replace(scans / "demo-radiograph.dcm")
+            radiograph = _send([picture], node)
+            ct = _send(write_study(phantom, scans), node)
+        with _step("Waiting for the node to analyse both studies and send its results back"):
+            reports = node.wait(ct), node.wait(radiograph)
+    return _conclude(*reports, phantom.truth, out)
 
 
 @contextmanager
@@ -94,31 +102,54 @@ def _config(data_dir: str, pacs: Peer) -> Config:
         dicom=Dicom(host=LOOPBACK, port=0),
         peers={"pacs": pacs},
         send_to=("pacs",),
-        quiet_seconds=1,
+        models=Models.model_validate({task: OFF for task in TASKS if not (STARTERS / task).is_dir()}),
+        research_scores=True,
         limits=Limits(reserve_mb=0),
     )
 
 
-def _send(paths: Sequence[Path], node: Node) -> None:
+def _send(paths: Sequence[Path], node: Node) -> str:
+    """Send one study, have it analysed at once, and return its UID."""
+    first = read_instance(paths[0])
     peer = Peer(ae_title=node.config.ae_title, host=LOOPBACK, port=node.port)
     sender = Sender(PACS, peer, node.config.limits.send_seconds)
-    with sender.connected([CTImageStorage]):
+    with sender.connected([first.sop_class_uid]):
         for path in paths:
-            if (answer := sender.store(CTImageStorage, path)).fate is not Fate.STORED:
+            if (answer := sender.store(first.sop_class_uid, path)).fate is not Fate.STORED:
                 raise StartError(f"The node did not take the phantom. {answer.note}")
+    node.settle(first.study_uid)
+    return first.study_uid
 
 
-def _conclude(report: StudyReport, planted: Figures, out: Path) -> bool:
-    if report.state is not StudyState.DONE:
-        say(f"The study ended as {report.state}. {report.reason}", "red")
-        return False
-    Console().print(_found_against_planted(report.results[-1].measurements, planted))
+def _conclude(ct: StudyReport, radiograph: StudyReport, planted: Figures, out: Path) -> bool:
+    for report in (ct, radiograph):
+        if report.state is not StudyState.DONE:
+            say(f"The study {report.description!r} ended as {report.state}. {report.reason}", "red")
+            return False
     objects = sorted((out / "results").glob("demo-*.dcm"))
-    page = next(found for found in map(dcmread, objects) if found.SOPClassUID == SecondaryCaptureImageStorage)
-    Image.fromarray(page.pixel_array).save(out / "report.png")
-    say(f"The report is {out / 'report.png'}", "bold")
+    pages = [found for found in map(dcmread, objects) if found.get("BurnedInAnnotation") == "YES"]
+    say("")
+    say("The CT pair", "bold")
+    Console().print(_found_against_planted(ct.results[-1].measurements, planted))
+    say(f"  Report: {_saved(min(pages, key=lambda page: page.SeriesNumber), out / 'report.png')}")
+    _show_scores(ct, pages, out)
+    say("The radiograph", "bold")
+    _show_scores(radiograph, pages, out)
     say(f"The phantom is in {out / 'scans'}, and its {len(objects)} result objects in {out / 'results'}.")
     return True
+
+
+def _show_scores(study: StudyReport, pages: Sequence[Dataset], out: Path) -> None:
+    for score in study.results[-1].scores:
+        say(score["summary"], "yellow", indent=2)
+        page = next(page for page in pages if score["checksum"] in page.get("ImageComments", ""))
+        say(f"  Grad-CAM: {_saved(page, out / (score['task'] + '-grad-cam.png'))}")
+    say("")
+
+
+def _saved(page: Dataset, path: Path) -> Path:
+    Image.fromarray(page.pixel_array).save(path, compress_level=3)
+    return path
 
 
 def _found_against_planted(found: Figures, planted: Figures) -> Table:

@@ -28,7 +28,8 @@ class Node:
     """Runs for the length of a `with` block, or raises `node.errors.StartError`.
 
     Workers are spawned, so a script needs the usual `if __name__ == "__main__":`, and any `analyzers`
-    given in place of the installed ones must be picklable.
+    given in place of the installed ones must be picklable. With `warm_up`, workers load their models
+    at once rather than for their first study.
 
         with Node(config) as node:
             ...  # send a study to node.port
@@ -37,8 +38,10 @@ class Node:
 
     port: int
 
-    def __init__(self, config: Config, analyzers: Sequence[Analyzer] | None = None) -> None:
-        self.config = config
+    def __init__(
+        self, config: Config, analyzers: Sequence[Analyzer] | None = None, *, warm_up: bool = False
+    ) -> None:
+        self.config, self._warm_up = config, warm_up
         self.analyzers = installed_analyzers() if analyzers is None else tuple(analyzers)
         self.ledger = Ledger(config.data_dir)
         self._stopping = threading.Event()
@@ -65,6 +68,11 @@ class Node:
             study = ledger.find_study(study_uid)
             return reports.report(ledger, study) if study else None
 
+    def settle(self, study_uid: str) -> None:
+        """Queue a study that is known to be whole, without waiting out its quiet time."""
+        with self.ledger.write() as ledger:
+            jobs.schedule(ledger, reports.find(ledger, study_uid), jobs.AT_ONCE)
+
     def wait(self, study_uid: str, timeout_seconds: float = 600) -> StudyReport:
         """Return once a study has no analysis or delivery to come, or raise `TimeoutError`."""
         deadline = time.monotonic() + timeout_seconds
@@ -72,7 +80,7 @@ class Node:
             if time.monotonic() > deadline:
                 state = f"is still {report.state}. {report.reason or ''}" if report else "has not arrived."
                 raise TimeoutError(f"After {timeout_seconds:g} s, study {study_uid} {state}".strip())
-            time.sleep(TICK_SECONDS)
+            time.sleep(2 * TICK_SECONDS)
         return report
 
     def _start_threads(self, running: ExitStack) -> None:
@@ -80,7 +88,7 @@ class Node:
         self._repeat(running, "timers", self._tick)
         supervisor = Supervisor(self.config, self.analyzers, self.ledger, self._is_recorded, self._stopping)
         for _ in range(self.config.workers):
-            self._repeat(running, "supervisor", supervisor.run_worker)
+            self._repeat(running, "supervisor", lambda: supervisor.run_worker(self._warm_up))
         for destination in self.config.send_to:
             courier = Courier(destination, self.config, self.ledger, self._stopping)
             self._repeat(running, "courier", courier.deliver_or_wait, courier.sender.interrupt)

@@ -37,9 +37,9 @@ class Supervisor:
         self._is_recorded, self._stopping = is_recorded, stopping
         self._data = DataDirectory(config.data_dir)
 
-    def run_worker(self) -> None:
+    def run_worker(self, warm_up: bool) -> None:
         """Start a worker and feed it until it can no longer be trusted, or the node stops."""
-        worker = WorkerProcess(self._config, self._analyzers)
+        worker = WorkerProcess(self._config, self._analyzers, warm_up)
         try:
             if self._await_ready(worker):
                 while not self._stopping.is_set() and self._feed(worker):

@@ -30,10 +30,10 @@ class Fault:
 
 
 class WorkerProcess:
-    def __init__(self, config: Config, analyzers: Sequence[Analyzer]) -> None:
+    def __init__(self, config: Config, analyzers: Sequence[Analyzer], warm_up: bool) -> None:
         context = multiprocessing.get_context("spawn")  # a fork would copy the listener's threads and sockets
         self._pipe, far_end = context.Pipe()
-        arguments = (far_end, config, analyzers, log.getEffectiveLevel())
+        arguments = (far_end, config, analyzers, warm_up, log.getEffectiveLevel())
         self._process = context.Process(target=_work, args=arguments, name="worker")
         self._process.start()
         far_end.close()
@@ -56,14 +56,18 @@ class WorkerProcess:
         self._pipe.close()
 
 
-def _work(pipe: Connection, config: Config, analyzers: Sequence[Analyzer], log_level: int) -> None:
+def _work(
+    pipe: Connection, config: Config, analyzers: Sequence[Analyzer], warm_up: bool, log_level: int
+) -> None:
     # A terminal and systemd signal the whole group. The node must hand the job back before this one ends.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
     threading.Thread(target=_die_with_parent, daemon=True).start()
     log_to_stderr(log_level)
-    from node.analysis import perform  # the listener imports this module too
+    from node.analysis import load_models, perform  # the listener imports this module too
 
+    if warm_up:
+        load_models(config)
     pipe.send(Ready())
     while True:
         try:

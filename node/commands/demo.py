@@ -13,7 +13,10 @@ def demo(
         Path, typer.Option(metavar="DIR", file_okay=False, help="Where scans and results go.")
     ] = Path("parenchyma-demo"),
 ) -> None:
-    """Send a synthetic patient through a real node, and compare what is found with what was planted."""
+    """Send a synthetic patient's CT pair and radiograph through a real node, and show what comes back.
+
+    The measurements are compared with what was planted. Each study also gets a research score with Grad-CAM.
+    """
     from node.demonstration import demonstrate
 
     with plain_errors():

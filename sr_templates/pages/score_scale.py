@@ -21,7 +21,7 @@ from sr_templates.pages.typography import Colour, Style
 
 _TRACK_HEIGHT = 14
 _ROW = 36
-_MEANING = "The higher, the more like the cases that the model learnt from. It is not this patient’s risk."
+_MEANING = "Higher is more like the model’s training cases with the disease. It is not this patient’s risk."
 
 
 def draw_score(canvas: Canvas, column: Column, y: int, score: Score) -> int:
