@@ -1,6 +1,7 @@
 """A model's card: its task, input, training data, figures and evidence. It holds no patient identifier."""
 
 from datetime import date
+from math import prod
 from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue, model_validator
@@ -9,6 +10,7 @@ from analyzers.models.tasks import TASKS
 from analyzers.results import Evidence
 
 FORMAT = 1
+MOST_VALUES = {"cprm": 128**3, "voxresnet": 256**3, "densenet_wildcat": 2048**2}  # in an input's channel
 
 NetworkName = Literal["cprm", "voxresnet", "densenet_wildcat"]
 Kind = Literal["radiograph", "prm", "in", "ex", "in_ex", "jacobian", "adi", "sri", "air_change", "ct"]
@@ -47,6 +49,10 @@ class InputSpec(Record):
             raise ValueError(f"the shape of a {self.kind} input has {axes} numbers")
         if is_picture and (min(self.shape) < 64 or not self.accepted_views):
             raise ValueError("a radiograph input needs 64 pixels a side, and accepted_views")
+        if prod(self.shape) > MOST_VALUES[self.network]:
+            raise ValueError(
+                f"the shape is too large: {self.kind} takes {MOST_VALUES[self.network]:,} values"
+            )
         if self.window and self.window[0] >= self.window[1]:
             raise ValueError("a window gives its lower value first")
         return self

@@ -22,13 +22,14 @@ class DenseNetWildcat(Classifier):
         layers = DenseNet121(spatial_dims=2, in_channels=3, out_channels=1).features.named_children()
         self.features = nn.Sequential(OrderedDict(colour=_AsPhotograph(), **dict(layers), relu5=nn.ReLU()))
         self.head = Wildcat(1024)
+        nn.utils.convert_conv2d_weight_memory_format(self, torch.channels_last)  # faster on CPU and GPU
 
 
 class _AsPhotograph(nn.Module):
     """Give a grey picture the three channels and the range that ImageNet weights expect."""
 
     def forward(self, grey: Tensor) -> Tensor:
-        mean, std = grey.new_tensor([_IMAGENET_MEAN, _IMAGENET_STD])[..., None, None]
+        mean, std = grey.new_tensor([_IMAGENET_MEAN, _IMAGENET_STD])[..., None, None].unbind()
         return (((grey + 1) / 2 - mean) / std).contiguous(memory_format=torch.channels_last)
 
 

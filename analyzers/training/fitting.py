@@ -70,12 +70,15 @@ def _features(network: Classifier, inputs: Tensor, batches: Batches) -> Tensor:
 
 def train_only(network: Classifier, first_layer: str) -> None:
     """Freeze what lies before a layer, its batch statistics included."""
-    layers = {"all": network, **dict(network.features.named_children()), "head": network.head}
-    if first_layer not in layers:
-        raise TrainingError(f"A stage trains {first_layer!r}, which is not one of {', '.join(layers)}.")
     network.eval().requires_grad_(False)
-    for layer in list(layers.values())[list(layers).index(first_layer) :]:
-        layer.train().requires_grad_(True)
+    layers_from(network, first_layer).train().requires_grad_(True)
+
+
+def layers_from(network: Classifier, first: str) -> nn.Module:
+    layers = {"all": network, **dict(network.features.named_children()), "head": network.head}
+    if first not in layers:
+        raise TrainingError(f"The recipe names a layer {first!r}, which is not one of {', '.join(layers)}.")
+    return nn.ModuleList(list(layers.values())[list(layers).index(first) :])
 
 
 @torch.no_grad()

@@ -58,6 +58,7 @@ class Recipe(Record):
     balance_within: tuple[str, ...] = ()  # columns that leak the label: the classes are even in each group
     only: dict[str, tuple[str, ...]] = Field(default_factory=dict)  # column: the values whose rows are used
     imagenet: bool = False  # start from those weights
+    renew: str | None = None  # a layer: it and all after it start from random weights all the same
     bfloat16: bool = False  # for training; scores always come from float32
     folds: int = Field(5, ge=2)
     test_share: float = Field(0.2, ge=0, le=0.9)  # of the patients

@@ -12,7 +12,7 @@ def with_reticulation(picture: Tensor, random: Generator) -> Tensor:
     mesh = torch.exp(-((_noise(round(40 + 50 * fineness), shape, random) / 0.7) ** 2))
     depth = torch.linspace(-1, 1, shape[0])[:, None]
     patches = (2 * (_noise(6, shape, random) + depth + 1.5 * extent)).sigmoid()
-    return (picture + (0.05 + 0.1 * strength) * mesh * patches * _lungs(picture)).clamp(-1, 1)
+    return torch.clamp(picture + (0.05 + 0.1 * strength) * mesh * patches * _lungs(picture), -1, 1)
 
 
 def _noise(cells: int, shape: torch.Size, random: Generator) -> Tensor:

@@ -1,6 +1,7 @@
 """The weights that training begins from: random ones, ImageNet's, or another model's."""
 
-from dataclasses import dataclass
+from copy import deepcopy
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -10,6 +11,7 @@ from analyzers.models.folder import read_card
 from analyzers.models.inference import load_network
 from analyzers.networks.catalogue import build_network
 from analyzers.networks.classifier import Classifier
+from analyzers.training.fitting import layers_from
 from analyzers.training.recipe import Recipe, TrainingError
 from analyzers.training.roster import Cohort, read_roster
 
@@ -28,6 +30,16 @@ def starting_point(recipe: Recipe, source: Path | None) -> Start:
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(recipe.seed)
         network = build_network(recipe.input)
+    if not recipe.renew:
+        return _loaded(network, recipe, source)
+    renewed = layers_from(network, recipe.renew)
+    random_weights = deepcopy(renewed.state_dict())
+    start = _loaded(network, recipe, source)
+    renewed.load_state_dict(random_weights)
+    return replace(start, description=f"{start.description} before the layer {recipe.renew}")
+
+
+def _loaded(network: Classifier, recipe: Recipe, source: Path | None) -> Start:
     if source:
         return _transferred(network, recipe, source)
     if not recipe.imagenet:

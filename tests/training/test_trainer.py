@@ -15,6 +15,7 @@ from analyzers.training.checkpoints import read_checkpoint
 from analyzers.training.labels import read_labels
 from analyzers.training.recipe import TrainingError
 from analyzers.training.roster import trained_on
+from analyzers.training.start import starting_point
 from analyzers.training.trainer import Trainer
 from tests.training.lesions import TINY, quick_recipe, write_cohort
 
@@ -128,6 +129,16 @@ def test_transfer_keeps_the_features_and_tests_only_on_patients_that_neither_mod
     assert trained_on(second, rows[:2]) == trained_on(first, rows[:2]) != []
     with pytest.raises(TrainingError, match="do not fit"):
         trainer(tmp_path / "third", source=first, input={"kind": "in_ex"}).train(rows)
+
+
+def test_renewed_layers_start_from_random_weights_and_earlier_ones_from_the_source(tmp_path, rows):
+    trainer(tmp_path / "first").train(rows)
+    recipe, source = quick_recipe(**TINY, renew="8"), tmp_path / "first/model"
+
+    features = starting_point(recipe, source).network.features
+
+    assert torch.equal(features[4].weight, load_model(source, "cpu").network.features[4].weight)
+    assert torch.equal(features[8].weight, starting_point(recipe, None).network.features[8].weight)
 
 
 def test_an_averaged_model_is_the_mean_of_its_folds(tmp_path, rows, monkeypatch):

@@ -1,0 +1,76 @@
+import pytest
+import torch
+from torch import nn
+
+from analyzers.models.card import InputSpec
+from analyzers.models.tasks import PAIR_KINDS
+from analyzers.networks.catalogue import build_network
+from analyzers.networks.gradcam import grad_cam, heat_map
+from analyzers.networks.precision import features_of, keeps_its_scores
+from analyzers.networks.voxresnet import VoxResNet
+
+
+def widths(network, kind):
+    return [len(layer.weight) for layer in network.modules() if isinstance(layer, kind)]
+
+
+@pytest.mark.parametrize("kind", PAIR_KINDS)
+def test_cprm_has_the_papers_layers_for_each_of_its_eight_inputs(kind):
+    with torch.device("meta"):
+        network = build_network(InputSpec(kind=kind, shape=(32, 32, 32)))
+        assert network(torch.empty(3, 2 if kind == "in_ex" else 1, 32, 32, 32)).shape == (3,)
+    assert widths(network, nn.Conv3d) == widths(network, nn.BatchNorm3d) == [32, 64, 128]
+    assert widths(network, nn.Linear) == [128, 128, 2]
+
+
+def test_voxresnet_has_the_papers_layers_and_halves_its_input_three_times():
+    with torch.device("meta"):
+        network = VoxResNet()
+        assert network.features(torch.empty(1, 1, 110, 200, 200)).shape == (1, 64, 14, 25, 25)
+    assert widths(network, nn.Conv3d) == [32, 32] + [64] * 15
+
+
+def test_wildcat_adds_the_strongest_regions_to_a_part_of_the_weakest():
+    from analyzers.networks.densenet import Wildcat
+
+    head = Wildcat(channels=1, maps=2, share=0.2, alpha=0.5)
+    head.maps.weight.data = torch.tensor([1.0, 3.0]).view(2, 1, 1, 1)
+    nn.init.zeros_(head.maps.bias)
+
+    logit = head(torch.arange(10.0).view(1, 1, 2, 5))
+
+    assert logit.item() == pytest.approx((2 * 8.5 + 0.5 * 2 * 0.5) / 2)
+
+
+@pytest.mark.parametrize("places", [(4, 6), (4, 6, 5)])
+def test_grad_cam_shows_what_raises_the_score_and_is_as_hot_as_the_score(places):
+    features = torch.zeros(1, 2, *places)
+    features[0, 0, 1, 4], features[0, 0, 3, 0], features[0, 1, 2, 2] = 2, 1, 9
+
+    def head(maps):
+        return maps.flatten(2).mean(2) @ torch.tensor([1.0, -1.0])
+
+    logits, evidence = grad_cam(head, features)
+    heat = heat_map(evidence[0], 0.1, places)
+
+    assert logits == head(features)
+    assert torch.allclose(heat, 0.05 * features[0, 0])
+    assert not heat_map(torch.zeros(places), 0.9, places).any()
+
+
+def test_mixed_precision_is_kept_only_for_a_network_whose_scores_it_leaves_alone():
+    torch.manual_seed(0)
+    network = build_network(InputSpec(kind="prm", shape=(8, 8, 8))).eval()
+
+    assert keeps_its_scores(network, (1, 8, 8, 8), slope=1)
+    network.head[-2].weight.data *= 1e6
+    assert not keeps_its_scores(network, (1, 8, 8, 8), slope=1)
+
+
+@torch.no_grad()
+def test_an_input_that_overflows_half_precision_is_scored_in_float32():
+    network, batch = build_network(InputSpec(kind="prm", shape=(8, 8, 8))).eval(), torch.ones(1, 1, 8, 8, 8)
+
+    mixed, exact = (features_of(network, 1e6 * batch, mixed=each) for each in (True, False))
+
+    assert torch.equal(mixed, exact)

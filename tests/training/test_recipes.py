@@ -1,0 +1,97 @@
+from collections import Counter
+from math import log
+
+import pytest
+import torch
+
+from analyzers.models.tasks import TASKS
+from analyzers.training.augmentation import augmented
+from analyzers.training.batches import chances
+from analyzers.training.descent import learning_rate, loss_of
+from analyzers.training.labels import Row
+from analyzers.training.recipe import Augmentation, Stage, TrainingError, built_in_recipes, read_recipe
+from analyzers.training.reticulation import with_reticulation
+
+
+def test_each_task_has_its_papers_recipe_and_every_built_in_recipe_reads():
+    recipes = {name: read_recipe(name) for name in built_in_recipes()}
+
+    assert all(recipes[task].task == task for task in TASKS)
+    assert [recipes[task].input.shape for task in TASKS] == [(32,) * 3, (876, 876), *[(110, 200, 200)] * 2]
+    assert [stage.trains for stage in recipes["cf_ild"].stages] == ["head", "all"]
+
+
+def test_a_recipe_file_gives_only_what_differs_from_its_base(tmp_path):
+    (tmp_path / "mine.toml").write_text('\ufeffbase = "cf_ild"\n[input]\nshape = [512, 512]\n')
+
+    recipe = read_recipe(tmp_path / "mine.toml", folds=3)
+
+    assert (recipe.input.shape, recipe.input.accepted_views) == ((512, 512), ("PA",))
+    assert (recipe.loss, recipe.folds) == ("focal", 3)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('base = "copd"\nbatchsize = 4', "batchsize: Extra inputs"),
+        ('base = "copd"\nimagenet = true', "for radiographs"),
+        ('base = "copd"\nstages = [{ learning_rate = 1 }]', "either steps or epochs"),
+        ('base = "asthma"', "must be one of"),
+        ("base = ", "not valid TOML"),
+    ],
+)
+def test_a_wrong_recipe_names_its_mistake(tmp_path, text, message):
+    (tmp_path / "mine.toml").write_text(text)
+
+    with pytest.raises(TrainingError, match=message):
+        read_recipe(tmp_path / "mine.toml")
+
+
+def test_balancing_leaves_a_leaking_column_no_clue_to_the_label():
+    cases = [("PA", True)] * 6 + [("pa", False)] * 3 + [("AP", True)] + [("AP", False)] * 9 + [("LL", False)]
+    rows = [Row(0, (), "", label, {"view": view}) for view, label in cases]
+    drawn = Counter()
+
+    weights = chances(rows, read_recipe("cf_ild", balance=True, balance_within=["View"]))
+
+    for (view, label), weight in zip(cases, weights, strict=True):
+        drawn[view.upper(), label] += weight
+    assert list(drawn.values()) == pytest.approx([3, 3, 1, 1, 0])
+
+
+@pytest.mark.parametrize(
+    ("label", "expected"), [(1, 0.25 * 0.2**2 * -log(0.8)), (0, 0.75 * 0.8**2 * -log(0.2))]
+)
+def test_focal_loss_is_the_published_one(label, expected):
+    loss = loss_of(torch.tensor([0.8]).logit(), torch.tensor([float(label)]), read_recipe("cf_ild"))
+
+    assert loss.item() == pytest.approx(expected, rel=1e-4)
+
+
+def test_the_rate_falls_by_a_tenth_after_each_epoch_that_is_no_better_than_the_best():
+    stage, losses = Stage(epochs=9, learning_rate=1, schedule="plateau"), [5, 5, 3, 3, 4, 4, 4, 3, 2, 2, 9]
+
+    rates = [learning_rate(stage, losses[:step], steps_per_epoch=2) for step in (0, 4, 6, 8, 11)]
+
+    assert rates == pytest.approx([1, 1, 0.9, 0.81, 0.81])
+
+
+@pytest.mark.parametrize("shape", [(8, 10), (6, 8, 10)])
+def test_a_flip_swaps_left_and_right_and_nothing_else(shape):
+    one = torch.rand(1, *shape)
+
+    batch = augmented(torch.stack([one] * 12), Augmentation(flip=True), torch.Generator().manual_seed(0))
+
+    kept, flipped = ([torch.allclose(each, it, atol=1e-5) for each in batch] for it in (one, one.flip(-1)))
+    assert 0 < sum(flipped) == 12 - sum(kept) < 12
+
+
+def test_reticulation_is_drawn_on_the_lungs_and_not_on_the_body_or_the_room():
+    picture = torch.full((1, 128, 128), 0.5)
+    picture[..., :8] = picture[..., 24:104, 24:56] = -0.5
+
+    drawn = with_reticulation(picture, torch.Generator().manual_seed(0)) - picture
+
+    assert drawn[..., 24:104, 24:56].max() > 0.04
+    assert not drawn[..., :20].any()
+    assert not drawn[..., 60:].any()
