@@ -28,12 +28,12 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def wait_for(condition, timeout_seconds=60):
+def wait_for(condition, timeout_seconds=60, pause_seconds=0.03):
     """Return the first true value of `condition()`, for events in another process."""
     deadline = time.monotonic() + timeout_seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, f"Waited {timeout_seconds} s for {condition}."
-        time.sleep(0.03)
+        time.sleep(pause_seconds)
     return value
 
 
