@@ -10,6 +10,13 @@ from analyzers.phantom.files import write_study
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # as the command does, before torch is imported
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _without_the_developers_own_models(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PARENCHYMA_MODELS", str(tmp_path_factory.mktemp("models")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def phantom():
     """Shared by the whole run: copy an array before changing it."""

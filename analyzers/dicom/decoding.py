@@ -19,7 +19,7 @@ from pydicom.encaps import generate_frames
 
 from analyzers.dicom.codestreams import END_OF_IMAGE, describe_codestream
 from analyzers.dicom.files import PixelData, about, inflate
-from analyzers.dicom.headers import PARSING_ERRORS
+from analyzers.dicom.headers import PARSING_ERRORS, Header
 from analyzers.dicom.instances import Instance
 from analyzers.dicom.limits import why_too_large
 from analyzers.errors import UnfitInputError
@@ -47,6 +47,14 @@ class Matrix:
     sample_bytes: int = 2
     samples: int = 1  # in a pixel
     is_planar: bool = False  # uncompressed colour, stored a plane at a time
+
+    @classmethod
+    def of(cls, header: Header) -> "Matrix":
+        rows, columns, bits = (
+            header.binary(keyword) or 0 for keyword in ("Rows", "Columns", "BitsAllocated")
+        )
+        frames, samples = header.integer("NumberOfFrames") or 1, header.binary("SamplesPerPixel") or 1
+        return cls(rows, columns, frames, bits // 8, samples, header.binary("PlanarConfiguration") == 1)
 
     @property
     def frame_bytes(self) -> int:
@@ -81,6 +89,17 @@ def read_only_frame(path: Path, stored: PixelData, matrix: Matrix) -> Words:
         raise UnfitInputError(reason)
     [(_, frame)] = _read(path, stored, matrix, [0])
     return _decode(frame, path, stored, matrix)
+
+
+def read_every_frame(path: Path, stored: PixelData, matrix: Matrix) -> Iterator[Words]:
+    """Yield (rows, columns, samples) for each frame of any image of 8 or 16 bits."""
+    if matrix.sample_bytes not in (1, 2) or matrix.frames * matrix.frame_bytes <= 0:
+        raise UnfitInputError(about(path, "has pixels in a form that cannot be read"))
+    size = matrix.frames, matrix.rows, matrix.columns
+    if reason := why_too_large(*size) or _why_not_as_stated(path, stored, matrix):
+        raise UnfitInputError(reason)
+    for _, frame in _read(path, stored, matrix, list(range(matrix.frames))):
+        yield _decode(frame, path, stored, matrix)
 
 
 def stored_values(bits_stored: int, high_bit: int, is_signed: bool) -> NDArray[np.int32]:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from pydantic import ValidationError
 
 from analyzers.models.card import FORMAT, Card
+from analyzers.output import write_whole
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -77,11 +78,3 @@ def write_model(folder: Path, card: Card, weights: Mapping[str, "Tensor"]) -> Ca
 
 def write_card(folder: Path, card: Card) -> None:
     write_whole(folder / CARD, f"{card.model_dump_json(indent=2)}\n".encode())
-
-
-def write_whole(path: Path, content: bytes) -> None:
-    """Leave the old file or the new one, wherever the process is stopped."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f"{path.name}.partial")
-    partial.write_bytes(content)
-    partial.replace(path)

@@ -54,18 +54,17 @@ def to_grey(path: Path, rgb: Words) -> Words:
 
 
 def _matrix(path: Path, header: Header) -> Matrix:
-    rows, columns, bits = (header.binary(keyword) or 0 for keyword in ("Rows", "Columns", "BitsAllocated"))
-    samples = header.binary("SamplesPerPixel") or 1
-    check_size(path, rows, columns)
-    if (frames := header.integer("NumberOfFrames") or 1) != 1:
-        raise UnfitInputError(about(path, f"has {frames} frames, and a radiograph has one"))
+    matrix = Matrix.of(header)
+    check_size(path, matrix.rows, matrix.columns)
+    if matrix.frames != 1:
+        raise UnfitInputError(about(path, f"has {matrix.frames} frames, and a radiograph has one"))
     if (
-        not rows * columns
-        or bits not in (8, 16)
-        or _SAMPLES.get(header.code("PhotometricInterpretation")) != samples
+        not matrix.rows * matrix.columns
+        or header.binary("BitsAllocated") not in (8, 16)
+        or _SAMPLES.get(header.code("PhotometricInterpretation")) != matrix.samples
     ):
         raise UnfitInputError(about(path, "does not describe its pixels as those of a radiograph"))
-    return Matrix(rows, columns, 1, bits // 8, samples, header.binary("PlanarConfiguration") == 1)
+    return matrix
 
 
 def _read_subsampled(path: Path, stored: PixelData, matrix: Matrix) -> Words:

@@ -13,7 +13,7 @@ from torch import Tensor
 from analyzers.errors import NotApplicableError, UnfitInputError
 from analyzers.inputs.loading import load_sample
 from analyzers.models.card import InputSpec
-from analyzers.models.folder import write_whole
+from analyzers.output import write_whole
 from analyzers.product import VERSION
 from analyzers.protocol import Options
 from analyzers.training.digests import content_digest

@@ -8,7 +8,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load, save
 from torch import Tensor
 
-from analyzers.models.folder import write_whole
+from analyzers.output import write_whole
 from analyzers.training.recipe import TrainingError
 
 State = dict[str, Tensor]

@@ -10,6 +10,8 @@ from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
 
+from analyzers.output import as_typed
+
 PAIR_COLUMNS = ("inspiration", "expiration")
 MOST_MISTAKES_NAMED = 10
 MOST_LINES_ABOVE_HEADER = 20
@@ -97,7 +99,7 @@ def _records(text: str, separator: str, csv_path: Path) -> Iterator[tuple[int, l
     reader, line = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True), 1
     try:
         for cells in reader:
-            if any(stripped := [cell.strip() for cell in cells]):
+            if any(stripped := [as_typed(cell.strip()) for cell in cells]):
                 yield line, stripped
             line = reader.line_num + 1
     except csv.Error as error:

@@ -11,7 +11,8 @@ from pathlib import Path
 from pydantic import RootModel, ValidationError
 
 from analyzers.models.card import Record
-from analyzers.models.folder import ModelError, write_whole
+from analyzers.models.folder import ModelError
+from analyzers.output import write_whole
 from analyzers.training.digests import content_digest
 from analyzers.training.labels import Row, patient_key
 

@@ -1,11 +1,9 @@
 """The CSV files that a training leaves. They name patients, so they lie beside the model and not in it."""
 
-import csv
-import io
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from analyzers.models.folder import write_whole
+from analyzers.output import as_csv, write_whole
 from analyzers.training.labels import PAIR_COLUMNS, Row
 
 
@@ -15,11 +13,8 @@ def write_cases(path: Path, cases: Sequence[tuple[Row, Mapping[str, object]]]) -
         path.unlink(missing_ok=True)
         return
     records = [{**_cells(row), **further} for row, further in cases]
-    text = io.StringIO()
-    writer = csv.DictWriter(text, list(dict.fromkeys(name for record in records for name in record)))
-    writer.writeheader()
-    writer.writerows(records)
-    write_whole(path, text.getvalue().encode("utf-8-sig"))
+    columns = list(dict.fromkeys(name for record in records for name in record))
+    write_whole(path, as_csv(columns, records).encode("utf-8-sig"))
 
 
 def _cells(row: Row) -> dict[str, object]:

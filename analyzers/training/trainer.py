@@ -14,8 +14,9 @@ from pydantic import TypeAdapter, ValidationError
 
 from analyzers.devices import choose_device
 from analyzers.models.card import Card, ModelName
-from analyzers.models.folder import CARD, write_model, write_whole
+from analyzers.models.folder import CARD, write_model
 from analyzers.networks.classifier import Classifier
+from analyzers.output import write_whole
 from analyzers.protocol import Options
 from analyzers.training.batches import Batches
 from analyzers.training.cache import Declined, Prepared, cached_samples

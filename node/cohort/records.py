@@ -14,6 +14,7 @@ from typing import Any
 from analyzers.dicom.studies import Study
 from analyzers.models.folder import chosen_folder, read_card
 from analyzers.models.tasks import TASKS
+from analyzers.output import write_whole
 from analyzers.pipeline import analyze
 from analyzers.product import VERSION
 from analyzers.protocol import Options
@@ -136,15 +137,8 @@ class StudyFolder:
         return {"objects": list(objects), "pages": list(pages), "maps": maps}
 
 
-def as_json(value: object) -> str:
-    return json.dumps(value, indent=2, allow_nan=False) + "\n"
-
-
-def write_whole(path: Path, text: str) -> None:
-    """An interrupted run leaves the old file or the new one, never half of one."""
-    partial = path.with_name(f".{path.name}.partial")
-    partial.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
-    partial.replace(path)
+def as_json(value: object) -> bytes:
+    return json.dumps(value, indent=2, allow_nan=False).encode() + b"\n"
 
 
 def _names(results: Iterable[Result]) -> Iterator[str]:

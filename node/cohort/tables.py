@@ -1,15 +1,13 @@
 """result.json and results.csv: every study of a run in one file each."""
 
-import csv
-import io
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from node.cohort.records import Entry, Record, as_json, write_whole
+from analyzers.output import as_csv, write_whole
+from node.cohort.records import Entry, Record, as_json
 
 _LEADING = ("patient_id", "study", "analyzer", "status", "region")
 _TRAILING = ("reason", "warnings", "notes", "lifted_limits")
-_STARTS_A_FORMULA = ("=", "+", "-", "@", "\t", "\r")
 
 
 def write_tables(out: Path, records: Sequence[Record], unreadable: Mapping[Path, str]) -> None:
@@ -23,7 +21,7 @@ def write_tables(out: Path, records: Sequence[Record], unreadable: Mapping[Path,
         "unreadable_files": {str(path): why for path, why in unreadable.items()},
     }
     write_whole(out / "result.json", as_json(whole))
-    write_whole(out / "results.csv", _as_csv([row for record in records for row in _rows(record)]))
+    write_whole(out / "results.csv", _table([row for record in records for row in _rows(record)]))
 
 
 def _rows(record: Record) -> Iterator[Entry]:
@@ -44,16 +42,7 @@ def _score_cells(scores: Sequence[Entry]) -> Entry:
     return {f"{score['task']}_{column}": score[column] for score in scores for column in columns}
 
 
-def _as_csv(rows: Sequence[Entry]) -> str:
+def _table(rows: Sequence[Entry]) -> bytes:
     fullest_first = sorted(rows, key=len, reverse=True)
     middle = dict.fromkeys(key for row in fullest_first for key in row if key not in _LEADING + _TRAILING)
-    text = io.StringIO()
-    writer = csv.DictWriter(text, [*_LEADING, *middle, *_TRAILING])
-    writer.writeheader()
-    writer.writerows({key: _inert(value) for key, value in row.items()} for row in rows)
-    return text.getvalue()
-
-
-def _inert(cell: object) -> object:
-    """Keep a spreadsheet from running text that came in with a scan."""
-    return f"'{cell}" if isinstance(cell, str) and cell.startswith(_STARTS_A_FORMULA) else cell
+    return as_csv([*_LEADING, *middle, *_TRAILING], rows).encode(errors="backslashreplace")
