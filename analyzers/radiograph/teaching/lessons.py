@@ -14,7 +14,15 @@ from analyzers.geometry import Floats
 from analyzers.radiograph.check import Subject, thumbnail
 from analyzers.radiograph.teaching import drawings
 from analyzers.radiograph.teaching.from_ct import projections, read_scan, slices
-from analyzers.radiograph.teaching.variations import Framing, chosen, marked, misposed, reframed, retoned
+from analyzers.radiograph.teaching.variations import (
+    Framing,
+    chosen,
+    marked,
+    misposed,
+    reframed,
+    retoned,
+    veiled,
+)
 
 # Only scans under CC BY, since the weights are distributed.
 CHEST_SCANS, ABDOMEN_SCAN = ("lidc-0002", "lidc-1011-contrast", "kernels"), "abdomen"
@@ -38,14 +46,20 @@ class Lesson:
     subject: Subject
     count: int
     misposed_share: float = 0  # these count as OTHER
+    veil: "Lesson | None" = None
 
     def draw(self) -> tuple[Tensor, Tensor]:
-        pictures = reframed(self.pictures[torch.randint(len(self.pictures), (self.count,))], self.framing)
+        pictures = self._sample(self.count)
+        if self.veil:
+            pictures = veiled(pictures, self.veil._sample(self.count))
         is_flipped, is_misposed = chosen(self.count, 0.5), chosen(self.count, self.misposed_share)
         pictures = torch.where(is_flipped, pictures.flip(3), pictures)
         flipped = Subject.MIRRORED if self.subject is Subject.FRONTAL else self.subject
         subjects = torch.where(is_flipped, flipped, self.subject).masked_fill(is_misposed, Subject.OTHER)
         return torch.where(is_misposed, misposed(pictures), pictures), subjects.flatten()
+
+    def _sample(self, count: int) -> Tensor:
+        return reframed(self.pictures[torch.randint(len(self.pictures), (count,))], self.framing)
 
 
 def draw_batch(lessons: Iterable[Lesson]) -> tuple[Tensor, Tensor]:
@@ -70,17 +84,18 @@ def make_lessons(data: Path, random: np.random.Generator) -> list[Lesson]:
     drawn = _stacked(
         draw(random) for draw in 150 * (2 * [drawings.limbs, drawings.shadows] + [drawings.text])
     )
+    # Real texture in each class, or the check would learn only to tell real from made.
+    one_lung = Lesson(chests, _ONE_LUNG, Subject.LATERAL, 7, misposed_share=0.2)
     return [
         Lesson(chests, _WHOLE, Subject.FRONTAL, 60, misposed_share=0.25),
-        # Real texture in each class, or the check would learn only to tell real from made.
-        Lesson(chests, _ONE_LUNG, Subject.LATERAL, 7, misposed_share=0.2),
+        one_lung,
         *(Lesson(chests, part, Subject.OTHER, 3, 0.3) for part in (_DETAIL, _BELOW_LUNGS, _NECK, _SPINE)),
         Lesson(drawn, _ANYHOW, Subject.OTHER, 10, misposed_share=0.4),
-        *_ct_lessons(data / "ct", random),
+        *_ct_lessons(data / "ct", one_lung, random),
     ]
 
 
-def _ct_lessons(folder: Path, random: np.random.Generator) -> list[Lesson]:
+def _ct_lessons(folder: Path, veil: Lesson, random: np.random.Generator) -> list[Lesson]:
     chests, abdomen = [read_scan(folder / name) for name in CHEST_SCANS], read_scan(folder / ABDOMEN_SCAN)
 
     def views(scans: list[Floats], angles_deg: Iterable[float]) -> Tensor:
@@ -89,9 +104,11 @@ def _ct_lessons(folder: Path, random: np.random.Generator) -> list[Lesson]:
     cuts = _stacked(
         p for hu in (*chests, abdomen) for axis in (0, 0, 1, 2) for p in slices(hu, axis, 40, random)
     )
+    laterals = views(chests, range(58, 123, 8))
     return [
         Lesson(views(chests, (-6, 0, 6)), _WHOLE_SCAN, Subject.FRONTAL, 7, misposed_share=0.2),
-        Lesson(views(chests, range(66, 115, 8)), _SIDE_VIEW, Subject.LATERAL, 16, misposed_share=0.2),
+        Lesson(laterals, _SIDE_VIEW, Subject.LATERAL, 9, misposed_share=0.2),
+        Lesson(laterals, _SIDE_VIEW, Subject.LATERAL, 13, misposed_share=0.1, veil=veil),
         Lesson(views([abdomen], (-8, 0, 8, 90)), _ANYHOW, Subject.OTHER, 3, misposed_share=0.3),
         Lesson(cuts, _ANYHOW, Subject.OTHER, 13, misposed_share=0.3),
     ]

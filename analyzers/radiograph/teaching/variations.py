@@ -34,6 +34,12 @@ def reframed(pictures: Tensor, framing: Framing) -> Tensor:
     return extended.masked_fill((grid.abs().amax(3) > 1)[:, None] & chosen(count, 0.5), 0)
 
 
+def veiled(pictures: Tensor, veils: Tensor) -> Tensor:
+    """Lay other shadows over each picture, as arms, breasts and disease do."""
+    count = len(pictures)
+    return pictures.lerp(veils, _uniform(count, (0, 0.5))) + _uniform(count, (0, 0.12)) * _waves(count, 1, 6)
+
+
 def retoned(pictures: Tensor) -> Tensor:
     count = len(pictures)
     pictures = pictures.clamp(1e-4, 1) ** _uniform(count, (-0.7, 0.9)).exp()
