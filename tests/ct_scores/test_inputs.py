@@ -153,6 +153,7 @@ def test_a_mechanics_input_holds_its_measure_and_fits_its_default_window(pair, k
     assert 0.1 < pair_input(pair, spec(kind)).values[0, 12:20, 12:20, 4:8].mean() < 0.9
 
 
+@pytest.mark.slow
 def test_a_lone_scan_is_no_pair(phantom_folder):
     with pytest.raises(UnfitInputError, match="only one chest series"):
         load_pair([phantom_folder / "inspiration"], spec("prm"), Options())
