@@ -76,7 +76,7 @@ def read_chests(data: Path, *, set_aside: bool) -> list[Floats]:
 
 def read_grey(path: Path) -> Floats:
     with Image.open(path) as image:
-        return np.divide(np.asarray(image.convert("L")), 255).astype(np.float32)
+        return np.asarray(np.asarray(image.convert("L")) / 255, np.float32)
 
 
 def make_lessons(data: Path, random: np.random.Generator) -> list[Lesson]:
