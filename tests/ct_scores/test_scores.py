@@ -1,5 +1,4 @@
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -76,7 +75,7 @@ def test_the_starter_is_small_and_says_that_it_knows_only_simulated_lungs():
 
 def test_the_starters_card_matches_its_recipe():
     card = read_card(STARTERS / "copd")
-    recipe = read_recipe(Path(__file__).parents[2] / "recipes" / "copd-starter.toml")
+    recipe = read_recipe("copd-starter")
 
     assert (card.input, card.basis) == (recipe.input, recipe.basis)
     assert card.training.recipe["stages"] == recipe.model_dump(mode="json")["stages"]
