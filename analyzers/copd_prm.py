@@ -16,7 +16,7 @@ class CopdPrm:
     fallback_for: str | None = None
 
     def accepts(self, instance: Instance) -> bool:
-        return is_axial_ct(instance) or instance.modality == "SEG"  # a SEG may hold the lobes
+        return is_axial_ct(instance)
 
     def run(self, case: Case) -> list[Result]:
         from analyzers.ct.paired import analyse_pair

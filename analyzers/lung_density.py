@@ -16,7 +16,8 @@ class LungDensity:
     fallback_for: str | None = "copd_prm"
 
     def accepts(self, instance: Instance) -> bool:
-        return is_axial_ct(instance)
+        # A late SEG may hold the lobes. It counts here, where it cannot pass for a second phase.
+        return is_axial_ct(instance) or instance.modality == "SEG"
 
     def run(self, case: Case) -> list[Result]:
         from analyzers.ct.single import analyse_single

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from math import prod
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import SimpleITK as sitk
@@ -19,14 +20,18 @@ MOST_VOXELS = 2**31
 PADDING_UP_TO_HU = -1400
 
 
-def read_scan(path: Path) -> Volume:
+def read_values(path: Path) -> tuple[NDArray[Any], Grid]:
     image = sitk.DICOMOrient(_read(path), "LPS")
-    values = np.nan_to_num(sitk.GetArrayFromImage(image), copy=False, nan=PADDING_HU)
-    hu = np.rint(values.clip(PADDING_HU, None), dtype=np.float32).astype(np.int16)
+    return sitk.GetArrayFromImage(image), _grid_of(image)
+
+
+def read_scan(path: Path) -> Volume:
+    values, grid = read_values(path)
+    values = np.nan_to_num(values, copy=False, nan=PADDING_HU)
+    hu = np.rint(values, dtype=np.float32).clip(PADDING_HU, 2**15 - 1).astype(np.int16)
     hu[hu <= PADDING_UP_TO_HU] = PADDING_HU
     if reason := why_implausible(hu):
         raise UnfitInputError(f"{path.name}: {reason}")
-    grid = _grid_of(image)
     return Volume(hu, grid, Source(str(path), path.name, f"{max(grid.spacing_zyx_mm):.3g} mm"))
 
 

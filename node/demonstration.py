@@ -30,7 +30,7 @@ from node.logs import log_to_stderr
 from node.service import Node
 
 LOOPBACK, PACS = "127.0.0.1", "DEMO_PACS"
-PHANTOM_SPACING_MM = (2.0, 2.0, 2.0)
+PHANTOM_SPACING_MM = (1.8, 1.4, 1.4)
 
 Figures = Mapping[str, Mapping[str, float]]
 

@@ -5,6 +5,7 @@ import re
 import numpy as np
 from scipy import ndimage
 
+from analyzers.geometry import Floats
 from analyzers.lungs.morphology import VOXEL_MM, erode
 from analyzers.lungs.segmentation import Lungs
 
@@ -20,10 +21,19 @@ def says_expiration(description: str) -> bool:
     return bool(_EXPIRATION.search(words)) and not _INSPIRATION.search(words)
 
 
+def says_inspiration(description: str) -> bool:
+    words = description.casefold()
+    return bool(_INSPIRATION.search(words)) and not _EXPIRATION.search(words)
+
+
+def denser_quarter_hu(lungs: Lungs) -> float:
+    """The part of a lung that empties best shows its breath best."""
+    return float(np.percentile(_core_hu(lungs), 75))
+
+
 def sign_of_expiration(lungs: Lungs) -> str | None:
     """Return what in the pixels suggests an expiration, if anything does."""
-    core = erode(lungs.mask, 2)
-    darker_hu, denser_hu = np.percentile(lungs.chest.hu[core if core.any() else lungs.mask], [25, 75])
+    darker_hu, denser_hu = np.percentile(_core_hu(lungs), [25, 75])
     if denser_hu > -780:
         return f"a quarter of the lung is denser than {denser_hu:.0f} HU"
     if denser_hu > -845 and denser_hu - darker_hu > 125:
@@ -43,3 +53,8 @@ def trachea_roundness(lungs: Lungs) -> float | None:
             middle = columns[len(columns) // 2 - 1 : len(columns) // 2 + 1]
             ratios.append(section[:, middle].sum(0).mean() / len(columns))
     return float(np.median(ratios)) if len(ratios) >= 5 else None
+
+
+def _core_hu(lungs: Lungs) -> Floats:
+    core = erode(lungs.mask, 2)
+    return lungs.chest.hu[core if core.any() else lungs.mask]

@@ -71,8 +71,10 @@ def _from_seg(instance: Instance, stack: Stack, inspiration: Phase) -> Labels | 
     foreign, levels = found
     sides = _sides_of(foreign, inspiration)
     lobes = {label: _LOBE_AT.get((sides[label], level)) for label, level in levels.items() if label in sides}
-    if None in lobes.values() or len(set(lobes.values())) < len(lobes):
-        raise UnfitInputError("The lobes of the study's SEG do not match the sides of the lungs.")
+    if len(lobes) != len(_LOBE_AT) or set(lobes.values()) != set(_LOBE_AT.values()):
+        raise UnfitInputError(
+            "The study's SEG does not hold three lobes in the right lung and two in the left."
+        )
     return _fitted(
         foreign, {label: lobe for label, lobe in lobes.items() if lobe}, inspiration, "The study's SEG"
     )

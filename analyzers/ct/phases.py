@@ -58,8 +58,9 @@ def prepare(choice: Choice, role: str, case: Case) -> Phase:
         volume = scan.read()
     with case.stage("segment"):
         phase = _with_lungs(volume, scan.lungs, case.options.masks.get(role))
-        # Both phases have one kernel, which inspiration shows best. Their doses may differ.
-        kernel = choice.scans[INSPIRATION].texture
+        # Where both phases have one kernel, inspiration shows it best. Their doses may differ.
+        inspiration = choice.scans[INSPIRATION]
+        kernel = (inspiration if scan.kernel and scan.kernel == inspiration.kernel else scan).texture
         if not (blur_mm := max(kernel.blur_for_sharpness_mm, scan.texture.blur_for_noise_mm)):
             return phase
         softer = smoothed(volume, phase.sides, blur_mm, choose_device(case.options.device))

@@ -1,5 +1,6 @@
 """A look at every CT stack of a study: its lungs, its texture and its faults."""
 
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
@@ -9,6 +10,7 @@ from analyzers.ct.fitness import UNENCLOSED_LUNG_ML, Fault, faults_of
 from analyzers.ct.kernels import Texture
 from analyzers.ct.signs import FIELD_EDGE, unenclosed_lung_ml
 from analyzers.devices import choose_device
+from analyzers.dicom.instances import CT_CLASSES
 from analyzers.dicom.pixels import read_volume
 from analyzers.dicom.stacks import Stack, find_stacks
 from analyzers.dicom.studies import Study
@@ -42,7 +44,8 @@ class Scan:
 
     @property
     def kernel(self) -> str:
-        return self.stack.kernel.split("\\")[0].strip().upper()
+        """Less the strength of iterative reconstruction, and Siemens's letter for the rotation speed."""
+        return re.sub(r"(?<=\d)[FSD]$", "", self.stack.kernel.split("\\")[0].strip().upper())
 
 
 @dataclass
@@ -82,7 +85,8 @@ def require_chest_scans(case: Case) -> ChestScans:
     found = case.shared(chest_scans)
     if found.scans:
         return found
-    if reasons := found.unreadable or case.study.damaged:
+    has_ct = any(instance.sop_class_uid in CT_CLASSES for instance in case.study.instances)
+    if reasons := found.unreadable or (case.study.damaged if has_ct else ()):
         raise UnfitInputError(" ".join(reasons[:2]), found.passed_over)
     whys = list(dict.fromkeys(found.passed_over.values()))
     raise NotApplicableError(" ".join(["No series of this study is an axial CT of the lungs.", *whys[:3]]))

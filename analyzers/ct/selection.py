@@ -4,13 +4,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import permutations
 
-from analyzers.ct.breath import says_expiration, sign_of_expiration
+from analyzers.ct.breath import denser_quarter_hu, says_expiration, says_inspiration, sign_of_expiration
 from analyzers.ct.fitness import ROUNDING, THICK_MM, Fault, Gravity, about, slice_mm
 from analyzers.ct.scans import EXPIRATION, INSPIRATION, ChestScans, Scan
 from analyzers.errors import UnfitInputError
 
 SAME_BREATH_PCT, LEAST_CHANGE_PCT, GOOD_CHANGE_PCT = 3, 10, 25
-SHALLOWER_PCT = 6  # below the fullest lungs of the study, a scan is not its inspiration
+# Below the study's fullest lungs: a scan is second best, and then it is no inspiration at all.
+SHALLOWER_PCT, EXHALED_PCT = 6, 15
+DEEPER_BREATH_HU = 40
 _POSTURES = {"S": "supine", "P": "prone", "DL": "on the left side", "DR": "on the right side"}
 
 
@@ -31,7 +33,8 @@ class _Candidate:
 def choose_pair(found: ChestScans, *, force: bool) -> Choice:
     candidates = [
         _Candidate(
-            {INSPIRATION: full, EXPIRATION: empty}, [*full.faults, *empty.faults, *_pair_faults(full, empty)]
+            {INSPIRATION: full, EXPIRATION: empty},
+            [*full.faults, *empty.faults, *_pair_faults(full, empty), *_depth_faults(full, found.scans)],
         )
         for full, empty in permutations(found.scans, 2)
         if full.role == INSPIRATION or (full.role is None and change_pct(full, empty) >= SAME_BREATH_PCT)
@@ -43,9 +46,9 @@ def choose_pair(found: ChestScans, *, force: bool) -> Choice:
 
 def choose_inspiration(found: ChestScans, *, force: bool) -> Choice:
     candidates = [
-        _Candidate({INSPIRATION: scan}, [*scan.faults, *_breath_faults(scan, found.scans)])
+        _Candidate({INSPIRATION: scan}, [*scan.faults, *_breath_faults(scan, found)])
         for scan in found.scans
-        if scan.role != EXPIRATION and change_pct(_fullest(scan, found.scans), scan) < SHALLOWER_PCT
+        if scan.role != EXPIRATION and not _is_exhaled(scan, found.scans)
     ]
     if not candidates:
         raise UnfitInputError(
@@ -68,6 +71,11 @@ def _fullest(scan: Scan, scans: Sequence[Scan]) -> Scan:
     return max((other for other in scans if other.posture == scan.posture), key=lambda s: s.lungs.volume_l)
 
 
+def _is_exhaled(scan: Scan, scans: Sequence[Scan]) -> bool:
+    """Judge against every scan, fit or not and in any position, unless a researcher has named this one."""
+    return scan.role is None and any(change_pct(other, scan) >= EXHALED_PCT for other in scans)
+
+
 def _why_no_pair(found: ChestScans) -> str:
     if found.unreadable:
         return " ".join(found.unreadable[:2])
@@ -86,6 +94,8 @@ def _pair_faults(full: Scan, empty: Scan) -> Iterator[Fault]:
     if full.kernel and empty.kernel and full.kernel != empty.kernel:
         kernels = f"The kernels of {both} differ ({full.kernel}, {empty.kernel})"
         yield Fault(Gravity.LIMIT, f"{kernels}. Reconstruct both with the same soft kernel.")
+    elif not (full.kernel and empty.kernel) and full.texture.is_sharp != empty.texture.is_sharp:
+        yield Fault(Gravity.LIMIT, f"Of {both}, one is sharp and one soft. Both need the same kernel.")
     change = f"Lung volume falls by only {change_pct(full, empty):.0f} % on expiration"
     if change_pct(full, empty) < 0:
         yield Fault(
@@ -96,18 +106,38 @@ def _pair_faults(full: Scan, empty: Scan) -> Iterator[Fault]:
         yield Fault(gravity, f"{change}; {LEAST_CHANGE_PCT} % is needed to tell trapping from a poor effort.")
     elif change_pct(full, empty) < GOOD_CHANGE_PCT:
         yield Fault(Gravity.WARNING, f"{change}. A poor effort looks like air trapping.")
-    if sign := sign_of_expiration(full.lungs):
-        yield Fault(Gravity.WARNING, about(full.stack, f"the inspiration may be shallow: {sign}."))
 
 
-def _breath_faults(scan: Scan, scans: Sequence[Scan]) -> Iterator[Fault]:
-    sign = sign_of_expiration(scan.lungs)
-    if is_known_inspiration(scan, scans):
-        if sign:
-            yield Fault(Gravity.WARNING, about(scan.stack, f"the inspiration may be shallow: {sign}."))
-    elif sign or (scan.role is None and says_expiration(scan.stack.description)):
-        likely = f"the breath is likely an expiration: {sign or 'its description says so'}"
+def _depth_faults(scan: Scan, scans: Sequence[Scan]) -> Iterator[Fault]:
+    """Of a scan that is known to be fuller than another."""
+    if _is_exhaled(scan, scans):
+        yield Fault(Gravity.LIMIT, about(scan.stack, "the lungs are far smaller than in another series."))
+    elif sign := sign_of_expiration(scan.lungs):
+        yield Fault(Gravity.WARNING, about(scan.stack, f"the inspiration may be shallow: {sign}."))
+
+
+def _breath_faults(scan: Scan, found: ChestScans) -> Iterator[Fault]:
+    if is_known_inspiration(scan, found.scans):
+        yield from _depth_faults(scan, found.scans)
+    elif sign := sign_of_expiration(scan.lungs) or _doubt(scan, found):
+        likely = f"the breath is likely an expiration: {sign}"
         yield Fault(Gravity.LIMIT, about(scan.stack, f"{likely}. Lung density needs a full inspiration."))
+
+
+def _doubt(scan: Scan, found: ChestScans) -> str | None:
+    """Obstructed lungs may look inspiratory on expiration, so the rest of the study counts too."""
+    if scan.role or says_inspiration(scan.stack.description):
+        return None
+    if says_expiration(scan.stack.description):
+        return "its description says so"
+    if found.unreadable:
+        return "the inspiration may be the series that cannot be read"
+    partial = [other for other in found.scans if other.faults and other.faults[0].gravity is Gravity.DEFECT]
+    if any(
+        denser_quarter_hu(other.lungs) < denser_quarter_hu(scan.lungs) - DEEPER_BREATH_HU for other in partial
+    ):
+        return "an incomplete series shows darker lungs"
+    return None
 
 
 def _choose(candidates: Sequence[_Candidate], found: ChestScans, force: bool) -> Choice:

@@ -78,18 +78,23 @@ def pleural_air_ml(lungs: Lungs) -> float:
     A bulla is as dark, but it is round; emphysema has vessels running through it.
     """
     hu, mask = lungs.chest.hu, lungs.mask
-    voids, sizes = pieces_of(opened(mask & (hu < -955)))
+    # Scatter raises air inside a large patient, and the trachea shows by how much.
+    lumen = erode(lungs.trachea, 2)
+    air_hu = float(np.clip(np.median(hu[lumen]) + 10, -975, -950)) if lumen.any() else -975
+    voids, sizes = pieces_of(opened(mask & (hu < air_hu + 20)))
     pleura = mask & ~erode(mask, 2)
     large = (voids == label for label in np.flatnonzero(sizes * VOXEL_ML > 30))
-    return sum(np.count_nonzero(void) for void in large if _is_pleural(void, pleura, lungs)) * VOXEL_ML
+    return (
+        sum(np.count_nonzero(void) for void in large if _is_pleural(void, pleura, lungs, air_hu)) * VOXEL_ML
+    )
 
 
-def _is_pleural(void: Mask, pleura: Mask, lungs: Lungs) -> bool:
+def _is_pleural(void: Mask, pleura: Mask, lungs: Lungs, air_hu: float) -> bool:
     hu, with_rim = lungs.chest.hu, dilate(void)
     return bool(
         np.count_nonzero(with_rim & pleura) > 0.7 * np.count_nonzero(with_rim & ~void)
         and _fullness(void) < 0.8
-        and np.median(hu[void]) < -975
+        and np.median(hu[void]) < air_hu
         and np.mean(hu[closed(void, 4) & lungs.mask & ~pleura] > -900) < 0.05
     )
 

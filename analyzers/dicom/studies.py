@@ -32,6 +32,10 @@ class Survey:
     unreadable: Mapping[Path, str]  # why each of these belongs to no study
 
 
+def is_nifti(path: Path | str) -> bool:
+    return str(path).lower().endswith((".nii", ".nii.gz"))
+
+
 def find_studies(
     paths: Iterable[Path | str], on_file: Callable[[Path], None] = lambda path: None
 ) -> list[Study]:
@@ -57,7 +61,10 @@ def survey(paths: Iterable[Path | str], on_file: Callable[[Path], None] = lambda
             if error.is_damaged:
                 damaged_by_folder[path.parent].append(str(error))
         on_file(path)
-    return Survey([_gather(instances, damaged_by_folder) for instances in by_study.values()], unreadable)
+    # A broken file in a folder of many studies says nothing of any: their geometry must show them whole.
+    studies_in = Counter(folder for found in by_study.values() for folder in {i.path.parent for i in found})
+    damaged = {folder: found for folder, found in damaged_by_folder.items() if studies_in[folder] == 1}
+    return Survey([_gather(instances, damaged) for instances in by_study.values()], unreadable)
 
 
 def _gather(found: Sequence[Instance], damaged_by_folder: Mapping[Path, list[str]]) -> Study:

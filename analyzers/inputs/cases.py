@@ -4,13 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from analyzers.ct.scans import ChestScans, require_chest_scans
-from analyzers.dicom.studies import Study, survey
+from analyzers.dicom.studies import Study, is_nifti, survey
 from analyzers.errors import NotApplicableError, UnfitInputError
 from analyzers.protocol import Case, Options
-
-
-def is_nifti(path: Path) -> bool:
-    return path.name.lower().endswith((".nii", ".nii.gz"))
 
 
 def open_case(paths: Sequence[Path], options: Options) -> tuple[Case, ChestScans]:

@@ -13,10 +13,11 @@ from analyzers.ct.pair_measures import MeasuredPair
 from analyzers.ct.phases import prepare
 from analyzers.ct.scans import EXPIRATION, INSPIRATION
 from analyzers.ct.selection import choose_pair
+from analyzers.dicom.studies import is_nifti
 from analyzers.errors import UnfitInputError
 from analyzers.geometry import Grid, Labels, Mask
 from analyzers.inputs import Sample
-from analyzers.inputs.cases import is_nifti, open_case
+from analyzers.inputs.cases import open_case
 from analyzers.inputs.cells import Layer, PlacedInput, lung_input
 from analyzers.models.card import InputSpec
 from analyzers.protocol import Options
@@ -70,12 +71,9 @@ def _prm_input(codes: Labels, grid: Grid, spec: InputSpec) -> PlacedInput:
 
 
 def _read_prm(path: Path) -> tuple[Labels, Grid]:
-    import SimpleITK as sitk  # slow to import
+    from analyzers.nifti import read_values  # SimpleITK is slow to import
 
-    from analyzers.nifti import _grid_of, _read
-
-    image = sitk.DICOMOrient(_read(path), "LPS")
-    values = sitk.GetArrayViewFromImage(image)
+    values, grid = read_values(path)
     if (
         not (values.min() == 0 < values.max() < prm.CLASSES)
         or ((labels := values.astype(np.uint8)) != values).any()
@@ -84,7 +82,7 @@ def _read_prm(path: Path) -> tuple[Labels, Grid]:
             f"{path.name} is not a response map, whose labels are 1 to 4 with 0 around them. "
             "For CT, give both the inspiration and the expiration."
         )
-    return labels, _grid_of(image)
+    return labels, grid
 
 
 def _spread(lung_voxels: NDArray[T], in_lung: Mask) -> NDArray[T]:

@@ -8,7 +8,16 @@ import torch
 from numpy.typing import NDArray
 
 from analyzers.geometry import Box, Floats, Grid, Mask
-from analyzers.lungs.morphology import VOXEL_MM, filled_by_slice, largest_piece, opened
+from analyzers.lungs.morphology import (
+    VOXEL_MM,
+    closed,
+    dilate,
+    filled_by_slice,
+    flanked,
+    largest_piece,
+    opened,
+    pieces_of,
+)
 from analyzers.resampling import resample_scan
 from analyzers.volumes import Volume
 
@@ -27,7 +36,7 @@ class Chest:
         grid = volume.grid.with_spacing(VOXEL_MM)
         coarse = resample_scan(volume.hu, volume.grid, grid, blur_mm=0.7, limits=(-1024, 1000), device=device)
         hu = coarse.cpu().numpy()
-        body = filled_by_slice(largest_piece(opened(hu > AIR_BELOW_HU)))
+        body = _outline(hu > AIR_BELOW_HU)
         columns = np.count_nonzero(body, (0, 1))
         return cls(hu, grid, float(columns @ np.arange(len(columns)) / max(columns.sum(), 1)), body)
 
@@ -43,3 +52,14 @@ class Chest:
 
     def crop(self, box: Box) -> "Chest":
         return Chest(self.hu[box], self.grid.crop(box), self.midline_x - box.x.start, self.body[box])
+
+
+def _outline(tissue: Mask) -> Mask:
+    """Opening parts the patient from the table, but also breaches a wall that a tight field has thinned."""
+    body = filled_by_slice(largest_piece(opened(tissue)))
+    holes, sizes = pieces_of(filled_by_slice(tissue) & ~tissue & ~body, by_slice=True)
+    if sizes.any():
+        within = np.bincount(holes[(holes > 0) & (flanked(body, 1) | flanked(body, 2))], minlength=len(sizes))
+        breached = (2 * within > sizes)[holes]
+        body |= breached | dilate(breached) & tissue
+    return closed(body, 3)  # over the few slices that a drain or a tracheostomy opens

@@ -1,14 +1,16 @@
 """Voxels that are surely right lung, left lung or trachea: the starts of a flood."""
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy import ndimage
 
 from analyzers.geometry import Box, Mask
 from analyzers.lungs.chest import Chest
-from analyzers.lungs.morphology import VOXEL_MM, dilate, pieces_of
+from analyzers.lungs.morphology import VOXEL_ML, VOXEL_MM, dilate, pieces_of
 
 TRACHEA_AREA_MM2 = (24, 900)
 TRACHEA_OFF_CENTRE_MM = 45
+LEAST_SIDE_ML = 5
 SHORTEST_TRACHEA_MM = 16
 BELOW_LARYNX_MM = (
     24  # above the apex; a held breath closes the glottis, and parts the throat from the trachea
@@ -43,13 +45,21 @@ def deep_lung(chest: Chest, cores: Mask, trachea: Mask) -> Mask:
 
 def split_sides(deep: Mask, chest: Chest) -> tuple[Mask, Mask]:
     """Return seeds of the right and the left lung. After a pneumonectomy one of them is empty."""
-    on_left = np.arange(deep.shape[2]) > chest.midline_x
+    on_left = np.broadcast_to(np.arange(deep.shape[2]) > chest.midline_x, deep.shape)
     pieces, sizes = pieces_of(deep)
-    left_share = np.bincount(pieces[deep & on_left], minlength=len(sizes)) / np.maximum(sizes, 1)
     large = sizes > 0.05 * sizes.max()
-    right, left = (large & (left_share < 0.3))[pieces], (large & (left_share > 0.7))[pieces]
-    # What straddles the midline is two lungs that touch. The flood finds the junction between them.
-    touching = large[pieces] & (chest.off_centre_mm > 35) & ~(right | left)
+
+    def voxels_in(mask: Mask) -> NDArray[np.int64]:
+        return np.bincount(pieces[deep & mask], minlength=len(sizes))
+
+    # Two lungs that touch make one piece, with a part on each side of the spine. A lone lung that has
+    # crossed the midline lies in front of the heart. The flood finds the junction between two.
+    lateral = np.broadcast_to(chest.off_centre_mm > 35, deep.shape)
+    behind = lateral & (np.arange(deep.shape[1]) > np.median(np.nonzero(deep)[1]))[:, None]
+    is_both = np.minimum(voxels_in(behind & on_left), voxels_in(behind & ~on_left)) * VOXEL_ML > LEAST_SIDE_ML
+    is_left = 2 * voxels_in(on_left) > sizes
+    touching = is_both[pieces] & lateral
+    right, left = ((large & ~is_both & side)[pieces] for side in (~is_left, is_left))
     return right | touching & ~on_left, left | touching & on_left
 
 

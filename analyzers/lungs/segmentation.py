@@ -50,9 +50,9 @@ def find_lungs(whole: Chest) -> Lungs | None:
     if not (lung_cores := cores.lungs()).any():
         return None
     trachea = seeds.find_trachea(chest, lung_cores)
-    right, left = seeds.split_sides(seeds.deep_lung(chest, lung_cores, trachea), chest)
-    if not (right.any() or left.any()):
+    if not (deep := seeds.deep_lung(chest, lung_cores, trachea)).any():
         return None
+    right, left = seeds.split_sides(deep, chest)
     basins = _flood(chest, {_GUT: cores.gut(trachea), RIGHT: right, LEFT: left, _AIRWAY: trachea})
     _return_leaked_lung(basins, chest, trachea)
     _add_detached_pieces(basins, chest, lung_cores)
@@ -85,6 +85,8 @@ def _return_leaked_lung(basins: Labels, chest: Chest, trachea: Mask) -> None:
 
 
 def _add_detached_pieces(basins: Labels, chest: Chest, cores: Mask) -> None:
+    """Add the cores that no lung's flood reached first."""
+    basins[(basins == _GUT) & dilate(cores, 2)] = 0
     pieces, _ = pieces_of(chest.air & (basins == 0))
     for label in np.unique(pieces[cores & (pieces > 0)]):
         piece = pieces == label

@@ -95,7 +95,7 @@ class StudyFolder:
             *self.study.nifti_files,
             *self.options.masks.values(),
         ]
-        files = sorted((path.name, (status := path.stat()).st_size, status.st_mtime_ns) for path in paths)
+        files = sorted(map(_stamp, paths))
         cards = [read_card(folder) for task in TASKS if (folder := chosen_folder(task, self.options.models))]
         options = replace(self.options, device="auto", models={})
         return _digest([VERSION, options, cards, self.policy, files, self.study.damaged])
@@ -106,9 +106,9 @@ class StudyFolder:
         if result.status is Status.DONE:
             try:
                 files = self._write_files(result, name)
-            except OSError:
-                raise  # a full disk would fail every study after this one
             except Exception as error:
+                if isinstance(error, OSError) and not isinstance(error, FileNotFoundError):
+                    raise  # a full disk would fail every later study too
                 log.exception("The objects of study %s could not be made", self.study.uid)
                 reason = f"Rendering raised {type(error).__name__}: {error}"
                 result = replace(result, status=Status.FAILED, findings=None, scores=(), reason=reason)
@@ -177,6 +177,14 @@ _NO_TIME = dict.fromkeys(("read", "segment", "register"), 0.0)
 
 def _rounded(values: Iterable[tuple[str, float]]) -> dict[str, float]:
     return {key: round(value, DECIMALS) for key, value in values}
+
+
+def _stamp(path: Path) -> tuple[str, int, int]:
+    try:
+        status = path.stat()
+    except OSError:  # it has gone since the survey, and the analysis will say so
+        return path.name, -1, -1
+    return path.name, status.st_size, status.st_mtime_ns
 
 
 def _digest(value: object) -> str:

@@ -12,7 +12,6 @@ from node.commands.terminal import plain_errors
 if TYPE_CHECKING:
     from analyzers.dicom.studies import Survey
 
-_NIFTI = (".nii", ".nii.gz")
 T = TypeVar("T")
 
 
@@ -119,15 +118,15 @@ def _present(device: str) -> str:
 
 
 def _find(paths: list[Path], named: list[str]) -> "Survey":
-    from analyzers.dicom.studies import Study, Survey
+    from analyzers.dicom.studies import Study, Survey, is_nifti
     from node.cohort.run import look_through
 
     names = list(dict.fromkeys([*named, *map(str, paths)]))
-    if not any(name.lower().endswith(_NIFTI) for name in names):
+    if not any(map(is_nifti, names)):
         if not paths:
             raise typer.BadParameter("Give the files or folders to analyse.", param_hint="PATH")
         return look_through(paths)
-    if len(names) > 2 or not all(name.lower().endswith(_NIFTI) for name in names):
+    if len(names) > 2 or not all(map(is_nifti, names)):
         raise typer.BadParameter("Give one or two NIfTI files of one patient, and no DICOM beside them.")
     if missing := [name for name in names if not Path(name).is_file()]:
         raise typer.BadParameter(f"There is no file {missing[0]}.")

@@ -5,7 +5,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
+from PIL import Image, ImageFilter
 
 from analyzers.geometry import Floats, Grid, Labels
 from analyzers.results import Findings, LabelMap, VoxelMap
@@ -71,8 +71,11 @@ class _Scene:
         hu = view.plane(self.findings.reference.hu[self.block], in_block)
         labels = view.plane(self.label_map.labels[self.block], in_block)
         heat = self._heat(view, size)
-        over_labels = contoured(overlay(hu, labels, self.label_map.segments, size), heat)
-        return view.upright(over_labels), view.upright(heated(windowed(hu, size), heat))
+        classes, grey = overlay(hu, labels, self.label_map.segments, size), windowed(hu, size).convert("RGB")
+        # The networks see only lung, so heat beyond it is an artefact of their coarse cells.
+        lungs = _outline(labels, size)
+        over_labels = Image.composite(contoured(classes, heat), classes, lungs)
+        return view.upright(over_labels), view.upright(Image.composite(heated(grey, heat), grey, lungs))
 
     def _heat(self, view: View, size: tuple[int, int]) -> Image.Image:
         """Resample to the picture, by the outer edges of the block. There is no heat beyond its own grid."""
@@ -113,6 +116,12 @@ def _draw_key(canvas: Canvas, column: Column, y: int, label_map: LabelMap) -> in
     return canvas.key(
         column, y, [*((s.label, s.colour_rgb) for s in label_map.segments), (lines, BRIGHT)], CAPTION
     )
+
+
+def _outline(labels: Labels, size: tuple[int, int]) -> Image.Image:
+    """Return a mask of all that is labelled, without the holes that small vessels leave."""
+    mask = Image.fromarray((labels > 0) * np.uint8(255)).resize(size, Image.Resampling.BILINEAR)
+    return mask.filter(ImageFilter.GaussianBlur(4)).point(lambda level: min(max(4 * (level - 80), 0), 255))
 
 
 def _peak(heat: Floats | Labels) -> NDArray[np.intp]:

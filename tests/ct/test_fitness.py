@@ -111,3 +111,17 @@ def test_a_noisy_scan_is_smoothed_to_the_quiet_ones_figure(phantom, examine):
 def test_bowel_gas_is_not_measured_as_lung(phantom, examine):
     gas = (phantom.lungs > 0) & (np.arange(phantom.lungs.shape[0]) % 16 > 0)[:, None, None]
     assert_gravest(examine(painted(phantom.inspiration, gas, -995)), DEFECT, "pure gas")
+
+
+def test_a_field_of_view_that_just_clears_the_lungs_is_enough(phantom, examine):
+    edge = np.flatnonzero(phantom.lungs.any((0, 1)))[0] - 2
+    assert (
+        examine(painted(phantom.inspiration, np.arange(phantom.lungs.shape[2]) < edge, PADDING_HU, 0)).faults
+        == []
+    )
+
+
+def test_a_pneumothorax_is_declined_where_scatter_raises_all_air(phantom, examine):
+    right = phantom.lungs == 1
+    air = right & ~np.roll(right, (-4, 10, 5), (0, 1, 2)) | phantom.airways
+    assert_gravest(examine(painted(phantom.inspiration, air, -970)), DEFECT, "pneumothorax")

@@ -60,8 +60,10 @@ def test_a_seg_in_the_study_gives_figures_by_lobe(phantom, folder, kind):
 
 
 @pytest.mark.slow
-def test_a_seg_that_misses_the_lungs_costs_only_the_lobes(phantom, folder):
-    add_seg(folder, np.roll(lobes_of(phantom.lungs), 12, 1), NAMES)
+@pytest.mark.parametrize("fault", ["shifted", "lacks a lobe"])
+def test_a_seg_that_does_not_fit_costs_only_the_lobes(phantom, folder, fault):
+    lobes = lobes_of(phantom.lungs)
+    add_seg(folder, np.roll(lobes, 12, 1) if fault == "shifted" else lobes * (lobes != 2), NAMES)
     result = results_in(folder)["lung_density"]
     assert result.status is Status.DONE
     assert not set(NAMES) & set(result.measurements)

@@ -124,3 +124,36 @@ def test_descriptions_of_an_expiration(text):
 @pytest.mark.parametrize("text", ["", "Insp/Exp HRCT", "Export", "Respiratory", "Low exposure", "Especial"])
 def test_descriptions_that_say_nothing_of_one(text):
     assert not says_expiration(text)
+
+
+def test_a_prone_inspiration_is_preferred_to_a_supine_expiration(series):
+    scans = [series("in prone", patient_position="HFP"), series("in obstructed", shallower_pct=25)]
+    assert names(choose_inspiration(ChestScans(scans), force=False)) == {"inspiration": "in prone"}
+
+
+def test_two_expirations_are_no_pair(phantom, examine, series):
+    scans = [examine(phantom.inspiration, is_lossy=True), series("in half", shallower_pct=20), series("ex")]
+    with pytest.raises(UnfitInputError, match="lossy"):
+        choose_pair(ChestScans(scans), force=False)
+
+
+def test_a_fit_scan_is_used_though_an_unfit_one_is_a_little_fuller(phantom, examine, series):
+    scans = [examine(phantom.inspiration, is_lossy=True), series("in plain", shallower_pct=8)]
+    assert names(choose_inspiration(ChestScans(scans), force=False)) == {"inspiration": "in plain"}
+
+
+def test_beside_an_unreadable_series_only_a_stated_inspiration_is_trusted(series):
+    with pytest.raises(UnfitInputError, match="cannot be read"):
+        choose_inspiration(ChestScans([series("in")], ["A file is cut."]), force=False)
+    stated = ChestScans([series("in", description="Insp 1.0")], ["A file is cut."])
+    assert names(choose_inspiration(stated, force=False)) == {"inspiration": "in"}
+
+
+def test_a_rotation_speed_is_not_another_kernel(series):
+    scans = [series("in", kernel="Br40f\\3"), series("ex", kernel="Br40s\\2")]
+    assert choose_pair(ChestScans(scans), force=False).lifted_limits == ()
+
+
+def test_unnamed_kernels_are_compared_by_their_sharpness(series):
+    with pytest.raises(UnfitInputError, match="one is sharp and one soft"):
+        choose_pair(ChestScans([series("in", kernel=""), series("ex", 1e4, kernel="")]), force=False)

@@ -103,3 +103,27 @@ def test_thirds_are_equal_in_volume_and_run_from_the_apex(phantom):
         voxels = [np.nonzero(thirds == label)[0] for label in labels]
         assert [len(z) for z in voxels] == pytest.approx([len(voxels[0])] * 3, rel=0.05)
         assert voxels[0].min() > voxels[1].max() >= voxels[1].min() > voxels[2].max()
+
+
+def test_a_small_lung_that_touches_a_large_one_keeps_its_side(phantom):
+    scan, (z, y, x) = phantom.inspiration, axes_mm(phantom.inspiration)
+    centre_z, _, centre_x = np.argwhere(phantom.lungs).mean(0) * scan.grid.spacing_zyx_mm
+    front_y = np.nonzero(phantom.lungs)[1].min() * scan.grid.spacing_zyx_mm[1]
+    junction = (abs(x - centre_x) < 45) & (abs(y - front_y - 45) < 20) & (abs(z - centre_z - 55) < 25)
+    effusion = (phantom.lungs == LEFT) & (z < centre_z + 20)
+    sides = sides_of(painted(painted(scan, effusion, 20), junction & (scan.hu > -700), -870))
+    assert np.mean(sides[(phantom.lungs == LEFT) & ~effusion] == LEFT) > 0.9
+
+
+def test_a_walled_bulla_on_the_diaphragm_is_lung(phantom):
+    right = phantom.lungs == RIGHT
+    _, row, column = np.argwhere(right).mean(0).astype(int)
+    bulla = ball(phantom.inspiration, (np.flatnonzero(right[:, row, column])[0] + 3, row, column), 40) & right
+    walled = painted(phantom.inspiration, ndimage.binary_dilation(bulla) & right, -420)
+    assert share_found(sides_of(painted(walled, bulla, -995)), bulla) > 0.95
+
+
+def test_a_hiatus_hernia_is_not_lung(phantom):
+    scan, centre = phantom.inspiration, np.argwhere(phantom.lungs).mean(0) + np.array([-18, 5, 4])
+    gas = ball(scan, centre, 34) & (np.arange(scan.hu.shape[2]) != int(centre[2]) + 9)  # with a fold
+    assert share_found(sides_of(painted(painted(scan, ball(scan, centre, 39), 30), gas, -995)), gas) < 0.02

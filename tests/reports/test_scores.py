@@ -176,7 +176,7 @@ def test_weak_heat_is_not_stretched_to_look_strong(radiograph, drawn):
 def test_ct_views_pass_through_the_peak_in_true_proportion_with_the_right_sides(drawn):
     volume, sides, _ = block_chest()
     volume = replace(volume, hu=np.full_like(volume.hu, -900))  # so that colour depends on heat alone
-    peak_mm = volume.grid.origin_lps_mm + np.array([26, 8, 26])  # left, front and top
+    peak_mm = volume.grid.origin_lps_mm + np.array([25, 12, 20])  # within the left lung, front and top
     heat = heat_around(volume.grid, peak_mm, 4, 1)
     page = page_of(replace(density_result(volume, sides), scores=(score("copd_ct", heat),)))
 
@@ -189,6 +189,14 @@ def test_ct_views_pass_through_the_peak_in_true_proportion_with_the_right_sides(
         hot = is_hot(page[left[1] - 9 : bottom, left[0] - 11 : right[2] + 11])
         assert np.divide(ndimage.center_of_mass(hot), hot.shape) - 0.5 == pytest.approx(wanted, abs=0.04)
         assert hot.any(axis=0).sum() == pytest.approx(hot.any(axis=1).sum(), rel=0.05)  # a ball stays round
+
+
+def test_no_heat_is_drawn_beyond_the_lungs(drawn):
+    volume, sides, _ = block_chest()
+    heat = heat_around(volume.grid, volume.grid.origin_lps_mm + np.array([25, 12, 20]), 4, 1)
+    right_only = replace(density_result(volume, sides * (sides == 1)), scores=(score("copd_ct", heat),))
+    page, top = page_of(right_only), [box for text, box in drawn if text == "R"][-1][1]
+    assert not is_hot(page[top : dict(drawn)["Heat"][1] - 22]).any()
 
 
 def test_no_text_overlaps_another_or_leaves_a_scores_page(radiograph, drawn):
