@@ -12,10 +12,9 @@ from analyzers.lungs.morphology import VOXEL_ML, VOXEL_MM, closed, dilate, erode
 
 SMALLEST_LUNG_ML = 50
 SMALLEST_PIECE_ML = 5
-SMALLEST_BUBBLE_ML = 0.5
 GAS_BELOW_HU, PURE_GAS_BELOW_HU = -930, -965
 LARGEST_HERNIA_ML = 600
-THINNEST_DIAPHRAGM_MM = 1.8  # with the wall of the gut
+THINNEST_DIAPHRAGM_MM = 1.5  # with the wall of the gut
 CENTRAL_MM = 15
 
 
@@ -39,7 +38,6 @@ class Cores:
 
     def gut(self, trachea: Mask) -> Mask:
         is_apart = (self._share(self._main | trachea) == 0) & ~self._is_bulla
-        is_apart &= self._sizes * VOXEL_ML > SMALLEST_BUBBLE_ML  # less may be the tip of a dark recess
         return self._mask(self._is_gas & is_apart & ((self._share_over_lung < 0.1) | self._is_central))
 
     @cached_property
