@@ -12,7 +12,7 @@ from skimage.segmentation import watershed
 from analyzers.geometry import Box, Grid, Labels, Mask
 from analyzers.lungs import seeds
 from analyzers.lungs.chest import AIR_BELOW_HU, Chest
-from analyzers.lungs.cores import Cores
+from analyzers.lungs.cores import SMALLEST_PIECE_ML, Cores
 from analyzers.lungs.morphology import VOXEL_ML, closed, dilate, erode, opened, pieces_of
 from analyzers.resampling import nearest_indices
 from analyzers.volumes import PADDING_HU, Volume
@@ -87,8 +87,8 @@ def _return_leaked_lung(basins: Labels, chest: Chest, trachea: Mask) -> None:
 def _add_detached_pieces(basins: Labels, chest: Chest, cores: Mask) -> None:
     """Add the cores that no lung's flood reached first."""
     basins[(basins == _GUT) & dilate(cores, 2)] = 0
-    pieces, _ = pieces_of(chest.air & (basins == 0))
-    for label in np.unique(pieces[cores & (pieces > 0)]):
+    pieces, sizes = pieces_of(chest.air & (basins == 0))
+    for label in np.unique(pieces[cores & (sizes * VOXEL_ML > SMALLEST_PIECE_ML)[pieces]]):
         piece = pieces == label
         basins[piece] = LEFT if np.nonzero(piece)[2].mean() > chest.midline_x else RIGHT
 
