@@ -48,7 +48,7 @@ class Chest:
     @property
     def off_centre_mm(self) -> NDArray[np.float64]:
         """For each x."""
-        return np.abs(np.arange(self.hu.shape[2]) - self.midline_x) * VOXEL_MM
+        return np.asarray(np.abs(np.arange(self.hu.shape[2]) - self.midline_x) * VOXEL_MM)
 
     def crop(self, box: Box) -> "Chest":
         return Chest(self.hu[box], self.grid.crop(box), self.midline_x - box.x.start, self.body[box])

@@ -74,7 +74,7 @@ class Cores:
             columns = (slice(None), *boxes[label - 1][1:])
             core, lung, hu = self._pieces[columns] == label, self._main[columns], self._chest.hu[columns]
             is_bulla[label] = _roof_mm(core, lung, hu) < THINNEST_DIAPHRAGM_MM
-        return is_bulla
+        return np.asarray(is_bulla)
 
     @cached_property
     def _share_over_lung(self) -> NDArray[np.float64]:
