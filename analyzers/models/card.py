@@ -90,6 +90,8 @@ class Validation(Record):
     cutoff: Share
     sensitivity_pct: float = Field(ge=0, le=100)
     specificity_pct: float = Field(ge=0, le=100)
+    unchecked_pictures: int = Field(0, ge=0)  # cases that were picture files, whose view and age are unknown
+    attested_unseen: bool = False  # no roster showed that the patients were new to it: the site said so
 
 
 class Card(Record):

@@ -13,6 +13,7 @@ from analyzers.devices import choose_device
 from analyzers.geometry import Floats
 from analyzers.models.card import Card
 from analyzers.models.folder import WEIGHTS, ModelError, read_card, read_weights
+from analyzers.models.store import as_known_here
 from analyzers.models.tasks import TASKS
 from analyzers.networks.catalogue import build_network
 from analyzers.networks.classifier import Classifier
@@ -75,8 +76,12 @@ class Model:
 
 
 def load_model(folder: Path, device: str | torch.device = "auto") -> Model:
-    """Return a folder's model on "auto", "cpu" or "cuda". It stays loaded until its card changes."""
-    return _load(folder.resolve(), read_card(folder).model_dump_json(), choose_device(str(device)))
+    """Return a folder's model on "auto", "cpu" or "cuda". It stays loaded until its card changes.
+
+    It is a research model, whatever its card claims, unless this site validated it.
+    """
+    card = as_known_here(read_card(folder))
+    return _load(folder.resolve(), card.model_dump_json(), choose_device(str(device)))
 
 
 @lru_cache(maxsize=len(TASKS))

@@ -13,7 +13,6 @@ from analyzers.training.augmentation import augmented
 from analyzers.training.cache import Prepared
 from analyzers.training.labels import Row
 from analyzers.training.recipe import Recipe, TrainingError
-from analyzers.training.reticulation import with_reticulation
 from analyzers.training.splits import cell
 
 
@@ -24,12 +23,9 @@ class Batches:
 
     def training(self, step: int) -> tuple[Tensor, Tensor]:
         """Return augmented inputs and their labels."""
-        random, limits = self._random(step), self.recipe.augmentation
+        random = self._random(step)
         inputs, labels = self._drawn(random)
-        drawn_on = (torch.rand(len(labels), generator=random) < limits.reticulation) & (labels == 0)
-        for index in drawn_on.nonzero()[:, 0]:
-            inputs[index], labels[index] = with_reticulation(inputs[index], random), 1
-        return augmented(inputs.to(self.device), limits, random), labels.to(self.device)
+        return augmented(inputs.to(self.device), self.recipe.augmentation, random), labels.to(self.device)
 
     def plain(self, step: int) -> Tensor:
         return self._drawn(self._random(step))[0].to(self.device)

@@ -10,6 +10,7 @@ from analyzers.models.card import InputSpec, Record, Share, check_task
 from analyzers.models.folder import mistakes_in
 
 RECIPES = Path(__file__).with_name("recipes")
+_OF_ITS_DATA = ("public_data", "basis", "caveats", "credit")  # untrue of other cases, so never inherited
 
 
 class TrainingError(Exception):
@@ -25,7 +26,6 @@ class Augmentation(Record):
     flip: bool = False  # left and right
     contrast: float = Field(0, ge=0, le=0.9)
     sharpness: Share = 0  # of a radiograph
-    reticulation: Share = 0  # the share of negative radiographs that are drawn on, and count as positive
 
 
 class Stage(Record):
@@ -74,9 +74,8 @@ class Recipe(Record):
     @model_validator(mode="after")
     def _holds_together(self) -> Self:
         check_task(self.task, self.input)
-        drawn_on = self.augmentation.reticulation or self.augmentation.sharpness
-        if self.input.kind != "radiograph" and (self.imagenet or drawn_on):
-            raise ValueError("imagenet, sharpness and reticulation are for radiographs")
+        if self.input.kind != "radiograph" and (self.imagenet or self.augmentation.sharpness):
+            raise ValueError("imagenet and sharpness are for radiographs")
         if self.balance_within and not self.balance:
             raise ValueError("balance_within needs balance = true")
         return self
@@ -109,7 +108,8 @@ def _settings(source: str | Path) -> dict[str, Any]:
         return settings
     if base not in names:
         raise TrainingError(f"The base in {path} must be one of {', '.join(names)}.")
-    return _merged(_settings(base), settings)
+    inherited = {key: value for key, value in _settings(base).items() if key not in _OF_ITS_DATA}
+    return _merged(inherited, settings)
 
 
 def _merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:

@@ -11,7 +11,8 @@ from pathlib import Path
 from pydantic import RootModel, ValidationError
 
 from analyzers.models.card import Record
-from analyzers.models.folder import ModelError
+from analyzers.models.folder import ModelError, read_card
+from analyzers.models.store import has_starters_weights
 from analyzers.output import write_whole
 from analyzers.training.digests import content_digest
 from analyzers.training.labels import Row, patient_key
@@ -25,6 +26,7 @@ class Cohort(Record):
     key: str
     patients: frozenset[str]
     files: frozenset[str]
+    is_unknown: bool = False  # it stands for those of a model that came without its roster
 
     def holds(self, patient: str, contents: Iterable[str]) -> bool:
         return _keyed(self.key, patient_key(patient)) in self.patients or not self.files.isdisjoint(
@@ -53,6 +55,20 @@ def read_roster(folder: Path) -> tuple[Cohort, ...]:
         return ()
     except (OSError, ValidationError) as error:
         raise ModelError(f"{folder / ROSTER} cannot be read, so whom the model saw is unknown.") from error
+
+
+def lacks_roster(folder: Path) -> bool:
+    """Tell whether the model, or one it was transferred from, saw patients whom no roster lists."""
+    if has_starters_weights(read_card(folder)):
+        return False
+    cohorts = read_roster(folder)
+    return not cohorts or any(cohort.is_unknown for cohort in cohorts)
+
+
+def unknown_cohorts(source: Path | None) -> list[Cohort]:
+    """Return what marks the roster of a model that is transferred from one which lacks its own."""
+    unknown = Cohort(key="", patients=frozenset(), files=frozenset(), is_unknown=True)
+    return [unknown] if source and lacks_roster(source) else []
 
 
 def write_roster(folder: Path, cohorts: Sequence[Cohort]) -> None:

@@ -25,7 +25,7 @@ from analyzers.training.fitting import fit, mean_state, settle_norms, train_only
 from analyzers.training.labels import Row
 from analyzers.training.recipe import Recipe, TrainingError
 from analyzers.training.record import OutOfFold, new_card
-from analyzers.training.roster import cohort_of, trained_on, write_roster
+from analyzers.training.roster import cohort_of, trained_on, unknown_cohorts, write_roster
 from analyzers.training.splits import cell, deal_folds, rows_in_scope, set_aside
 from analyzers.training.start import Start, starting_point
 from analyzers.training.tables import write_cases
@@ -59,7 +59,8 @@ class Trainer:
         network = self._final(start, division)
         known = [row for row in rows if row.patient in division.folds]
         cohort = cohort_of(known, with_patients=not self.recipe.public_data)
-        write_roster(self.out / MODEL, [*start.roster, cohort])  # first, so that no model is without it
+        roster = [*start.roster, *unknown_cohorts(self.source), cohort]
+        write_roster(self.out / MODEL, roster)  # first, so that no model is without it
         card = write_model(self.out / MODEL, card, self._stored(network))
         shutil.rmtree(self.out / CHECKPOINTS)
         return card

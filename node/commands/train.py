@@ -17,6 +17,10 @@ if TYPE_CHECKING:
     from analyzers.training.recipe import Recipe
 
 MOST_REASONS_NAMED = 5
+PUBLIC_DATA = (
+    "This recipe sets public_data: the roster will know no patient ID, and reports will describe the "
+    "training data in the recipe's words. For your own patients, stop and give a recipe without it."
+)
 
 
 def _change(metavar: str, text: str, *names: str, **limits: Any) -> Any:
@@ -70,6 +74,8 @@ def train(
 
     with _plain_errors():
         chosen = _recipe(recipe, steps, input=kind and {"kind": kind}, folds=folds, test_share=test_share)
+        if chosen.public_data:
+            typer.echo(PUBLIC_DATA, err=True)
         rows, first = read_labels(labels), find_model(source) if source else None
         from analyzers.training.trainer import CACHE, Trainer  # torch is slow to import
 

@@ -13,6 +13,7 @@ from analyzers.inputs.picture import picture_input
 from analyzers.models.card import Card, Counts, Figure, InputSpec, Validation
 from analyzers.models.folder import ModelError, chosen_folder, write_card, write_model
 from analyzers.models.inference import load_model
+from analyzers.models.store import validation_record
 from analyzers.networks.catalogue import build_network
 from analyzers.results import Evidence
 
@@ -53,7 +54,9 @@ def test_a_loaded_model_gains_a_verdict_once_its_card_is_validated(tmp_path, car
     )
     found = Validation(on=date.today(), figure=figure, cutoff=0.3, sensitivity_pct=80, specificity_pct=90)
 
-    write_card(tmp_path, card.model_copy(update={"validation": found}))
+    validated = card.model_copy(update={"validation": found})
+    validation_record(validated).mkdir(parents=True)
+    write_card(tmp_path, validated)
 
     low, high = (load_model(tmp_path, "cpu").as_score(value, None) for value in (0.29, 0.3))
     assert (low.verdict.is_present, high.verdict.is_present) == (False, True)

@@ -36,11 +36,13 @@ def planted(shape, has_lesion, random):
 
 
 def write_cohort(folder, shape, patients=24, cases_each=1, *, shuffled=False, prefix="MRN"):
-    """Write the cases and their labels. Every other patient has lesions, unless labels are `shuffled`."""
+    """Write the cases and their labels. Every other patient has lesions."""
     folder.mkdir(parents=True, exist_ok=True)
     random, rows = np.random.default_rng(list(prefix.encode())), []
     labels = np.arange(patients) % 2
-    for patient, label in enumerate(random.permutation(labels) if shuffled else labels):
+    if shuffled:  # among those with lesions and those without, so that no link is left by luck
+        labels = random.permuted(np.tile(labels[: patients // 2], (2, 1)), axis=1).T.ravel()
+    for patient, label in enumerate(labels):
         for case in range(cases_each):
             values, centre = planted(shape, patient % 2, random)
             name = _save(folder / f"{prefix}{patient}-{case}", values)

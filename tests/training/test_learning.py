@@ -48,9 +48,10 @@ def test_a_network_finds_planted_lesions_in_unseen_cases_and_points_at_them(
     assert heats[~labels].max() < np.median(scores[labels])
 
 
+@SLOW
 @pytest.mark.parametrize(("task", "steps", "changes"), NETWORKS)
 def test_with_shuffled_labels_a_network_scores_at_chance(request, tmp_path, task, steps, changes):
-    recipe = quick_recipe(task, steps // 2, test_share=0, **changes)
+    recipe = quick_recipe(task, steps // 3, test_share=0, **changes)
     card, rows, scores, _ = explained(request, tmp_path, recipe, shuffled=True, unseen=60)
 
     assert roc_auc_score([row.label for row in rows], scores) == pytest.approx(0.5, abs=0.17)

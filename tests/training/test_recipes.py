@@ -10,7 +10,6 @@ from analyzers.training.batches import chances
 from analyzers.training.descent import learning_rate, loss_of
 from analyzers.training.labels import Row
 from analyzers.training.recipe import Augmentation, Stage, TrainingError, built_in_recipes, read_recipe
-from analyzers.training.reticulation import with_reticulation
 
 
 def test_each_task_has_its_papers_recipe_and_every_built_in_recipe_reads():
@@ -84,14 +83,3 @@ def test_a_flip_swaps_left_and_right_and_nothing_else(shape):
 
     kept, flipped = ([torch.allclose(each, it, atol=1e-5) for each in batch] for it in (one, one.flip(-1)))
     assert 0 < sum(flipped) == 12 - sum(kept) < 12
-
-
-def test_reticulation_is_drawn_on_the_lungs_and_not_on_the_body_or_the_room():
-    picture = torch.full((1, 128, 128), 0.5)
-    picture[..., :8] = picture[..., 24:104, 24:56] = -0.5
-
-    drawn = with_reticulation(picture, torch.Generator().manual_seed(0)) - picture
-
-    assert drawn[..., 24:104, 24:56].max() > 0.04
-    assert not drawn[..., :20].any()
-    assert not drawn[..., 60:].any()

@@ -85,7 +85,7 @@ def test_the_models_folder_names_no_patient_and_no_file(tmp_path, rows):
         assert not any(word in file.read_bytes() for file in files)
 
 
-@pytest.mark.parametrize("optimizer", ["adam", "sgd"])
+@pytest.mark.parametrize("optimizer", ["adam", pytest.param("sgd", marks=pytest.mark.slow)])
 def test_an_interrupted_run_resumes_to_the_same_weights(tmp_path, rows, monkeypatch, optimizer):
     stages = [
         {"trains": "head", "steps": 2, "learning_rate": 1e-3},
