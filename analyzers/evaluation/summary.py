@@ -14,11 +14,12 @@ from analyzers.evaluation.cutoff import Cutoff, cards_cutoff, new_cutoff
 from analyzers.evaluation.figures import CalibrationBin, Decisions, Estimate, Roc
 from analyzers.evaluation.groups import Group, figures_by
 from analyzers.evaluation.scoring import Prediction, lines_of
+from analyzers.evaluation.sources import count_pictures, count_ready_maps
 from analyzers.models.card import Card
 from analyzers.models.folder import read_card
 from analyzers.models.store import as_known_here
 from analyzers.training.labels import LabelsError, Row, column_name
-from analyzers.training.roster import read_roster
+from analyzers.training.roster import lacks_roster
 
 
 class TooFewCasesError(Exception):
@@ -34,8 +35,10 @@ class Refusal:
 @dataclass(frozen=True)
 class Summary:
     card: Card
-    has_roster: bool  # without one, nothing shows that the model never saw these patients
+    lacks_roster: bool  # so nothing shows that the model never saw these patients
     is_forced: bool  # the acquisition limits were lifted
+    unchecked_pictures: int  # of the scored cases
+    ready_maps: int  # of the scored cases
     patients: Counts  # with a score
     cases: Counts
     declined_cases: Counts
@@ -78,8 +81,10 @@ def summarise(
     value = cutoff.value if cutoff else None
     return Summary(
         card=card,
-        has_roster=bool(read_roster(folder)),
+        lacks_roster=lacks_roster(folder),
         is_forced=is_forced,
+        unchecked_pictures=count_pictures(rows, card.input),
+        ready_maps=count_ready_maps(rows, card.input),
         patients=cohort.patient_counts,
         cases=cohort.case_counts,
         declined_cases=_counts([each.row for each in declined]),

@@ -1,6 +1,7 @@
 """When an evaluation lets a model state findings, and what that writes."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import date
 from pathlib import Path
@@ -10,7 +11,7 @@ from analyzers.evaluation.summary import Summary
 from analyzers.models.card import Card, Counts, Figure, Validation
 from analyzers.models.folder import write_card
 from analyzers.models.store import free_name, install, is_starter, validation_record
-from analyzers.training.roster import Cohort, cohort_of, read_roster, write_roster
+from analyzers.training.roster import ROSTER, Cohort, cohort_of, read_roster, write_roster
 
 FEWEST_PATIENTS = 50  # per class
 AUC_FLOOR = 0.75  # the whole interval lies above it
@@ -25,9 +26,9 @@ class Outcome:
     is_copy: bool = False
 
 
-def judge(folder: Path, summary: Summary, *, validate: bool) -> Outcome:
+def judge(folder: Path, summary: Summary, *, validate: bool, attested_unseen: bool = False) -> Outcome:
     """Compare the figures with the bar and, only if asked and it is met, make the model validated."""
-    if (found := shortfalls(summary)) or not validate:
+    if (found := shortfalls(summary, attested_unseen=attested_unseen)) or not validate:
         return Outcome(validate, found)
     assert summary.cutoff
     card = summary.card.model_copy(update={"validation": _validation(summary)})
@@ -41,12 +42,9 @@ def judge(folder: Path, summary: Summary, *, validate: bool) -> Outcome:
     return Outcome(True, [], card, is_starter(folder))
 
 
-def shortfalls(summary: Summary) -> list[str]:
-    patients, low, found = summary.patients, summary.auc.low, []
-    if summary.is_forced:
-        found.append(
-            "--force let in scans that the node declines, and a validation is of those that it scores."
-        )
+def shortfalls(summary: Summary, *, attested_unseen: bool) -> list[str]:
+    patients, low = summary.patients, summary.auc.low
+    found = list(_case_shortfalls(summary, attested_unseen))
     if patients.fewest < FEWEST_PATIENTS:
         found.append(
             f"It takes {FEWEST_PATIENTS} scored patients in each class, and there are {patients.present} "
@@ -58,6 +56,22 @@ def shortfalls(summary: Summary) -> list[str]:
             f"and it begins at {math.floor(low * 1000) / 1000:.3f}."
         )
     return found or _cutoff_shortfalls(summary)
+
+
+def _case_shortfalls(summary: Summary, attested_unseen: bool) -> Iterator[str]:
+    """A validation is of new patients, scored as the node would score them."""
+    if summary.lacks_roster and not attested_unseen:
+        yield (
+            f"No roster shows that these patients are new to the model. Restore its {ROSTER}, "
+            "or use --attest-unseen if you know that they are."
+        )
+    if summary.is_forced:
+        yield "--force let in scans that the node declines, and a validation is of those that it scores."
+    if summary.ready_maps:
+        yield (
+            f"The node scores CT pairs, and ready-made response maps are {summary.ready_maps:,} of these "
+            "cases. Give their inspiration and expiration."
+        )
 
 
 def _cutoff_shortfalls(summary: Summary) -> list[str]:
@@ -89,6 +103,8 @@ def _validation(summary: Summary) -> Validation:
         cutoff=summary.cutoff.value,
         sensitivity_pct=100 * found.sensitivity.value,
         specificity_pct=100 * found.specificity.value,
+        unchecked_pictures=summary.unchecked_pictures,
+        attested_unseen=summary.lacks_roster,  # or it would have fallen short
     )
 
 

@@ -52,8 +52,13 @@ def tables(summary: Summary) -> Iterator[Table]:
 
 
 def cautions(summary: Summary) -> Iterator[str]:
-    if not summary.has_roster:
-        yield "This model came without a roster, so only you can tell that it never saw these patients."
+    if summary.lacks_roster:
+        yield (
+            "This model, or one that it was transferred from, came without a roster, "
+            "so only you can tell that it never saw these patients."
+        )
+    if summary.unchecked_pictures:
+        yield unchecked(summary.unchecked_pictures)
     if summary.patients.fewest < FEWEST_FOR_INTERVAL:
         yield f"An interval takes {FEWEST_FOR_INTERVAL} patients in each class."
     elif summary.auc.low == summary.auc.high:
@@ -62,6 +67,13 @@ def cautions(summary: Summary) -> Iterator[str]:
         yield "Too few patients are left to measure a cut-off that others chose."
     if summary.card.task == "copd" and not summary.baseline:
         yield f"The baseline takes {FOLDS} patients in each class."
+
+
+def unchecked(pictures: int) -> str:
+    return (
+        f"Unchecked picture files were {pictures:,} of the scored cases. "
+        "The node takes only DICOM, and checks its view, body part and age."
+    )
 
 
 def verdict(summary: Summary, outcome: Outcome) -> tuple[str, str]:

@@ -27,6 +27,11 @@ def is_starter(folder: Path) -> bool:
     return folder.resolve().is_relative_to(STARTERS.resolve())
 
 
+def has_starters_weights(card: Card) -> bool:
+    """A starter, or a copy of one, has seen only public or simulated data."""
+    return any(read_card(each.parent).checksum == card.checksum for each in STARTERS.glob(f"*/{CARD}"))
+
+
 def known_models() -> dict[str, Path]:
     """Return the starters and then the installed models, by name."""
     starters = {read_card(card.parent).name: card.parent for card in sorted(STARTERS.glob(f"*/{CARD}"))}

@@ -23,6 +23,10 @@ def evaluate(
     validate: Annotated[
         bool, typer.Option("--validate", help="Make the model validated, if it meets the bar.")
     ] = False,
+    attest_unseen: Annotated[
+        bool,
+        typer.Option("--attest-unseen", help="State that a model with no roster never saw these patients."),
+    ] = False,
     new_cutoff: Annotated[
         bool, typer.Option("--new-cutoff", help="Choose the cut-off on a third of these patients.")
     ] = False,
@@ -60,7 +64,7 @@ def evaluate(
             found = output.scored_with_progress(folder, rows, options, cache or out / "cache")
             output.write_predictions(out, found)
             summary = summarise(folder, found, by=by or (), renew_cutoff=new_cutoff, is_forced=force)
-            outcome = judge(folder, summary, validate=validate)
+            outcome = judge(folder, summary, validate=validate, attested_unseen=attest_unseen)
             output.write_report(out, found, summary, outcome)
     except NoGpuError as error:
         raise typer.BadParameter(str(error)) from error

@@ -86,6 +86,10 @@ def _facts(card: Card) -> Iterator[tuple[str, str]]:
         yield "Validated", f"{found.on}. {_auc(found.figure)}"
         shares = f"sensitivity {found.sensitivity_pct:.1f} % and specificity {found.specificity_pct:.1f} %"
         yield "Cut-off", f"{found.cutoff:.3f}, with {shares}"
+        if found.unchecked_pictures:
+            yield "Pictures", f"{found.unchecked_pictures:,} of the validation's cases were unchecked files"
+        if found.attested_unseen:
+            yield "Attested", "No roster showed that the validation's patients were unseen: this site said so"
     yield "Caveats", " ".join((*card.caveats, *task.caveats))
     yield "Credit", card.credit
 

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from analyzers.evaluation.scoring import Prediction
+from analyzers.models.card import InputSpec
 from analyzers.models.folder import read_card
 from analyzers.models.inference import load_model
 from analyzers.training.labels import read_labels
@@ -122,6 +124,7 @@ def test_a_copy_of_a_case_under_another_name_is_refused(model):
 
 def test_validation_measures_the_cutoff_on_other_patients_than_chose_it_then_and_later(model):
     labels = two_classes("test", 50, 50, 2.5)
+    trained_here(model, cutoff=None)
 
     result, first = run("evaluate", model, labels, "--validate"), figures()
 
@@ -129,6 +132,7 @@ def test_validation_measures_the_cutoff_on_other_patients_than_chose_it_then_and
     judged = [float(r["score"]) for r in predictions() if (r["label"], r["chose_cutoff"]) == ("1", "0")]
     assert (result.exit_code, first["evidence"], len(judged)) == (0, "validated", 34)
     assert validation.sensitivity_pct == pytest.approx(100 * sum(s >= validation.cutoff for s in judged) / 34)
+    assert (validation.attested_unseen, validation.unchecked_pictures) == (False, 0)
     assert "MRN" not in (model / "card.json").read_text()
     assert load_model(model, "cpu").as_score(0.99, None).verdict.is_present
     assert Config(models={"copd": model}).models.copd == model
@@ -141,6 +145,7 @@ def test_validation_measures_the_cutoff_on_other_patients_than_chose_it_then_and
 
 @pytest.mark.slow
 def test_meeting_the_bar_changes_nothing_unless_asked(model):
+    trained_here(model)
     result = run("evaluate", model, two_classes("test", 50, 50, 3))
     assert "Meets the bar" in result.output
     assert read_card(model).validation is None
@@ -152,6 +157,7 @@ def test_meeting_the_bar_changes_nothing_unless_asked(model):
         (49, 4, [], "there are 49 with the finding and 50 without"),
         (50, 1.2, [], "must lie wholly above 0.75, and it begins at 0.7"),
         (50, 4, ["--force"], "--force let in scans"),
+        (50, 4, [], "No roster shows that these patients are new"),
     ],
 )
 def test_a_failed_validation_says_why_and_leaves_the_model(model, store, present, separation, more, why):
@@ -193,6 +199,56 @@ def test_a_starter_is_validated_as_a_copy(tmp_path, monkeypatch, store):
     assert 'models: {copd: "first-validated-2"}' in said[1]
     assert read_card(store / "first-validated").evidence == "validated"
     assert {path: path.read_bytes() for path in starter.iterdir()} == before
+    assert run("evaluate", "first-validated", labels, "--validate").exit_code == 0
+
+
+def test_a_model_without_a_roster_is_validated_on_the_sites_word_and_its_card_says_so(model):
+    result = run("evaluate", model, two_classes("test", 50, 50, 4), "--validate", "--attest-unseen")
+
+    assert result.exit_code == 0
+    assert read_card(model).validation.attested_unseen
+    assert "this site said so" in run("models", "show", model).output
+
+
+def renamed_case(labels, name):
+    (labels.parent / "0").rename(labels.parent / name)
+    labels.write_text(labels.read_text().replace("\n0,", f"\n{name},"))
+    return labels
+
+
+def test_one_ready_made_response_map_keeps_a_model_from_validation(model):
+    trained_here(model)
+
+    result = run("evaluate", model, renamed_case(two_classes("test", 50, 50, 4), "map.nii.gz"), "--validate")
+
+    assert result.exit_code == 1
+    assert "ready-made response maps are 1 of these cases" in Page().text
+    assert read_card(model).validation is None
+
+
+def test_a_validation_says_how_many_of_its_cases_were_unchecked_pictures(tmp_path, monkeypatch):
+    spec = InputSpec(kind="radiograph", shape=(64, 64), accepted_views=("PA",))
+    model = write_toy(tmp_path / "toy")
+    edit_card(model, task="cf_ild", input=spec.model_dump())
+    trained_here(model)
+    labels = renamed_case(two_classes("test", 50, 50, 4), "chest.PNG")
+    scored = [Prediction(row, 0.1 + 0.8 * row.label) for row in read_labels(labels)]
+    monkeypatch.setattr("node.commands.evaluation_output.predictions", lambda *_: scored)
+
+    assert run("evaluate", model, labels, "--validate").exit_code == 0
+
+    assert read_card(model).validation.unchecked_pictures == figures()["unchecked_pictures"] == 1
+    assert "Unchecked picture files were 1 of the scored cases" in Page().text
+    assert "1 of the validation's cases were unchecked" in run("models", "show", model).output
+
+
+def test_a_foreign_card_copied_over_a_loaded_model_gives_no_finding(model):
+    load_model(model, "cpu")
+    edit_card(model, validation=FOREIGN_VALIDATION)
+
+    score = load_model(model, "cpu").as_score(0.99, None)
+
+    assert (score.evidence, score.verdict) == ("research", None)
 
 
 def test_another_sites_validation_counts_for_nothing(model):
