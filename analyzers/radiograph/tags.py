@@ -25,6 +25,7 @@ _OTHER_PARTS = (
     "[CTLS]{0,2}SPINE|COCCYX|BREAST"
 )
 _SUBTRACTED = "SUBTRACT(ION|ED)|BONES?|SOFT TISSUE"
+_PLACEHOLDER_YEAR = 1900  # anonymisers set every date to this year, or an earlier one
 _YEARS_BY_UNIT = {"Y": 1, "": 1, "M": 1 / 12, "W": 7 / 365.25, "D": 1 / 365.25}
 
 
@@ -83,7 +84,7 @@ def _age_years(header: Header) -> float | None:
         ages.append(int(stated[1]) * _YEARS_BY_UNIT[stated[2]])
     born = _date(header, "PatientBirthDate")
     taken = _date(header, "StudyDate") or _date(header, "ContentDate")
-    if born and taken and born < taken:
+    if born and taken and born <= taken and taken.year > _PLACEHOLDER_YEAR:
         ages.append(taken.year - born.year - ((taken.month, taken.day) < (born.month, born.day)))
     return min((age for age in ages if age < 120), default=None)
 

@@ -73,6 +73,7 @@ def test_an_adult_pa_chest_is_taken_however_it_is_labelled(tmp_path, picture, ta
         ({"ViewPosition": None}, "view is not stated"),
         ({"ViewPosition": "", "SeriesDescription": "Chest PA and lateral"}, "view is not stated"),
         ({"PatientBirthDate": ""}, "age is not stated"),
+        ({"PatientBirthDate": "19000101", "StudyDate": "19000101"}, "age is not stated"),
         ({"PatientOrientation": ["R", "F"]}, "mirrored"),
     ],
 )
@@ -89,6 +90,7 @@ def test_a_doubt_is_a_warning(picture, run, tags, warning):
         ({"ViewPosition": None, "SeriesDescription": "CHEST AP PORTABLE"}, "labelled AP"),
         ({"ViewPosition": "LL"}, "labelled lateral"),
         ({"PatientAge": "017Y"}, "under 18"),
+        ({"PatientBirthDate": "20200310", "StudyDate": "20200310"}, "under 18"),
         ({"PatientAge": "030M", "PatientBirthDate": ""}, "under 18"),
         ({"PatientBirthDate": "20020311", "StudyDate": "20200310"}, "under 18"),
         ({"BodyPartExamined": "TSPINE", "AnatomicRegionSequence": None}, "labelled TSPINE"),
