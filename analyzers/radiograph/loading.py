@@ -25,9 +25,13 @@ _FORMATS_BY_SUFFIX = {
 }
 
 
+def is_picture(path: Path) -> bool:
+    return path.suffix.lower() in _FORMATS_BY_SUFFIX and not path.is_dir()
+
+
 def load_radiograph(path: Path, spec: InputSpec) -> Floats:
     """Return the upright picture from 0 to 1. DICOM is judged as in service; a picture file is trusted."""
-    if path.suffix.lower() in _FORMATS_BY_SUFFIX and not path.is_dir():
+    if is_picture(path):
         return read_picture(path)
     found = survey([path])
     if len(found.studies) > 1:
