@@ -11,7 +11,7 @@ from analyzers.inputs.cells import PlacedInput
 from analyzers.inputs.pair import pair_input
 from analyzers.inputs.volume import volume_input
 from analyzers.models.card import InputSpec
-from analyzers.models.folder import ModelError, chosen_folder
+from analyzers.models.folder import chosen_folder
 from analyzers.models.inference import load_model
 from analyzers.models.tasks import TASKS
 from analyzers.protocol import Case
@@ -35,10 +35,10 @@ def with_scores(result: Result, inputs: Mapping[str, Input], case: Case) -> Resu
     for task, make_input in inputs.items():
         try:
             result = _with_score(result, task, make_input, case)
-        except Exception as error:
+        except Exception:
             log.exception("The %s score failed on study %s", task, case.study.uid)
-            cause = str(error) if isinstance(error, ModelError) else f"{type(error).__name__}: {error}"
-            warning = f"{TASKS[task].title}: not computed. The measurements are unaffected. {cause}"
+            # The warning goes to the PACS, and the cause may name the server's folders.
+            warning = f"{TASKS[task].title}: not computed, but the measurements are unaffected."
             result = replace(result, warnings=(*result.warnings, warning))
     return result
 

@@ -104,7 +104,7 @@ def test_the_chosen_models_are_the_ones_that_score(pair, untrained):
     assert scored(pair, copd=None) == MEASURED
 
 
-def test_a_damaged_model_costs_only_its_own_score(pair, untrained):
+def test_a_damaged_model_costs_only_its_own_score_and_only_the_log_says_why(pair, untrained, caplog):
     models = {"copd": untrained("copd", "prm"), "copd_ct": untrained("copd_ct", "ct")}
     (models["copd"] / WEIGHTS).write_bytes(b"cut short")
 
@@ -114,12 +114,14 @@ def test_a_damaged_model_costs_only_its_own_score(pair, untrained):
     assert [score.task for score in result.scores] == ["copd_ct"]
     earlier, warning = result.warnings
     assert earlier == "Earlier."
-    assert warning.startswith("COPD score: not computed.")
-    assert "checksum" in warning
+    assert warning == "COPD score: not computed, but the measurements are unaffected."
+    assert "checksum" in caplog.text
 
 
 @pytest.mark.slow
-def test_the_measurements_go_out_when_a_network_runs_out_of_memory(phantom_folder, untrained, monkeypatch):
+def test_the_measurements_go_out_when_a_network_runs_out_of_memory(
+    phantom_folder, untrained, monkeypatch, caplog
+):
     def explain(self, values):
         raise MemoryError("no room")
 
@@ -129,7 +131,8 @@ def test_the_measurements_go_out_when_a_network_runs_out_of_memory(phantom_folde
 
     assert (result.status, result.scores) == (Status.DONE, ())
     assert result.measurements["whole_lung"]["laa950_pct"] > 0
-    assert "MemoryError: no room" in result.warnings[-1]
+    assert result.warnings[-1].endswith(": not computed, but the measurements are unaffected.")
+    assert "MemoryError: no room" in caplog.text
 
 
 @pytest.mark.slow
