@@ -13,6 +13,7 @@ from analyzers.dicom.instances import Instance, UnreadableFileError, read_instan
 from analyzers.dicom.studies import find_studies
 from analyzers.protocol import Analyzer
 from node.config import Config
+from node.corrections import tags_digest
 from node.errors import InvalidUidError, NoSpaceError, UnreadableObjectError
 from node.ledger import images, jobs, results
 from node.ledger.database import Ledger
@@ -28,11 +29,17 @@ def check_uid(uid: str) -> None:
         raise InvalidUidError("A UID holds characters that no UID may.")
 
 
+def _correction(stored: Instance, resent: Instance) -> images.Correction | None:
+    if stored.patient != resent.patient:
+        return images.Correction.IDENTITY
+    return images.Correction.TAGS if tags_digest(stored) != tags_digest(resent) else None
+
+
 class Intake:
     def __init__(self, config: Config, analyzers: Sequence[Analyzer], ledger: Ledger) -> None:
         self._limits, self._analyzers, self._ledger = config.limits, analyzers, ledger
         self._data = DataDirectory(config.data_dir)
-        self._study_locks = [threading.Lock() for _ in range(64)]
+        self._image_locks = [threading.Lock() for _ in range(64)]
         needed = {analyzer.name: analyzer.series_needed for analyzer in analyzers}
         self.settling = jobs.Settling(config.quiet_seconds, config.max_wait_seconds, needed)
 
@@ -45,7 +52,7 @@ class Intake:
                 size_bytes = self._write(name, chunks)
                 instance = self._read(name)
                 # Two associations may bring the same image at once.
-                with self._study_locks[hash(instance.study_uid) % len(self._study_locks)]:
+                with self._image_locks[hash(instance.sop_instance_uid) % len(self._image_locks)]:
                     entered = self._enter(instance, name, size_bytes, sender)
         except OSError as error:
             raise NoSpaceError(f"The data directory cannot be written: {error.strerror}.") from error
@@ -82,16 +89,28 @@ class Intake:
             if instance.is_own_result or results.is_own_object(ledger, instance.sop_instance_uid):
                 return False
             copies = images.copies(ledger, instance)
-        same = self._same_images(instance, copies)
-        if any(stored and stored.patient == instance.patient for stored in same.values()):
+        same = self._same_images(instance, [path for path, uid in copies if uid == instance.study_uid])
+        corrections = {_correction(stored, instance) for stored in same.values() if stored}
+        if None in corrections:
             return False
+        moved = {
+            path: uid for path, uid in copies if uid != instance.study_uid and self._is_moved(path, instance)
+        }
         accepted_by = frozenset(analyzer.name for analyzer in self._analyzers if analyzer.accepts(instance))
         header = cache(lambda: read_contents(instance.path).header)
         arrival = images.Arrival(
-            instance, name, size_bytes, sender, accepted_by, header, tuple(same), any(same.values())
+            instance,
+            name,
+            size_bytes,
+            sender,
+            accepted_by,
+            header,
+            tuple(same),
+            next(iter(corrections), None),
+            moved,
         )
         with ExitStack() as superseded:
-            for path in same:
+            for path in (*same, *moved):
                 superseded.enter_context(self._data.tentative(path, self._is_stored))
             with self._ledger.write() as ledger:
                 images.record(ledger, arrival, self.settling, self._find_conflict)
@@ -101,6 +120,11 @@ class Intake:
         """Return the copies that show the same image, by path. One that was lost from the disk is None."""
         stored = {path: self._read_again(path) for path in copies}
         return {path: copy for path, copy in stored.items() if copy is None or is_same_image(copy, instance)}
+
+    def _is_moved(self, path: str, instance: Instance) -> bool:
+        """Only its pixels prove that a file of another study is this image. Its UID may have been reused."""
+        stored = self._read_again(path)
+        return bool(stored and stored.pixel_data and is_same_image(stored, instance))
 
     def _read_again(self, path: str) -> Instance | None:
         try:

@@ -8,6 +8,7 @@ from dataclasses import astuple, dataclass
 from analyzers.dicom.studies import Study
 from analyzers.results import Result
 from node.assignments import Basis, EarlierResult, Standing
+from node.corrections import tags_digest
 
 
 @dataclass(frozen=True)
@@ -35,9 +36,10 @@ Verdict = Known | Withheld | New
 def basis_of(result: Result, study: Study, family: str) -> Basis:
     images = {frame.sop_instance_uid for source in result.inputs.values() for frame in source.frames if frame}
     # Of the chosen images alone, so that a late dose report with fewer details changes nothing.
-    patients = {astuple(i.patient) for i in study.instances if i.sop_instance_uid in images}
+    chosen = [instance for instance in study.instances if instance.sop_instance_uid in images]
+    patients = {astuple(instance.patient) for instance in chosen}
     identity = _digest(sorted(patients or [astuple(study.patient)]))
-    fingerprint = _digest([result.analyzer, identity, sorted(images)])
+    fingerprint = _digest([result.analyzer, identity, sorted(images), sorted(set(map(tags_digest, chosen)))])
     return Basis(result.analyzer, family, identity, frozenset(images), fingerprint)
 
 
@@ -77,7 +79,7 @@ class Lineage:
         for rival in rivals:
             if self._is_fuller(rival, basis):
                 return Withheld(f"Version {rival.version}, by {rival.basis.analyzer}, is fuller.")
-            if not self.rerun and rival.basis.identity == basis.identity and self._was_replaced(basis):
+            if not self.rerun and not _corrects(basis, rival.basis) and self._was_replaced(basis):
                 return Withheld("These images gave an earlier version, which has been replaced.")
         related = [e for e in rivals if e.offered and (e.basis.images & basis.images or self.in_view(e))]
         verdict = New(max(related, key=lambda e: len(e.basis.images & basis.images), default=None))
@@ -94,6 +96,11 @@ class Lineage:
 
     def _was_replaced(self, basis: Basis) -> bool:
         return any(earlier.basis.fingerprint == basis.fingerprint for earlier in self.earlier)
+
+
+def _corrects(basis: Basis, earlier: Basis) -> bool:
+    """Another patient, or the same images with other tags. A correction may undo an earlier one."""
+    return basis.identity != earlier.identity or basis.images == earlier.images
 
 
 def _digest(value: object) -> str:

@@ -43,6 +43,11 @@ class Transaction(Session):
         self.add(EventRow(study_id=study.id, at=self.now, actor=actor, message=message))
         self.info.setdefault("notes", []).append(f"Study {study.uid}: {message}")
 
+    def note_once(self, study: StudyRow, message: str, actor: str) -> None:
+        """For what each image of a series would repeat."""
+        if not self.scalar(select(EventRow.id).filter_by(study_id=study.id, message=message).limit(1)):
+            self.note(study, message, actor)
+
 
 class Ledger:
     def __init__(self, data_dir: Path, clock: Callable[[], datetime] = lambda: datetime.now(UTC)) -> None:

@@ -1,6 +1,6 @@
 """The queue: a job settles, is claimed under a lease, and ends."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from secrets import token_hex
@@ -19,6 +19,7 @@ from node.storage import new_name
 LEASE_SECONDS = 60.0
 LONE_SERIES_FACTOR = 10
 WAITING = (JobState.SETTLING, JobState.QUEUED)
+LIVE = (*WAITING, JobState.RUNNING)
 CT_PRIORITY, QUICK_PRIORITY = 0, 10
 
 _OTHER = aliased(JobRow)
@@ -47,6 +48,8 @@ def schedule(ledger: Transaction, study: StudyRow, settling: Settling, *, rerun:
     series = [s for s in ledger.scalars(_SERIES, {"study_id": study.id}) if s.accepted_by]
     job = _waiting_job(ledger, study)
     study.revision += 1
+    if job and not series:
+        _end(ledger, job, JobState.CANCELLED)
     if study.conflict or not series:
         return
     job = job or JobRow(study_id=study.id, opened_at=ledger.now, rerun=False)
@@ -58,8 +61,8 @@ def schedule(ledger: Transaction, study: StudyRow, settling: Settling, *, rerun:
     ledger.add(job)
 
 
-def cancel(ledger: Transaction, study: StudyRow) -> None:
-    live = JobRow.state.in_((*WAITING, JobState.RUNNING))
+def cancel(ledger: Transaction, study: StudyRow, states: Sequence[JobState] = LIVE) -> None:
+    live = JobRow.state.in_(states)
     for job in ledger.scalars(select(JobRow).filter_by(study_id=study.id).where(live)).all():
         _end(ledger, job, JobState.CANCELLED)
 

@@ -12,6 +12,7 @@ from sqlalchemy import func, select
 from analyzers.results import Status
 from node.assignments import Standing
 from node.errors import UnknownStudyError
+from node.ledger import images
 from node.ledger.database import Transaction
 from node.ledger.tables import (
     DeliveryRow,
@@ -163,7 +164,8 @@ def _state(
     }
     if job.state in by_job:
         return by_job[job.state], job.reason
-    return _state_of_results(results) or (StudyState.IGNORED, job.reason)
+    reason = job.reason if images.has_images(ledger, study) else "Its images were moved to another study."
+    return _state_of_results(results) or (StudyState.IGNORED, reason)
 
 
 def _state_of_results(results: Sequence[ResultReport]) -> tuple[StudyState, str | None] | None:

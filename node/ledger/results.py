@@ -44,6 +44,12 @@ def disown_all(ledger: Transaction, study: StudyRow, why: str) -> None:
         _disown(ledger, row, why)
 
 
+def disown_users(ledger: Transaction, study: StudyRow, sop_instance_uid: str, why: str) -> None:
+    for row in _rendered(ledger, study):
+        if row.standing is Standing.CURRENT and sop_instance_uid in row.images:
+            _disown(ledger, row, why)
+
+
 def mark_offered(ledger: Transaction, row: ResultRow) -> None:
     """From now on a destination may hold this result, so only a new version can undo it."""
     row.offered_at = ledger.now
