@@ -15,7 +15,7 @@ from analyzers.training.recipe import read_recipe
 QUICK = {
     "copd": {"input": {"shape": [16, 16, 16]}},
     "copd_ct": {"input": {"shape": [32, 32, 32]}},
-    "cf_ild": {"input": {"shape": [128, 128]}, "imagenet": False},
+    "cf_ild": {"input": {"shape": [192, 192]}, "imagenet": False},
 }
 TINY = {"input": {"shape": [8, 8, 8]}, "batch_size": 4}
 

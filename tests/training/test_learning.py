@@ -44,14 +44,15 @@ def test_a_network_finds_planted_lesions_in_unseen_cases_and_points_at_them(
     centres = np.array([row.extra["centre"].split() for row in rows], float)
     peaks = np.array([np.unravel_index(heat.argmax(), heat.shape) for heat in heats])
     misses = np.linalg.norm(peaks - centres, axis=1)[labels] / heats.shape[1]
-    assert np.mean(misses < 0.2) >= 0.8  # the lesion's radius is 0.14, and a feature is 0.25 wide
+    assert np.mean(misses < 0.2) >= 0.8  # the lesion's radius is 0.14, and a feature up to 0.25 wide
     assert heats[~labels].max() < np.median(scores[labels])
 
 
 @SLOW
 @pytest.mark.parametrize(("task", "steps", "changes"), NETWORKS)
 def test_with_shuffled_labels_a_network_scores_at_chance(request, tmp_path, task, steps, changes):
-    recipe = quick_recipe(task, steps // 3, test_share=0, **changes)
+    shape = [64, 64] if task == "cf_ild" else [16, 16, 16]
+    recipe = quick_recipe(task, steps // 2, test_share=0, input={"shape": shape}, **changes)
     card, rows, scores, _ = explained(request, tmp_path, recipe, shuffled=True, unseen=60)
 
     assert roc_auc_score([row.label for row in rows], scores) == pytest.approx(0.5, abs=0.17)
