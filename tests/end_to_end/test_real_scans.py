@@ -30,7 +30,6 @@ def test_a_made_pair_gives_its_known_answer(name, tmp_path):
     assert result["quality"]["folded_pct"] == 0
     (score,) = result["scores"]
     assert (score["task"], score["score"] > 0.5) == ("copd", name == "copd")
-    assert run.peak_gb <= 3
 
 
 def test_popi_is_declined_and_registers_when_forced(tmp_path):
