@@ -37,7 +37,7 @@ def main(
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
     ] = False,
 ) -> None:
-    """A DICOM node for quantitative lung CT: response maps and density, sent back to your PACS.
+    """A DICOM node for lung analysis: chest CT and radiographs in, reports back to your PACS.
 
     Start with `parenchyma demo`.
     """

@@ -37,7 +37,7 @@ def analyze(
     paths: Annotated[
         list[Path] | None,
         typer.Argument(
-            metavar="PATH...", exists=True, help="DICOM files and folders, or one or two NIfTI files."
+            metavar="PATH", exists=True, help="DICOM files and folders, or one or two NIfTI files."
         ),
     ] = None,
     maps: Annotated[
