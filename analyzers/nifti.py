@@ -10,14 +10,13 @@ import numpy as np
 import SimpleITK as sitk
 from numpy.typing import NDArray
 
-from analyzers.dicom.hounsfield import why_implausible
+from analyzers.dicom.hounsfield import HIGHEST_FILL_HU, why_implausible
 from analyzers.errors import UnfitInputError
 from analyzers.geometry import Grid
 from analyzers.results import VoxelMap
 from analyzers.volumes import PADDING_HU, Source, Volume
 
 MOST_VOXELS = 2**31
-PADDING_UP_TO_HU = -1400
 
 
 def read_values(path: Path) -> tuple[NDArray[Any], Grid]:
@@ -29,7 +28,7 @@ def read_scan(path: Path) -> Volume:
     values, grid = read_values(path)
     values = np.nan_to_num(values, copy=False, nan=PADDING_HU)
     hu = np.rint(values, dtype=np.float32).clip(PADDING_HU, 2**15 - 1).astype(np.int16)
-    hu[hu <= PADDING_UP_TO_HU] = PADDING_HU
+    hu[hu <= HIGHEST_FILL_HU] = PADDING_HU
     if reason := why_implausible(hu):
         raise UnfitInputError(f"{path.name}: {reason}")
     return Volume(hu, grid, Source(str(path), path.name, f"{max(grid.spacing_zyx_mm):.3g} mm"))

@@ -9,7 +9,7 @@ import numpy as np
 from analyzers.ct import density, measures, prm
 from analyzers.ct.mechanics import local_mechanics
 from analyzers.ct.phases import Phase
-from analyzers.ct.regions import Division, Tally, Values, density_tally, measure_regions
+from analyzers.ct.regions import Division, Tally, Values, as_voxel_maps, density_tally, measure_regions
 from analyzers.geometry import Floats, Labels, Mask
 from analyzers.lungs.parts import fill_lungs
 from analyzers.registration.aligned import VOXEL_MM, AlignedPair
@@ -46,8 +46,8 @@ class MeasuredPair:
             return {
                 **density.inspiratory_measures(inhaled[segment], grid.voxel_ml),
                 **density.expiratory_measures(exhaled[segment], expiratory_grid.voxel_ml),
-                **_shares(classes[segment], measures.PRM_SHARES),
-                **_shares(exhaled_classes[segment], measures.PRM_SHARES_OF_EXPIRATION),
+                **class_shares(classes[segment], measures.PRM_SHARES),
+                **class_shares(exhaled_classes[segment], measures.PRM_SHARES_OF_EXPIRATION),
                 measures.EXCLUDED: 100 * classes[segment][prm.EXCLUDED] / classes[segment].sum(),
                 **{
                     measure: local[inside].mean() for measure, local in self.mechanics.items() if inside.any()
@@ -60,7 +60,7 @@ class MeasuredPair:
         grid = self.inspiration.volume.grid
         whole = grid.with_spacing(VOXEL_MM)
         return {
-            **{label_map.key: VoxelMap(label_map.labels, grid) for label_map in label_maps},
+            **as_voxel_maps(label_maps, grid),
             "expiratory_lungs": VoxelMap(self.expiration.sides, self.expiration.volume.grid),
             "displacement": VoxelMap(self.aligned.deformation.displacement_lps_mm(whole), whole),
             **{measure.key: self._as_map(local) for measure, local in self.mechanics.items()},
@@ -90,6 +90,6 @@ class MeasuredPair:
         )
 
 
-def _shares(by_class: density.Counts, shares: Sequence[Measure]) -> Values:
+def class_shares(by_class: density.Counts, shares: Sequence[Measure]) -> Values:
     classified = by_class[prm.NORMAL :]
     return dict(zip(shares, 100 * classified / classified.sum(), strict=True)) if classified.any() else {}

@@ -1,6 +1,6 @@
 """The regions of the lungs, and sums over each of them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,7 +12,7 @@ from analyzers.geometry import Grid, Labels, Mask
 from analyzers.lungs import parts
 from analyzers.lungs.morphology import erode
 from analyzers.resampling import nearest_indices, resample_labels
-from analyzers.results import LabelMap, Measure, Region, Segment
+from analyzers.results import LabelMap, Measure, Region, Segment, VoxelMap
 
 MOST_LABELS = 7
 _CHUNK = 1 << 18  # bincount widens its input, so it is fed pieces that stay in cache
@@ -80,6 +80,10 @@ def measure_regions(label_map: LabelMap, grid: Grid, values_of: Callable[[Segmen
                 Region(segment, (z, y, x), {m: float(values[m]) for m in measures.IN_ORDER if m in values})
             )
     return regions
+
+
+def as_voxel_maps(label_maps: Sequence[LabelMap], grid: Grid) -> dict[str, VoxelMap]:
+    return {label_map.key: VoxelMap(label_map.labels, grid) for label_map in label_maps}
 
 
 def _most_central(mask: Mask) -> NDArray[np.intp]:

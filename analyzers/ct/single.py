@@ -9,13 +9,13 @@ from analyzers.ct import density, measures, segments
 from analyzers.ct.lobes import find_lobes
 from analyzers.ct.outcome import HISTOGRAM_EDGES_HU, finished, histogram_bins
 from analyzers.ct.phases import Phase, prepare
-from analyzers.ct.regions import Division, density_tally, divisions_of, measure_regions
+from analyzers.ct.regions import Division, as_voxel_maps, density_tally, divisions_of, measure_regions
 from analyzers.ct.scans import INSPIRATION, require_chest_scans
 from analyzers.ct.scores import inspiration_inputs, with_scores
 from analyzers.ct.selection import choose_inspiration, is_known_inspiration
 from analyzers.ct.thresholds import EMPHYSEMA_HU
 from analyzers.protocol import Analyzer, Case
-from analyzers.results import Findings, Histogram, HistogramAxis, LabelMap, Region, Result, VoxelMap
+from analyzers.results import Findings, Histogram, HistogramAxis, LabelMap, Region, Result
 
 HEADLINES = (measures.INSPIRATORY_VOLUME, measures.LAA950, measures.PERC15)
 
@@ -32,11 +32,7 @@ def analyse_single(analyzer: Analyzer, case: Case) -> Result:
     with case.stage("measure"):
         findings = _measure(inspiration, divisions_of(inspiration, lobes.labels), notes)
     if case.options.maps:
-        maps = {
-            label_map.key: VoxelMap(label_map.labels, inspiration.volume.grid)
-            for label_map in findings.label_maps
-        }
-        findings = replace(findings, maps=maps)
+        findings = replace(findings, maps=as_voxel_maps(findings.label_maps, inspiration.volume.grid))
     return with_scores(finished(analyzer, choice, lobes, findings), inspiration_inputs(inspiration), case)
 
 

@@ -10,7 +10,7 @@ from analyzers.geometry import Hounsfield, Mask
 from analyzers.volumes import PADDING_HU
 
 # Scanners fill the corners with −1500, −2000, −2048 or −3024 HU, and often do not say so.
-_HIGHEST_FILL_HU = -1400
+HIGHEST_FILL_HU = -1400
 
 
 def why_not_hounsfield(image: Slice) -> str | None:
@@ -37,7 +37,7 @@ def _tables(encoding: Encoding) -> tuple[Hounsfield, Mask | None]:
     """Return, for each 16-bit word, its HU, and whether it is padding that could also be a density."""
     stored = stored_values(encoding.bits_stored, encoding.high_bit, encoding.is_signed)
     hu = np.rint(stored * (encoding.slope or 1.0) + (encoding.intercept or 0.0))
-    is_fill = hu <= _HIGHEST_FILL_HU
+    is_fill = hu <= HIGHEST_FILL_HU
     densities = np.where(is_fill, PADDING_HU, hu.clip(max=np.iinfo(np.int16).max)).astype(np.int16)
     if not encoding.padding:
         return densities, None

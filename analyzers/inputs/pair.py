@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from analyzers.ct import measures, prm
 from analyzers.ct.alignment import align
-from analyzers.ct.pair_measures import MeasuredPair
+from analyzers.ct.pair_measures import MeasuredPair, class_shares
 from analyzers.ct.phases import prepare
 from analyzers.ct.scans import EXPIRATION, INSPIRATION
 from analyzers.ct.selection import choose_pair
@@ -92,8 +92,5 @@ def _spread(lung_voxels: NDArray[T], in_lung: Mask) -> NDArray[T]:
 
 
 def _shares(classes: Labels) -> dict[str, float]:
-    percents = 100 * np.bincount(classes, minlength=prm.CLASSES) / np.count_nonzero(classes)
-    return {
-        measures.FSAD.key: float(percents[prm.FSAD]),
-        measures.EMPHYSEMA.key: float(percents[prm.EMPHYSEMA]),
-    }
+    shares = class_shares(np.bincount(classes, minlength=prm.CLASSES).astype(float), measures.PRM_SHARES)
+    return {measure.key: float(shares[measure]) for measure in (measures.FSAD, measures.EMPHYSEMA)}

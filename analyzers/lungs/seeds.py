@@ -12,9 +12,8 @@ TRACHEA_AREA_MM2 = (24, 900)
 TRACHEA_OFF_CENTRE_MM = 45
 LEAST_SIDE_ML = 5
 SHORTEST_TRACHEA_MM = 16
-BELOW_LARYNX_MM = (
-    24  # above the apex; a held breath closes the glottis, and parts the throat from the trachea
-)
+# Above the apex. A held breath closes the glottis, and parts the throat from the trachea.
+BELOW_LARYNX_MM = 24
 
 
 def find_trachea(chest: Chest, lung_cores: Mask) -> Mask:

@@ -5,6 +5,7 @@ floods meet on the thin walls between them, which no single threshold can be tru
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from skimage.segmentation import watershed
@@ -36,7 +37,7 @@ class Lungs:
     def mask(self) -> Mask:
         return self.sides > 0
 
-    @property
+    @cached_property
     def volume_l(self) -> float:
         return np.count_nonzero(self.sides) * VOXEL_ML / 1000
 
