@@ -10,6 +10,7 @@ from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any, Protocol, TypeVar, cast
 
+from analyzers.ct.thresholds import Thresholds
 from analyzers.dicom.instances import Instance
 from analyzers.dicom.studies import Study
 from analyzers.results import Result
@@ -26,6 +27,7 @@ class Options:
     series: Mapping[str, str] = field(default_factory=dict)
     masks: Mapping[str, Path] = field(default_factory=dict)  # a role, or "lobes": the file to use
     models: Mapping[str, Path | None] = field(default_factory=dict)  # task: a folder in place of its starter
+    thresholds: Thresholds = field(default_factory=Thresholds)
 
 
 @dataclass

@@ -43,6 +43,10 @@ class Measure:
     code: Code | None = None
     derivation: Code | None = None
     headline: bool = False  # printed large on page one
+    by_region: bool = False  # gets a column in the regional chart, as headline shares do
+    definition: str = ""  # spells out a label that is an abbreviation
+    at_least: float | None = None  # the acceptable range of a quality figure
+    at_most: float | None = None
 
     def format(self, value: float) -> str:
         return f"{value:.{self.unit.decimals}f} {self.unit.symbol}".replace("-", "−").strip()
@@ -80,11 +84,20 @@ class Region:
     values: Mapping[Measure, float]  # finite; a measure that does not apply is left out
 
 
+class DensityBand(NamedTuple):
+    """A range of densities that a label map colours, for a histogram to colour alike."""
+
+    lowest_hu: float
+    highest_hu: float
+    colour_rgb: tuple[int, int, int]
+
+
 @dataclass(frozen=True)
 class HistogramAxis:
     label: str
     edges_hu: Floats
     threshold_hu: float
+    bands: tuple[DensityBand, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -105,6 +118,17 @@ class VoxelMap:
 
 
 @dataclass(frozen=True)
+class SecondScan:
+    """A scan that pages show without colours beside the reference, such as the expiration."""
+
+    title: str
+    volume: Volume  # on a grid of its own
+    lungs: Labels  # above 0 in the lungs
+    # For spaced slices, which make no coronal view: the reference's z that matches each slice of `volume`.
+    matched_z: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
 class Findings:
     """What a finished analysis found."""
 
@@ -113,10 +137,12 @@ class Findings:
     reference: Volume  # the scan that the label maps lie on
     regions: tuple[Region, ...]  # the whole first, then each side, then the parts of each side
     label_maps: tuple[LabelMap, ...]  # the first is the one that pages show
-    histogram: Histogram
+    histogram: Histogram | None = None
     quality: Mapping[Measure, float] = field(default_factory=dict)  # of the analysis, not of the patient
     notes: tuple[str, ...] = ()  # what was assumed or done, which a reader needs to know
     maps: Mapping[str, VoxelMap] = field(default_factory=dict)  # only where the options ask for them
+    parameters: tuple[str, ...] = ()  # the settings that the figures depend on, which every object names
+    second_scan: SecondScan | None = None
 
 
 class Evidence(StrEnum):

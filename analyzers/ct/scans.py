@@ -1,19 +1,16 @@
 """A look at every CT stack of a study: its lungs, its texture and its faults."""
 
 import re
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
-from functools import lru_cache, partial
-from pathlib import Path
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
 from analyzers.ct.fitness import UNENCLOSED_LUNG_ML, Fault, Gravity, faults_of
+from analyzers.ct.input_series import InputSeries, input_series
 from analyzers.ct.kernels import Texture
 from analyzers.ct.signs import FIELD_EDGE, unenclosed_lung_ml
 from analyzers.devices import choose_device
 from analyzers.dicom.instances import CT_CLASSES
-from analyzers.dicom.pixels import read_volume
-from analyzers.dicom.stacks import Stack, find_stacks
-from analyzers.dicom.studies import Study
+from analyzers.dicom.stacks import Stack
 from analyzers.errors import NotApplicableError, UnfitInputError
 from analyzers.lungs.chest import Chest
 from analyzers.lungs.segmentation import Lungs, find_lungs
@@ -55,17 +52,10 @@ class ChestScans:
     passed_over: dict[str, str] = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
-class _Offer:
-    stack: Stack
-    role: str | None
-    read: Callable[[], Volume]
-
-
 def chest_scans(case: Case) -> ChestScans:
     found = ChestScans()
     attributed = {instance.damage for instance in case.study.instances}
-    for offer in _offers(case, found.passed_over):
+    for offer in input_series(case, found.passed_over):
         uid = offer.stack.source.uid
         try:
             if scan := _examine(offer, case):
@@ -92,50 +82,7 @@ def require_chest_scans(case: Case) -> ChestScans:
     raise NotApplicableError(" ".join(["No series of this study is an axial CT of the lungs.", *whys[:3]]))
 
 
-def _offers(case: Case, passed_over: dict[str, str]) -> Iterator[_Offer]:
-    with case.stage("read"):
-        stacks, read = (
-            _nifti_stacks(case.study) if case.study.nifti_files else _dicom_stacks(case.study, passed_over)
-        )
-    roles = {_index_of(name, stacks): role for role, name in case.options.series.items()}
-    for index, stack in enumerate(stacks):
-        if not roles or index in roles:
-            yield _Offer(stack, roles.get(index), partial(read, index))
-        else:
-            passed_over.setdefault(stack.source.uid, "Other series were asked for.")
-
-
-def _dicom_stacks(study: Study, passed_over: dict[str, str]) -> tuple[list[Stack], Callable[[int], Volume]]:
-    # Without an excluded inspiration to compare it with, an expiration could pass for one.
-    stacks, others = find_stacks(replace(study, instances=study.instances + study.excluded))
-    passed_over |= others
-    # The last two stay in memory, so the usual pair is read only once.
-    return stacks, lru_cache(maxsize=2)(lambda index: read_volume(stacks[index]))
-
-
-def _nifti_stacks(study: Study) -> tuple[list[Stack], Callable[[int], Volume]]:
-    from analyzers.nifti import read_scan  # SimpleITK is slow to import
-
-    volumes = list(map(read_scan, study.nifti_files))
-    stacks = [Stack(each.source, each.grid, thickness_mm=max(each.grid.spacing_zyx_mm)) for each in volumes]
-    return stacks, volumes.__getitem__
-
-
-def _index_of(name: str, stacks: list[Stack]) -> int:
-    matches = [
-        index
-        for index, stack in enumerate(stacks)
-        if str(Path(name)) in (stack.source.uid, str(stack.series_number))
-        or name.casefold() == stack.description.casefold()
-    ]
-    if len(matches) != 1:
-        on_offer = ", ".join(stack.source.label for stack in stacks) or "none"
-        count = len(matches) or "No"
-        raise UnfitInputError(f'{count} axial CT series match "{name}". This study has: {on_offer}.')
-    return matches[0]
-
-
-def _examine(offer: _Offer, case: Case) -> Scan | None:
+def _examine(offer: InputSeries, case: Case) -> Scan | None:
     length_mm, *widths_mm = offer.stack.grid.extent_zyx_mm
     if offer.stack.defect and length_mm < SMALLEST_CHEST_MM[0] and max(widths_mm) < SMALLEST_CHEST_MM[1]:
         return None  # a head CT, with its usual gantry tilt

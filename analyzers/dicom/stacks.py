@@ -37,6 +37,7 @@ class Stack:
     age_years: float | None = None
     frame_of_reference_uid: str = ""
     defect: str | None = None  # why it can give no numbers
+    notes: tuple[str, ...] = ()  # whole sentences on what reading left out or changed
     images: tuple[Image, ...] = field(default=(), repr=False, compare=False)  # the nearest to each z
 
 

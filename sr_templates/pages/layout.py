@@ -54,7 +54,7 @@ def _draw_figures(canvas: Canvas, y: int, findings: Findings) -> int:
     return max(
         draw_chart(canvas, _CHART, y, findings),
         draw_table(canvas, _TABLE, y, findings),
-        draw_histogram(canvas, _HISTOGRAM, y, findings.histogram),
+        draw_histogram(canvas, _HISTOGRAM, y, findings.histogram) if findings.histogram else y,
     )
 
 

@@ -1,0 +1,63 @@
+"""The series of a study that may be chest scans, from DICOM or from image files."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
+from pathlib import Path
+
+from analyzers.dicom.pixels import read_volume
+from analyzers.dicom.stacks import Stack, find_stacks
+from analyzers.dicom.studies import Study
+from analyzers.errors import UnfitInputError
+from analyzers.protocol import Case
+from analyzers.volumes import Volume
+
+
+@dataclass(frozen=True)
+class InputSeries:
+    stack: Stack
+    role: str | None
+    read: Callable[[], Volume]
+
+
+def input_series(case: Case, passed_over: dict[str, str]) -> Iterator[InputSeries]:
+    with case.stage("read"):
+        stacks, read = (
+            _nifti_stacks(case.study) if case.study.nifti_files else _dicom_stacks(case.study, passed_over)
+        )
+    roles = {_index_of(name, stacks): role for role, name in case.options.series.items()}
+    for index, stack in enumerate(stacks):
+        if not roles or index in roles:
+            yield InputSeries(stack, roles.get(index), partial(read, index))
+        else:
+            passed_over.setdefault(stack.source.uid, "Other series were asked for.")
+
+
+def _dicom_stacks(study: Study, passed_over: dict[str, str]) -> tuple[list[Stack], Callable[[int], Volume]]:
+    # Without an excluded inspiration to compare it with, an expiration could pass for one.
+    stacks, others = find_stacks(replace(study, instances=study.instances + study.excluded))
+    passed_over |= others
+    # The last two stay in memory, so the usual pair is read only once.
+    return stacks, lru_cache(maxsize=2)(lambda index: read_volume(stacks[index]))
+
+
+def _nifti_stacks(study: Study) -> tuple[list[Stack], Callable[[int], Volume]]:
+    from analyzers.nifti import read_scan  # SimpleITK is slow to import
+
+    volumes = list(map(read_scan, study.nifti_files))
+    stacks = [Stack(each.source, each.grid, thickness_mm=max(each.grid.spacing_zyx_mm)) for each in volumes]
+    return stacks, volumes.__getitem__
+
+
+def _index_of(name: str, stacks: list[Stack]) -> int:
+    matches = [
+        index
+        for index, stack in enumerate(stacks)
+        if str(Path(name)) in (stack.source.uid, str(stack.series_number))
+        or name.casefold() == stack.description.casefold()
+    ]
+    if len(matches) != 1:
+        on_offer = ", ".join(stack.source.label for stack in stacks) or "none"
+        count = len(matches) or "No"
+        raise UnfitInputError(f'{count} axial CT series match "{name}". This study has: {on_offer}.')
+    return matches[0]
