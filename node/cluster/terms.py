@@ -27,7 +27,10 @@ def terms_of(config: Config, analyzers: Sequence[Analyzer]) -> dict[str, str]:
         "rules": [rule.over(config) for rule in config.rules],
         "peers": sorted((name, peer.objects, peer.can_be_called) for name, peer in config.peers.items()),
         "limits": (limits.attempts, limits.replacements, limits.analysis_seconds),
-        **{key: getattr(config, key) for key in (*Handling.model_fields, "palette")},
+        **{
+            key: getattr(config, key)
+            for key in (*Handling.model_fields, "palette", "emphysema_hu", "trapping_hu")
+        },
         **{f"models.{task}": _model(config, task) for task, _ in config.models},
     }
     return {name: hashlib.sha256(repr(value).encode()).hexdigest() for name, value in terms.items()}

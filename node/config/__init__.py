@@ -6,6 +6,7 @@ from typing import Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from analyzers.ct.thresholds import EMPHYSEMA_HU, TRAPPING_HU, Thresholds
 from analyzers.models.folder import read_card
 from analyzers.models.store import OFF, known_models
 from analyzers.protocol import Analyzer, installed_analyzers
@@ -39,6 +40,8 @@ class Config(Handling):
     workers: Amount = 1
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="auto, cpu or cuda")
     palette: Literal["standard", "paper"] = Field("standard", description="standard or paper")
+    emphysema_hu: int = Field(EMPHYSEMA_HU, description="a whole number of HU, such as -950")
+    trapping_hu: int = Field(TRAPPING_HU, description="a whole number of HU, such as -856")
     limits: Limits = Limits()
     retention: Retention = Retention()
 
@@ -47,6 +50,10 @@ class Config(Handling):
         """Every peer that some `send_to` names."""
         return tuple(dict.fromkeys(name for _, handling in _handlings(self) for name in handling.send_to))
 
+    @property
+    def thresholds(self) -> Thresholds:
+        return Thresholds(self.emphysema_hu, self.trapping_hu)
+
     @field_validator("rules", mode="before")
     @classmethod
     def _empty_is_none(cls, rules: object) -> object:
@@ -54,7 +61,8 @@ class Config(Handling):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if mistakes := [*_wrong_destinations(self), *_repeated_rule_names(self), *_half_a_cluster(self)]:
+        checks = _wrong_destinations, _repeated_rule_names, _half_a_cluster, _wrong_thresholds
+        if mistakes := [mistake for check in checks for mistake in check(self)]:
             raise mistakes[0]
         return self
 
@@ -93,8 +101,8 @@ def load_config_for_worker(path: Path) -> Config:
 
 
 def load_config_for_analysis(path: Path) -> Config:
-    """Read the device, palette and models alone: a researcher has none of the node's secrets."""
-    keys = Config.model_fields.keys() - {"device", "palette", "models"}
+    """Read only what shapes a result: a researcher has none of the node's secrets."""
+    keys = Config.model_fields.keys() - {"device", "palette", "models", "emphysema_hu", "trapping_hu"}
     unread = {key: Config.model_fields[key].get_default(call_default_factory=True) for key in keys}
     return read_settings(path, Config, instead=unread)
 
@@ -130,6 +138,15 @@ def _half_a_cluster(config: Config) -> Iterator[MistakeError]:
         yield MistakeError(("broker",), "Remote workers need PostgreSQL. Give its URL under `ledger`.")
     if not (config.workers or config.broker):
         yield MistakeError(("workers",), "It takes a whole number, 1 or more, unless there is a broker.")
+
+
+def _wrong_thresholds(config: Config) -> Iterator[MistakeError]:
+    """Try the emphysema threshold alone first, so that the error names the right key."""
+    for key, trapping_hu in (("emphysema_hu", TRAPPING_HU), ("trapping_hu", config.trapping_hu)):
+        try:
+            Thresholds(config.emphysema_hu, trapping_hu)
+        except ValueError as error:
+            yield MistakeError((key,), str(error))
 
 
 def _unknown_models(config: Config) -> Iterator[MistakeError]:

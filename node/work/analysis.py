@@ -30,7 +30,7 @@ def perform(assignment: Assignment, config: Config, analyzers: Sequence[Analyzer
     study = _read_study(assignment, config)
     senders = {config.data_dir / path: sender for path, sender in assignment.senders.items()}
     plan = router.plan(config, analyzers, study, senders)
-    options = Options(device=config.device, models=chosen_models(config))
+    options = Options(device=config.device, models=chosen_models(config), thresholds=config.thresholds)
     analysis = analyze(plan.study, options, analyzers=[a for a in analyzers if a.name in plan.routes])
     results = [replace(r, passed_over={**plan.passed_over, **r.passed_over}) for r in analysis.results]
     families = {analyzer.name: analyzer.fallback_for or analyzer.name for analyzer in analyzers}
