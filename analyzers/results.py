@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from analyzers.geometry import Floats, Grid, Labels
+from analyzers.geometry import Floats, Grid, Hounsfield, Labels
 from analyzers.volumes import Source, Volume
 
 PRIVATE_SCHEME = "99PARENCHYMA"
@@ -113,7 +113,7 @@ class Histogram:
 class VoxelMap:
     """Values on a grid of their own: (z, y, x), or (z, y, x, 3) for vectors in LPS millimetres."""
 
-    values: Floats | Labels
+    values: Floats | Labels | Hounsfield
     grid: Grid
 
 

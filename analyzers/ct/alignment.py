@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from analyzers.ct import measures
+from analyzers.ct.faults import Fault, Gravity
 from analyzers.ct.phases import Phase
 from analyzers.ct.selection import Choice
 from analyzers.devices import choose_device
@@ -14,16 +15,13 @@ from analyzers.registration.levels import levels_for
 from analyzers.registration.tissue import TissueImage
 from analyzers.results import Measure
 
-MOST_FOLDED_PCT = 0.1
-LEAST_DICE = 0.9
-# Two people's lungs, forced into one shape, correlate up to about 0.35.
-LEAST_CORRELATION, GOOD_CORRELATION = 0.5, 0.7
+GOOD_CORRELATION = 0.7
 
 
 class Alignment(NamedTuple):
     aligned: AlignedPair
     quality: dict[Measure, float]
-    warnings: list[str]
+    faults: list[Fault]
 
 
 def align(inspiration: Phase, expiration: Phase, choice: Choice, case: Case) -> Alignment:
@@ -44,19 +42,21 @@ def _register(inspiration: Phase, expiration: Phase, device_name: str) -> Aligne
     return AlignedPair.of(fixed, moving, register(fixed, moving, levels))
 
 
-def _judge(quality: dict[Measure, float], choice: Choice) -> list[str]:
+def _judge(quality: dict[Measure, float], choice: Choice) -> list[Fault]:
     """Return the warnings on a registration, or decline it."""
-    dice, correlation = quality[measures.LUNG_OVERLAP], quality[measures.VESSEL_MATCH]
-    folded_pct = quality[measures.FOLDING]
-    if folded_pct > MOST_FOLDED_PCT:
-        fault = f"the registration folds in {folded_pct:.1f} % of the lung"
-    elif dice < LEAST_DICE:
-        fault = f"their lungs overlap by only {dice:.2f} (Dice), and {LEAST_DICE} is needed"
-    elif correlation < LEAST_CORRELATION:
-        fault = f"their vessels correlate by only {correlation:.2f}, and {LEAST_CORRELATION} is needed"
-    elif correlation < GOOD_CORRELATION:
-        return [f"The two phases' vessels match only fairly ({correlation:.2f}). Check for motion."]
-    else:
-        return []
-    causes = "Check both for breathing motion, and that they show the same patient."
-    raise UnfitInputError(f"The two phases could not be aligned: {fault}. {causes}", choice.passed_over)
+    for measure, value in quality.items():
+        if measure.at_least is not None and value < measure.at_least:
+            limit = f"at least {measure.format(measure.at_least)}"
+        elif measure.at_most is not None and value > measure.at_most:
+            limit = f"at most {measure.format(measure.at_most)}"
+        else:
+            continue
+        raise UnfitInputError(
+            f"The two phases could not be aligned: {measure.label.lower()} is {measure.format(value)}, and "
+            f"must be {limit}. Check both for breathing motion, and that they show the same patient.",
+            choice.passed_over,
+        )
+    if (correlation := quality[measures.VESSEL_MATCH]) < GOOD_CORRELATION:
+        fair = f"the vessels of the two phases match only fairly ({correlation:.2f})"
+        return [Fault(Gravity.WARNING, fair, "Check for motion.")]
+    return []

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from analyzers.ct.faults import Fault, Gravity
 from analyzers.ct.phases import Phase
 from analyzers.dicom.instances import Instance
 from analyzers.dicom.stacks import Stack
@@ -35,7 +36,7 @@ Foreign = NDArray[np.uint16]  # another program's labels, on the inspiratory gri
 class Lobes:
     labels: Labels | None = None
     inputs: Mapping[str, Source] = field(default_factory=dict)
-    warnings: tuple[str, ...] = ()
+    faults: tuple[Fault, ...] = ()
 
 
 def find_lobes(case: Case, stack: Stack, inspiration: Phase) -> Lobes:
@@ -43,14 +44,14 @@ def find_lobes(case: Case, stack: Stack, inspiration: Phase) -> Lobes:
     with case.stage("segment"):
         if path := case.options.masks.get("lobes"):
             return Lobes(_from_mask(path, inspiration), {"lobes": Source(str(path), path.name)})
-        warnings = []
+        faults = []
         for instance in _segmentations(case):
             try:
                 if (labels := _from_seg(instance, stack, inspiration)) is not None:
                     return Lobes(labels, {"lobes": _source_of(instance)})
             except UnfitInputError as error:
-                warnings.append(f"Lobes are not reported. {error}")
-        return Lobes(warnings=tuple(warnings[:1]))
+                faults.append(Fault(Gravity.WARNING, "lobes are not reported", str(error), in_summary=False))
+        return Lobes(faults=tuple(faults[:1]))
 
 
 def _segmentations(case: Case) -> list[Instance]:

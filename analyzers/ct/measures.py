@@ -1,5 +1,6 @@
 """The numbers that the CT analyzers report. docs/ct.md defines each."""
 
+from analyzers.ct.thresholds import EMPHYSEMA_HU, MILD_EMPHYSEMA_HU
 from analyzers.results import PRIVATE_SCHEME, Code, Measure, Unit
 
 PERCENT = Unit(Code("%", "UCUM", "%"), "%", 1)
@@ -10,6 +11,17 @@ RATIO = Unit(Code("1", "UCUM", "no units"), "", 2)
 
 def _private(value: str, meaning: str) -> Code:
     return Code(value, PRIVATE_SCHEME, meaning)
+
+
+def low_attenuation(threshold_hu: int) -> Measure:
+    """Return the measure for the share of inspiratory lung at or below a threshold, such as LAA-950."""
+    return Measure(
+        f"laa{-threshold_hu}_pct",
+        f"LAA{threshold_hu}",
+        PERCENT,
+        _private(f"LAA{threshold_hu}", f"Low attenuation area, {threshold_hu} HU"),
+        definition=f"low-attenuation area, at or below −{-threshold_hu} HU on inspiration",
+    )
 
 
 NORMAL = Measure("normal_pct", "Normal", PERCENT, _private("PRM-NORMAL", "PRM normal"), headline=True)
@@ -34,14 +46,29 @@ EXCLUDED = Measure(
     _private("PRM-EXCLUDED", "Lung above -500 HU, left out of PRM"),
 )
 
-INSPIRATORY_VOLUME = Measure(
-    "inspiratory_volume_l", "Inspiratory volume", LITRES, Code("118565006", "SCT", "Volume")
+PARENCHYMAL_DISEASE = Measure(
+    "parenchymal_disease_pct",
+    "Parenchymal disease",
+    PERCENT,
+    _private("PRM-PD", "PRM parenchymal disease, above -810 HU"),
+    by_region=True,
+    definition="above −810 HU on inspiration; this lung is also counted in Normal or fSAD",
 )
+
+_VOLUME = Code("118565006", "SCT", "Volume")
+VOLUME = Measure("volume_l", "Lung volume", LITRES, _VOLUME, headline=True)
+INSPIRATORY_VOLUME = Measure("inspiratory_volume_l", "Inspiratory volume", LITRES, _VOLUME)
 EXPIRATORY_VOLUME = Measure(
     "expiratory_volume_l", "Expiratory volume", LITRES, _private("VOL-EXPIRATION", "Volume on expiration")
 )
-LAA950 = Measure("laa950_pct", "LAA-950", PERCENT, _private("LAA-950", "Low attenuation area, -950 HU"))
-PERC15 = Measure("perc15_hu", "Perc15", HU, _private("PERC15", "15th percentile of attenuation"))
+LAA950, LAA910 = low_attenuation(EMPHYSEMA_HU), low_attenuation(MILD_EMPHYSEMA_HU)
+PERC15 = Measure(
+    "perc15_hu",
+    "Perc15",
+    HU,
+    _private("PERC15", "15th percentile of attenuation"),
+    definition="15th percentile of lung density on inspiration",
+)
 MEAN_DENSITY = Measure(
     "mean_hu",
     "Mean density",
@@ -49,9 +76,43 @@ MEAN_DENSITY = Measure(
     Code("112031", "DCM", "Attenuation Coefficient"),
     derivation=Code("373098007", "SCT", "Mean"),
 )
-HAA = Measure("haa_pct", "HAA", PERCENT, _private("HAA", "High attenuation area, -600 to -250 HU"))
+HAA = Measure(
+    "haa_pct",
+    "HAA",
+    PERCENT,
+    _private("HAA", "High attenuation area, -600 to -250 HU"),
+    by_region=True,
+    definition="high-attenuation area, −600 to −250 HU on inspiration",
+)
+LAA856 = Measure(
+    "laa856_pct",
+    "LAA-856",
+    PERCENT,
+    _private("LAA-856", "Low attenuation area on expiration, -856 HU"),
+    definition="low-attenuation area, at or below −856 HU on expiration",
+)
+DENSITY_RATIO = Measure(
+    "density_ratio",
+    "E/I density ratio",
+    RATIO,
+    _private("EI-RATIO", "Expiratory to inspiratory mean density ratio"),
+    definition="mean HU on expiration over mean HU on inspiration",
+)
+SAMPLE_LAA856 = Measure(
+    "sample_laa856_pct",
+    "LAA-856, sample",
+    PERCENT,
+    _private("SAMPLE-LAA-856", "Low attenuation area on spaced expiratory slices, -856 HU"),
+    definition="low-attenuation area, at or below −856 HU on the spaced expiratory slices",
+)
+SAMPLE_DENSITY_RATIO = Measure(
+    "sample_density_ratio",
+    "E/I ratio, sample",
+    RATIO,
+    _private("SAMPLE-EI-RATIO", "Expiratory to inspiratory mean density ratio on spaced slices"),
+    definition="mean HU of the expiratory slices over that of the matched inspiratory slices",
+)
 
-LAA856 = Measure("laa856_pct", "LAA-856", PERCENT)
 TLC = Measure("tlc_l", "TLC", LITRES)
 FRC = Measure("frc_l", "FRC", LITRES)
 JACOBIAN = Measure("jacobian", "J", RATIO)
@@ -59,16 +120,27 @@ ADI = Measure("adi", "ADI", RATIO)
 SRI = Measure("sri", "SRI", RATIO)
 AIR_CHANGE = Measure("air_volume_change", "ΔV_air^f", RATIO)
 
-LUNG_OVERLAP = Measure("lung_dice", "Lung overlap", RATIO, _private("REG-DICE", "Registration: lung Dice"))
+LUNG_OVERLAP = Measure(
+    "lung_dice", "Lung overlap", RATIO, _private("REG-DICE", "Registration: lung Dice"), at_least=0.9
+)
 VESSEL_MATCH = Measure(
     "vessel_correlation",
     "Vessel match",
     RATIO,
     _private("REG-CORRELATION", "Registration: vessel correlation"),
+    at_least=0.5,  # two people's lungs, forced into one shape, correlate up to about 0.35
 )
-FOLDING = Measure("folded_pct", "Folding", PERCENT, _private("REG-FOLDED", "Registration: folded lung"))
+FOLDING = Measure(
+    "folded_pct", "Folding", PERCENT, _private("REG-FOLDED", "Registration: folded lung"), at_most=0.1
+)
 
 IN_ORDER = (
-    *PRM_SHARES, INSPIRATORY_VOLUME, EXPIRATORY_VOLUME, LAA950, PERC15, MEAN_DENSITY, HAA, EXCLUDED,
-    *PRM_SHARES_OF_EXPIRATION, LAA856, TLC, FRC, JACOBIAN, ADI, SRI, AIR_CHANGE,
+    *PRM_SHARES, PARENCHYMAL_DISEASE, VOLUME, INSPIRATORY_VOLUME, EXPIRATORY_VOLUME, LAA950, LAA910, PERC15,
+    MEAN_DENSITY, HAA, LAA856, DENSITY_RATIO, SAMPLE_LAA856, SAMPLE_DENSITY_RATIO, EXCLUDED,
+    *PRM_SHARES_OF_EXPIRATION, TLC, FRC, JACOBIAN, ADI, SRI, AIR_CHANGE,
 )  # fmt: skip
+
+
+def place_in_reports(measure: Measure) -> int:
+    """The low-attenuation area at a user's own threshold goes beside LAA-950."""
+    return IN_ORDER.index(measure if measure in IN_ORDER else LAA950)

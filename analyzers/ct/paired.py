@@ -8,7 +8,7 @@ import numpy as np
 from analyzers.ct import measures, segments
 from analyzers.ct.alignment import align
 from analyzers.ct.lobes import find_lobes
-from analyzers.ct.outcome import HISTOGRAM_EDGES_HU, finished, histogram_bins
+from analyzers.ct.outcome import finished, has_dense_lung, histogram_bins, histogram_edges_hu
 from analyzers.ct.pair_measures import MeasuredPair
 from analyzers.ct.phases import prepare
 from analyzers.ct.prm import Response
@@ -16,36 +16,55 @@ from analyzers.ct.regions import Division, divisions_of
 from analyzers.ct.scans import EXPIRATION, INSPIRATION, require_chest_scans
 from analyzers.ct.scores import pair_inputs, with_scores
 from analyzers.ct.selection import choose_pair
-from analyzers.ct.thresholds import EMPHYSEMA_HU, TRAPPING_HU
+from analyzers.ct.summary import changed_thresholds, distribution
+from analyzers.ct.thresholds import PRM_CEILING_HU
 from analyzers.protocol import Analyzer, Case
-from analyzers.results import Findings, Histogram, HistogramAxis, LabelMap, Measure, Region, Result
+from analyzers.results import (
+    Findings,
+    Histogram,
+    HistogramAxis,
+    LabelMap,
+    Measure,
+    Region,
+    Result,
+    SecondScan,
+)
 
 
 def analyse_pair(analyzer: Analyzer, case: Case) -> Result:
     choice = choose_pair(require_chest_scans(case), force=case.options.force)
     inspiration, expiration = (prepare(choice, role, case) for role in (INSPIRATION, EXPIRATION))
     lobes = find_lobes(case, choice.scans[INSPIRATION].stack, inspiration)
-    aligned, quality, warnings = align(inspiration, expiration, choice, case)
+    aligned, quality, faults = align(inspiration, expiration, choice, case)
     with case.stage("measure"):
-        pair = MeasuredPair.of(inspiration, expiration, aligned)
+        pair = MeasuredPair.of(inspiration, expiration, aligned, case.options.thresholds)
         findings = _findings(pair, divisions_of(inspiration, lobes.labels), quality)
         if case.options.maps:
             findings = replace(findings, maps=pair.maps(findings.label_maps))
-    return with_scores(finished(analyzer, choice, lobes, findings, warnings), pair_inputs(pair), case)
+    faults += [*inspiration.faults, *expiration.faults, *lobes.faults]
+    return with_scores(finished(analyzer, choice, findings, faults, lobes.inputs), pair_inputs(pair), case)
 
 
 def _findings(pair: MeasuredPair, divisions: Sequence[Division], quality: dict[Measure, float]) -> Findings:
     regions = [region for division in divisions for region in pair.regions(division)]
-    classes = LabelMap("prm", "PRM", pair.inspiration.as_labels(pair.response.classes), segments.PRM_CLASSES)
+    labels, thresholds = pair.inspiration.as_labels(pair.response.classes), pair.response.thresholds
+    diseases = {measures.EMPHYSEMA: "Emphysema", measures.FSAD: "Small airways disease"}
+    if has_dense_lung(regions[0]):
+        diseases[measures.HAA] = "High-attenuation lung"
+    sentences = [_summary(regions[0]), *distribution(regions, diseases), *changed_thresholds(thresholds)]
     return Findings(
         title="Parametric response map",
-        summary=_summary(regions[0]),
+        summary=" ".join(sentences),
         reference=pair.inspiration.volume,
         regions=tuple(regions),
-        label_maps=(classes, *(division.label_map for division in divisions)),
+        label_maps=(
+            LabelMap("prm", "PRM", labels, segments.prm_classes(thresholds)),
+            *(division.label_map for division in divisions),
+        ),
         histogram=_joint_histogram(pair.response),
         quality=quality,
-        notes=pair.inspiration.notes + pair.expiration.notes,
+        parameters=(thresholds.emphysema_parameter, thresholds.trapping_parameter),
+        second_scan=SecondScan("Expiration", pair.expiration.volume, pair.expiration.sides),
     )
 
 
@@ -60,11 +79,14 @@ def _summary(whole: Region) -> str:
 
 
 def _joint_histogram(response: Response) -> Histogram:
-    size = len(HISTOGRAM_EDGES_HU)
-    inhaled, exhaled = histogram_bins(response.inspiration_hu), histogram_bins(response.expiration_hu)
+    edges_hu, thresholds = histogram_edges_hu(PRM_CEILING_HU), response.thresholds
+    size = len(edges_hu)
+    inhaled, exhaled = (
+        histogram_bins(hu, edges_hu) for hu in (response.inspiration_hu, response.expiration_hu)
+    )
     counts = np.bincount(inhaled.astype(np.uint16) * size + exhaled, minlength=size**2).reshape(size, size)
     axes = (
-        HistogramAxis("Inspiration", HISTOGRAM_EDGES_HU, EMPHYSEMA_HU),
-        HistogramAxis("Expiration", HISTOGRAM_EDGES_HU, TRAPPING_HU),
+        HistogramAxis("Inspiration", edges_hu, thresholds.emphysema_hu),
+        HistogramAxis("Expiration", edges_hu, thresholds.trapping_hu),
     )
     return Histogram("Joint density", axes, counts[:-1, :-1])

@@ -1,20 +1,20 @@
-"""A chosen scan made ready to measure: at full size, with its lungs, and with a soft kernel's texture."""
+"""A chosen scan made ready to measure: at full size, with its lungs, true HU and a soft kernel."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from analyzers.ct.kernels import smoothed
-from analyzers.ct.scans import INSPIRATION
+from analyzers.ct.faults import Fault, Gravity
+from analyzers.ct.kernels import Texture, smoothed
+from analyzers.ct.scans import INSPIRATION, Scan
 from analyzers.ct.selection import Choice
 from analyzers.ct.thresholds import EMPHYSEMA_HU, TRAPPING_HU
 from analyzers.devices import choose_device
 from analyzers.geometry import Box, Labels, Mask
-from analyzers.lungs.segmentation import Lungs, sides_at_full_size
+from analyzers.lungs.segmentation import sides_at_full_size
 from analyzers.protocol import Case
 from analyzers.volumes import Volume
 
@@ -25,7 +25,11 @@ T = TypeVar("T", bound=np.generic)
 class Phase:
     volume: Volume
     sides: Labels
-    notes: tuple[str, ...] = ()
+    faults: tuple[Fault, ...] = ()  # what was done to the scan
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        return tuple(fault.sentence for fault in self.faults)
 
     @cached_property
     def box(self) -> Box:
@@ -54,29 +58,40 @@ class Phase:
 
 def prepare(choice: Choice, role: str, case: Case) -> Phase:
     scan = choice.scans[role]
-    with case.stage("read"):
-        volume = scan.read()
+    phase = with_lungs(scan, role, case)
     with case.stage("segment"):
-        phase = _with_lungs(volume, scan.lungs, case.options.masks.get(role))
+        phase = replace(phase, volume=scan.calibration.with_fine_steps(phase.volume, phase.sides))
         # Where both phases have one kernel, inspiration shows it best. Their doses may differ.
         inspiration = choice.scans[INSPIRATION]
         kernel = (inspiration if scan.kernel and scan.kernel == inspiration.kernel else scan).texture
-        if not (blur_mm := max(kernel.blur_for_sharpness_mm, scan.texture.blur_for_noise_mm)):
-            return phase
-        softer = smoothed(volume, phase.sides, blur_mm, choose_device(case.options.device))
-        threshold_hu = EMPHYSEMA_HU if role == INSPIRATION else TRAPPING_HU
-        before_pct = 100 * np.mean(phase.lung_voxels(volume.hu) <= threshold_hu)
-    note = (
-        f"The {role} is {'sharp' if kernel.is_sharp else 'noisy'}, so it was smoothed to match a soft kernel "
-        f"(Gaussian, {blur_mm:g} mm). LAA{threshold_hu} before smoothing: {before_pct:.1f} %."
+        return with_soft_kernel(phase, role, kernel, scan.texture, case)
+
+
+def with_lungs(scan: Scan, role: str, case: Case) -> Phase:
+    with case.stage("read"):
+        volume = scan.calibration.shifted(scan.read())
+    with case.stage("segment"):
+        if (mask_path := case.options.masks.get(role)) is None:
+            return Phase(volume, sides_at_full_size(scan.lungs, volume))
+        from analyzers.lungs.supplied import supplied_sides  # SimpleITK is slow to import
+
+        supplied = f"the lungs of {volume.source.label} come from the mask {mask_path.name}"
+        note = Fault(Gravity.NOTE, supplied, in_summary=False)
+        return Phase(volume, supplied_sides(mask_path, volume, scan.lungs), (note,))
+
+
+def with_soft_kernel(phase: Phase, role: str, kernel: Texture, noise: Texture, case: Case) -> Phase:
+    """Smooth a phase if `kernel` is sharp or `noise` is high."""
+    if not (blur_mm := max(kernel.blur_for_sharpness_mm, noise.blur_for_noise_mm)):
+        return phase
+    softer = smoothed(phase.volume, phase.sides, blur_mm, choose_device(case.options.device))
+    threshold_hu = EMPHYSEMA_HU if role == INSPIRATION else TRAPPING_HU
+    before_pct = 100 * np.mean(phase.lung_voxels(phase.volume.hu) <= threshold_hu)
+    note = Fault(
+        Gravity.NOTE,
+        f"the images {'have a sharp kernel' if kernel.is_sharp else 'are noisy'}, "
+        "and were smoothed to match a soft kernel",
+        f"The Gaussian was {blur_mm:g} mm. LAA{threshold_hu} before smoothing: {before_pct:.1f} %.",
+        series=phase.volume.source.label,
     )
-    return Phase(softer, phase.sides, (*phase.notes, note))
-
-
-def _with_lungs(volume: Volume, found: Lungs, mask_path: Path | None) -> Phase:
-    if mask_path is None:
-        return Phase(volume, sides_at_full_size(found, volume))
-    from analyzers.lungs.supplied import supplied_sides  # SimpleITK is slow to import
-
-    note = f"The lungs of {volume.source.label} come from the mask {mask_path.name}."
-    return Phase(volume, supplied_sides(mask_path, volume, found), (note,))
+    return Phase(softer, phase.sides, (*phase.faults, note))

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from analyzers.ct.thresholds import EMPHYSEMA_HU, PRM_CEILING_HU, TRAPPING_HU
-from analyzers.geometry import Floats, Hounsfield, Labels, Mask
+from analyzers.ct.thresholds import PRM_CEILING_HU, STANDARD_THRESHOLDS, Thresholds
+from analyzers.geometry import Floats, Grid, Hounsfield, Labels, Mask
 from analyzers.registration.aligned import AlignedPair
 from analyzers.registration.tissue import sample
 from analyzers.resampling import SLAB_SLICES, apply_per_axis, resampling_matrices
@@ -25,10 +25,20 @@ class Response:
     expiration_hu: Floats
     volume_ratio: Floats  # expiratory over inspiratory
     classes: Labels
+    thresholds: Thresholds = STANDARD_THRESHOLDS
+
+    @property
+    def standard_classes(self) -> Labels:
+        """The classes at the standard thresholds, which the networks were trained on."""
+        if self.thresholds == STANDARD_THRESHOLDS:
+            return self.classes
+        return classify(torch.from_numpy(self.inspiration_hu), torch.from_numpy(self.expiration_hu)).numpy()
 
 
-def classify(inspiration_hu: Tensor, expiration_hu: Tensor) -> Tensor:
-    destroyed, trapped = inspiration_hu <= EMPHYSEMA_HU, expiration_hu <= TRAPPING_HU
+def classify(
+    inspiration_hu: Tensor, expiration_hu: Tensor, thresholds: Thresholds = STANDARD_THRESHOLDS
+) -> Tensor:
+    destroyed, trapped = inspiration_hu <= thresholds.emphysema_hu, expiration_hu <= thresholds.trapping_hu
     by_quadrant = torch.tensor(
         [NORMAL, FSAD, UNCLASSIFIED, EMPHYSEMA], dtype=torch.uint8, device=trapped.device
     )
@@ -53,7 +63,13 @@ def median_3x3(planes: Tensor) -> Tensor:
     )
 
 
-def map_response(inspiration: Volume, in_lung: Mask, expiration: Volume, aligned: AlignedPair) -> Response:
+def map_response(
+    inspiration: Volume,
+    in_lung: Mask,
+    expiration: Volume,
+    aligned: AlignedPair,
+    thresholds: Thresholds = STANDARD_THRESHOLDS,
+) -> Response:
     """Warp expiration onto the inspiration's own voxels: averaging them would change the percentages."""
     deformation, device = aligned.deformation.into(expiration.grid), aligned.gradient.device
     filtered = _filtered(expiration.hu, device)
@@ -67,8 +83,25 @@ def map_response(inspiration: Volume, in_lung: Mask, expiration: Volume, aligned
         places_mm = apply_per_axis(deformation.control_mm, [bases_z[slab], *bases_yx]).flatten(1)
         exhaled = sample(filtered, expiration.grid, places_mm.index_select(1, lung))
         ratio = apply_per_axis(aligned.volume_ratio, [ratio_z[slab], *ratio_yx]).flatten()[lung]
-        slabs.append((inhaled, exhaled, ratio.clamp_(min=0), classify(inhaled, exhaled)))
-    return Response(*(torch.cat(column).cpu().numpy() for column in zip(*slabs, strict=True)))
+        slabs.append((inhaled, exhaled, ratio.clamp_(min=0), classify(inhaled, exhaled, thresholds)))
+    inhaled_hu, exhaled_hu, ratios, classes = (
+        torch.cat(each).cpu().numpy() for each in zip(*slabs, strict=True)
+    )
+    return Response(inhaled_hu, exhaled_hu, ratios, classes, thresholds)
+
+
+def warp_expiration(expiration: Volume, onto: Grid, aligned: AlignedPair) -> Hounsfield:
+    """Return the expiration's densities, with no median, at the voxels of an inspiratory grid."""
+    deformation = aligned.deformation.into(expiration.grid)
+    hu = torch.from_numpy(expiration.hu).to(aligned.gradient.device, torch.float32)
+    bases_z, *bases_yx = deformation.bases(onto)
+    slabs = [
+        sample(hu, expiration.grid, apply_per_axis(deformation.control_mm, [along_z, *bases_yx]).flatten(1))
+        .round()
+        .short()
+        for along_z in bases_z.split(SLAB_SLICES)
+    ]
+    return torch.cat(slabs).view(onto.shape_zyx).cpu().numpy()
 
 
 def _filtered(hu: Hounsfield, device: torch.device) -> Tensor:

@@ -76,9 +76,8 @@ def measure_regions(label_map: LabelMap, grid: Grid, values_of: Callable[[Segmen
         if (inside := np.isin(coarse, segment.labels)).any():
             values = values_of(segment)
             z, y, x = (int(along[index]) for along, index in zip(indices, _inner_voxel(inside), strict=True))
-            regions.append(
-                Region(segment, (z, y, x), {m: float(values[m]) for m in measures.IN_ORDER if m in values})
-            )
+            ordered = sorted(values, key=measures.place_in_reports)
+            regions.append(Region(segment, (z, y, x), {m: float(values[m]) for m in ordered}))
     return regions
 
 

@@ -4,7 +4,10 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from analyzers.ct.fitness import UNENCLOSED_LUNG_ML, Fault, Gravity, faults_of
+from analyzers.ct.anatomy import why_misread
+from analyzers.ct.calibration import Calibration
+from analyzers.ct.faults import Fault, Gravity
+from analyzers.ct.fitness import UNENCLOSED_LUNG_ML, faults_of, is_spaced
 from analyzers.ct.input_series import InputSeries, input_series
 from analyzers.ct.kernels import Texture
 from analyzers.ct.signs import FIELD_EDGE, unenclosed_lung_ml
@@ -31,8 +34,14 @@ class Scan:
     role: str | None  # if a researcher named it
     lungs: Lungs
     texture: Texture
+    calibration: Calibration
     faults: list[Fault]
     read: Callable[[], Volume]
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether its lung volume can be compared with another scan's."""
+        return not any(fault.gravity is Gravity.DEFECT and fault.affects_volume for fault in self.faults)
 
     @property
     def posture(self) -> str:
@@ -58,7 +67,7 @@ def chest_scans(case: Case) -> ChestScans:
     for offer in input_series(case, found.passed_over):
         uid = offer.stack.source.uid
         try:
-            if scan := _examine(offer, case):
+            if scan := examine(offer, case):
                 found.scans.append(scan)
             else:
                 found.passed_over[uid] = "It shows no lungs."
@@ -82,7 +91,7 @@ def require_chest_scans(case: Case) -> ChestScans:
     raise NotApplicableError(" ".join(["No series of this study is an axial CT of the lungs.", *whys[:3]]))
 
 
-def _examine(offer: InputSeries, case: Case) -> Scan | None:
+def examine(offer: InputSeries, case: Case) -> Scan | None:
     length_mm, *widths_mm = offer.stack.grid.extent_zyx_mm
     if offer.stack.defect and length_mm < SMALLEST_CHEST_MM[0] and max(widths_mm) < SMALLEST_CHEST_MM[1]:
         return None  # a head CT, with its usual gantry tilt
@@ -94,12 +103,16 @@ def _examine(offer: InputSeries, case: Case) -> Scan | None:
     with case.stage("segment"):
         chest = Chest.of(volume, choose_device(case.options.device))
         lungs = find_lungs(chest)
+        if not is_spaced(offer.stack) and (why := why_misread(chest, lungs, volume.grid)):
+            raise UnfitInputError(f"{why[0].upper()}{why[1:]}")
         if lungs is None or lungs.volume_l < LEAST_LUNG_L:
             if unenclosed_lung_ml(chest) > UNENCLOSED_LUNG_ML:
                 raise UnfitInputError(f"The lungs are cut by the {FIELD_EDGE}. Both lungs must be whole.")
             return None
-        texture, faults = Texture.of(volume, lungs), faults_of(offer.stack, chest, lungs)
+        calibration = Calibration.of(volume, chest, lungs)
+        texture, faults = Texture.of(volume, lungs), faults_of(offer.stack, chest, lungs, calibration)
     if any(instance.series_uid == offer.stack.source.uid for instance in case.study.excluded):
-        barred = Fault(Gravity.LIMIT, f"The site's routing rules exclude {offer.stack.source.label}.")
-        faults = sorted([barred, *faults], key=lambda fault: -fault.gravity)
-    return Scan(offer.stack, offer.role, lungs, texture, faults, offer.read)
+        excluded = f"the site's routing rules exclude {offer.stack.source.label}"
+        faults.insert(0, Fault(Gravity.LIMIT, excluded, affects_volume=True))
+    faults.sort(key=lambda fault: -fault.gravity)
+    return Scan(offer.stack, offer.role, lungs, texture, calibration, faults, offer.read)

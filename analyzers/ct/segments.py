@@ -1,6 +1,7 @@
 """The labels of the CT analyzers' maps, with their codes and colours."""
 
 from analyzers.ct import measures
+from analyzers.ct.thresholds import STANDARD_THRESHOLDS, Thresholds
 from analyzers.results import PRIVATE_SCHEME, Code, Segment
 
 _ANATOMY = Code("91723000", "SCT", "Anatomical Structure")
@@ -16,40 +17,58 @@ UPPER_LOBE = Code("45653009", "SCT", "Upper lobe of lung")
 MIDDLE_LOBE = Code("72481006", "SCT", "Middle lobe of right lung")
 LOWER_LOBE = Code("90572001", "SCT", "Lower lobe of lung")
 
-_GREEN, _YELLOW, _RED, _GREY = (58, 178, 108), (245, 208, 64), (232, 68, 62), (150, 154, 162)
+_GREEN, _YELLOW, _GREY, _BLUE = (58, 178, 108), (245, 208, 64), (150, 154, 162), (84, 140, 204)
+LOW_ATTENUATION_RGB, HIGH_ATTENUATION_RGB = (232, 68, 62), (214, 128, 238)
+OTHER_LUNG, LOW_ATTENUATION, HIGH_ATTENUATION = 1, 2, 3  # the labels of the density map
 
-PRM_CLASSES = (
-    Segment(
-        "normal", "Normal", (1,), _GREEN, _TISSUE, Code("PRM-1", PRIVATE_SCHEME, "PRM normal lung"),
-        definition="No air trapping and no emphysema; may hold other disease", share=measures.NORMAL,
-    ),
-    Segment(
-        "fsad", "fSAD", (2,), _YELLOW, _ALTERED, Code("76171001", "SCT", "Air-trapping"),
-        definition="Functional small airways disease: air trapping alone", share=measures.FSAD,
-    ),
-    Segment(
-        "emphysema", "Emphysema", (3,), _RED, _ALTERED,
-        Code("PRM-3", PRIVATE_SCHEME, "PRM emphysematous lung"),
-        definition="≤ −950 HU on inspiration and ≤ −856 HU on expiration", share=measures.EMPHYSEMA,
-    ),
-    Segment(
-        "unclassified", "Unclassified", (4,), _GREY, _TISSUE,
-        Code("PRM-4", PRIVATE_SCHEME, "PRM unclassified lung"),
-        definition="Low density on inspiration only", share=measures.UNCLASSIFIED,
-    ),
-)  # fmt: skip
 
-DENSITY_CLASSES = (
-    Segment(
-        "denser_lung", "Lung above -950 HU", (1,), (84, 140, 204), _ANATOMY, _LUNG,
-        definition="The rest of the lung; may hold other disease",
-    ),
-    Segment(
-        "low_attenuation", "Low attenuation", (2,), _RED, _ALTERED,
-        Code("LAA", PRIVATE_SCHEME, "Low attenuation lung"),
-        definition="≤ −950 HU", share=measures.LAA950,
-    ),
-)  # fmt: skip
+def prm_classes(thresholds: Thresholds) -> tuple[Segment, ...]:
+    both = (
+        f"≤ −{-thresholds.emphysema_hu} HU on inspiration and ≤ −{-thresholds.trapping_hu} HU on expiration"
+    )
+    return (
+        Segment(
+            "normal", "Normal", (1,), _GREEN, _TISSUE, Code("PRM-1", PRIVATE_SCHEME, "PRM normal lung"),
+            definition="No air trapping and no emphysema; may hold other disease", share=measures.NORMAL,
+        ),
+        Segment(
+            "fsad", "fSAD", (2,), _YELLOW, _ALTERED, Code("76171001", "SCT", "Air-trapping"),
+            definition="Functional small airways disease: air trapping alone", share=measures.FSAD,
+        ),
+        Segment(
+            "emphysema", "Emphysema", (3,), LOW_ATTENUATION_RGB, _ALTERED,
+            Code("PRM-3", PRIVATE_SCHEME, "PRM emphysematous lung"),
+            definition=both, share=measures.EMPHYSEMA,
+        ),
+        Segment(
+            "unclassified", "Unclassified", (4,), _GREY, _TISSUE,
+            Code("PRM-4", PRIVATE_SCHEME, "PRM unclassified lung"),
+            definition="Low density on inspiration only", share=measures.UNCLASSIFIED,
+        ),
+    )  # fmt: skip
+
+
+def density_classes(thresholds: Thresholds) -> tuple[Segment, ...]:
+    return (
+        Segment(
+            "denser_lung", "Other lung", (OTHER_LUNG,), _BLUE, _ANATOMY, _LUNG,
+            definition="The rest of the lung; may hold other disease",
+        ),
+        Segment(
+            "low_attenuation", "Low attenuation", (LOW_ATTENUATION,), LOW_ATTENUATION_RGB, _ALTERED,
+            Code("LAA", PRIVATE_SCHEME, "Low attenuation lung"),
+            definition=f"≤ −{-thresholds.emphysema_hu} HU",
+            share=measures.low_attenuation(thresholds.emphysema_hu),
+        ),
+        Segment(
+            "high_attenuation", "High attenuation", (HIGH_ATTENUATION,), HIGH_ATTENUATION_RGB, _ALTERED,
+            Code("HAA-LUNG", PRIVATE_SCHEME, "High attenuation lung"),
+            definition="−600 to −250 HU; includes the edges of vessels and pleura", share=measures.HAA,
+        ),
+    )  # fmt: skip
+
+
+PRM_CLASSES, DENSITY_CLASSES = prm_classes(STANDARD_THRESHOLDS), density_classes(STANDARD_THRESHOLDS)
 
 # One map holds all of these: its labels are the thirds of each lung, from the right apex.
 LUNGS = (

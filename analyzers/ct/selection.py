@@ -1,11 +1,12 @@
 """Choosing the pair, or the one inspiration, from a study's chest scans. Volume tells the phases apart."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import permutations
 
 from analyzers.ct.breath import denser_quarter_hu, says_expiration, says_inspiration, sign_of_expiration
-from analyzers.ct.fitness import ROUNDING, THICK_MM, Fault, Gravity, about, slice_mm
+from analyzers.ct.faults import Fault, Gravity
+from analyzers.ct.fitness import ROUNDING, THICK_MM, slice_mm
 from analyzers.ct.scans import EXPIRATION, INSPIRATION, ChestScans, Scan
 from analyzers.errors import UnfitInputError
 
@@ -13,6 +14,7 @@ SAME_BREATH_PCT, LEAST_CHANGE_PCT, GOOD_CHANGE_PCT = 3, 10, 25
 # Below the study's fullest lungs: a scan is second best, and then it is no inspiration at all.
 SHALLOWER_PCT, EXHALED_PCT = 6, 15
 DEEPER_BREATH_HU = 40
+NO_SECOND_PHASE = "The study has no inspiratory and expiratory pair."
 _POSTURES = {"S": "supine", "P": "prone", "DL": "on the left side", "DR": "on the right side"}
 
 
@@ -20,8 +22,15 @@ _POSTURES = {"S": "supine", "P": "prone", "DL": "on the left side", "DR": "on th
 class Choice:
     scans: Mapping[str, Scan]  # by role
     passed_over: Mapping[str, str]
-    warnings: tuple[str, ...]
-    lifted_limits: tuple[str, ...]
+    faults: Sequence[Fault]  # none of which stands in the way
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        return tuple(fault.sentence for fault in self.faults if fault.gravity is Gravity.WARNING)
+
+    @property
+    def lifted_limits(self) -> tuple[str, ...]:
+        return tuple(fault.caveat for fault in self.faults if fault.gravity is Gravity.LIMIT)
 
 
 @dataclass(frozen=True)
@@ -45,6 +54,25 @@ def choose_pair(found: ChestScans, *, force: bool) -> Choice:
 
 
 def choose_inspiration(found: ChestScans, *, force: bool) -> Choice:
+    return _choose(_inspirations(found), found, force)
+
+
+def choose_for_volumes(found: ChestScans, *, force: bool) -> tuple[Choice, list[Fault]]:
+    """Return the fullest whole scan, and the faults that rule out its density figures."""
+    candidates = _inspirations(found)
+    choice = _choose(
+        [replace(each, faults=[f for f in each.faults if f.affects_volume]) for each in candidates],
+        found,
+        force,
+    )
+    faults = next(each.faults for each in candidates if each.scans == choice.scans)
+    scan = choice.scans[INSPIRATION]
+    if found.unreadable and (sign_of_expiration(scan.lungs) or says_expiration(scan.stack.description)):
+        raise UnfitInputError(found.unreadable[0], choice.passed_over)  # that may be the inspiration
+    return choice, [fault for fault in faults if fault.gravity >= Gravity.LIMIT and not fault.affects_volume]
+
+
+def _inspirations(found: ChestScans) -> list[_Candidate]:
     candidates = [
         _Candidate({INSPIRATION: scan}, [*scan.faults, *_breath_faults(scan, found)])
         for scan in found.scans
@@ -54,7 +82,7 @@ def choose_inspiration(found: ChestScans, *, force: bool) -> Choice:
         raise UnfitInputError(
             " ".join([*found.unreadable, "There is no inspiratory series."]), found.passed_over
         )
-    return _choose(candidates, found, force)
+    return candidates
 
 
 def change_pct(full: Scan, empty: Scan) -> float:
@@ -63,8 +91,13 @@ def change_pct(full: Scan, empty: Scan) -> float:
 
 def is_known_inspiration(scan: Scan, scans: Sequence[Scan]) -> bool:
     """Whether the study holds a whole scan of clearly smaller lungs."""
-    whole = (other for other in scans if all(fault.gravity < Gravity.DEFECT for fault in other.faults))
-    return any(change_pct(scan, other) >= GOOD_CHANGE_PCT for other in whole)
+    return any(other.is_whole and change_pct(scan, other) >= GOOD_CHANGE_PCT for other in scans)
+
+
+def may_hold_a_pair(found: ChestScans) -> bool:
+    """Whether a reader would expect a response map, and so needs to know why there is none."""
+    changes_pct = (change_pct(*pair) for pair in permutations(found.scans, 2))
+    return bool(found.unreadable) or any(change >= SAME_BREATH_PCT for change in changes_pct)
 
 
 def _fullest(scan: Scan, scans: Sequence[Scan]) -> Scan:
@@ -82,50 +115,63 @@ def _why_no_pair(found: ChestScans) -> str:
     if defects := [f.sentence for scan in found.scans for f in scan.faults if f.gravity is Gravity.DEFECT]:
         return defects[0]
     if len(found.scans) == 1:
-        return "There is only one chest series; an inspiration and an expiration are needed."
-    return "All chest series show the same lung volume; an inspiration and an expiration are needed."
+        return NO_SECOND_PHASE
+    return f"{NO_SECOND_PHASE} All of its chest series show the same lung volume."
 
 
 def _pair_faults(full: Scan, empty: Scan) -> Iterator[Fault]:
     both = f"{full.stack.source.label} and {empty.stack.source.label}"
     if full.posture and empty.posture and full.posture != empty.posture:
         postures = " and ".join(_POSTURES.get(scan.posture, scan.posture) for scan in (full, empty))
-        yield Fault(Gravity.DEFECT, f"In {both} the patient lay {postures}. The position must be the same.")
+        yield Fault(
+            Gravity.DEFECT, f"the patient lay {postures}", "The position must be the same.", series=both
+        )
+    same_kernel = "Reconstruct both with the same soft kernel."
     if full.kernel and empty.kernel and full.kernel != empty.kernel:
-        kernels = f"The kernels of {both} differ ({full.kernel}, {empty.kernel})"
-        yield Fault(Gravity.LIMIT, f"{kernels}. Reconstruct both with the same soft kernel.")
+        kernels = f"the kernels differ ({full.kernel}, {empty.kernel}), which shifts the class percentages"
+        yield Fault(Gravity.LIMIT, kernels, same_kernel, series=both)
     elif not (full.kernel and empty.kernel) and full.texture.is_sharp != empty.texture.is_sharp:
-        yield Fault(Gravity.LIMIT, f"Of {both}, one is sharp and one soft. Both need the same kernel.")
+        kernels = "of the two kernels one is sharp and one soft, which shifts the class percentages"
+        yield Fault(Gravity.LIMIT, kernels, same_kernel, series=both)
     yield from _effort_faults(change_pct(full, empty))
 
 
 def _effort_faults(fall_pct: float) -> Iterator[Fault]:
-    falls = f"Lung volume falls by only {fall_pct:.0f} % on expiration"
+    weak = (
+        f"lung volume falls by only {fall_pct:.0f} % on expiration, and a poor effort looks like air trapping"
+    )
     if fall_pct < 0:
         yield Fault(
-            Gravity.DEFECT, "The lungs are larger in the series named as the expiration. Swap the two."
+            Gravity.DEFECT, "the lungs are larger in the series named as the expiration", "Swap the two."
         )
     elif fall_pct < LEAST_CHANGE_PCT:
         gravity = Gravity.DEFECT if fall_pct < SAME_BREATH_PCT else Gravity.LIMIT
-        yield Fault(gravity, f"{falls}; {LEAST_CHANGE_PCT} % is needed to tell trapping from a poor effort.")
+        yield Fault(gravity, weak, f"A fall of {LEAST_CHANGE_PCT} % is needed.")
     elif fall_pct < GOOD_CHANGE_PCT:
-        yield Fault(Gravity.WARNING, f"{falls}. A poor effort looks like air trapping.")
+        yield Fault(Gravity.WARNING, weak)
 
 
 def _depth_faults(scan: Scan, scans: Sequence[Scan]) -> Iterator[Fault]:
     """Of a scan that is known to be fuller than another."""
+    label = scan.stack.source.label
     if _is_exhaled(scan, scans):
-        yield Fault(Gravity.LIMIT, about(scan.stack, "the lungs are far smaller than in another series."))
+        smaller = "the lungs are far smaller than in another series"
+        yield Fault(Gravity.LIMIT, smaller, doubts_breath=True, series=label)
     elif sign := sign_of_expiration(scan.lungs):
-        yield Fault(Gravity.WARNING, about(scan.stack, f"the inspiration may be shallow: {sign}."))
+        yield Fault(Gravity.WARNING, f"the inspiration may be shallow ({sign})", series=label)
 
 
 def _breath_faults(scan: Scan, found: ChestScans) -> Iterator[Fault]:
     if is_known_inspiration(scan, found.scans):
         yield from _depth_faults(scan, found.scans)
     elif sign := sign_of_expiration(scan.lungs) or _doubt(scan, found):
-        likely = f"the breath is likely an expiration: {sign}"
-        yield Fault(Gravity.LIMIT, about(scan.stack, f"{likely}. Lung density needs a full inspiration."))
+        yield Fault(
+            Gravity.LIMIT,
+            f"the breath may not be a full inspiration ({sign})",
+            "Lung density depends on the depth of the breath.",
+            doubts_breath=True,
+            series=scan.stack.source.label,
+        )
 
 
 def _doubt(scan: Scan, found: ChestScans) -> str | None:
@@ -133,10 +179,10 @@ def _doubt(scan: Scan, found: ChestScans) -> str | None:
     if scan.role or says_inspiration(scan.stack.description):
         return None
     if says_expiration(scan.stack.description):
-        return "its description says so"
+        return "its description says expiration"
     if found.unreadable:
         return "the inspiration may be the series that cannot be read"
-    partial = [other for other in found.scans if other.faults and other.faults[0].gravity is Gravity.DEFECT]
+    partial = [other for other in found.scans if not other.is_whole]
     if any(
         denser_quarter_hu(other.lungs) < denser_quarter_hu(scan.lungs) - DEEPER_BREATH_HU for other in partial
     ):
@@ -146,18 +192,18 @@ def _doubt(scan: Scan, found: ChestScans) -> str | None:
 
 def _choose(candidates: Sequence[_Candidate], found: ChestScans, force: bool) -> Choice:
     best = min(candidates, key=lambda candidate: _rank(candidate, found.scans))
-    said = {
-        gravity: tuple(dict.fromkeys(fault.sentence for fault in best.faults if fault.gravity is gravity))
-        for gravity in Gravity
-    }
+    faults = list(dict.fromkeys(best.faults))
     passed_over = found.passed_over | {
         scan.stack.source.uid: _why_not(scan, best) for scan in found.scans if scan not in best.scans.values()
     }
     for scan in best.scans.values():
         passed_over.pop(scan.stack.source.uid, None)  # another part of its series may have been passed over
-    if reasons := said[Gravity.DEFECT][:1] or (() if force else said[Gravity.LIMIT]):
+    defects, limits = (
+        [f.sentence for f in faults if f.gravity is g] for g in (Gravity.DEFECT, Gravity.LIMIT)
+    )
+    if reasons := defects[:1] or ([] if force else limits):
         raise UnfitInputError(" ".join(reasons), passed_over)
-    return Choice(best.scans, passed_over, said[Gravity.WARNING], said[Gravity.LIMIT])
+    return Choice(best.scans, passed_over, faults)
 
 
 def _rank(candidate: _Candidate, scans: Sequence[Scan]) -> tuple[float, ...]:

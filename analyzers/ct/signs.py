@@ -63,14 +63,6 @@ def blood_pool_hu(lungs: Lungs) -> float:
     return float(np.sort(wide)[-min(round(BLOOD_POOL_ML / VOXEL_ML), wide.size)])
 
 
-def room_air_hu(chest: Chest) -> float | None:
-    """Return the density of the air in front of the patient, if the scan shows enough of it."""
-    behind_skin = np.logical_or.accumulate(chest.body, 1)
-    in_front = ~dilate(behind_skin, 4) & behind_skin[:, -1:] & (chest.hu < -800)
-    hu = chest.hu[in_front & erode(chest.hu > -1023.5, 2)]  # less what lies outside the field of view
-    return float(np.median(hu)) if hu.size * VOXEL_ML > 100 else None
-
-
 def pleural_air_ml(lungs: Lungs) -> float:
     """Return the volume of pure air that lines the chest wall as a sheet: a pneumothorax.
 

@@ -7,17 +7,28 @@ import numpy as np
 
 from analyzers.ct import density, measures, segments
 from analyzers.ct.lobes import find_lobes
-from analyzers.ct.outcome import HISTOGRAM_EDGES_HU, finished, histogram_bins
+from analyzers.ct.outcome import finished, has_dense_lung, histogram_bins, histogram_edges_hu
 from analyzers.ct.phases import Phase, prepare
 from analyzers.ct.regions import Division, as_voxel_maps, density_tally, divisions_of, measure_regions
 from analyzers.ct.scans import INSPIRATION, require_chest_scans
 from analyzers.ct.scores import inspiration_inputs, with_scores
-from analyzers.ct.selection import choose_inspiration, is_known_inspiration
-from analyzers.ct.thresholds import EMPHYSEMA_HU
+from analyzers.ct.selection import choose_inspiration, is_known_inspiration, may_hold_a_pair
+from analyzers.ct.summary import distribution
+from analyzers.ct.thresholds import HIGH_ATTENUATION_HU, Thresholds
+from analyzers.geometry import Hounsfield
 from analyzers.protocol import Analyzer, Case
-from analyzers.results import Findings, Histogram, HistogramAxis, LabelMap, Region, Result
+from analyzers.results import (
+    DensityBand,
+    Findings,
+    Histogram,
+    HistogramAxis,
+    LabelMap,
+    Measure,
+    Region,
+    Result,
+)
 
-HEADLINES = (measures.INSPIRATORY_VOLUME, measures.LAA950, measures.PERC15)
+HISTOGRAM_HIGHEST_HU = -200  # a little past the high-attenuation range
 
 
 def analyse_single(analyzer: Analyzer, case: Case) -> Result:
@@ -27,52 +38,81 @@ def analyse_single(analyzer: Analyzer, case: Case) -> Result:
     lobes = find_lobes(case, scan.stack, inspiration)
     notes = [] if is_known_inspiration(scan, found.scans) else ["Inspiration assumed."]
     notes += [
-        f"No response map was made. {r.reason}" for r in case.results if r.analyzer == analyzer.fallback_for
+        f"No response map was made. {result.reason}"
+        for result in case.results
+        if result.analyzer == analyzer.fallback_for and may_hold_a_pair(found)
     ]
     with case.stage("measure"):
-        findings = _measure(inspiration, divisions_of(inspiration, lobes.labels), notes)
-    if case.options.maps:
-        findings = replace(findings, maps=as_voxel_maps(findings.label_maps, inspiration.volume.grid))
-    return with_scores(finished(analyzer, choice, lobes, findings), inspiration_inputs(inspiration), case)
+        findings = _measure(inspiration, divisions_of(inspiration, lobes.labels), case.options.thresholds)
+    maps = as_voxel_maps(findings.label_maps, inspiration.volume.grid) if case.options.maps else {}
+    findings = replace(findings, notes=tuple(notes), maps=maps)
+    result = finished(analyzer, choice, findings, [*inspiration.faults, *lobes.faults], lobes.inputs)
+    return with_scores(result, inspiration_inputs(inspiration), case)
 
 
-def _measure(inspiration: Phase, divisions: Sequence[Division], notes: Sequence[str]) -> Findings:
-    hu = inspiration.lung_voxels(inspiration.volume.hu)
-    regions = [region for division in divisions for region in _regions(inspiration, division)]
-    classes = inspiration.as_labels((hu <= EMPHYSEMA_HU) + np.uint8(1))
-    counts = np.bincount(histogram_bins(hu), minlength=len(HISTOGRAM_EDGES_HU))[:-1]
+def _measure(inspiration: Phase, divisions: Sequence[Division], thresholds: Thresholds) -> Findings:
+    hu, emphysema_hu = inspiration.lung_voxels(inspiration.volume.hu), thresholds.emphysema_hu
+    regions = [region for division in divisions for region in _regions(inspiration, division, emphysema_hu)]
+    classes = np.full(hu.shape, segments.OTHER_LUNG, np.uint8)
+    classes[hu <= emphysema_hu] = segments.LOW_ATTENUATION
+    classes[(hu >= HIGH_ATTENUATION_HU[0]) & (hu <= HIGH_ATTENUATION_HU[1])] = segments.HIGH_ATTENUATION
+    low = measures.low_attenuation(emphysema_hu)
+    headlines = (measures.INSPIRATORY_VOLUME, low, measures.PERC15)
     return Findings(
         title="Lung density",
-        summary=_summary(regions[0]),
+        summary=_summary(regions, emphysema_hu),
         reference=inspiration.volume,
-        regions=tuple(map(_with_headlines, regions)),
+        regions=tuple(_with_headlines(region, headlines) for region in regions),
         label_maps=(
-            LabelMap("density", "Lung density", classes, segments.DENSITY_CLASSES),
+            LabelMap(
+                "density",
+                "Lung density",
+                inspiration.as_labels(classes),
+                segments.density_classes(thresholds),
+            ),
             *(division.label_map for division in divisions),
         ),
-        histogram=Histogram(
-            "Density", (HistogramAxis("Inspiration", HISTOGRAM_EDGES_HU, EMPHYSEMA_HU),), counts
-        ),
-        notes=(*notes, *inspiration.notes),
+        histogram=_histogram(hu, emphysema_hu),
+        parameters=(thresholds.emphysema_parameter,),
     )
 
 
-def _regions(inspiration: Phase, division: Division) -> list[Region]:
+def _regions(inspiration: Phase, division: Division, emphysema_hu: int) -> list[Region]:
     grid, tally = inspiration.volume.grid, density_tally(inspiration, division.label_map.labels)
     return measure_regions(
-        division.label_map, grid, lambda segment: density.inspiratory_measures(tally[segment], grid.voxel_ml)
+        division.label_map,
+        grid,
+        lambda segment: density.inspiratory_measures(tally[segment], grid.voxel_ml, emphysema_hu),
     )
 
 
-def _with_headlines(region: Region) -> Region:
+def _with_headlines(region: Region, headlines: Sequence[Measure]) -> Region:
     return replace(
-        region, values={replace(m, headline=m in HEADLINES): value for m, value in region.values.items()}
+        region, values={replace(m, headline=m in headlines): value for m, value in region.values.items()}
     )
 
 
-def _summary(whole: Region) -> str:
-    volume, laa, perc15 = (measure.format(whole.values[measure]) for measure in HEADLINES)
-    return (
-        f"Lung volume is {volume}, with {laa} at or below −950 HU (LAA-950) "
+def _histogram(hu: Hounsfield, emphysema_hu: int) -> Histogram:
+    edges_hu = histogram_edges_hu(HISTOGRAM_HIGHEST_HU)
+    bands = (
+        DensityBand(float(edges_hu[0]), emphysema_hu, segments.LOW_ATTENUATION_RGB),
+        DensityBand(*HIGH_ATTENUATION_HU, segments.HIGH_ATTENUATION_RGB),
+    )
+    counts = np.bincount(histogram_bins(hu, edges_hu), minlength=len(edges_hu))[:-1]
+    return Histogram("Density", (HistogramAxis("Inspiration", edges_hu, emphysema_hu, bands),), counts)
+
+
+def _summary(regions: Sequence[Region], emphysema_hu: int) -> str:
+    whole, low = regions[0], measures.low_attenuation(emphysema_hu)
+    volume, laa, perc15 = (
+        measure.format(whole.values[measure])
+        for measure in (measures.INSPIRATORY_VOLUME, low, measures.PERC15)
+    )
+    figures = (
+        f"Lung volume is {volume}, with {laa} at or below −{-emphysema_hu} HU ({low.label}) "
         f"and a 15th percentile density of {perc15}."
     )
+    diseases = {low: "Low-attenuation lung"}
+    if has_dense_lung(whole):
+        diseases[measures.HAA] = "High-attenuation lung"
+    return " ".join([figures, *distribution(regions, diseases)])

@@ -33,3 +33,14 @@ class Thresholds:
                 f"The emphysema threshold ({self.emphysema_hu} HU) must be below "
                 f"the air trapping threshold ({self.trapping_hu} HU)."
             )
+
+    @property
+    def emphysema_parameter(self) -> str:
+        return f"Emphysema threshold −{-self.emphysema_hu} HU on inspiration"
+
+    @property
+    def trapping_parameter(self) -> str:
+        return f"Air trapping threshold −{-self.trapping_hu} HU on expiration"
+
+
+STANDARD_THRESHOLDS = Thresholds()

@@ -41,7 +41,7 @@ def pair_input(pair: MeasuredPair, spec: InputSpec) -> PlacedInput:
         return lung_input([layer], in_lung, pair.aligned.grid, spec)
     in_lung, grid, response = pair.inspiration.in_lung, pair.inspiration.cropped.grid, pair.response
     if spec.kind == "prm":
-        return _prm_input(_spread(PAPER_CODES[response.classes], in_lung), grid, spec)
+        return _prm_input(_spread(PAPER_CODES[response.standard_classes], in_lung), grid, spec)
     layers: list[Layer] = []
     if spec.kind in ("in", "in_ex"):
         layers.append(_spread(response.inspiration_hu, in_lung))

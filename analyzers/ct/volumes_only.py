@@ -1,0 +1,69 @@
+"""Lung volumes alone, with the reason that density is withheld."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from analyzers.ct import measures, segments
+from analyzers.ct.faults import Fault
+from analyzers.ct.lobes import find_lobes
+from analyzers.ct.outcome import OUTSIDE_THE_MASK, finished
+from analyzers.ct.phases import with_lungs
+from analyzers.ct.regions import Division, as_voxel_maps, divisions_of, measure_regions
+from analyzers.ct.scans import INSPIRATION, require_chest_scans
+from analyzers.ct.selection import choose_for_volumes
+from analyzers.geometry import Grid
+from analyzers.protocol import Analyzer, Case
+from analyzers.results import Findings, LabelMap, Region, Result
+
+
+def analyse_volumes(analyzer: Analyzer, case: Case) -> Result:
+    choice, against_density = choose_for_volumes(require_chest_scans(case), force=case.options.force)
+    scan = choice.scans[INSPIRATION]
+    phase = with_lungs(scan, INSPIRATION, case)
+    lobes = find_lobes(case, scan.stack, phase)
+    with case.stage("measure"):
+        label_maps = tuple(map(_without_thirds, divisions_of(phase, lobes.labels)))
+        regions = [region for label_map in label_maps for region in _regions(label_map, phase.volume.grid)]
+    findings = Findings(
+        title="Lung volumes",
+        summary=" ".join(filter(None, [_volumes(regions), _withheld(against_density)])),
+        reference=phase.volume,
+        regions=tuple(regions),
+        label_maps=label_maps,
+        notes=(*(fault.sentence for fault in against_density), OUTSIDE_THE_MASK),
+        maps=as_voxel_maps(label_maps, phase.volume.grid) if case.options.maps else {},
+    )
+    if any(fault.doubts_breath for fault in against_density):
+        choice = replace(choice, scans={"scan": scan})  # so that no page calls it the inspiration
+    return finished(analyzer, choice, findings, [*phase.faults, *lobes.faults], lobes.inputs)
+
+
+def _without_thirds(division: Division) -> LabelMap:
+    """Thirds are of equal volume by definition, so they would say nothing here."""
+    kept = tuple(segment for segment in division.label_map.segments if segment not in segments.THIRDS)
+    return replace(division.label_map, segments=kept)
+
+
+def _regions(label_map: LabelMap, grid: Grid) -> list[Region]:
+    labels = label_map.labels
+    counts = np.bincount(labels[labels > 0], minlength=256)
+    return measure_regions(
+        label_map,
+        grid,
+        lambda segment: {measures.VOLUME: counts[list(segment.labels)].sum() * grid.voxel_ml / 1000},
+    )
+
+
+def _volumes(regions: Sequence[Region]) -> str:
+    litres = {
+        region.segment.key: measures.VOLUME.format(region.values[measures.VOLUME]) for region in regions
+    }
+    sides = [f"{side} {litres[f'{side}_lung']}" for side in ("right", "left") if f"{side}_lung" in litres]
+    return f"Aerated lung volume is {litres['whole_lung']} ({', '.join(sides)})."
+
+
+def _withheld(faults: Sequence[Fault]) -> str:
+    reasons = ", and because ".join(fault.finding for fault in faults)
+    return reasons and f"Emphysema and density figures are withheld because {reasons}."
