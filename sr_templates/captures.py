@@ -33,7 +33,7 @@ def axial_captures(series: Series[FindingsReport]) -> Iterator[RenderedObject]:
     for number, overlay in enumerate(axial_overlays(series.report), 1):
         frame = volume.source.frames[overlay.z]
         attributes: Attributes = {
-            **series.frame_of_reference(),
+            **series.report.frame_of_reference,
             "InstanceNumber": number,
             "BurnedInAnnotation": "NO",  # nothing that identifies the patient
             "PatientOrientation": ("L", "P"),

@@ -22,7 +22,7 @@ QUALITATIVE_EVALUATIONS = Code("C0034375", "UMLS", "Qualitative Evaluations")
 SUMMARY = Code("55112-7", "LN", "Summary")
 COMMENT = Code("121106", "DCM", "Comment")
 WARNING = Code("WARNING", PRIVATE_SCHEME, "Warning")
-LIFTED_LIMIT = Code("LIMIT-LIFTED", PRIVATE_SCHEME, "Acquisition limit lifted")
+LIFTED_LIMIT = Code("LIMIT-LIFTED", PRIVATE_SCHEME, "Caveat on the acquisition")
 REPLACEMENT = Code("REPLACEMENT", PRIVATE_SCHEME, "Replacement")
 DISCLAIMER = Code("DISCLAIMER", PRIVATE_SCHEME, "Disclaimer")
 

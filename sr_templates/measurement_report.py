@@ -58,6 +58,7 @@ def _measurements(report: FindingsReport, values: Mapping[Measure, float], point
     algorithm = [
         content.text(MODIFIER, codes.ALGORITHM_NAME, report.result.analyzer),
         content.text(MODIFIER, codes.ALGORITHM_VERSION, report.result.version),
+        *(content.text(MODIFIER, codes.ALGORITHM_PARAMETERS, text) for text in report.parameters),
     ]
     shown = [measure for measure in values if measure.headline] or list(values)[:1]
     for measure, value in values.items():

@@ -12,10 +12,11 @@ from typing import NamedTuple
 from analyzers.results import Findings, Measure, Result, Score
 from analyzers.volumes import Source
 from sr_templates import score_words
-from sr_templates.encoding import plain
+from sr_templates.encoding import Attributes, plain
 from sr_templates.header import Header
 from sr_templates.palettes import recoloured
 from sr_templates.policy import Policy, Predecessor
+from sr_templates.series import new_uid
 
 DISCLAIMER = "Not a certified medical device. Check these figures against the images."
 
@@ -23,7 +24,7 @@ DISCLAIMER = "Not a certified medical device. Check these figures against the im
 class Topic(Enum):
     WARNING = "Warning"
     NOTE = "Note"
-    LIFTED_LIMIT = "Limit lifted"
+    LIFTED_LIMIT = "Caveat"
     REPLACEMENT = "Replacement"
 
 
@@ -62,6 +63,15 @@ class Report(ABC):
         return ()
 
     @property
+    def parameters(self) -> tuple[str, ...]:
+        """The settings that the result's figures depend on. Its scores name them too."""
+        return self.result.findings.parameters if self.result.findings else ()
+
+    @property
+    def parameters_line(self) -> str:
+        return f"Parameters: {'; '.join(self.parameters)}." if self.parameters else ""
+
+    @property
     def replacement(self) -> str | None:
         """The sentence that a result carries if it is not the first of its kind."""
         declined_at = self.policy.declined_at
@@ -95,13 +105,15 @@ class Report(ABC):
     def image_comments(self) -> list[str]:
         """What no image may go without."""
         binding = (Topic.LIFTED_LIMIT, Topic.REPLACEMENT)
-        return [f"{topic.value}: {text}" for topic, text in self.remarks if topic in binding]
+        remarks = [f"{topic.value}: {text}" for topic, text in self.remarks if topic in binding]
+        return list(filter(None, [*remarks, self.parameters_line]))
 
     @cached_property
     def is_ascii(self) -> bool:
         """Whether all that the objects say can be written in any character set."""
         texts = [self.result.analyzer, self.result.version, self.title, self.summary, *self._other_texts()]
-        return plain("".join(texts + [remark.text for remark in self.remarks])).isascii()
+        texts += [*self.parameters, *(remark.text for remark in self.remarks)]
+        return plain("".join(texts)).isascii()
 
     @abstractmethod
     def _other_texts(self) -> Iterator[str]: ...
@@ -114,6 +126,12 @@ class FindingsReport(Report):
         """In the policy's colours, with only the measures that may be shown."""
         assert self.result.findings
         return _to_show(self.result.findings, self.policy)
+
+    @cached_property
+    def frame_of_reference(self) -> Attributes:
+        """The scan's own. If it has none, all of the result's SEGs and overlays share a new one."""
+        uid = self.header.text("FrameOfReferenceUID") if self.header else ""
+        return {"FrameOfReferenceUID": uid or new_uid(), "PositionReferenceIndicator": None}
 
     @property
     def title(self) -> str:
@@ -160,7 +178,8 @@ class ScoreReport(Report):
     @property
     def image_comments(self) -> list[str]:
         model = f"Model: {self.score.model}, SHA-256 {self.score.checksum}"
-        return [self.summary, model, *(f"{topic.value}: {text}" for topic, text in self.remarks)]
+        remarks = [f"{topic.value}: {text}" for topic, text in self.remarks]
+        return list(filter(None, [self.summary, model, *remarks, self.parameters_line]))
 
     def _other_texts(self) -> Iterator[str]:
         yield from (self.score.model, self.score.basis, *self.score.caveats)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from analyzers.results import Attention2d, Code, Unit, Verdict
+from analyzers.results import Attention2d, Unit, Verdict
 from sr_templates import codes, score_words
 from sr_templates import content_items as content
 from sr_templates.content_items import CONTAINS, CONTEXT, MODIFIER
@@ -30,7 +30,7 @@ def _group(series: Series[ScoreReport], grad_cam: RenderedObject) -> Iterator[It
     yield content.text(CONTEXT, codes.TRACKING_ID, report.title)
     yield content.uid(CONTEXT, codes.TRACKING_UID, new_uid())
     yield content.image(codes.VISUAL_EXPLANATION, reference(grad_cam))
-    yield caption(report, f"{report.title}. The point marks no lesion")
+    yield caption(report, f"{score_words.defined(report.title, score)}. The point marks no lesion")
     name = codes.SCORE if score.verdict else codes.RESEARCH_SCORE
     yield content.number(name, score.value, unit, [_centre(series), *algorithm])
     if score.verdict:
@@ -47,12 +47,12 @@ def _verdict(verdict: Verdict, unit: Unit, algorithm: Sequence[Item]) -> Iterato
 
 def _algorithm(report: ScoreReport) -> list[Item]:
     """TID 4019. Only the checksum tells one version of a model from another."""
-    texts: dict[Code, str] = {
-        codes.ALGORITHM_NAME: report.score.model,
-        codes.ALGORITHM_VERSION: f"SHA-256 {report.score.checksum}",
-        codes.ALGORITHM_PARAMETERS: f"{report.result.analyzer} {report.result.version}",
-    }
-    return [content.text(MODIFIER, name, text) for name, text in texts.items()]
+    parameters = (f"{report.result.analyzer} {report.result.version}", *report.parameters)
+    return [
+        content.text(MODIFIER, codes.ALGORITHM_NAME, report.score.model),
+        content.text(MODIFIER, codes.ALGORITHM_VERSION, f"SHA-256 {report.score.checksum}"),
+        *(content.text(MODIFIER, codes.ALGORITHM_PARAMETERS, text) for text in parameters),
+    ]
 
 
 def _centre(series: Series[ScoreReport]) -> Item:

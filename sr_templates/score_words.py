@@ -1,5 +1,6 @@
 """What may be said of a score, wherever it is shown. Only a validated one gets a finding."""
 
+from analyzers.models.tasks import TASKS
 from analyzers.results import Score, Verdict
 
 RESEARCH_NOTICE = "For research only: the model is not validated at this site, and gives no diagnosis."
@@ -8,6 +9,16 @@ RESEARCH_NOTICE = "For research only: the model is not validated at this site, a
 def marked_title(score: Score) -> str:
     """The mark comes first, where no viewer's short column cuts it off."""
     return score.title if score.verdict else f"Research: {score.title}"
+
+
+def definition(score: Score) -> str:
+    """Return what the title's abbreviation stands for, if it needs spelling out."""
+    return TASKS[score.task].definition if score.task in TASKS else ""
+
+
+def defined(text: str, score: Score) -> str:
+    """Follow a text that names the score with its definition."""
+    return f"{text} ({definition(score)})" if definition(score) else text
 
 
 def decimals(score: Score) -> int:
@@ -32,6 +43,8 @@ def finding(verdict: Verdict) -> str:
 
 def summary(score: Score) -> str:
     figure = f"{score.title} {printed(score, score.value)} on a scale of 0 to 1, by the model {score.model}."
+    if meaning := definition(score):
+        figure += f" {score.title.removesuffix(' score')} stands for {meaning}."
     if (verdict := score.verdict) is None:
         return f"{figure} {RESEARCH_NOTICE}"
     return (

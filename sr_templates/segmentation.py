@@ -43,7 +43,7 @@ def segmentation(series: Series[FindingsReport], label_map: LabelMap) -> Segment
     tracking_uids = [new_uid() for _ in label_map.segments]
     attributes: Attributes = {
         **series.image_attributes(),
-        **series.frame_of_reference(),
+        **series.report.frame_of_reference,
         **_image_module(label_map, rows, columns),
         **_dimension_module(),
         **_reference_modules(volume.source),

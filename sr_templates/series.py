@@ -64,7 +64,6 @@ class Series(Generic[Subject]):
     place: int  # in the order of the result's series
     title: str
     uid: str = field(default_factory=new_uid)
-    _own_frame_uid: str = field(default_factory=new_uid)
 
     def instance(
         self, name: str, sop_class_uid: str, attributes: Attributes, frames: Sequence[bytes] = ()
@@ -86,13 +85,6 @@ class Series(Generic[Subject]):
             "LossyImageCompression": "01" if self.header.text("LossyImageCompression") == "01" else "00",
             "PixelRepresentation": 0,
             **({"ImageComments": _shortened("\r\n".join(lines), _LT_CHARACTERS)} if lines else {}),
-        }
-
-    def frame_of_reference(self) -> Attributes:
-        """A scan without a frame of reference shares none, so the series then has its own."""
-        return {
-            "FrameOfReferenceUID": self.header.text("FrameOfReferenceUID") or self._own_frame_uid,
-            "PositionReferenceIndicator": None,
         }
 
     def _shared_modules(self) -> Attributes:

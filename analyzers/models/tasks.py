@@ -15,6 +15,7 @@ class Task:
     kinds: tuple[str, ...]  # of input
     finding: Code  # which only a validated model may state
     caveats: tuple[str, ...]
+    definition: str = ""  # spells out an abbreviation in the title that a reader could mistake
 
 
 _COPD = Code("13645005", "SCT", "Chronic obstructive lung disease")
@@ -34,6 +35,7 @@ TASKS = {
                 "Pleural effusion, emphysema and bronchiectasis can raise the score.",
                 "A low score does not rule out fibrosis.",
             ),
+            definition="chronic fibrosing interstitial lung disease",
         ),
         Task("copd_ct", "COPD score, inspiratory CT", "one inspiratory CT", ("ct",), _COPD, (_SPIROMETRY,)),
         Task(

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from PIL.Image import Image
 
-from sr_templates.pages.canvas import AMBER, BLACK, BLUE, BRIGHT, SOFT, Canvas, Column
-from sr_templates.pages.overlay import labelled_box, overlay
+from sr_templates.pages.canvas import AMBER, BLACK, BLUE, BRIGHT, MUTED, SOFT, Canvas, Column
+from sr_templates.pages.overlay import labelled_box, legend_segments, overlay
 from sr_templates.pages.typography import Style
 from sr_templates.report import FindingsReport
 
@@ -51,10 +51,12 @@ def _surround(report: FindingsReport, slice_height: int) -> Image:
     canvas.text(_TEXT.left, 3, "R", side)
     canvas.text(_TEXT.right, 3, "L", side, "right")
     canvas.text(_WIDTH / 2, 6, report.findings.title, _SMALL, "centre")
-    classes = [(segment.label, segment.colour_rgb) for segment in report.findings.label_maps[0].segments]
+    classes = [(segment.label, segment.colour_rgb) for segment in legend_segments(report.findings)]
     y = canvas.key(_TEXT, _TOP + slice_height + 6, classes, _SMALL)
+    for parameter in report.parameters:
+        y = canvas.paragraph(_TEXT, y, parameter, Style(15, MUTED))
     if report.result.lifted_limits:
-        y = canvas.paragraph(_TEXT, y, "Acquisition limits were lifted: see the report.", Style(15, AMBER))
+        y = canvas.paragraph(_TEXT, y, "See the report's caveats on the acquisition.", Style(15, AMBER))
     if report.replacement:
         y = canvas.paragraph(_TEXT, y, report.replacement, Style(15, BLUE))
     return canvas.picture(y + 6)

@@ -4,7 +4,6 @@ import numpy as np
 from PIL import Image, ImageChops, ImageFilter
 
 from sr_templates.pages.canvas import BRIGHT, CAPTION, STRONG, Canvas, Column
-from sr_templates.pages.overlay import tinted
 
 CONTOURS = (0.25, 0.5, 0.75)
 _RAMP_RGBA = np.array(  # from 0 to 1. It only ever gets lighter, so it reads without colour vision too
@@ -24,7 +23,11 @@ _MEANING = (
 
 def heated(grey: Image.Image, heat: Image.Image) -> Image.Image:
     """Lay heat, a floating-point image from 0 to 1, over a picture of its size."""
-    return tinted(grey, as_levels(heat), _PALETTE.tobytes())
+    tint = as_levels(heat)
+    tint.putpalette(_PALETTE.tobytes(), "RGBA")
+    picture, tint = grey.convert("RGB"), tint.convert("RGBA")
+    picture.paste(tint, mask=tint)
+    return picture
 
 
 def contoured(picture: Image.Image, heat: Image.Image) -> Image.Image:

@@ -1,4 +1,4 @@
-"""A density histogram of one or two axes, with its thresholds."""
+"""A density histogram of one or two axes, with its thresholds and the map's colours."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -6,18 +6,22 @@ from PIL import Image
 
 from analyzers.results import Histogram, HistogramAxis
 from sr_templates.pages.canvas import BACKGROUND, BRIGHT, CAPTION, MUTED, SOFT, Canvas, Column
+from sr_templates.pages.regions import TO_BASELINE
 from sr_templates.pages.typography import Style
 
-_HEIGHT = 226
+_HEIGHT = 250
 _GUTTER = 92  # left of a joint histogram, for its second axis
 _TICK = Style(17, MUTED)
 _THRESHOLD = Style(17, BRIGHT, "Semibold")
 _TICK_STEPS_HU = (50, 100, 200, 250, 500, 1000)
 _RAMP_RGB = np.array([BACKGROUND, (30, 58, 100), (62, 118, 186), (140, 192, 240), (236, 246, 255)])
-_AREA_RGB, _AREA_BELOW_RGB = (58, 100, 154), (160, 204, 248)
+_AREA_RGB = (58, 100, 154)
+_BAND_OPACITY = 0.13  # behind the curve, so that a band shows even where it is empty
 
 
 def draw_histogram(canvas: Canvas, column: Column, y: int, histogram: Histogram) -> int:
+    """Counts are drawn by their square root, which keeps sparse disease visible beside the peak."""
+    canvas.text(column.right, y + TO_BASELINE, "Square-root scale", CAPTION, "right")
     top = canvas.heading(column, y, histogram.title) + 10
     across, *others = histogram.axes
     plot = Column(column.left + _GUTTER, column.width - _GUTTER) if others else column
@@ -29,7 +33,6 @@ def draw_histogram(canvas: Canvas, column: Column, y: int, histogram: Histogram)
 
 
 def _joint(counts: NDArray[np.int64], width: int) -> Image.Image:
-    """The square root keeps sparse disease visible beside the peak of normal lung."""
     shares = np.sqrt(counts.T[::-1] / max(counts.max(), 1)).astype(np.float32)
     smooth = np.asarray(Image.fromarray(shares).resize((width, _HEIGHT), Image.Resampling.BILINEAR))
     stops = np.linspace(0, 1, len(_RAMP_RGB))
@@ -41,10 +44,14 @@ def _joint(counts: NDArray[np.int64], width: int) -> Image.Image:
 def _area(counts: NDArray[np.int64], axis: HistogramAxis, width: int) -> Image.Image:
     hu = np.linspace(axis.edges_hu[0], axis.edges_hu[-1], width)
     centres_hu = (axis.edges_hu[:-1] + axis.edges_hu[1:]) / 2
-    heights = np.interp(hu, centres_hu, counts / max(counts.max(), 1)) * (_HEIGHT - 8)
+    heights = np.interp(hu, centres_hu, np.sqrt(counts / max(counts.max(), 1))) * (_HEIGHT - 8)
     coverage = np.clip(heights - np.arange(_HEIGHT)[::-1, None], 0, 1)[..., None]
-    colours = np.where((hu <= axis.threshold_hu)[:, None], _AREA_BELOW_RGB, _AREA_RGB)
-    return Image.fromarray((coverage * colours + (1 - coverage) * np.array(BACKGROUND)).astype(np.uint8))
+    colours, behind = np.full((width, 3), _AREA_RGB), np.full((width, 3), BACKGROUND, float)
+    for band in axis.bands:
+        inside = (hu >= band.lowest_hu) & (hu <= band.highest_hu)
+        colours[inside] = band.colour_rgb
+        behind[inside] += _BAND_OPACITY * np.subtract(band.colour_rgb, BACKGROUND)
+    return Image.fromarray((coverage * colours + (1 - coverage) * behind).astype(np.uint8))
 
 
 def _across_axis(canvas: Canvas, plot: Column, top: int, axis: HistogramAxis) -> int:
@@ -74,14 +81,18 @@ def _upward_axis(canvas: Canvas, plot: Column, top: int, axis: HistogramAxis) ->
 
 
 def _ticks(axis: HistogramAxis, length: int, clearance: int) -> list[tuple[int, str, Style]]:
-    """Return the threshold and the round values that keep clear of it, by pixels from the low end."""
+    """Return the threshold, then the bands' limits and round values where they have room, by pixel."""
     low, high = float(axis.edges_hu[0]), float(axis.edges_hu[-1])
     step = next((one for one in _TICK_STEPS_HU if one * length / (high - low) >= 1.5 * clearance), 2000)
-    threshold = _offset(axis, axis.threshold_hu, length)
+    limits_hu = [hu for band in axis.bands for hu in (band.lowest_hu, band.highest_hu) if low + 1 < hu < high]
     round_hu = np.arange(np.ceil(low / step) * step, high + 1, step).tolist()
-    ticks = [(hu, _TICK) for hu in round_hu if abs(_offset(axis, hu, length) - threshold) >= clearance]
-    ticks.append((axis.threshold_hu, _THRESHOLD))
-    return [(_offset(axis, hu, length), f"{round(hu)}".replace("-", "−"), style) for hu, style in ticks]
+    ticks: list[tuple[int, str, Style]] = []
+    for values_hu, style in (([axis.threshold_hu, *limits_hu], _THRESHOLD), (round_hu, _TICK)):
+        for hu in values_hu:
+            offset = _offset(axis, hu, length)
+            if all(abs(offset - taken) >= clearance for taken, _, _ in ticks):
+                ticks.append((offset, f"{round(hu)}".replace("-", "−"), style))
+    return ticks
 
 
 def _offset(axis: HistogramAxis, hu: float, length: int) -> int:

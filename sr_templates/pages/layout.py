@@ -4,23 +4,35 @@ from collections.abc import Sequence
 
 from PIL.Image import Image
 
-from analyzers.results import Findings
-from sr_templates.pages.canvas import AMBER, BODY, STRONG, Canvas, Column
+from analyzers.results import Findings, Measure
+from sr_templates.pages.canvas import AMBER, BODY, CAPTION, SOFT, STRONG, Canvas, Column
 from sr_templates.pages.histogram import draw_histogram
 from sr_templates.pages.masthead import draw_masthead
-from sr_templates.pages.overview import draw_coronals, draw_key_numbers, draw_legend
-from sr_templates.pages.regions import draw_chart, draw_table
+from sr_templates.pages.overview import draw_key_numbers, draw_legend
+from sr_templates.pages.regions import (
+    TO_BASELINE,
+    chart_width,
+    charted_measures,
+    draw_chart,
+    draw_table,
+    printed,
+    tabled_measures,
+)
 from sr_templates.pages.remarks import LINE_HEIGHT, Line, draw_remarks, remark_lines
+from sr_templates.pages.scan_views import draw_coronals, draw_matched_axials
 from sr_templates.pages.sheet import GUTTER, TEXT, TOP, WIDTH, draw_opening, finished
 from sr_templates.pages.typography import Style
 from sr_templates.report import FindingsReport
 
 _LINES_ON_PAGE_ONE = 8
-_CHART, _TABLE, _HISTOGRAM = TEXT.split((42, 28, 26), GUTTER)
+_TABLE_WIDTH = 460
+_BESIDE_QUALITY, _QUALITY = TEXT.split((76, 24), GUTTER)
+_RANGE_WIDTH = 120
+_TERM = Style(CAPTION.size, SOFT, "Semibold")
 
 
 def report_pages(report: FindingsReport) -> tuple[Image, ...]:
-    column = Column(TEXT.left, _TABLE.right - TEXT.left) if report.findings.quality else TEXT
+    column = _BESIDE_QUALITY if report.findings.quality else TEXT
     lines = remark_lines(report, column)
     shown = len(lines) if len(lines) <= _LINES_ON_PAGE_ONE else _LINES_ON_PAGE_ONE - 1
     first = Canvas(WIDTH)
@@ -38,34 +50,95 @@ def report_pages(report: FindingsReport) -> tuple[Image, ...]:
 def _draw_first_page(
     canvas: Canvas, report: FindingsReport, column: Column, lines: Sequence[Line], continued: bool
 ) -> int:
-    top = _draw_figures(canvas, draw_opening(canvas, report) + 28, report.findings) + 26
-    y = draw_remarks(canvas, column, canvas.heading(column, top, "Remarks") + 3, lines) if lines else top
+    findings = report.findings
+    y = _draw_overview(canvas, draw_opening(canvas, report) + 28, report)
+    top = _draw_figures(canvas, y + 34, findings) + 14
+    y = _draw_definitions(canvas, column, top, findings)
+    if lines:
+        y = draw_remarks(canvas, column, canvas.heading(column, y + 16, "Remarks") + 3, lines)
     if continued:
         y = canvas.text(column.left, y, "Continued on page 2.", Style(BODY.size, AMBER, "Semibold"))
-    return max(y, _draw_quality(canvas, _HISTOGRAM, top, report.findings))
+    return max(y, _draw_quality(canvas, _QUALITY, top, findings))
+
+
+def _draw_overview(canvas: Canvas, top: int, report: FindingsReport) -> int:
+    findings, second = report.findings, report.findings.second_scan
+    roles = (role for role, source in report.result.inputs.items() if source == findings.reference.source)
+    title = next(roles, "scan").capitalize()
+    numbers, pictures = TEXT.split((2, 10), GUTTER)
+    y = draw_legend(canvas, pictures, draw_coronals(canvas, pictures, top, findings, title) + 14, findings)
+    y = max(y, draw_key_numbers(canvas, numbers, top, findings))
+    if second and second.matched_z:
+        y = draw_matched_axials(canvas, TEXT, y + 22, findings, second, title)
+    return y
 
 
 def _draw_figures(canvas: Canvas, y: int, findings: Findings) -> int:
-    numbers, pictures = TEXT.split((2, 9), GUTTER)
-    below_pictures = draw_legend(
-        canvas, pictures, draw_coronals(canvas, pictures, y, findings) + 14, findings
-    )
-    y = max(draw_key_numbers(canvas, numbers, y, findings), below_pictures) + 28
-    return max(
-        draw_chart(canvas, _CHART, y, findings),
-        draw_table(canvas, _TABLE, y, findings),
-        draw_histogram(canvas, _HISTOGRAM, y, findings.histogram) if findings.histogram else y,
-    )
+    """Draw whichever of the chart, the table and the histogram have content, side by side."""
+    has_table, histogram = bool(tabled_measures(findings)), findings.histogram
+    bottom, room = y, TEXT
+    if charted_measures(findings):
+        width = chart_width(findings)
+        spare = TEXT.width - width - _TABLE_WIDTH - _QUALITY.width - 2 * GUTTER
+        if spare < 0 or not (has_table or histogram):
+            bottom = draw_chart(canvas, TEXT, y, findings)
+            y = bottom + 28
+        else:
+            # The histogram lines up with any quality figures, and otherwise gets most of the spare width.
+            chart, room = _take(room, width + (spare if findings.quality else spare // 3))
+            bottom = draw_chart(canvas, chart, y, findings)
+    if has_table:
+        table, room = _take(room, _TABLE_WIDTH)
+        bottom = max(bottom, draw_table(canvas, table, y, findings))
+    return max(bottom, draw_histogram(canvas, room, y, histogram)) if histogram else bottom
+
+
+def _take(room: Column, width: int) -> tuple[Column, Column]:
+    """Return a column at the left of the room, and what remains."""
+    return Column(room.left, width), Column(room.left + width + GUTTER, room.width - width - GUTTER)
+
+
+def _draw_definitions(canvas: Canvas, column: Column, y: int, findings: Findings) -> int:
+    """Terms follow each other on a line, and a definition wraps only if it is wider than the column."""
+    x, bottom = column.left, y
+    for measure in (one for one in (*findings.regions[0].values, *findings.quality) if one.definition):
+        indent = round(_TERM.width(measure.label)) + 8
+        width = indent + round(CAPTION.width(measure.definition))
+        if x + width > column.right:
+            x, y = column.left, bottom
+        canvas.text(x, y, measure.label, _TERM)
+        bottom = canvas.paragraph(
+            Column(x + indent, column.right - x - indent), y, measure.definition, CAPTION
+        )
+        x += width + 28
+    return bottom
 
 
 def _draw_quality(canvas: Canvas, column: Column, y: int, findings: Findings) -> int:
     if findings.quality:
-        y = canvas.heading(column, y, "Quality of the analysis") + 3
+        canvas.text(column.right, y + TO_BASELINE, "Acceptable range", CAPTION, "right")
+        y = canvas.heading(column, y, "Quality checks") + 3
     for measure, value in findings.quality.items():
+        style = STRONG if _is_acceptable(measure, value) else Style(STRONG.size, AMBER, "Semibold")
         canvas.text(column.left, y, measure.label, BODY)
-        canvas.text(column.right, y, measure.format(value), STRONG, "right")
+        canvas.text(column.right - _RANGE_WIDTH, y, measure.format(value), style, "right")
+        canvas.text(column.right, y + BODY.size - CAPTION.size, _acceptable_range(measure), CAPTION, "right")
         y += LINE_HEIGHT
     return y
+
+
+def _is_acceptable(measure: Measure, value: float) -> bool:
+    low, high = measure.at_least, measure.at_most
+    return (low is None or value >= low) and (high is None or value <= high)
+
+
+def _acceptable_range(measure: Measure) -> str:
+    low, high = measure.at_least, measure.at_most
+    if low is None:
+        return "" if high is None else f"≤ {measure.format(high)}"
+    return (
+        f"≥ {measure.format(low)}" if high is None else f"{printed(measure, low)} to {measure.format(high)}"
+    )
 
 
 def _draw_further_page(canvas: Canvas, report: FindingsReport, lines: list[Line], bottom: int) -> list[Line]:

@@ -1,4 +1,4 @@
-"""Warnings, lifted limits and notes, as lines that can run on to further pages."""
+"""Caveats, warnings and notes, as lines that can run on to further pages."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -43,7 +43,7 @@ def draw_alerts(canvas: Canvas, column: Column, y: int, report: Report) -> int:
     lifted, warnings = counts[Topic.LIFTED_LIMIT], counts[Topic.WARNING]
     alerts = [
         (report.replacement, BLUE),
-        (lifted and f"{lifted} acquisition limit{'s' * (lifted > 1)} lifted: see below.", AMBER),
+        (lifted and f"{lifted} caveat{'s' * (lifted > 1)} on the acquisition: see below.", AMBER),
         (warnings and f"{warnings} warning{'s' * (warnings > 1)}: see below.", AMBER),
     ]
     x: float = column.left

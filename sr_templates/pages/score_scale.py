@@ -27,6 +27,8 @@ _MEANING = "Higher is more like the model’s training cases with the disease. I
 def draw_score(canvas: Canvas, column: Column, y: int, score: Score) -> int:
     badge = ("VALIDATED AT THIS SITE", BLUE) if score.verdict else ("RESEARCH ONLY", AMBER)
     y = canvas.paragraph(column, _draw_badge(canvas, column, y, *badge) + 20, score.title, KEY_LABEL)
+    if definition := score_words.definition(score):
+        y = canvas.paragraph(column, y, f"({definition})", CAPTION) + 4
     y = canvas.text(column.left - 3, y - 16, score_words.printed(score, score.value), KEY_NUMBER)
     y = _draw_scale(canvas, column, y, score) + 20
     if score.verdict:

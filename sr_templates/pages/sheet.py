@@ -5,7 +5,7 @@ from datetime import datetime
 from PIL.Image import Image
 
 from analyzers.product import MODEL_NAME, VERSION
-from sr_templates.pages.canvas import BRIGHT, CAPTION, Canvas, Column
+from sr_templates.pages.canvas import BRIGHT, CAPTION, SOFT, Canvas, Column
 from sr_templates.pages.masthead import draw_masthead
 from sr_templates.pages.remarks import draw_alerts
 from sr_templates.pages.typography import Style, joined
@@ -17,6 +17,7 @@ TOP = 40
 GUTTER = 56
 _FOOTER = 96
 SUMMARY = Style(27, BRIGHT)
+_PARAMETERS = Style(CAPTION.size, SOFT)
 
 
 def draw_opening(canvas: Canvas, report: Report) -> int:
@@ -26,7 +27,9 @@ def draw_opening(canvas: Canvas, report: Report) -> int:
 
 
 def finished(canvas: Canvas, y: int, report: Report, page: str = "") -> Image:
-    """Draw the footer below `y`, and return the page."""
+    """Draw the parameters and the footer below `y`, and return the page."""
+    if report.parameters:
+        y = canvas.paragraph(TEXT, y + 20, report.parameters_line, _PARAMETERS) - 10
     analyzer = f"{report.result.analyzer} {report.result.version}"
     return with_footer(canvas, y, DISCLAIMER, report.created, analyzer, page)
 

@@ -8,10 +8,22 @@ from pydicom import dcmread
 from analyzers.ct import measures, segments
 from analyzers.geometry import Grid
 from analyzers.phantom.files import write_series
-from analyzers.results import Findings, Histogram, HistogramAxis, LabelMap, Region, Result, Status
+from analyzers.results import (
+    DensityBand,
+    Findings,
+    Histogram,
+    HistogramAxis,
+    LabelMap,
+    Region,
+    Result,
+    SecondScan,
+    Status,
+)
 from analyzers.volumes import Frame, Source, Volume
 
 EDGES_HU = np.arange(-1030, -499, 10, dtype=np.float32)
+SINGLE_EDGES_HU = np.arange(-1030, -229, 10, dtype=np.float32)
+PARAMETERS = ("Emphysema threshold −950 HU on inspiration", "Air trapping threshold −856 HU on expiration")
 DENSITY_HEADLINES = (measures.INSPIRATORY_VOLUME, measures.LAA950, measures.PERC15)
 
 
@@ -54,7 +66,10 @@ def prm_result(inspiration, expiration_source, sides, prm, lobes=False):
         density = _density(inspiration, mask)
         return {
             **dict(zip(measures.PRM_SHARES, 100 * counts / max(counts.sum(), 1), strict=True)),
+            measures.PARENCHYMAL_DISEASE: 100 * np.mean(inspiration.hu[mask] > -810),
             **density,
+            measures.LAA856: 100 * np.mean(prm[mask] > 1),
+            measures.DENSITY_RATIO: 0.87,
             measures.EXPIRATORY_VOLUME: 0.67 * density[measures.INSPIRATORY_VOLUME],
             measures.EXCLUDED: 100 * (1 - counts.sum() / mask.sum()),
             measures.JACOBIAN: 1.5,
@@ -73,6 +88,8 @@ def prm_result(inspiration, expiration_source, sides, prm, lobes=False):
         maps,
         Histogram("Joint density", axes, counts),
         quality={measures.LUNG_OVERLAP: 0.981, measures.VESSEL_MATCH: 0.874, measures.FOLDING: 0.0},
+        parameters=PARAMETERS,
+        second_scan=SecondScan("Expiration", replace(inspiration, source=expiration_source), sides),
     )
     inputs = {"inspiration": inspiration.source, "expiration": expiration_source}
     return Result("copd_prm", "1", Status.DONE, findings, inputs=inputs)
@@ -83,16 +100,52 @@ def density_result(inspiration, sides):
         density = _density(inspiration, mask).items()
         return {replace(measure, headline=measure in DENSITY_HEADLINES): value for measure, value in density}
 
-    classes = (sides > 0) * (1 + (inspiration.hu <= -950).astype(np.uint8))
+    hu = inspiration.hu
+    classes = (sides > 0) * np.select([hu <= -950, (hu >= -600) & (hu <= -250)], [2, 3], 1).astype(np.uint8)
     maps = (
         LabelMap("density", "Low attenuation", classes, segments.DENSITY_CLASSES),
         *_anatomy(sides, False),
     )
-    counts = np.histogram(inspiration.hu[sides > 0], EDGES_HU)[0]
-    histogram = Histogram("Lung density", (HistogramAxis("Inspiration", EDGES_HU, -950),), counts)
+    bands = (
+        DensityBand(-1030, -950, segments.LOW_ATTENUATION_RGB),
+        DensityBand(-600, -250, segments.HIGH_ATTENUATION_RGB),
+    )
+    axis = HistogramAxis("Inspiration", SINGLE_EDGES_HU, -950, bands)
+    histogram = Histogram("Lung density", (axis,), np.histogram(hu[sides > 0], SINGLE_EDGES_HU)[0])
     summary = "Lung densitometry shows low attenuation areas."
-    findings = Findings("Lung density", summary, inspiration, _regions(maps[1:], values), maps, histogram)
+    findings = Findings(
+        "Lung density",
+        summary,
+        inspiration,
+        _regions(maps[1:], values),
+        maps,
+        histogram,
+        parameters=PARAMETERS[:1],
+    )
     return Result("lung_density", "1", Status.DONE, findings, inputs={"inspiration": inspiration.source})
+
+
+def volumes_result(scan, sides, lobes=False):
+    def values(mask):
+        return {measures.VOLUME: mask.sum() * scan.grid.voxel_ml / 1000}
+
+    lungs, *others = _anatomy(sides, lobes)
+    maps = (replace(lungs, segments=segments.LUNGS), *others)
+    summary = "Lung volume is given. Density is withheld, because the scan is enhanced."
+    findings = Findings("Lung volumes", summary, scan, _regions(maps, values), maps)
+    return Result("lung_volumes", "1", Status.DONE, findings, inputs={"scan": scan.source})
+
+
+def with_spaced_slices(result, expiration, sides, matched_z):
+    """Add an air-trapping sample to a density result. The expiration's slices are those at `matched_z`."""
+    hu = expiration.hu[list(matched_z)]
+    spaced = replace(expiration, hu=hu, grid=replace(expiration.grid, shape_zyx=hu.shape))
+    sample = {measures.SAMPLE_LAA856: 100.0, measures.SAMPLE_DENSITY_RATIO: 0.91}
+    return with_findings(
+        result,
+        regions=tuple(replace(one, values={**one.values, **sample}) for one in result.findings.regions),
+        second_scan=SecondScan("Expiration", spaced, sides[list(matched_z)], matched_z),
+    )
 
 
 def with_findings(result, **changes):
@@ -104,6 +157,7 @@ def _density(volume, mask):
     return {
         measures.INSPIRATORY_VOLUME: hu.size * volume.grid.voxel_ml / 1000,
         measures.LAA950: 100 * np.mean(hu <= -950),
+        measures.LAA910: 100 * np.mean(hu <= -910),
         measures.PERC15: np.percentile(hu, 15),
         measures.MEAN_DENSITY: hu.mean(),
         measures.HAA: 100 * np.mean((hu >= -600) & (hu <= -250)),

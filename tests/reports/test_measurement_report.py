@@ -2,10 +2,11 @@ from dataclasses import replace
 from datetime import datetime
 
 from analyzers.ct import measures
+from sr_templates.encoding import plain
 from sr_templates.policy import Policy, Predecessor
 from sr_templates.render import render
 from sr_templates.report import DISCLAIMER
-from tests.reports.made_results import with_findings
+from tests.reports.made_results import PARAMETERS, with_findings
 from tests.reports.reading import datasets, read_sr
 
 
@@ -56,7 +57,11 @@ def test_a_device_observed_and_each_measurement_names_the_algorithm(result):
     measurement = content.get_volumetric_roi_measurement_groups()[1].get_measurements()[-1]
 
     assert [context.observer_type.meaning for context in content.get_observer_contexts()] == ["Device"]
-    assert [item.TextValue for item in measurement[0].ContentSequence] == ["copd_prm", "1"]
+    assert [item.TextValue for item in measurement[0].ContentSequence] == [
+        "copd_prm",
+        "1",
+        *map(plain, PARAMETERS),
+    ]
 
 
 def test_the_evidence_is_both_scans_and_the_segs(result):

@@ -2,13 +2,26 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from scipy import ndimage
 
+from analyzers.ct import measures, segments
+from analyzers.results import SecondScan
+from sr_templates.pages.canvas import AMBER, BACKGROUND, TRACK
 from sr_templates.pages.masthead import display_name
 from sr_templates.pages.typography import printable
 from sr_templates.policy import Policy
 from sr_templates.render import render
 from sr_templates.report import DISCLAIMER
-from tests.reports.made_results import block_chest, density_result, prm_result, stored, with_findings
+from tests.reports.made_results import (
+    PARAMETERS,
+    block_chest,
+    density_result,
+    prm_result,
+    stored,
+    volumes_result,
+    with_findings,
+    with_spaced_slices,
+)
 from tests.reports.reading import datasets, overlapping
 
 PAGES_ONLY = Policy(dicom=False)
@@ -20,14 +33,33 @@ def words(drawn):
 
 def is_red(pixels):
     red, green, blue = np.moveaxis(np.asarray(pixels).astype(int), -1, 0)
-    return (red > 180) & (green < 100) & (blue < 100)
+    return red - np.maximum(green, blue) > 80
+
+
+def has_colour(pixels, colour_rgb):
+    return (np.asarray(pixels) == colour_rgb).all(axis=-1)
+
+
+def panel(page, drawn, name, number=0):
+    """Return the picture under a name, from below its side marks to the background."""
+    left, top, _, _ = [box for text, box in drawn if text.startswith(name)][number]
+    pixels = np.asarray(page)[top + 64 :, left + 2 :]
+    background = has_colour(pixels, BACKGROUND)
+    return pixels[: background[:, 0].argmax(), : background[0].argmax()]
 
 
 def middle_coronal(page, drawn):
-    """Return the page from the second R across to the second L, and down to the legend."""
-    right, left = ([box for text, box in drawn if text == side][1] for side in "RL")
-    legend_top = next(box[1] for text, box in drawn if text.startswith("Unclassified"))
-    return page.crop((right[0], right[1], left[2], legend_top - 10))
+    return panel(page, drawn, "Parametric response map, mid")
+
+
+def size_of(mask):
+    return np.ptp(np.argwhere(mask), axis=0) + 1
+
+
+def row_of(drawn, label):
+    """Return the texts on the line of a label's last use, from left to right."""
+    _, top, _, bottom = dict(drawn)[label]
+    return [text for text, box in drawn if box[1] < (top + bottom) / 2 < box[3]]
 
 
 def one_red_block(volume, sides):
@@ -45,8 +77,9 @@ def test_page_one_carries_the_whole_result(result, drawn):
         "PHANTOM, CHEST", "ID PHANTOM-001", 'series 2 "Chest"', "Expiration", result.findings.summary,
         f"{whole['fsad_pct']:.1f}", f"{whole['laa950_pct']:.1f}", "may hold other disease", "−950", "−856",
         "Vessel match", "0.87", "1 warning", "Thick slices.", "Version 2, replaces", "copd_prm 1", DISCLAIMER,
+        *PARAMETERS, measures.HAA.definition, measures.PERC15.definition, measures.DENSITY_RATIO.definition,
     ]  # fmt: skip
-    assert [text for text in expected if not any(text in line for line in words(drawn))] == []
+    assert [text for text in expected if text not in " ".join(words(drawn))] == []
     assert "J" not in words(drawn)
     assert page.mode == "RGB"
 
@@ -60,26 +93,44 @@ def test_the_chart_shows_lobes_where_there_are_any_and_thirds_otherwise(drawn, l
     assert not any(hidden in line for line in words(drawn))
 
 
-def test_a_removed_lung_is_left_out(drawn):
+@pytest.mark.parametrize("made", [density_result, volumes_result])
+def test_a_removed_lung_is_left_out(drawn, made):
     volume, sides, _ = block_chest()
-    render(density_result(volume, np.where(sides == 2, sides, 0)))
+    render(made(volume, np.where(sides == 2, sides, 0)))
 
-    assert {"Left lung", "Left"} <= set(words(drawn))
+    assert "Left lung" in words(drawn)
     assert not any("Right" in line for line in words(drawn))
 
 
-@pytest.mark.parametrize("analyzer", ["copd_prm", "lung_density"])
-def test_no_text_overlaps_another_or_leaves_the_page_however_long(tmp_path, drawn, analyzer):
+def with_long_labels(result):
+    """Give the table labels that must wrap, and the chart more columns than fit beside the table."""
+    more = {
+        replace(measures.HAA, key=f"more{n}", label=f"Another long measure {n}", by_region=n < 3): 100.0
+        for n in range(5)
+    }
+    regions = tuple(replace(one, values={**one.values, **more}) for one in result.findings.regions)
+    return with_findings(result, regions=regions)
+
+
+KINDS = {
+    "map": lambda volume, sides, prm: prm_result(volume, volume.source, sides, prm),
+    "long labels": lambda *chest: with_long_labels(KINDS["map"](*chest)),
+    "density": lambda volume, sides, _: density_result(volume, sides),
+    "sample": lambda volume, sides, _: with_spaced_slices(
+        density_result(volume, sides), volume, sides, (3, 6)
+    ),
+    "volumes": lambda volume, sides, _: volumes_result(volume, sides, lobes=True),
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_no_text_overlaps_another_or_leaves_the_page_however_long(tmp_path, drawn, kind):
     volume, sides, prm = block_chest()
     long = dict.fromkeys(("PatientID", "IssuerOfPatientID", "SeriesDescription"), "W" * 64)
     volume = stored(volume, tmp_path, PatientName=f"{'W' * 30}^{'M' * 30}=山田^太郎", **long)
-    result = (
-        prm_result(volume, volume.source, sides, prm)
-        if analyzer == "copd_prm"
-        else density_result(volume, sides)
-    )
+    result = KINDS[kind](volume, sides, prm)
     result = replace(
-        with_findings(result, summary="A long summary. " * 30), warnings=("Long warning. " * 30,)
+        with_findings(result, summary="A long summary. " * 40), warnings=("Long warning. " * 30,)
     )
     (page,) = render(replace(result, lifted_limits=("Contrast.",)), Policy(dicom=False, version=2)).pages
 
@@ -121,13 +172,145 @@ def test_coronals_have_the_head_at_the_top(drawn):
     assert np.nonzero(red)[0].max() < len(red) / 2
 
 
+def test_the_plain_scans_are_in_a_lung_window_and_at_one_scale(drawn):
+    volume, sides, prm = block_chest()
+    inspiration = replace(volume, hu=np.int16([150, -900, -600])[sides])
+    # The same left lung, 10 mm wide, is 15 mm tall in place of 20, on a grid of other voxels.
+    lungs = np.zeros((40, 30, 60), np.uint8)
+    lungs[5:20, 10:24, 30:50] = 1
+    grid = replace(volume.grid, shape_zyx=lungs.shape, spacing_zyx_mm=(1.0, 1.0, 0.5))
+    expiration = replace(volume, hu=np.int16([150, -750])[lungs], grid=grid)
+    result = prm_result(inspiration, volume.source, sides, prm)
+    result = with_findings(result, second_scan=SecondScan("Expiration", expiration, lungs))
+    (page,) = render(result, PAGES_ONLY).pages
+
+    inhaled, exhaled = (panel(page, drawn, f"{name}, lung window") for name in ("Inspiration", "Expiration"))
+    assert np.ptp(inhaled, axis=-1).max() == np.ptp(exhaled, axis=-1).max() == 0  # no colour
+    inhaled, exhaled = inhaled[..., 0], exhaled[..., 0]
+    middle = inhaled.shape[1] // 2
+    inside = [one[len(one) // 3] for one in (inhaled[:, :middle], inhaled[:, middle + 20 :], exhaled)]
+    assert [np.median(row[(row > 0) & (row < 200)]) for row in inside] == pytest.approx([76, 127, 102], abs=2)
+    left_lung = size_of(ndimage.binary_opening((abs(inhaled - 150.0) < 41)[:, middle + 20 :], iterations=8))
+    emptied = size_of(ndimage.binary_opening(abs(exhaled - 130.0) < 48, iterations=8))
+    assert emptied / left_lung == pytest.approx((0.75, 1), abs=0.06)
+
+
+def test_a_single_scan_is_shown_plain_beside_its_map(drawn):
+    volume, sides, _ = block_chest()
+    (page,) = render(density_result(volume, sides)).pages
+
+    plain, coloured = panel(page, drawn, "Inspiration, lung"), panel(page, drawn, "Low attenuation, mid")
+    assert abs(np.subtract(plain.shape, coloured.shape)).max() <= 2
+    assert (is_red(plain).any(), is_red(coloured).any()) == (False, True)
+    assert not any("Expiration" in text for text in words(drawn))
+
+
+def test_spaced_slices_are_shown_beside_their_matched_levels_from_the_top_down(drawn):
+    volume, sides, _ = block_chest()
+    by_level = np.broadcast_to(np.arange(-1000, -160, 60, dtype=np.int16)[:, None, None], sides.shape)
+    inspiration, expiration = replace(volume, hu=by_level), replace(volume, hu=by_level + np.int16(100))
+    (page,) = render(
+        with_spaced_slices(density_result(inspiration, sides), expiration, sides, (3, 6, 9))
+    ).pages
+
+    def hu_in(name, number):
+        grey = panel(page, drawn, name, number)
+        return np.median(grey[grey > 0]) / 255 * 1500 - 1350
+
+    # The masthead and the coronal name the inspiration first.
+    assert [hu_in("Inspiration", n) for n in (2, 3, 4)] == pytest.approx([-460, -640, -820], abs=7)
+    assert [hu_in("Expiration", n) for n in (0, 1, 2)] == pytest.approx([-360, -540, -720], abs=7)
+    assert "Expiration, lung window" not in words(drawn)
+
+
+def test_the_lung_shows_through_the_colours_of_an_axial_overlay(tmp_path):
+    volume, sides, _ = block_chest()
+    hu = np.where(np.arange(27) < 20, -1000, -850).astype(np.int16) + np.zeros_like(volume.hu)
+    capture = datasets(render(one_red_block(stored(replace(volume, hu=hu), tmp_path), sides)), "axial")[2]
+
+    pixels = capture.pixel_array[:-75]
+    contrast = np.ptp(pixels[is_red(pixels)], axis=0)
+    assert contrast.min() > 0.5 * 150 / 1500 * 255  # over half of that in the plain scan
+
+
+def test_the_chart_has_the_headline_shares_and_then_the_measures_by_region(result, drawn):
+    render(result, PAGES_ONLY)
+
+    lobe = result.measurements["left_lower_lobe"]
+    keys = ("normal_pct", "fsad_pct", "emphysema_pct", "parenchymal_disease_pct", "haa_pct")
+    assert row_of(drawn, "Left lower lobe")[:5] == [f"{lobe[key]:.1f}" for key in keys]
+
+
+def test_bars_run_to_100_percent_however_little_disease_there_is(drawn):
+    volume, sides, _ = block_chest()
+    result = density_result(volume, sides)
+    (page,) = render(result).pages
+
+    _, top, _, bottom = dict(drawn)["Right lung"]
+    row = np.asarray(page)[(top + bottom) // 2, : dict(drawn)["By lung"][0]]
+    red, rest = (has_colour(row, colour).sum() for colour in (segments.LOW_ATTENUATION_RGB, TRACK))
+    assert 100 * red / (red + rest) == pytest.approx(result.measurements["right_lung"]["laa950_pct"], abs=1)
+
+
+def test_the_histogram_has_the_maps_colours_and_shows_a_little_high_attenuation(drawn):
+    volume, sides, _ = block_chest()
+    hu = volume.hu.copy()
+    hu[5, 5, 2:7] = -400  # 0.2 % of the lungs
+    (page,) = render(density_result(replace(volume, hu=hu), sides)).pages
+
+    ticks = {text: (box[0] + box[2]) // 2 for text, box in drawn}
+    plot = np.asarray(page)[dict(drawn)["Square-root scale"][3] : dict(drawn)["−600"][1]]
+    beside_table = np.arange(page.width) > dict(drawn)["Left"][2]
+    low, high = (
+        has_colour(plot, colour) & beside_table
+        for colour in (segments.LOW_ATTENUATION_RGB, segments.HIGH_ATTENUATION_RGB)
+    )
+    assert np.nonzero(low)[1].max() < ticks["−950"]
+    assert ticks["−600"] < np.nonzero(high)[1].min() <= np.nonzero(high)[1].max() < ticks["−250"]
+    assert size_of(high)[0] >= 10
+
+
+def test_each_quality_figure_has_its_range_and_is_amber_outside_it(result, drawn):
+    both_limits = replace(measures.VESSEL_MATCH, at_least=0.5, at_most=1.0)
+    quality = {measures.LUNG_OVERLAP: 0.85, both_limits: 0.87, measures.FOLDING: 0.0}
+    (page,) = render(with_findings(result, quality=quality), PAGES_ONLY).pages
+
+    rows = [row_of(drawn, measure.label)[-2:] for measure in quality]
+    assert rows == [["0.85", "≥ 0.90"], ["0.87", "0.50 to 1.00"], ["0.0 %", "≤ 0.1 %"]]
+    assert [has_colour(page.crop(dict(drawn)[value]), AMBER).any() for value, _ in rows] == [
+        True,
+        False,
+        False,
+    ]
+
+
+def test_a_page_of_volumes_lists_the_lobes_and_names_only_the_colours_drawn(drawn):
+    volume, sides, _ = block_chest()
+    result = volumes_result(volume, sides, lobes=True)
+    (page,) = render(result).pages
+
+    for region in result.findings.regions:
+        assert f"{region.values[measures.VOLUME]:.2f}" in row_of(drawn, region.segment.label)
+    assert [has_colour(page, one.colour_rgb).any() for one in segments.LUNGS] == [False, True, True]
+    assert not {"By lung", "Square-root scale"} & set(words(drawn))
+
+
+def test_a_lifted_limit_reads_as_a_caveat(result, drawn):
+    thick = "Slices are 6 mm thick, so emphysema is underestimated."
+    rendering = render(replace(result, lifted_limits=(thick,)))
+
+    assert row_of(drawn, "Caveat")[:2] == ["Caveat", thick]
+    assert "1 caveat on the acquisition: see below." in words(drawn)
+    assert all(f"Caveat: {thick}" in one.ImageComments for one in datasets(rendering) if one.Modality != "SR")
+
+
 def test_axial_overlays_step_down_the_lungs_and_lie_on_the_scan(tmp_path):
     volume, sides, _ = block_chest()
     captures = datasets(render(one_red_block(stored(volume, tmp_path), sides)), "axial")
 
     assert [one.ImagePositionPatient[2] for one in captures] == [67.5, 62.5, 57.5, 52.5, 47.5]
     capture = captures[2]
-    rows, columns = np.nonzero(is_red(capture.pixel_array[:-30]))  # above the legend
+    rows, columns = np.nonzero(is_red(capture.pixel_array[:-75]))  # above the legend
     corners = np.array([(columns.min() - 0.5, rows.min() - 0.5), (columns.max() + 0.5, rows.max() + 0.5)])
     assert capture.ImageOrientationPatient == [1, 0, 0, 0, 1, 0]
     found_mm = corners * capture.PixelSpacing[0] + capture.ImagePositionPatient[:2]

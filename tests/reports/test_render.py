@@ -4,13 +4,16 @@ from dataclasses import replace
 from datetime import datetime
 
 import pytest
+from pydicom import dcmread
 from pydicom.uid import ExplicitVRLittleEndian
 
 from analyzers.dicom.instances import read_instance
 from analyzers.results import Result, Status
+from sr_templates.encoding import plain
 from sr_templates.policy import Policy, Predecessor
 from sr_templates.render import render
-from tests.reports.made_results import block_chest, density_result, with_findings
+from tests.reports.made_results import block_chest, density_result, stored, with_findings
+from tests.reports.made_scores import with_scores
 from tests.reports.reading import datasets, written
 
 REPLACING = Policy(version=2, replaces=Predecessor("2.25.1", "2.25.2", datetime(2026, 3, 4, 9, 30)))
@@ -67,6 +70,37 @@ def test_every_object_says_that_it_is_a_replacement_and_which_limits_were_lifted
         assert dataset.SeriesDescription.endswith("(Version 2, replaces 1)")
         assert len(dataset.SeriesDescription) <= 64
         assert dataset.SeriesNumber > 9100
+
+
+def test_every_object_names_the_parameters_and_so_do_those_of_a_score(result, drawn):
+    parameters = ("Emphysema threshold −940 HU", "Seuil de piégeage −850 HU")
+    rendering = render(with_scores(with_findings(result, parameters=parameters), "copd"))
+
+    assert {one.kind for one in rendering.objects if one.score} == {"sr", "capture"}
+    for dataset in datasets(rendering):
+        names = (one for one in dataset.iterall() if one.keyword == "ContentSequence")
+        in_sr = [i.TextValue for one in names for i in one if _is_named(i, "Algorithm Parameters")]
+        text = dataset.get("ImageComments") or " ".join(in_sr)
+        assert all(plain(parameter) in text for parameter in parameters)
+    assert sum(parameters[0] in text for text, _ in drawn) == 2  # the report's page and the score's
+
+
+def _is_named(item, meaning):
+    return any(code.CodeMeaning == meaning for code in item.get("ConceptNameCodeSequence", ()))
+
+
+def test_without_a_frame_of_reference_in_the_scan_every_seg_and_overlay_shares_one(phantom, tmp_path):
+    volume = stored(phantom.inspiration, tmp_path)
+    for frame in volume.source.frames:
+        image = dcmread(frame.path)
+        del image.FrameOfReferenceUID
+        image.save_as(frame.path)
+    rendering = render(density_result(volume, phantom.lungs))
+
+    segs, overlays = datasets(rendering, "seg"), datasets(rendering, "axial")
+    (uid,) = {one.FrameOfReferenceUID for one in segs + overlays}
+    assert uid.is_valid
+    assert (len(segs), len(overlays) > 1) == (2, True)
 
 
 def test_a_policy_without_dicom_gives_pages_only(result):

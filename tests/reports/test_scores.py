@@ -118,6 +118,15 @@ def test_a_validated_score_adds_the_finding_and_the_sites_figures(radiograph, dr
     assert "research" not in (said(drawn) + values_in(datasets(rendering)[1])).lower()
 
 
+def test_cf_ild_is_spelt_out_wherever_its_score_is_read(radiograph, drawn):
+    capture, sr = datasets(render(radiograph))
+
+    sentence = "CF-ILD stands for chronic fibrosing interstitial lung disease."
+    for text in (summary(radiograph.scores[0]), said(drawn), capture.ImageComments, values_in(sr)):
+        assert sentence in text
+    assert "stands for" not in summary(score("copd", None))
+
+
 def test_a_score_just_under_its_cut_off_is_not_printed_as_equal_to_it():
     text = summary(validated(score("copd", None, 0.266), cutoff=0.267))
     assert re.search(r"score 0\.266 .* Negative for chronic .* cut-off of 0\.267,", text)

@@ -7,7 +7,15 @@ from pydicom import dcmread
 from sr_templates.policy import Policy, Predecessor
 from sr_templates.render import render
 from tests import validators
-from tests.reports.made_results import block_chest, density_result, prm_result, stored, with_findings
+from tests.reports.made_results import (
+    block_chest,
+    density_result,
+    prm_result,
+    stored,
+    volumes_result,
+    with_findings,
+    with_spaced_slices,
+)
 from tests.reports.reading import written
 
 
@@ -35,7 +43,18 @@ def test_no_validator_faults_a_forced_replacement_of_a_response_map(tmp_path):
 def test_no_validator_faults_a_density_result_beside_its_scan(tmp_path):
     volume, sides, _ = block_chest()
     volume = stored(volume, tmp_path / "ct", PatientName="山田^太郎")
-    paths = written(render(only(density_result(volume, sides), "whole_lung", "left_lower_third")), tmp_path)
+    result = with_spaced_slices(density_result(volume, sides), volume, sides, (3, 6, 9))
+    paths = written(render(only(result, "whole_lung", "left_lower_third")), tmp_path)
+
+    assert validators.validation_errors(paths) == []
+    assert validators.dcentvfy([*paths, volume.source.frames[0].path]) == []
+
+
+@pytest.mark.slow
+def test_no_validator_faults_a_result_of_volumes_alone(tmp_path):
+    volume, sides, _ = block_chest()
+    volume = stored(volume, tmp_path / "ct")
+    paths = written(render(volumes_result(volume, sides, lobes=True)), tmp_path)
 
     assert validators.validation_errors(paths) == []
     assert validators.dcentvfy([*paths, volume.source.frames[0].path]) == []

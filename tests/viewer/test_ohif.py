@@ -146,13 +146,13 @@ def test_the_sr_prints_each_regions_name_and_shares(site, ohif):
 
 def test_the_copd_scores_grad_cam_and_sr_show(site, ohif):
     assert_shows_capture(site, ohif, site.ct, COPD_GRAD_CAM)
-    assert_shows_score(site, ohif, site.ct, COPD_SR, "COPD")
+    assert_shows_score(site, ohif, site.ct, COPD_SR, "COPD score")
 
 
 def assert_shows_score(site, ohif, study_uid, number, name):
     open_study(ohif, study_uid)
     ohif.open_series(number)
-    _, line = ohif.annotation(f"Research: {name} score. The point marks no lesion")
+    _, line = ohif.annotation(f"Research: {name}. The point marks no lesion")
     printed = re.fullmatch(r"Research score, not for diagnosis: (\S+) \{0:1\}", line)[1]
     assert float(printed) == pytest.approx(groups_of(site, number)[0].get_measurements()[0].value, abs=0.006)
 
@@ -184,4 +184,6 @@ def assert_holds_every_voxel(held, seg, grid):
 
 def test_a_radiographs_grad_cam_and_sr_show(site, ohif):
     assert_shows_capture(site, ohif, site.radiograph, CF_ILD_GRAD_CAM)
-    assert_shows_score(site, ohif, site.radiograph, CF_ILD_SR, "CF-ILD")
+    assert_shows_score(
+        site, ohif, site.radiograph, CF_ILD_SR, "CF-ILD score (chronic fibrosing interstitial lung disease)"
+    )
