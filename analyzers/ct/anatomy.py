@@ -5,11 +5,11 @@ its size. Vectors are in the order z, y, x. docs/ct.md gives the method and its 
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import permutations, product
 
 import numpy as np
-from numpy.typing import NDArray
-from scipy import ndimage
+from numpy.typing import ArrayLike, NDArray
 
 from analyzers.geometry import Box, Floats, Grid, Mask
 from analyzers.lungs.chest import AIR_BELOW_HU, Chest
@@ -21,14 +21,14 @@ Vector = NDArray[np.float64]
 STRIDE = 2  # shapes are judged on every second voxel of the chest
 SPARSE_MM = STRIDE * VOXEL_MM
 SPARSE_ML = SPARSE_MM**3 / 1000
-LEAST_LUNG_ML, LEAST_AIRWAY_ML, LEAST_BONE_ML = 250, 4, 20
+LEAST_LUNG_ML, LEAST_AIRWAY_ML = 250, 4
+FEW_BONE_VOXELS = 30  # added to a count, so that a few voxels give no direction
 BONE_FROM_HU, LUMEN_BELOW_HU = 200, -800
 LARGEST_CUT_SHARE = 0.25  # of the lungs' largest cross-section
 TWO_LUNGS_KURTOSIS = 1.85  # two lungs side by side give about 1.55, and one lung about 2.1
-
-# Where each cue points in a correctly oriented chest.
-TAPER, FULLNESS, AIRWAY, SKELETON = (0.92, -0.39, 0), (0, 1, 0), (0.98, -0.2, 0), (0.6, 0.8, 0)
-CLEAR_PREFERENCE = 0.4  # a difference between two cosines
+CUE_TISSUES = np.array(["lung", "airway", "bone", "lung", "bone", "bone", "lung"])
+LEAST_AGREEMENT = 4.5  # of 7; an ordinary chest scores over 5
+CLEAR_PREFERENCE = 0.6  # the difference between a cue's scores for two orientations
 
 SCANNER_MATRICES = (512, 768, 1024)
 SMALLEST_SCAN_MM = 60
@@ -41,15 +41,19 @@ ADVICE = "Check how the file was converted."
 class _Thorax:
     """A sparse copy of the chest, with lungs that were found without assuming an orientation."""
 
+    chest: Chest  # at its full resolution
     hu: Floats
     tissue: Mask
     air: Mask
     lungs: Mask
 
-    def standardized(self, mask: Mask) -> Vector:
-        """Return the (n, 3) positions of a mask from the lungs' centre, in their standard deviations."""
-        voxels = np.argwhere(self.lungs)
-        return np.asarray((np.argwhere(mask) - voxels.mean(0)) / voxels.std(0))
+    @cached_property
+    def lung_voxels(self) -> NDArray[np.intp]:
+        return np.argwhere(self.lungs)
+
+    def standardized(self, voxels: ArrayLike) -> Vector:
+        """Return (n, 3) indices as distances from the lungs' centre, in the lungs' standard deviations."""
+        return np.asarray((voxels - self.lung_voxels.mean(0)) / self.lung_voxels.std(0))
 
 
 def why_misread(chest: Chest, lungs: Lungs | None, grid: Grid) -> str | None:
@@ -62,60 +66,75 @@ def why_misread(chest: Chest, lungs: Lungs | None, grid: Grid) -> str | None:
     elif turn := _orientation_error(thorax):
         return f"the anatomy is {turn} for the orientation in the header. {ADVICE}"
     else:
-        error = _scale_error(chest, thorax, grid)
+        error = _scale_error(thorax, grid)
     return error and f"the voxel size in the header, {voxel} mm, {error}. {ADVICE}"
 
 
 def mirror_warning(chest: Chest, lungs: Lungs | None) -> str | None:
+    """Return a warning if both the heart and the descending aorta lie on the right."""
+    if lungs is None:
+        return None
+    sides = lungs.sides[Box.around(lungs.sides)]
+    right, left = sides == RIGHT, sides == LEFT
+    # A mirror makes the right lung a little the smaller. One that is much smaller pulls the heart across.
+    if not 0.38 < np.count_nonzero(right) / np.count_nonzero(sides) < 0.52:
+        return None
+    # Along each row, how far the middle of the mediastinum lies to the left of the middle of the chest.
+    offsets_mm = (_span(right) - _span(left)) * VOXEL_MM / 2
+    z, y = np.ogrid[0 : 1 : len(sides) * 1j, 0 : 1 : sides.shape[1] * 1j]
+    heart, aorta = (
+        offsets_mm[right.any(2) & left.any(2) & level]
+        for level in (
+            (z > 0.2) & (z < 0.55) & (y > 0.1) & (y < 0.45),
+            (z > 0.3) & (z < 0.8) & (y > 0.6) & (y < 0.8),
+        )
+    )
+    if heart.size and aorta.size and np.median(heart) <= -4 and np.median(aorta) <= -2:
+        return (
+            "the heart and the aorta lie on the right. Unless the patient's anatomy is reversed, "
+            "the orientation in the header swaps left and right."
+        )
     return None
+
+
+def _span(lung: Mask) -> NDArray[np.intp]:
+    """Return the voxels from the first to the last of a lung, along each row."""
+    return np.asarray(lung.shape[2] - lung[..., ::-1].argmax(2) - lung.argmax(2))
 
 
 def _whole_thorax(chest: Chest) -> _Thorax | None:
     """Return None unless the scan shows lungs that are nearly whole."""
+    if not chest.body.any():
+        return None
+    chest = chest.crop(Box.around(chest.body))
     hu = chest.hu[::STRIDE, ::STRIDE, ::STRIDE].copy()
     tissue = chest.body[::STRIDE, ::STRIDE, ::STRIDE] & (hu > AIR_BELOW_HU)
     enclosed = [filled_by_slice(tissue.swapaxes(0, axis)).swapaxes(0, axis) for axis in range(3)]
     air = np.any(enclosed, 0) & ~tissue
-    cores, sizes = pieces_of(erode(air, 2))
+    # Every second voxel would miss the thin wall between a lung and the stomach.
+    is_open = erode(chest.hu < AIR_BELOW_HU)[::STRIDE, ::STRIDE, ::STRIDE]
+    cores, sizes = pieces_of(erode(air & is_open))
     for label in np.flatnonzero(sizes > 0.1 * sizes.max()):
         median_hu, bright_hu = np.percentile(hu[cores == label], (50, 95))
         sizes[label] *= bright_hu - median_hu > 40  # gas in the gut has no vessels
-    lungs = dilate((sizes > 0.1 * sizes.max())[cores], 4) & air
+    lungs = dilate((sizes > 0.1 * sizes.max())[cores], 3) & air
     if np.count_nonzero(lungs) * SPARSE_ML < LEAST_LUNG_ML:
         return None
     for others in ((1, 2), (0, 2), (0, 1)):
         areas = lungs.sum(others)
         if max(areas[0], areas[-1]) > LARGEST_CUT_SHARE * areas.max():
             return None
-    return _Thorax(hu, tissue, air, lungs)
+    return _Thorax(chest, hu, tissue, air, lungs)
 
 
 def _orientation_error(thorax: _Thorax) -> str | None:
-    """Say how the anatomy is turned, if two cues clearly prefer another orientation and none the header's."""
-    points = thorax.standardized(thorax.lungs)
-    moments = points.T @ points**2 / len(points)  # [a, b] is the mean of a × b²
-    skew, kurtosis = np.diag(moments), np.mean((points**2) ** 2, 0)
-    airway, skeleton = _airway_direction(thorax), _skeleton_direction(thorax)
-    agreement = {}
-    for up, back, across in permutations(range(3)):
-        if across != 2 and kurtosis[across] > min(TWO_LUNGS_KURTOSIS, kurtosis[2]):
-            continue
-        cues = {
-            TAPER: skew - moments.sum(1),  # lungs narrow towards the apex
-            FULLNESS: np.where(np.arange(3) == up, 0, moments[:, up] - skew),  # and are tallest at the back
-            AIRWAY: airway,
-            SKELETON: skeleton,
-        }
-        for up_sign, back_sign in product((1, -1), repeat=2):
-            agreement[up, up_sign, back, back_sign] = np.array(
-                [
-                    _cosine(cue[[up, back, across]] * (up_sign, back_sign, 1), expected)
-                    for expected, cue in cues.items()
-                ]
-            )
+    """Say how the anatomy is turned, if it is an ordinary chest in another orientation."""
+    agreement = _agreement_by_orientation(thorax)
     best = max(agreement, key=lambda orientation: agreement[orientation].sum())
     gain = agreement[best] - agreement[0, 1, 1, 1]
-    if np.count_nonzero(gain > CLEAR_PREFERENCE) < 2 or gain.min() < -CLEAR_PREFERENCE:
+    votes = np.sign(gain) * (np.abs(gain) > CLEAR_PREFERENCE)
+    # Cues from one tissue fail together: the lungs' in consolidation, and the bones' under contrast.
+    if agreement[best].sum() < LEAST_AGREEMENT or votes.sum() < 2 or len(set(CUE_TISSUES[votes > 0])) < 2:
         return None
     up, up_sign, back, _ = best
     if up != 0:
@@ -123,44 +142,74 @@ def _orientation_error(thorax: _Thorax) -> str | None:
     return "upside down" if up_sign < 0 else "back to front" if back == 1 else "on its side"
 
 
-def _airway_direction(thorax: _Thorax) -> Vector:
+def _agreement_by_orientation(thorax: _Thorax) -> dict[tuple[int, int, int, int], Vector]:
+    """Score each cue from -1 to 1, for each axis and sign that may point to the head and to the back."""
+    points = thorax.standardized(thorax.lung_voxels[::5])
+    moments = points.T @ points**2 / len(points)  # [a, b] is the mean of a × b²
+    kurtosis = np.mean(np.square(points**2), 0)
+    trachea = _trachea_position(thorax)
+    bone = thorax.standardized(np.argwhere(thorax.tissue & (thorax.hu > BONE_FROM_HU)))
+    bony_end = [_bony_end(bone, axis) for axis in range(3)]
+    agreement = {}
+    for up, back, across in permutations(range(3)):
+        # A lone lung has the spine at its side, so only two lungs can move the left-right axis.
+        if across != 2 and kurtosis[across] > min(TWO_LUNGS_KURTOSIS, kurtosis[2]):
+            continue
+        # Each divisor is a little under the cue's usual value.
+        narrow_apex = -(moments[up, back] + moments[up, across]) / 0.25
+        tall_at_the_back = (moments[back, up] - moments[back, back]) / 0.3
+        side_by_side = (2 - kurtosis[across]) / 0.4
+        upwards = np.array([narrow_apex, trachea[up] / 1.3, bony_end[up] / 0.4])
+        backwards = np.array(
+            [tall_at_the_back, _spine_side(bone[:, [up, back, across]]) / 0.6, bony_end[back] / 0.5]
+        )
+        for up_sign, back_sign in product((1, -1), repeat=2):
+            cues = np.r_[up_sign * upwards, back_sign * backwards, max(side_by_side, 0)]
+            agreement[up, up_sign, back, back_sign] = cues.clip(-1, 1)
+    return agreement
+
+
+def _trachea_position(thorax: _Thorax) -> Vector:
     """Return where the largest narrow air space that opens into the lungs lies: the trachea."""
     spaces, sizes = pieces_of(thorax.air)
     connected = (np.bincount(spaces[thorax.lungs], minlength=len(sizes)) > 0)[spaces]
     narrow, sizes = pieces_of(connected & (thorax.hu < LUMEN_BELOW_HU) & ~dilate(thorax.lungs, 2))
-    if sizes.max() * SPARSE_ML < LEAST_AIRWAY_ML:
-        return np.zeros(3)
-    return np.asarray(thorax.standardized(narrow == sizes.argmax()).mean(0))
+    for label in sorted(np.flatnonzero(sizes * SPARSE_ML > LEAST_AIRWAY_ML), key=lambda label: -sizes[label]):
+        centre = thorax.standardized(np.argwhere(narrow == label).mean(0))
+        if np.all(np.sort(np.abs(centre))[:2] < (0.4, 1.1)):  # gas in the gut is seldom so near an axis
+            return centre
+    return np.zeros(3)
 
 
-def _skeleton_direction(thorax: _Thorax) -> Vector:
-    """Return which end of each axis has more bone: the spine's at the back, and the shoulders' at the top."""
-    bone = thorax.standardized(thorax.tissue & (thorax.hu > BONE_FROM_HU))
-    direction = np.zeros(3)
-    for axis in range(3):
-        # The middle is left out, because contrast in the heart is as bright as bone.
-        at_an_end = (np.abs(bone[:, axis]) > 1) & (np.abs(bone[:, axis]) < 3)
-        ends = np.sign(bone[at_an_end & (np.abs(np.delete(bone, axis, 1)) < 1.5).all(1), axis])
-        direction[axis] = ends.mean() if len(ends) * SPARSE_ML > LEAST_BONE_ML else 0
-    return direction
+def _bony_end(bone: Vector, axis: int) -> float:
+    """Return from -1 to 1 which end of an axis has more bone. In a chest these are the top and the back."""
+    along, in_line = bone[:, axis], (np.abs(np.delete(bone, axis, 1)) < 1.5).all(1)
+    ends = np.sign(along[in_line & (np.abs(along) > 1) & (np.abs(along) < 3)])
+    return float(ends.sum() / (len(ends) + FEW_BONE_VOXELS))
 
 
-def _cosine(vector: Vector, unit: tuple[float, float, float]) -> float:
-    """A short vector has no reliable direction, so it counts for less."""
-    return float(vector @ unit / max(float(np.linalg.norm(vector)), 0.2))
+def _spine_side(bone: Vector) -> float:
+    """Return from -1 to 1 on which side of axis 1 a column of bone runs the whole length of axis 0.
+
+    The sternum and an enhanced heart are as bright as the spine, but they are missing at some levels.
+    """
+    levels, sides = np.linspace(-2.1, 2.1, 15), (-3, 0, 3)
+    counts = np.histogram2d(*bone[np.abs(bone[:, 2]) < 0.7, :2].T, (levels, sides))[0]
+    front, back = np.percentile(counts, 25, axis=0)
+    return float((back - front) / (back + front + FEW_BONE_VOXELS))
 
 
-def _scale_error(chest: Chest, thorax: _Thorax, grid: Grid) -> str | None:
-    low, high = np.percentile(np.argwhere(thorax.lungs), (0.5, 99.5), axis=0)
+def _scale_error(thorax: _Thorax, grid: Grid) -> str | None:
+    low, high = np.percentile(thorax.lung_voxels, (0.5, 99.5), axis=0)
     height_mm, depth_mm, width_mm = (high - low) * SPARSE_MM
     # The mean diameter of the chest. With only one lung, its depth stands in for the width.
     diameter_mm = np.sqrt(depth_mm * max(width_mm, 1.3 * depth_mm))
     slenderness = height_mm / diameter_mm
-    is_wrong = depth_mm > LARGEST_DEPTH_MM or width_mm > LARGEST_WIDTH_MM or not 0.45 < slenderness < 2
+    is_wrong = depth_mm > LARGEST_DEPTH_MM or width_mm > LARGEST_WIDTH_MM or not 0.45 < slenderness < 2.2
     if not 0.8 < slenderness < 1.35 and grid.spacing_zyx_mm[0] < THICKEST_FOR_RIBS_MM:
         # Disease changes the height of the lungs, but not the spacing of the ribs.
-        rib_share = _rib_spacing_mm(chest, low * STRIDE, high * STRIDE) / diameter_mm
-        is_wrong |= rib_share < 0.078 if slenderness < 1 else rib_share > 0.17
+        ribs_mm = _rib_spacing_mm(thorax.chest, low * STRIDE, high * STRIDE)
+        is_wrong |= ribs_mm < min(17, 0.078 * diameter_mm) if slenderness < 1 else ribs_mm > 37
     signs = _default_header_signs(grid)
     if signs:
         is_wrong |= not (155 < diameter_mm < 280 and 0.7 < slenderness < 1.5)
