@@ -10,13 +10,17 @@ _PLACEHOLDER_YEAR = 1900  # anonymisers set every date to this year, or an earli
 _ABSURD_YEARS = 120
 
 
-def read_age_years(header: Header) -> float | None:
-    """Take the lesser of the stated and the worked-out age, so that one wrong tag makes no child an adult."""
-    ages = (_stated(header), _by_the_dates(header))
+def read_age_years(header: Header, *, may_be_newborn: bool = True) -> float | None:
+    """Take the lesser of the stated and the worked-out age, so that one wrong tag makes no child an adult.
+
+    A birth date equal to the study date is an anonymiser's, unless the patient may be a newborn.
+    """
+    by_the_dates = _by_the_dates(header)
+    ages = (read_stated_age_years(header), None if by_the_dates == 0 and not may_be_newborn else by_the_dates)
     return min((age for age in ages if age is not None and age < _ABSURD_YEARS), default=None)
 
 
-def _stated(header: Header) -> float | None:
+def read_stated_age_years(header: Header) -> float | None:
     stated = re.fullmatch(r"([0-9]{1,3}) ?([YMWD]?)", header.code("PatientAge").upper())
     if stated is None or (int(stated[1]) == 0 and stated[2] in ("Y", "")):
         return None  # anonymisers write zero years; an infant's age is in days or months

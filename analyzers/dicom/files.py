@@ -16,9 +16,11 @@ from pydicom import uid
 from pydicom.dataelem import RawDataElement
 from pydicom.filereader import data_element_generator
 
+from analyzers.dicom.archives import archive_of, is_archive, path_for_users
 from analyzers.dicom.codestreams import describe_codestream
 from analyzers.dicom.headers import PARSING_ERRORS, Element, Header, interned, printable
 from analyzers.dicom.limits import MAX_HEADER_BYTES
+from analyzers.image_headers import format_of
 
 CUT_SHORT = "is cut short or damaged"
 
@@ -63,7 +65,8 @@ class Contents:
 
 def about(path: Path, fault: str) -> str:
     """Name a file without its folders, which are often named after the patient."""
-    return f'File "{printable(path.name)}" {fault}.'
+    place = f' in "{printable(archive.name)}"' if (archive := archive_of(path)) else ""
+    return f'File "{printable(path_for_users(path).name)}"{place} {fault}.'
 
 
 def read_contents(path: Path) -> Contents:
@@ -97,11 +100,20 @@ def _start_of_elements(beginning: bytes, path: Path) -> int:
         return 0
     if not any(beginning[:_PREAMBLE_BYTES]) and _is_named_as_dicom(path):
         raise UnreadableFileError(about(path, "is empty or cut short"), is_damaged=True)
-    raise UnreadableFileError(about(path, "is not DICOM"))
+    raise UnreadableFileError(about(path, _why_not_dicom(path)))
+
+
+def _why_not_dicom(path: Path) -> str:
+    if archive_of(path) and is_archive(path_for_users(path)):
+        return "is an archive inside an archive. Unpack the outer one, and give its folder"
+    if kind := format_of(path_for_users(path)):
+        first_step = "unpack it and " if archive_of(path) else ""
+        return f"is not DICOM. To analyse a {kind} scan, {first_step}give the path of the file itself"
+    return "is not DICOM"
 
 
 def _is_named_as_dicom(path: Path) -> bool:
-    return _DICOM_SUFFIX.fullmatch(path.suffix) is not None
+    return _DICOM_SUFFIX.fullmatch(path_for_users(path).suffix) is not None
 
 
 def _read_meta(file: BinaryIO) -> Header:

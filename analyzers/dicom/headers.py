@@ -10,7 +10,7 @@ from functools import lru_cache
 from typing import TypeVar, cast
 
 from pydicom.charset import convert_encodings, decode_bytes
-from pydicom.datadict import keyword_dict
+from pydicom.datadict import dictionary_VR, keyword_dict
 from pydicom.dataelem import DataElement, RawDataElement
 from pydicom.valuerep import PN_DELIMS, TEXT_VR_DELIMS
 from pydicom.values import convert_SQ
@@ -39,9 +39,12 @@ class Header:
         return printable(decode_bytes(self._bytes(keyword), encodings, delimiters)).strip()
 
     def numbers(self, keyword: str) -> tuple[float, ...]:
-        """Return the values of a DS or IS."""
+        """Return the values of a DS or IS. Some programs write a DS with their locale's decimal comma."""
+        stored = self._bytes(keyword).rstrip(b"\0")
+        if b"," in stored and dictionary_VR(keyword) == "DS":
+            stored = stored.replace(b",", b".")  # two marks in one number are ambiguous, and fail below
         try:
-            values = tuple(map(float, self._bytes(keyword).rstrip(b"\0").split(b"\\")))
+            values = tuple(map(float, stored.split(b"\\")))
         except ValueError:
             return ()
         return values if all(abs(value) < 1e15 for value in values) else ()  # no NaN, and no overflow later

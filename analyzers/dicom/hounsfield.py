@@ -1,8 +1,10 @@
 """Stored values to Hounsfield units, with the padding marked."""
 
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from analyzers.dicom.decoding import Words, stored_values
 from analyzers.dicom.slices import Encoding, Slice
@@ -16,7 +18,8 @@ HIGHEST_FILL_HU = -1400
 def why_not_hounsfield(image: Slice) -> str | None:
     encoding, unit = image.encoding, image.encoding.unit.upper()
     if not encoding.slope or encoding.intercept is None:
-        return "Its images have no rescale slope and intercept, so their densities in HU are unknown."
+        found = image.unreadable_value("RescaleSlope", "RescaleIntercept") or "no rescale slope and intercept"
+        return f"Its images have {found}, so their densities in HU are unknown."
     # GDCM writes "unspecified" into each CT that it saves; an original image is in HU (PS3.3 C.8.2.1).
     if unit in ("", "HU") or unit.startswith("HOUN") or (unit == "US" and image.technique.is_original):
         return None
@@ -59,7 +62,7 @@ def _joined_to_edge(mask: Mask) -> Mask:
 
 def why_implausible(hu: Hounsfield) -> str | None:
     """Catch a wrong intercept or sign, which moves every density by about 1000 HU or more."""
-    sample = hu[tuple(slice(None, None, max(size // 32, 1)) for size in hu.shape)]
+    sample = _sample(hu)
     real = sample[sample != PADDING_HU]
     lowest, highest = np.percentile(real, (1, 90)) if real.size else (PADDING_HU, PADDING_HU)
     is_too_high = lowest > -500 and highest > 800
@@ -67,3 +70,23 @@ def why_implausible(hu: Hounsfield) -> str | None:
     if is_too_high or is_too_low:
         return "Its densities are not true HU: air is far from −1000. The rescale or pixel sign is wrong."
     return None
+
+
+def has_hounsfield_scale(values: NDArray[Any]) -> bool:
+    """Say whether a scan that states no unit holds air or lung, soft tissue, and little that is neither."""
+    sample = _sample(values)
+    is_fill = sample <= HIGHEST_FILL_HU
+    if not (real := sample[~is_fill]).size:
+        return False
+    # Padding takes a few constant values. Many different ones are air and lung on a stretched scale.
+    varied_fill = np.sort(np.unique_counts(sample[is_fill]).counts)[:-3].sum()
+    return bool(
+        np.mean(real < -500) > 0.01
+        and np.mean((real > -200) & (real < 200)) > 0.01
+        and np.mean(real > 800) < 0.1
+        and varied_fill < 0.1 * sample.size
+    )
+
+
+def _sample(volume: NDArray[Any]) -> NDArray[Any]:
+    return volume[tuple(slice(None, None, max(size // 32, 1)) for size in volume.shape)]

@@ -43,13 +43,23 @@ def grid_axes(plane: Plane) -> NDArray[np.float64]:
 
 def are_alike(a: Slice, b: Slice) -> bool:
     """Say whether two slices could lie in one volume, allowing for rounding."""
-    sizes, cosines = (
-        zip(a.plane.pixel_spacing_mm, b.plane.pixel_spacing_mm, strict=True),
-        zip(a.plane.orientation, b.plane.orientation, strict=True),
-    )
-    return (
-        (a.plane.rows, a.plane.columns) == (b.plane.rows, b.plane.columns)
-        and (a.technique.kernel, a.technique.is_original) == (b.technique.kernel, b.technique.is_original)
-        and a.technique.patient_position == b.technique.patient_position
-        and all(abs(x - y) < 1e-3 for x, y in (*sizes, *cosines))
-    )
+    return find_difference(a, b) is None
+
+
+def find_difference(a: Slice, b: Slice) -> str | None:
+    """Name what keeps two slices out of one volume."""
+    if not _are_close(a.plane.pixel_spacing_mm, b.plane.pixel_spacing_mm):
+        sizes = (" × ".join(dict.fromkeys(f"{mm:.3f}" for mm in s.plane.pixel_spacing_mm)) for s in (a, b))
+        return f"field of view (pixels of {' and '.join(sorted(sizes))} mm)"
+    differences = {
+        "matrix": (a.plane.rows, a.plane.columns) != (b.plane.rows, b.plane.columns),
+        "orientation": not _are_close(a.plane.orientation, b.plane.orientation),
+        "kernel": a.technique.kernel != b.technique.kernel,
+        "image type": a.technique.is_original != b.technique.is_original,
+        "patient position": a.technique.patient_position != b.technique.patient_position,
+    }
+    return next((name for name, differs in differences.items() if differs), None)
+
+
+def _are_close(a: tuple[float, ...], b: tuple[float, ...]) -> bool:
+    return a == b or all(abs(x - y) < 1e-3 for x, y in zip(a, b, strict=True))

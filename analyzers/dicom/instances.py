@@ -44,7 +44,7 @@ class Instance:
 
 def read_instance(path: Path | str) -> Instance:
     """Read a file's header. One that breaks after its series UID is returned, with its `damage`."""
-    path = Path(path)
+    path = path if isinstance(path, Path) else Path(path)  # an unpacked file must keep its class
     with without_pydicom_warnings():
         return instance_of(path, read_contents(path))
 

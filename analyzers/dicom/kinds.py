@@ -51,6 +51,8 @@ def why_not_ct(instance: Instance) -> str | None:
 def why_not_axial(image: Slice) -> str | None:
     if kind := _special_kind(image.technique) or (image.encoding.samples > 1 and "a colour image"):
         return f"It is {kind}."
+    if found := image.unreadable_value("ImagePositionPatient", "ImageOrientationPatient", "PixelSpacing"):
+        return f"Its images have {found}."
     if image.position_lps_mm is None:
         return "Its images have no position in the patient."
     return _why_not_axial_plane(image.plane)
@@ -84,7 +86,7 @@ def _energy_kev(technique: Technique) -> int | None:
 @lru_cache(maxsize=256)
 def _why_not_axial_plane(plane: Plane) -> str | None:
     if len(plane.pixel_spacing_mm) != 2 or min(*plane.pixel_spacing_mm, plane.rows, plane.columns) <= 0:
-        return "Its images do not give their matrix and pixel size."
+        return "Its images have no valid matrix and pixel size."
     cosines = np.reshape(plane.orientation if len(plane.orientation) == 6 else np.zeros(6), (2, 3))
     if not np.allclose(cosines @ cosines.T, np.eye(2), atol=0.02):
         return "Its images have no valid orientation."

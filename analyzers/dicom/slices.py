@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from pydicom.datadict import dictionary_description
+
 from analyzers.dicom.age import read_age_years
 from analyzers.dicom.headers import Header, interned
 from analyzers.geometry import Triple
@@ -20,6 +22,13 @@ _FUNCTIONAL_GROUPS = (
     "CTXRayDetailsSequence",
     "MultienergyCTCharacteristicsSequence",
 )
+_VALUE_COUNTS = {
+    "ImagePositionPatient": 3,
+    "ImageOrientationPatient": 6,
+    "PixelSpacing": 2,
+    "RescaleSlope": 1,
+    "RescaleIntercept": 1,
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,6 +84,14 @@ class Slice:
     acquisition: tuple[int, int, str]  # acquisition number, temporal position and stack ID
     acquired_at: str
     instance_number: int
+    unreadable: tuple[tuple[str, str], ...] = ()  # keyword and text of each needed number that is malformed
+
+    def unreadable_value(self, *keywords: str) -> str | None:
+        """Quote the first of these attributes that is present but malformed."""
+        for keyword, text in self.unreadable:
+            if keyword in keywords:
+                return f'an unreadable {dictionary_description(keyword)}, "{text}"'
+        return None
 
 
 def read_slices(header: Header) -> tuple[Slice, ...]:
@@ -88,15 +105,27 @@ def read_slices(header: Header) -> tuple[Slice, ...]:
 
 def _read_slice(header: Header, number: int | None) -> Slice:
     position = header.numbers("ImagePositionPatient")
+    plane, encoding = interned(_read_plane(header)), interned(_read_encoding(header))
+    counts = (len(position), len(plane.orientation), len(plane.pixel_spacing_mm))
+    is_complete = counts == (3, 6, 2) and None not in (encoding.slope, encoding.intercept)
     return Slice(
         number=number,
         position_lps_mm=position if len(position) == 3 else None,
-        plane=interned(_read_plane(header)),
-        encoding=interned(_read_encoding(header)),
+        plane=plane,
+        encoding=encoding,
         technique=interned(_read_technique(header)),
         acquisition=interned(_read_acquisition(header)),
         acquired_at=interned(_read_time(header)),
         instance_number=header.integer("InstanceNumber") or 0,
+        unreadable=() if is_complete else _find_unreadable(header),
+    )
+
+
+def _find_unreadable(header: Header) -> tuple[tuple[str, str], ...]:
+    return tuple(
+        (keyword, text[:120])
+        for keyword, count in _VALUE_COUNTS.items()
+        if (text := header.code(keyword)) and len(header.numbers(keyword)) != count
     )
 
 
@@ -139,7 +168,8 @@ def _read_technique(header: Header) -> Technique:
         energy_kev=_read_energy_kev(header),
         was_lossy=header.integer("LossyImageCompression") == 1,
         patient_position=header.code("PatientPosition").upper(),
-        age_years=read_age_years(header),
+        # The lungs' size is checked later, and a newborn's are too small to be measured.
+        age_years=read_age_years(header, may_be_newborn=False),
         frame_of_reference_uid=header.code("FrameOfReferenceUID"),
     )
 

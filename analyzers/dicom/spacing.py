@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 Millimetres = NDArray[np.float64]
 
 MIN_SLICES = 8
+MAX_LONE_SLICES = 10  # HRCT may store each of this many expiratory slices as a series of its own
 SAME_POSITION_MM = 0.05
 _ROUNDING_MM = 0.11  # some scanners give positions to a tenth, so 0.625 mm reads as 0.6 and 0.7
 _STRAY_MM = 50.0

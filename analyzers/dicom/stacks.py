@@ -1,8 +1,10 @@
 """The axial CT stacks of a study, and why each other series is passed over."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
+from statistics import median
 
 from analyzers.dicom.decoding import why_undecodable
 from analyzers.dicom.files import about
@@ -12,13 +14,16 @@ from analyzers.dicom.images import Image
 from analyzers.dicom.instances import Instance
 from analyzers.dicom.kinds import why_not_axial, why_not_ct
 from analyzers.dicom.layout import Layout, lay_out
+from analyzers.dicom.omissions import Change, describe_omissions, find_changes
 from analyzers.dicom.passes import Heights, coinciding, find_passes
 from analyzers.dicom.repeats import Repeats
 from analyzers.dicom.slices import Technique
-from analyzers.dicom.spacing import MIN_SLICES
+from analyzers.dicom.spacing import MAX_LONE_SLICES, MIN_SLICES
 from analyzers.dicom.studies import Study
 from analyzers.geometry import Grid
 from analyzers.volumes import Source
+
+_MAX_VOLUME_STEP_MM = 10
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,7 @@ class Stack:
     frame_of_reference_uid: str = ""
     defect: str | None = None  # why it can give no numbers
     notes: tuple[str, ...] = ()  # whole sentences on what reading left out or changed
+    changes: tuple[Change, ...] = ()  # no figure can be given if the lungs reach one
     images: tuple[Image, ...] = field(default=(), repr=False, compare=False)  # the nearest to each z
 
 
@@ -55,8 +61,14 @@ def find_stacks(study: Study) -> tuple[list[Stack], dict[str, str]]:
         by_series[instance.series_uid].append(instance)
     with without_pydicom_warnings():
         found = {uid: _find_in_series(instances) for uid, instances in sorted(by_series.items())}
-    stacks = [stack for stacks in found.values() for stack in stacks]
-    passed_over = {uid: _why_passed_over(by_series[uid]) for uid, stacks in found.items() if not stacks}
+        stacks = [stack for stacks in found.values() for stack in stacks]
+        unused = {uid: by_series[uid] for uid, stacks in found.items() if not stacks}
+        if scattered := _find_scattered_scan(unused.values()):
+            stack, series_uids = scattered
+            stacks.append(stack)
+            unused = {uid: series for uid, series in unused.items() if uid not in series_uids}
+    stacks = _with_notes_on_shared_uids(stacks, study)
+    passed_over = {uid: _why_passed_over(series) for uid, series in unused.items()}
     return sorted(stacks, key=lambda stack: stack.series_number or 0), passed_over
 
 
@@ -77,9 +89,57 @@ def _find_in_series(series: Sequence[Instance]) -> list[Stack]:
     images, impostor = repeats.without_resent(_axial_images(series))
     fault = "has the same instance UID as another image, but other pixels or another position"
     defect = _damage(series) or (about(impostor.instance.path, fault) if impostor else None)
-    passes = [heights for heights in find_passes(images, repeats) if _positions(heights) >= MIN_SLICES]
-    stacks = [_make_stack(heights, defect) for heights in passes]
-    return stacks if len(stacks) == 1 else [_as_part(stack, n) for n, stack in enumerate(stacks, 1)]
+    passes = list(find_passes(images, repeats))
+    non_axial = [reason for instance in series for reason in _reasons(instance) if reason]
+    volumes = [heights for heights in passes if _positions(heights) >= MIN_SLICES]
+    strays = [heights for heights in passes if _positions(heights) < MIN_SLICES]
+    stacks = []
+    for number, heights in enumerate(volumes, 1):
+        layout = lay_out(heights)
+        stack = _make_stack(heights, layout, defect)
+        notes = describe_omissions(stack.source.label, layout, heights, strays, non_axial)
+        stack = replace(stack, notes=tuple(notes), changes=tuple(find_changes(layout, passes)))
+        stacks.append(stack if len(volumes) == 1 else _as_part(stack, number, volumes))
+    return stacks
+
+
+def _find_scattered_scan(unused: Iterable[Sequence[Instance]]) -> tuple[Stack, set[str]] | None:
+    """Find slices that would form a volume but for their series UIDs. Return one unfit stack for them all."""
+    short = [images for series in unused if len(images := _axial_images(series)) < MIN_SLICES]
+    passes = find_passes([image for images in short for image in images], Repeats())
+    if not (volumes := list(filter(_is_dense_enough, passes))):
+        return None
+    uids = {image.instance.series_uid for heights in volumes for image in heights}
+    defect = (
+        f"Its {sum(map(len, volumes))} images have {len(uids)} different series UIDs, as after faulty "
+        "anonymisation. Export the scan again, with one UID for each series."
+    )
+    longest = max(volumes, key=len)
+    return _make_stack(longest, lay_out(longest), defect), uids
+
+
+def _is_dense_enough(heights: Heights) -> bool:
+    """Say whether slices are too many and too close to be the spaced slices of an HRCT."""
+    steps_mm = (above - below for below, above in pairwise(heights.values()))
+    return _positions(heights) > MAX_LONE_SLICES and median(steps_mm) < _MAX_VOLUME_STEP_MM
+
+
+def _with_notes_on_shared_uids(stacks: Sequence[Stack], study: Study) -> list[Stack]:
+    """The figures hold, since each series is read from its own files. Only a viewer can be misled."""
+    pairs = {(instance.sop_instance_uid, instance.series_uid) for instance in study.instances}
+    series_counts = Counter(uid for uid, _ in pairs)
+    noted = []
+    for stack in stacks:
+        uids = {image.instance.sop_instance_uid for image in stack.images}
+        if count := sum(series_counts[uid] > 1 for uid in uids):
+            images, have = ("1 image", "has") if count == 1 else (f"{count} images", "have")
+            note = (
+                f"{images} of {stack.source.label} {have} the same instance UID as an image of another "
+                "series. The figures are not affected, but a viewer may draw the results on the wrong image."
+            )
+            stack = replace(stack, notes=(*stack.notes, note))
+        noted.append(stack)
+    return noted
 
 
 def _positions(heights: Heights) -> int:
@@ -106,8 +166,7 @@ def _reasons(instance: Instance) -> list[str | None]:
     return [reason] if (reason := why_not_ct(instance)) else list(map(why_not_axial, instance.slices))
 
 
-def _make_stack(heights: Heights, series_defect: str | None) -> Stack:
-    layout = lay_out(heights)
+def _make_stack(heights: Heights, layout: Layout, series_defect: str | None) -> Stack:
     techniques = Counter(image.slice.technique for image in layout.images)
     [(usual, _)] = techniques.most_common(1)
     thickness_mm = max((each.thickness_mm for each in techniques if each.thickness_mm), default=None)
@@ -156,5 +215,9 @@ def _describe(layout: Layout, technique: Technique) -> Source:
     )
 
 
-def _as_part(stack: Stack, number: int) -> Stack:
-    return replace(stack, source=replace(stack.source, label=f"{stack.source.label}, part {number}"))
+def _as_part(stack: Stack, number: int, parts: Sequence[Heights]) -> Stack:
+    label, counts = stack.source.label, f"{len(parts[number - 1])} of its {sum(map(len, parts))}"
+    note = f"There are {len(parts)} separate scans in {label}; part {number} has {counts} slices."
+    return replace(
+        stack, source=replace(stack.source, label=f"{label}, part {number}"), notes=(*stack.notes, note)
+    )

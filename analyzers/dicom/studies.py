@@ -3,12 +3,16 @@
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import astuple, dataclass
+from contextlib import ExitStack
+from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 
+from analyzers.dicom.archives import Archive, ArchiveError, is_archive, path_for_users
 from analyzers.dicom.files import UnreadableFileError, about
 from analyzers.dicom.folders import walk
 from analyzers.dicom.instances import Instance, Patient, read_instance
+from analyzers.dicom.spacing import MAX_LONE_SLICES
+from analyzers.image_headers import format_of
 
 
 @dataclass(frozen=True)
@@ -16,9 +20,9 @@ class Study:
     uid: str
     patient: Patient
     instances: tuple[Instance, ...]  # never our own results
-    conflict: str | None = None  # how its images disagree on the patient
+    conflict: str | None = None  # how its images disagree on the patient, or on the study
     damaged: tuple[str, ...] = ()  # a sentence on each broken file that is, or may be, part of it
-    nifti_files: tuple[Path, ...] = ()  # a researcher's scans, in place of instances
+    nifti_files: tuple[Path, ...] = ()  # NIfTI, NRRD or MetaImage scans, in place of instances
     excluded: tuple[Instance, ...] = ()  # by a routing rule: they may inform a choice, but are never measured
 
     @classmethod
@@ -31,41 +35,92 @@ class Study:
 class Survey:
     studies: list[Study]
     unreadable: Mapping[Path, str]  # why each of these belongs to no study
+    archives: Sequence[Archive] = ()
+
+    def close(self) -> None:
+        """Remove the files that were unpacked from archives now, not once the last reference has gone."""
+        for archive in self.archives:
+            archive.close()
 
 
 def is_nifti(path: Path | str) -> bool:
-    return str(path).lower().endswith((".nii", ".nii.gz"))
+    """Say whether a file is NIfTI, or NRRD or MetaImage, which are accepted wherever NIfTI is."""
+    return format_of(path) is not None
 
 
 def find_studies(
     paths: Iterable[Path | str], on_file: Callable[[Path], None] = lambda path: None
 ) -> list[Study]:
-    """Return the studies in these files and folders, at any depth."""
+    """Return the studies in these files, folders and ZIP archives, at any depth."""
     return survey(paths, on_file).studies
 
 
 def survey(paths: Iterable[Path | str], on_file: Callable[[Path], None] = lambda path: None) -> Survey:
     """Read every header once, and account for the files that belong to no study."""
+    refused: dict[Path, str] = {}
+    archives: list[Archive] = []
+    with ExitStack() as on_failure:
+        on_failure.callback(Survey([], {}, archives).close)
+        studies, unreadable = _read_studies(_files_in(paths, archives, refused), on_file)
+        on_failure.pop_all()
+    return Survey(_join_lone_slices(studies), refused | unreadable, archives)
+
+
+def _files_in(
+    paths: Iterable[Path | str], archives: list[Archive], refused: dict[Path, str]
+) -> Iterator[Path]:
+    """Yield each file, with an archive's files in its place. Add to `archives` and `refused` on the way."""
+
+    def note_error(path: Path, error: OSError) -> None:
+        refused[path] = about(path, f"cannot be read: {error.strerror}")
+
+    for path in walk(paths, note_error):
+        if not (is_archive(path) and path.is_file()):
+            yield path
+            continue
+        archives.append(Archive(path))
+        try:
+            yield from archives[-1].unpack()
+        except ArchiveError as error:
+            refused[path] = str(error)
+
+
+def _read_studies(
+    files: Iterable[Path], on_file: Callable[[Path], None]
+) -> tuple[list[Study], dict[Path, str]]:
     by_study: defaultdict[str, list[Instance]] = defaultdict(list)
     damaged_by_folder: defaultdict[Path, list[str]] = defaultdict(list)
     unreadable: dict[Path, str] = {}
-
-    def note_error(path: Path, error: OSError) -> None:
-        unreadable[path] = about(path, f"cannot be read: {error.strerror}")
-
-    for path in walk(paths, note_error):
+    for path in files:
         try:
             if not (instance := read_instance(path)).is_own_result:
                 by_study[instance.study_uid].append(instance)
         except UnreadableFileError as error:
-            unreadable[path] = str(error)
+            unreadable[path_for_users(path)] = str(error)
             if error.is_damaged:
                 damaged_by_folder[path.parent].append(str(error))
-        on_file(path)
+        on_file(path_for_users(path))
     # A broken file in a folder of many studies says nothing of any: their geometry must show them whole.
     studies_in = Counter(folder for found in by_study.values() for folder in {i.path.parent for i in found})
     damaged = {folder: found for folder, found in damaged_by_folder.items() if studies_in[folder] == 1}
-    return Survey([_gather(instances, damaged) for instances in by_study.values()], unreadable)
+    return [_gather(instances, damaged) for instances in by_study.values()], unreadable
+
+
+def _join_lone_slices(studies: Sequence[Study]) -> list[Study]:
+    """Where each CT slice of a patient's folder has its own study UID, decline them once, as one study."""
+    lone: defaultdict[tuple[Path, Patient], list[Study]] = defaultdict(list)
+    for study in studies:
+        if len(study.instances) == len(study.instances[0].slices) == 1:
+            lone[study.instances[0].path.parent, study.patient].append(study)
+    by_uid = {study.uid: study for study in studies}
+    for first, *others in (group for group in lone.values() if len(group) > MAX_LONE_SLICES):
+        instances = first.instances + tuple(by_uid.pop(study.uid).instances[0] for study in others)
+        conflict = (
+            f"Each of {len(instances)} CT images has its own study UID, as after faulty anonymisation. "
+            "Export the scan again, with one study UID and one series UID."
+        )
+        by_uid[first.uid] = replace(first, instances=instances, conflict=conflict)
+    return list(by_uid.values())
 
 
 def _gather(found: Sequence[Instance], damaged_by_folder: Mapping[Path, list[str]]) -> Study:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from pydicom import uid
 
-from analyzers.dicom.age import read_age_years
+from analyzers.dicom.age import read_age_years, read_stated_age_years
 from analyzers.dicom.headers import Header, find_word
 
 LATERAL, OBLIQUE, DECUBITUS = "lateral", "oblique", "decubitus"
@@ -24,6 +24,7 @@ _OTHER_PARTS = (
     "[CTLS]{0,2}SPINE|COCCYX|BREAST"
 )
 _SUBTRACTED = "SUBTRACT(ION|ED)|BONES?|SOFT TISSUE"
+_ADULT_FIELD_MM = 280  # each side; a newborn's chest is about 100 mm wide, on a plate of up to 240 × 300 mm
 
 
 @dataclass(frozen=True)
@@ -44,11 +45,20 @@ def read_claims(header: Header) -> Claims:
         view=_view(header, description),
         is_chest=not other_part and bool(find_word(_CHEST, f"{part} {description}")),
         other_part=other_part,
-        age_years=read_age_years(header),
+        age_years=read_age_years(header, may_be_newborn=_may_be_newborn(header)),
         is_for_processing=header.code("PresentationIntentType").upper() == "FOR PROCESSING"
         or header.code("SOPClassUID") == uid.DigitalXRayImageStorageForProcessing,
         is_subtracted=bool(find_word(_SUBTRACTED, f"{header.code('ImageType')} {description}")),
     )
+
+
+def _may_be_newborn(header: Header) -> bool:
+    """Only a stated age and an image of an adult's size, together, rule it out."""
+    spacing_mm = header.numbers("PixelSpacing") or header.numbers("ImagerPixelSpacing")
+    if len(spacing_mm) != 2 or read_stated_age_years(header) is None:
+        return True
+    rows, columns = header.binary("Rows") or 0, header.binary("Columns") or 0
+    return min(rows * spacing_mm[0], columns * spacing_mm[1]) < _ADULT_FIELD_MM
 
 
 def _view(header: Header, description: str) -> str | None:

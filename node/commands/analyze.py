@@ -1,16 +1,21 @@
 """`parenchyma analyze`."""
 
-from collections.abc import Mapping
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 
+from analyzers.ct.thresholds import EMPHYSEMA_HU, TRAPPING_HU, Thresholds
 from node.commands.terminal import plain_errors
 
 if TYPE_CHECKING:
     from analyzers.dicom.studies import Survey
+    from node.config import Config
 
 T = TypeVar("T")
 
@@ -22,7 +27,7 @@ class Device(StrEnum):
 
 
 def _series(phase: str) -> Any:
-    text = f"The {phase}: a series number, description or UID, or a NIfTI file."
+    text = f"The {phase}: a series number, description or UID, or a NIfTI, NRRD or MetaImage file."
     return typer.Option(metavar="SERIES", help=text, rich_help_panel="Your own choices")
 
 
@@ -32,16 +37,25 @@ def _mask(text: str) -> Any:
     )
 
 
+def _threshold(text: str, default_hu: int) -> Any:
+    return typer.Option(metavar="HU", help=text, show_default=str(default_hu))
+
+
 def analyze(
     out: Annotated[Path, typer.Option(metavar="DIR", file_okay=False, help="Where the results go.")],
     paths: Annotated[
         list[Path] | None,
         typer.Argument(
-            metavar="PATH", exists=True, help="DICOM files and folders, or one or two NIfTI files."
+            metavar="PATH",
+            exists=True,
+            help="DICOM files, folders and ZIP archives, or one or two NIfTI, NRRD or MetaImage files.",
         ),
     ] = None,
     maps: Annotated[
-        bool, typer.Option("--maps", help="Also write masks, mechanics and the displacement as NIfTI.")
+        bool,
+        typer.Option(
+            "--maps", help="Also write masks, mechanics, the displacement and the warped expiration as NIfTI."
+        ),
     ] = False,
     force: Annotated[
         bool, typer.Option("--force", help="Lift the acquisition limits. Results say which.")
@@ -49,14 +63,22 @@ def analyze(
     dicom: Annotated[bool, typer.Option(help="Write the SR, SEG and captures.")] = True,
     config: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", help="Take device, palette and models from a node's YAML file."),
+        typer.Option(
+            metavar="FILE", help="Take device, palette, thresholds and models from a node's YAML file."
+        ),
     ] = None,
     device: Annotated[Device | None, typer.Option(help="Where to compute.", show_default="auto")] = None,
+    emphysema_hu: Annotated[
+        int | None, _threshold("Emphysema is at or below this on inspiration.", EMPHYSEMA_HU)
+    ] = None,
+    trapping_hu: Annotated[
+        int | None, _threshold("Air trapping is at or below this on expiration.", TRAPPING_HU)
+    ] = None,
     inspiration: Annotated[str | None, _series("inspiration")] = None,
     expiration: Annotated[str | None, _series("expiration")] = None,
-    inspiration_mask: Annotated[Path | None, _mask("A NIfTI mask of the inspiration's lungs.")] = None,
-    expiration_mask: Annotated[Path | None, _mask("A NIfTI mask of the expiration's lungs.")] = None,
-    lobes: Annotated[Path | None, _mask("A NIfTI mask of the five lobes, on the inspiration.")] = None,
+    inspiration_mask: Annotated[Path | None, _mask("A mask of the inspiration's lungs.")] = None,
+    expiration_mask: Annotated[Path | None, _mask("A mask of the expiration's lungs.")] = None,
+    lobes: Annotated[Path | None, _mask("A mask of the five lobes, on the inspiration.")] = None,
 ) -> None:
     """Analyse the chest CTs and radiographs in files and folders, with no PACS.
 
@@ -68,6 +90,7 @@ def analyze(
     from analyzers.protocol import Options
     from node.cohort.display import say
     from node.cohort.run import closing_line, outcome_of, run_cohort
+    from node.config import chosen_models
     from sr_templates.policy import Policy
 
     series = _given(inspiration=inspiration, expiration=expiration)
@@ -76,17 +99,20 @@ def analyze(
         raise typer.BadParameter(
             "Give --inspiration too, and let it name another series.", param_hint="--expiration"
         )
-    site_device, palette, models = _site_settings(config)
-    options = Options(_present(device or site_device), force, maps, series, masks, models)
-    found = _find(paths or [], list(series.values()))
-    if masks and len(found.studies) > 1:
-        raise typer.BadParameter(f"A mask fits one study, and {len(found.studies)} were found.")
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-        records = run_cohort(found, out, options, Policy(palette, dicom))
-    except OSError as error:
-        typer.echo(f"Stopped: {error}. Put that right, then run the same command to resume.", err=True)
-        raise typer.Exit(1) from error
+    site = _site_settings(config)
+    thresholds = _thresholds(site, emphysema_hu, trapping_hu)
+    options = Options(
+        _present(device or site.device), force, maps, series, masks, chosen_models(site), thresholds
+    )
+    with _exiting_cleanly_on_signals(), closing(_find(paths or [], list(series.values()))) as found:
+        if masks and len(found.studies) > 1:
+            raise typer.BadParameter(f"A mask fits one study, and {len(found.studies)} were found.")
+        try:
+            out.mkdir(parents=True, exist_ok=True)
+            records = run_cohort(found, out, options, Policy(site.palette, dicom))
+        except OSError as error:
+            typer.echo(f"Stopped: {error}. Put that right, then run the same command to resume.", err=True)
+            raise typer.Exit(1) from error
     say(closing_line(records, out))
     outcomes = set(map(outcome_of, records))
     raise typer.Exit(1 if "failed" in outcomes else 0 if "done" in outcomes else 3)
@@ -96,14 +122,34 @@ def _given(**values: T | None) -> dict[str, T]:
     return {key: value for key, value in values.items() if value}
 
 
-def _site_settings(
-    config: Path | None,
-) -> tuple[str, Literal["standard", "paper"], Mapping[str, Path | None]]:
-    from node.config import Config, chosen_models, load_config_for_analysis
+def _site_settings(config: Path | None) -> "Config":
+    from node.config import Config, load_config_for_analysis
 
     with plain_errors():
-        site = load_config_for_analysis(config) if config else Config()
-    return site.device, site.palette, chosen_models(site)
+        return load_config_for_analysis(config) if config else Config()
+
+
+def _thresholds(site: "Config", emphysema_hu: int | None, trapping_hu: int | None) -> Thresholds:
+    try:
+        return Thresholds(
+            site.emphysema_hu if emphysema_hu is None else emphysema_hu,
+            site.trapping_hu if trapping_hu is None else trapping_hu,
+        )
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from error
+
+
+@contextmanager
+def _exiting_cleanly_on_signals() -> Iterator[None]:
+    """These signals would otherwise end the process at once, and leave unpacked archives on disk."""
+    fatal = [each for each in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(each) == signal.SIG_DFL]
+    for each in fatal:
+        signal.signal(each, lambda number, frame: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        for each in fatal:
+            signal.signal(each, signal.SIG_DFL)
 
 
 def _present(device: str) -> str:
@@ -127,7 +173,9 @@ def _find(paths: list[Path], named: list[str]) -> "Survey":
             raise typer.BadParameter("Give the files or folders to analyse.", param_hint="PATH")
         return look_through(paths)
     if len(names) > 2 or not all(map(is_nifti, names)):
-        raise typer.BadParameter("Give one or two NIfTI files of one patient, and no DICOM beside them.")
+        raise typer.BadParameter(
+            "Give one or two NIfTI, NRRD or MetaImage files of one patient, and no DICOM beside them."
+        )
     if missing := [name for name in names if not Path(name).is_file()]:
         raise typer.BadParameter(f"There is no file {missing[0]}.")
     return Survey([Study.of_nifti(*names)], {})

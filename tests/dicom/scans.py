@@ -1,6 +1,7 @@
 """Tiny CT series with known densities, and the reader's answer to them."""
 
 import numpy as np
+import pytest
 from pydicom import Dataset, FileMetaDataset, uid
 
 from analyzers.dicom.pixels import read_volume
@@ -90,3 +91,20 @@ def assert_is_the_clean_scan(volume):
     assert volume.hu.dtype == np.int16
     assert volume.hu.flags.c_contiguous
     np.testing.assert_array_equal(volume.hu, densities())
+
+
+def assert_has_the_phantoms_figures(results, phantom):
+    """Check the figures of the phantom's inspiration against its true lungs, and return their result."""
+    result = results["lung_density"]
+    assert result.status == "done", result.reason
+    for side, region in enumerate(("right_lung", "left_lung"), 1):
+        hu, figures = phantom.inspiration.hu[phantom.lungs == side], result.measurements[region]
+        true_l = hu.size * phantom.inspiration.grid.voxel_ml / 1000
+        assert figures["inspiratory_volume_l"] == pytest.approx(true_l, rel=0.03)
+        assert figures["laa950_pct"] == pytest.approx(100 * np.mean(hu <= -950), abs=0.5)
+    return result
+
+
+def why_declined(results):
+    assert {result.status for result in results.values()} == {"declined"}
+    return results["lung_density"].reason

@@ -1,0 +1,139 @@
+"""ZIP archives, unpacked into a private temporary folder for as long as their files are in use."""
+
+import os
+import re
+import shutil
+import sys
+import tempfile
+import weakref
+import zipfile
+import zlib
+from collections.abc import Callable, Sequence
+from pathlib import Path, PurePosixPath
+
+from analyzers.dicom.headers import printable
+
+if sys.platform == "win32":
+    from pathlib import WindowsPath as NativePath
+else:
+    from pathlib import PosixPath as NativePath  # before Python 3.12, Path itself cannot be subclassed
+
+MAX_ENTRIES = 100_000
+MAX_UNPACKED_BYTES = 32 * 2**30
+MAX_RATIO = 100  # CT packs about 2 to 1
+_ANY_RATIO_BYTES = 256 * 2**20  # masks and phantoms pack very well, and this much does no harm
+_SPARE_DISK_BYTES = 256 * 2**20
+_ENCRYPTED = 0x1  # among an entry's flags
+# zipfile unpacks bzip2 and LZMA with no bound on memory, and cannot unpack Deflate64.
+_METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
+_ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, NotImplementedError)
+
+
+class ArchiveError(Exception):
+    """An archive is refused whole, since any file of it may be part of a scan. The message names it."""
+
+
+class UnpackedFile(NativePath):
+    """The temporary copy of an archive's member. The copies last while any such path is referred to."""
+
+    archive: "Archive | None" = None  # None in a path that is derived from this one
+    member = ""
+
+
+class Archive:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._remove: Callable[[], object] = lambda: None
+
+    def unpack(self) -> list[UnpackedFile]:
+        """Return the files in order of name, or raise `ArchiveError` and leave nothing behind."""
+        try:
+            with zipfile.ZipFile(self.path) as archive:
+                members = self._checked_members(archive.infolist())
+                folder = Path(tempfile.mkdtemp(prefix="parenchyma-"))
+                self._remove = weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+                return self._copy(archive, members, folder)
+        except BaseException as error:
+            self.close()
+            if isinstance(error, OSError):
+                raise self._error(f"cannot be unpacked: {error.strerror}") from error
+            if isinstance(error, _ZIP_ERRORS):
+                raise self._error("is cut short, damaged, or not a ZIP file") from error
+            raise
+
+    def close(self) -> None:
+        """Remove the unpacked files now."""
+        self._remove()
+
+    def _checked_members(self, entries: Sequence[zipfile.ZipInfo]) -> list[zipfile.ZipInfo]:
+        """Go by the stated sizes, since zipfile never unpacks more than those."""
+        if len(entries) > MAX_ENTRIES:
+            raise self._error(f"has {len(entries):,} entries, past the limit of {MAX_ENTRIES:,}")
+        members = sorted(filter(_is_content, entries), key=lambda member: member.filename)
+        size_bytes = sum(member.file_size for member in members)
+        unpacks = f"unpacks to {size_bytes / 2**30:.1f} GiB"
+        if size_bytes > MAX_UNPACKED_BYTES:
+            raise self._error(f"{unpacks}, past the limit of {MAX_UNPACKED_BYTES >> 30} GiB")
+        if size_bytes > max(_ANY_RATIO_BYTES, MAX_RATIO * self.path.stat().st_size):
+            raise self._error(f"{unpacks}, past the limit of {MAX_RATIO} times its own size")
+        if any(member.flag_bits & _ENCRYPTED for member in members):
+            raise self._error("is encrypted. Unpack it with its password, and give the folder")
+        if any(member.compress_type not in _METHODS for member in members):
+            raise self._error("is compressed by a method other than Deflate. Unpack it, and give the folder")
+        if size_bytes + _SPARE_DISK_BYTES > shutil.disk_usage(tempfile.gettempdir()).free:
+            advice = "Give fewer archives at a time, or set TMPDIR to a larger disk"
+            raise self._error(f"{unpacks}, and the temporary folder has no room for that. {advice}")
+        return members
+
+    def _copy(
+        self, archive: zipfile.ZipFile, members: Sequence[zipfile.ZipInfo], folder: Path
+    ) -> list[UnpackedFile]:
+        """Name the folders and files by number, so that no member's name is ever used as a path."""
+        folder_numbers: dict[PurePosixPath, int] = {}
+        changed_ns, files = self.path.stat().st_mtime_ns, []
+        for number, member in enumerate(members):
+            name = _name_of(member)
+            file = UnpackedFile(folder, str(folder_numbers.setdefault(name.parent, number)), str(number))
+            file.archive, file.member = self, str(name)
+            file.parent.mkdir(exist_ok=True)
+            try:
+                with archive.open(member) as packed, file.open("xb") as copy:
+                    shutil.copyfileobj(packed, copy)
+            except _ZIP_ERRORS as error:
+                raise self._error(f'is damaged: "{printable(name.name)}" cannot be unpacked') from error
+            # A run resumes by its files' names, sizes and times, so each unpacking must give the same.
+            os.utime(file, ns=(changed_ns, changed_ns))
+            files.append(file)
+        return files
+
+    def _error(self, fault: str) -> ArchiveError:
+        return ArchiveError(f'Archive "{printable(self.path.name)}" {fault}.')
+
+
+def is_archive(path: Path) -> bool:
+    """Go by the name, since office documents and many other files are ZIP archives inside."""
+    return path.suffix.lower() == ".zip"
+
+
+def archive_of(path: Path) -> Path | None:
+    return path.archive.path if isinstance(path, UnpackedFile) and path.archive else None
+
+
+def path_for_users(path: Path) -> Path:
+    """Return the path to show: that of an unpacked file is its archive's, followed by its name in there."""
+    return (
+        Path(f"{path.archive.path}/{path.member}")
+        if isinstance(path, UnpackedFile) and path.archive
+        else path
+    )
+
+
+def _name_of(member: zipfile.ZipInfo) -> PurePosixPath:
+    return PurePosixPath(member.filename.replace("\\", "/"))
+
+
+def _is_content(member: zipfile.ZipInfo) -> bool:
+    """Leave out what a walk through the unpacked folder would: hidden files, and a disc's index."""
+    name = _name_of(member)
+    is_hidden = any(re.match(r"\.(?!\.$)", part) for part in name.parts)
+    return not (member.filename.endswith(("/", "\\")) or is_hidden or name.name.upper() == "DICOMDIR")

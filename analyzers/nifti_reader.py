@@ -1,0 +1,134 @@
+"""The voxels of a NIfTI-1 file, and where they lie.
+
+ITK's reader is not used: it fills a truncated file with zeros, and picks one of two conflicting orientations.
+"""
+
+import gzip
+import zlib
+from io import BufferedIOBase
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.spatial.transform import Rotation
+
+from analyzers.errors import UnfitInputError
+from analyzers.image_headers import Affine, check_size, unreadable_error, with_square_axes
+
+_HEADER_BYTES = 348
+_FIELDS = {  # type and offset, from nifti1.h
+    "sizeof_hdr": ("i4", 0),
+    "dim": ("8i2", 40),
+    "datatype": ("i2", 70),
+    "pixdim": ("8f4", 76),
+    "vox_offset": ("f4", 108),
+    "scl_slope": ("f4", 112),
+    "scl_inter": ("f4", 116),
+    "xyzt_units": ("u1", 123),
+    "qform_code": ("i2", 252),
+    "sform_code": ("i2", 254),
+    "quatern": ("3f4", 256),
+    "qoffset": ("3f4", 268),
+    "srow": ("(3,4)f4", 280),
+    "magic": ("S4", 344),
+}
+_DATATYPES = {
+    2: "u1", 4: "i2", 8: "i4", 16: "f4", 64: "f8", 256: "i1", 512: "u2", 768: "u4", 1024: "i8", 1280: "u8"
+}  # fmt: skip
+_MM_PER_UNIT = {1: 1000.0, 3: 0.001}  # metres and micrometres
+_RAS_TO_LPS = np.diag([-1.0, -1.0, 1.0])
+_ALIGNED_ANAT = 2  # a lower form code means the scanner's coordinates, and a higher one a template's
+_DIRECTIONS = ("left and right", "front and back", "head and feet")
+_CHUNK_BYTES = 2**24
+
+
+def read_nifti(path: Path) -> tuple[NDArray[Any], Affine]:
+    """Return the scaled values, with the file's first axis last, and their place in the patient."""
+    try:
+        with _open(path) as file:
+            header, byte_order = _read_header(file)
+            size = header["dim"][1 : header["dim"][0] + 1].tolist()
+            check_size(path, size[:3] if prod(size[3:]) == 1 else size, header["datatype"] in _DATATYPES)
+            affine = _choose_affine(path, header)
+            file.seek(max(int(header["vox_offset"]), _HEADER_BYTES + 4))
+            values = _read_voxels(file, np.dtype(byte_order + _DATATYPES[header["datatype"]]), size[2::-1])
+    except (OSError, EOFError, ValueError, OverflowError, zlib.error) as error:
+        raise unreadable_error(path) from error
+    slope, intercept = np.nan_to_num([header["scl_slope"], header["scl_inter"]], posinf=0, neginf=0)
+    if slope and (slope, intercept) != (1, 0):
+        values = values.astype(np.float32) * slope + intercept
+    return values, affine
+
+
+def _open(path: Path) -> BufferedIOBase:
+    """Look at the contents, since downloads are often unpacked and keep their name."""
+    with path.open("rb") as file:
+        is_gzipped = file.read(2) == b"\x1f\x8b"
+    return gzip.open(path) if is_gzipped else path.open("rb")
+
+
+def _read_header(file: BufferedIOBase) -> tuple[Any, str]:
+    stored = file.read(_HEADER_BYTES)
+    for byte_order in "<>":
+        header = np.frombuffer(stored, np.dtype(_FIELDS).newbyteorder(byte_order), 1)[0]  # type: ignore[call-overload]
+        if header["sizeof_hdr"] == _HEADER_BYTES and header["magic"] == b"n+1":
+            return header, byte_order
+    raise ValueError("The file has no NIfTI-1 header.")
+
+
+def _read_voxels(file: BufferedIOBase, dtype: np.dtype[Any], shape: list[int]) -> NDArray[Any]:
+    """Read in chunks, so that a short file takes no more memory than it has data."""
+    stored, size_bytes = bytearray(), prod(shape) * dtype.itemsize
+    while chunk := file.read(min(_CHUNK_BYTES, size_bytes - len(stored))):
+        stored += chunk
+    file.read(1)  # at its end, gzip verifies the checksum
+    return np.frombuffer(stored, dtype).reshape(shape).astype(dtype.newbyteorder("="), copy=False)
+
+
+def _choose_affine(path: Path, header: Any) -> Affine:
+    """Take the form that is in the scanner's millimetres, provided that the header agrees with itself."""
+    qform = _qform(header) if header["qform_code"] > 0 else None
+    sform = header["srow"].astype(float) if header["sform_code"] > 0 else None
+    if qform is not None and sform is not None:
+        _check_same_directions(path, qform, sform)
+        is_moved = not np.allclose(qform[:, 3], sform[:, 3], atol=0.01)
+        # Many libraries label every sform as aligned. One that really is has moved the scan.
+        if header["sform_code"] > _ALIGNED_ANAT or (header["sform_code"] == _ALIGNED_ANAT and is_moved):
+            sform = None
+    if (affine := qform if sform is None else sform) is None:
+        raise UnfitInputError(f"{path.name} states no orientation, so left cannot be told from right.")
+    affine = with_square_axes(path, affine)
+    sizes, stated = np.linalg.norm(affine[:, :3], axis=0), np.abs(header["pixdim"][1:4])
+    if not np.allclose(sizes, stated, rtol=0.005):
+        in_sform, in_pixdim = (" × ".join(f"{size:.4g}" for size in each) for each in (sizes, stated))
+        raise UnfitInputError(
+            f"{path.name} states two voxel sizes: {in_sform} in its sform and {in_pixdim} in its pixdim. "
+            "Convert it again from the DICOM images."
+        )
+    return _RAS_TO_LPS @ affine * _MM_PER_UNIT.get(header["xyzt_units"] & 7, 1.0)
+
+
+def _qform(header: Any) -> NDArray[np.float64]:
+    quaternion = header["quatern"].astype(float)
+    # As nifti1_io.c does, take a real part that is only rounding error as zero.
+    real_part = np.sqrt(rest) if (rest := 1 - quaternion @ quaternion) > 1e-7 else 0.0
+    steps = np.abs(header["pixdim"][1:4]) * (1, 1, -1 if header["pixdim"][0] < 0 else 1)
+    rotation = Rotation.from_quat([*quaternion, real_part]).as_matrix()
+    return np.column_stack([rotation * steps, header["qoffset"]])
+
+
+def _check_same_directions(path: Path, qform: NDArray[np.float64], sform: NDArray[np.float64]) -> None:
+    """An alignment may turn the axes a little, but by less than 45°."""
+    disputed = {
+        int(np.abs(one).argmax())
+        for one, other in zip(qform.T[:3], sform.T[:3], strict=True)
+        if one @ other < np.sqrt(0.5) * np.linalg.norm(one) * np.linalg.norm(other)
+    }
+    if disputed:
+        directions = ", and on ".join(_DIRECTIONS[axis] for axis in sorted(disputed))
+        raise UnfitInputError(
+            f"{path.name} states two orientations, a qform and an sform, which disagree on {directions}. "
+            "Convert it again from the DICOM images, or set the code of the wrong form to 0."
+        )
