@@ -169,7 +169,8 @@ class ScoreReport(Report):
 
     @property
     def summary(self) -> str:
-        return score_words.summary(self.score)
+        caveats = (f"{Topic.LIFTED_LIMIT.value}: {text}" for text in self.result.lifted_limits)
+        return " ".join([score_words.summary(self.score), *caveats])
 
     @property
     def predecessor(self) -> Predecessor | None:
@@ -179,7 +180,7 @@ class ScoreReport(Report):
     def image_comments(self) -> list[str]:
         model = f"Model: {self.score.model}, SHA-256 {self.score.checksum}"
         remarks = [f"{topic.value}: {text}" for topic, text in self.remarks]
-        return list(filter(None, [self.summary, model, *remarks, self.parameters_line]))
+        return list(filter(None, [score_words.summary(self.score), model, *remarks, self.parameters_line]))
 
     def _other_texts(self) -> Iterator[str]:
         yield from (self.score.model, self.score.basis, *self.score.caveats)

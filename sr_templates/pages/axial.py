@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from PIL.Image import Image
 
 from sr_templates.pages.canvas import AMBER, BLACK, BLUE, BRIGHT, MUTED, SOFT, Canvas, Column
-from sr_templates.pages.overlay import labelled_box, legend_segments, overlay
+from sr_templates.pages.overlay import LIGHT_TINT, labelled_box, legend_segments, overlay
 from sr_templates.pages.typography import Style
 from sr_templates.report import FindingsReport
 
@@ -40,7 +40,7 @@ def axial_overlays(report: FindingsReport) -> Iterator[AxialOverlay]:
     for z in range(lungs.z.stop - 1, lungs.z.start - 1, -max(1, round(_STEP_MM / z_mm))):
         planes = findings.reference.hu[z, ys, xs], label_map.labels[z, ys, xs]
         image = surround.copy()
-        image.paste(overlay(*planes, label_map.segments, size), (0, _TOP))
+        image.paste(overlay(*planes, label_map.segments, size, LIGHT_TINT), (0, _TOP))
         yield AxialOverlay(image, z, tuple(grid.to_lps_mm((z, *corner_yx)).tolist()), pixel_mm)
 
 

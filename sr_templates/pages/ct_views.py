@@ -11,7 +11,7 @@ from analyzers.geometry import Box, Grid, Labels, most_central
 from analyzers.results import Findings, LabelMap, VoxelMap
 from sr_templates.pages.canvas import BRIGHT, CAPTION, Canvas, Column
 from sr_templates.pages.heat import CONTOURS, contoured, heated
-from sr_templates.pages.overlay import dimmed, labelled_box, overlay, windowed
+from sr_templates.pages.overlay import STRONG_TINT, labelled_box, overlay
 from sr_templates.pages.panels import GUTTER, draw_panel
 
 Value = TypeVar("Value", bound=np.generic)
@@ -72,8 +72,8 @@ class _Scene:
         hu = view.plane(self.findings.reference.hu[self.box], in_box)
         labels = view.plane(self.label_map.labels[self.box], in_box)
         heat = self._heat(view, size)
-        classes = overlay(hu, labels, self.label_map.segments, size)
-        grey = dimmed(windowed(hu, size)).convert("RGB")
+        classes = overlay(hu, labels, self.label_map.segments, size, STRONG_TINT)
+        grey = overlay(hu, labels, (), size, STRONG_TINT)
         # The networks see only lung, so heat beyond it is an artefact of their coarse cells.
         lungs = _outline(labels, size)
         over_labels = Image.composite(contoured(classes, heat), classes, lungs)

@@ -16,6 +16,7 @@ from sr_templates.pages.regions import (
     draw_chart,
     draw_table,
     printed,
+    share_segments,
     tabled_measures,
 )
 from sr_templates.pages.remarks import LINE_HEIGHT, Line, draw_remarks, remark_lines
@@ -77,7 +78,7 @@ def _draw_figures(canvas: Canvas, y: int, findings: Findings) -> int:
     """Draw whichever of the chart, the table and the histogram have content, side by side."""
     has_table, histogram = bool(tabled_measures(findings)), findings.histogram
     bottom, room = y, TEXT
-    if charted_measures(findings):
+    if share_segments(findings) or charted_measures(findings):
         width = chart_width(findings)
         spare = TEXT.width - width - _TABLE_WIDTH - _QUALITY.width - 2 * GUTTER
         if spare < 0 or not (has_table or histogram):

@@ -1,5 +1,7 @@
 """CT slices in a lung window, with a label map's colours over them."""
 
+from typing import NamedTuple
+
 import numpy as np
 from PIL import Image, ImageChops
 
@@ -7,12 +9,22 @@ from analyzers.geometry import Box, Hounsfield, Labels
 from analyzers.results import Findings, Segment
 
 _WINDOW_HU = (-1350, 150)  # level −600, width 1500
-_UNDER_COLOURS = 0.6  # of the brightness, so that the chest wall does not outshine the map
 _ABNORMAL = "49755003"  # the SCT category of the segments that should catch the eye
-_STRENGTH, _ABNORMAL_STRENGTH = 0.32, 0.7
-_LUNG_GREY = 50  # of dimmed lung. At full strength, a pixel of this grey takes exactly the legend's colour
+_LUNG_GREY = 50  # at a strength of 1, a pixel of this grey takes exactly the legend's colour
 
 _GREY_OF_HU = np.interp(np.arange(1 << 16).astype(np.int16), _WINDOW_HU, (0, 255)).astype(np.uint8)
+
+
+class Tint(NamedTuple):
+    """How much of the scan's brightness is kept, and how much of each colour is added, from 0 to 1."""
+
+    brightness: float
+    strength: float
+    abnormal_strength: float
+
+
+STRONG_TINT = Tint(0.6, 0.32, 0.66)  # for a map that is read at a glance; the chest wall must not outshine it
+LIGHT_TINT = Tint(1.0, 0.18, 0.42)  # for slices on which the lung itself is read
 
 
 def labelled_box(labels: Labels) -> Box:
@@ -32,33 +44,30 @@ def lung_window(hu: Hounsfield) -> Image.Image:
     return Image.fromarray(_GREY_OF_HU.take(hu.view(np.uint16)))
 
 
-def dimmed(grey: Image.Image) -> Image.Image:
-    return grey.point(lambda level: round(level * _UNDER_COLOURS))
-
-
-def coloured(grey: Image.Image, labels: Image.Image, segments: tuple[Segment, ...]) -> Image.Image:
-    """Add the colours to the grey. Blending them would take away the contrast of the lung beneath."""
-    tint = labels.copy()
-    tint.putpalette(_palette(segments))
-    return ImageChops.add(dimmed(grey).convert("RGB"), tint.convert("RGB"), offset=-_LUNG_GREY)
-
-
-def windowed(hu: Hounsfield, size: tuple[int, int]) -> Image.Image:
-    return lung_window(hu).resize(size, Image.Resampling.BILINEAR)
-
-
 def overlay(
-    hu: Hounsfield, labels: Labels, segments: tuple[Segment, ...], size: tuple[int, int]
+    hu: Hounsfield, labels: Labels, segments: tuple[Segment, ...], size: tuple[int, int], tint: Tint
 ) -> Image.Image:
     """Stretch a plane to a width and height. Labels are never interpolated, so no colour is invented."""
-    levels = Image.fromarray(labels).resize(size, Image.Resampling.NEAREST)
-    return coloured(windowed(hu, size), levels, segments)
+    grey = lung_window(hu).resize(size, Image.Resampling.BILINEAR)
+    return coloured(grey, Image.fromarray(labels).resize(size, Image.Resampling.NEAREST), segments, tint)
 
 
-def _palette(segments: tuple[Segment, ...]) -> bytes:
+def coloured(
+    grey: Image.Image, labels: Image.Image, segments: tuple[Segment, ...], tint: Tint
+) -> Image.Image:
+    """Add the colours to the grey. Blending them would take away the contrast of the lung beneath."""
+    dimmed, colours = (
+        grey.point((np.arange(256) * tint.brightness).round().astype(int).tolist()),
+        labels.copy(),
+    )
+    colours.putpalette(_palette(segments, tint))
+    return ImageChops.add(dimmed.convert("RGB"), colours.convert("RGB"), offset=-_LUNG_GREY)
+
+
+def _palette(segments: tuple[Segment, ...], tint: Tint) -> bytes:
     """Return what each label adds, plus `_LUNG_GREY`, since a palette holds no negative numbers."""
     added = np.zeros((256, 3))
     for segment in segments:
-        strength = _ABNORMAL_STRENGTH if segment.category.value == _ABNORMAL else _STRENGTH
+        strength = tint.abnormal_strength if segment.category.value == _ABNORMAL else tint.strength
         added[list(segment.labels)] = strength * np.subtract(segment.colour_rgb, _LUNG_GREY)
     return (added + _LUNG_GREY).round().astype(np.uint8).tobytes()

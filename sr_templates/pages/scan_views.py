@@ -11,7 +11,7 @@ from analyzers.geometry import Box, Labels
 from analyzers.results import Findings, SecondScan, Segment
 from analyzers.volumes import Volume
 from sr_templates.pages.canvas import Canvas, Column
-from sr_templates.pages.overlay import coloured, labelled_box, lung_window
+from sr_templates.pages.overlay import STRONG_TINT, coloured, labelled_box, lung_window
 from sr_templates.pages.panels import GUTTER, STRIP, draw_panel
 
 _MIDDLE = 0.5  # a coronal level is the share of the lung that lies in front of it
@@ -61,7 +61,7 @@ class _Scan:
 
     @cached_property
     def _voxels_in_front(self) -> NDArray[np.intp]:
-        return np.count_nonzero(self.labels[::4, :, ::4], axis=(0, 2)).cumsum()
+        return np.cumsum(np.count_nonzero(self.labels[::4, :, ::4], axis=(0, 2)), dtype=np.intp)
 
     def size_mm(self, down: int) -> tuple[float, float]:
         """Return the lungs' width, and their extent along the axis z (0) or y (1)."""
@@ -78,7 +78,7 @@ class _Scan:
         if not segments:
             return grey
         labels = field.cut(Image.fromarray(self.labels[::-1, y]), *place, Image.Resampling.NEAREST)
-        return coloured(grey, labels, segments)
+        return coloured(grey, labels, segments, STRONG_TINT)
 
     def axial(self, z: int, field: _Field) -> Image.Image:
         _, y_mm, x_mm = self.volume.grid.spacing_zyx_mm

@@ -33,7 +33,7 @@ def words(drawn):
 
 def is_red(pixels):
     red, green, blue = np.moveaxis(np.asarray(pixels).astype(int), -1, 0)
-    return red - np.maximum(green, blue) > 80
+    return red - np.maximum(green, blue) > 50
 
 
 def has_colour(pixels, colour_rgb):
@@ -230,7 +230,7 @@ def test_the_lung_shows_through_the_colours_of_an_axial_overlay(tmp_path):
 
     pixels = capture.pixel_array[:-75]
     contrast = np.ptp(pixels[is_red(pixels)], axis=0)
-    assert contrast.min() > 0.5 * 150 / 1500 * 255  # over half of that in the plain scan
+    assert contrast == pytest.approx([150 / 1500 * 255] * 3, abs=1)  # as in a plain lung window
 
 
 def test_the_chart_has_the_headline_shares_and_then_the_measures_by_region(result, drawn):

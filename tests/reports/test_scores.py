@@ -127,6 +127,11 @@ def test_cf_ild_is_spelt_out_wherever_its_score_is_read(radiograph, drawn):
     assert "stands for" not in summary(score("copd", None))
 
 
+def test_a_scores_sentence_to_paste_carries_a_lifted_limit(radiograph):
+    _, sr = datasets(render(replace(radiograph, lifted_limits=("The view is AP.",))))
+    assert sr.ContentSequence[0].ContentSequence[0].TextValue.endswith(" Caveat: The view is AP.")
+
+
 def test_a_score_just_under_its_cut_off_is_not_printed_as_equal_to_it():
     text = summary(validated(score("copd", None, 0.266), cutoff=0.267))
     assert re.search(r"score 0\.266 .* Negative for chronic .* cut-off of 0\.267,", text)
