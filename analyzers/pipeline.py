@@ -2,12 +2,13 @@
 
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 
+from analyzers.dicom.kinds import why_not_axial, why_not_ct
 from analyzers.dicom.studies import Study
 from analyzers.errors import NotApplicableError, UnfitInputError
-from analyzers.protocol import Analyzer, Case, Options, installed_analyzers
+from analyzers.protocol import Analyzer, Case, Options, installed_analyzers, preferred_analyzers
 from analyzers.results import Result, Status
 
 log = logging.getLogger(__name__)
@@ -25,20 +26,41 @@ def analyze(
     options: Options | None = None,
     *,
     analyzers: Sequence[Analyzer] | None = None,
+    skip: Collection[str] = (),
     on_stage: Callable[[str], None] = lambda stage: None,
 ) -> Analysis:
-    """Offer a study to each analyzer. Unfit input and our own faults become results, not exceptions."""
+    """Offer a study to each analyzer. Unfit input and our own faults become results, not exceptions.
+
+    A fallback runs after the analyzers up its chain, and only if none of them is done or has failed.
+    That holds across one that is left out of `analyzers`, or named in `skip`.
+    """
     case = Case(study, options or Options(), on_stage)
+    offered = installed_analyzers() if analyzers is None else analyzers
+    preferred = preferred_analyzers([*installed_analyzers(), *offered])
     results = case.results
-    refusals: list[str] = []
-    for analyzer in installed_analyzers() if analyzers is None else analyzers:
-        if any(r.analyzer == analyzer.fallback_for and r.status is not Status.DECLINED for r in results):
+    refusals: list[tuple[Analyzer, str]] = []
+    for analyzer in sorted(offered, key=lambda analyzer: len(preferred[analyzer.name])):
+        answered = {result.analyzer for result in results if result.status is not Status.DECLINED}
+        if analyzer.name in skip or answered.intersection(preferred[analyzer.name]):
             continue
         try:
             results += _run(analyzer, case)
         except NotApplicableError as refusal:
-            refusals.append(str(refusal))
-    return Analysis(study, tuple(results), None if results else " ".join(dict.fromkeys(refusals)))
+            refusals.append((analyzer, str(refusal)))
+    return Analysis(study, tuple(results), None if results else _why_no_result(study, refusals))
+
+
+def _why_no_result(study: Study, refusals: Sequence[tuple[Analyzer, str]]) -> str:
+    """Leave out the analyzers of other modalities: a hip radiograph's reason must not be about CT."""
+    images = study.instances
+    relevant = [why for analyzer, why in refusals if not images or any(map(analyzer.accepts, images))]
+    if relevant or not images:  # a volume file, such as NIfTI, has no DICOM images to accept
+        return " ".join(dict.fromkeys(relevant))
+    ct_kinds = (why_not_axial(each) for image in images if not why_not_ct(image) for each in image.slices)
+    if kinds := list(dict.fromkeys(filter(None, ct_kinds))):
+        return " ".join(["No analyzer takes CT images of this kind.", *kinds[:3]])
+    modalities = ", ".join(sorted({image.modality or "not given" for image in images}))
+    return f"No analyzer takes images of this kind (modality {modalities})."
 
 
 def _run(analyzer: Analyzer, case: Case) -> list[Result]:

@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
@@ -65,7 +65,7 @@ class Analyzer(Protocol):
     takes: str  # "an inspiratory and an expiratory chest CT"
     gives: str  # "a parametric response map"
     series_needed: int  # a study with fewer of the series that it accepts waits longer for the rest
-    fallback_for: str | None  # runs only if that analyzer finishes nothing
+    fallback_for: str | None  # runs only if no analyzer up this chain is done or has failed
 
     def accepts(self, instance: Instance) -> bool:
         """Say from its header whether an image could be input."""
@@ -76,6 +76,26 @@ class Analyzer(Protocol):
 
 @cache
 def installed_analyzers() -> tuple[Analyzer, ...]:
-    """Return the `parenchyma.analyzers` entry points, with fallbacks last."""
+    """Return the `parenchyma.analyzers` entry points, each after the analyzers that it is a fallback for."""
     analyzers: list[Analyzer] = [entry.load()() for entry in entry_points(group="parenchyma.analyzers")]
-    return tuple(sorted(analyzers, key=lambda analyzer: (analyzer.fallback_for is not None, analyzer.name)))
+    preferred = preferred_analyzers(analyzers)
+    return tuple(sorted(analyzers, key=lambda analyzer: (len(preferred[analyzer.name]), analyzer.name)))
+
+
+def preferred_analyzers(analyzers: Iterable[Analyzer]) -> dict[str, list[str]]:
+    """Return, by name, the chain of analyzers that each is a fallback for, nearest first."""
+    parents = {analyzer.name: analyzer.fallback_for for analyzer in analyzers}
+    chains: dict[str, list[str]] = {name: [] for name in parents}
+    for name, chain in chains.items():
+        parent = parents[name]
+        while parent:
+            if parent in chain:
+                raise ValueError(f"The analyzer {parent} is a fallback for itself. Correct its fallback_for.")
+            chain.append(parent)
+            parent = parents.get(parent)
+    return chains
+
+
+def families_of(analyzers: Iterable[Analyzer]) -> dict[str, str]:
+    """Return, by name, each analyzer's family: the name of the analyzer at the top of its chain."""
+    return {name: [name, *chain][-1] for name, chain in preferred_analyzers(analyzers).items()}

@@ -35,5 +35,5 @@ rules:
       PatientAge: {min: 18Y}
       SliceThickness: {max: 2.5}
     exclude:
-      ContrastBolusAgent: {present: true}
-    analyzers: [copd_prm, lung_density]
+      SeriesDescription: "*biopsy*"
+    analyzers: [copd_prm, lung_density, lung_volumes]

@@ -1,6 +1,7 @@
 """What `analyze` and `demo` show on a terminal. Text from scans is never read as markup."""
 
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 from rich import box
@@ -10,8 +11,8 @@ from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.table import Column, Table
 from rich.text import Text
 
-from analyzers.ct.measures import IN_ORDER
-from analyzers.results import Evidence, Status
+from analyzers.ct.measures import IN_ORDER, low_attenuation, place_in_reports
+from analyzers.results import Evidence, Measure, Status
 from node.cohort.records import Entry, Record
 from node.wording.counts import counted
 
@@ -44,12 +45,12 @@ def show_record(record: Record, out: Path, *, in_full: bool) -> None:
     say(f"Patient {record.patient_id or 'without an ID'}, study {record.study}", "bold")
     if record.reason:
         say(f"Not analysed. {record.reason}", indent=2)
-    for result in record.results:
+    for result in record.shown_results:
         say(f"{result['analyzer']}: {result['status']}", _STYLES[result["status"]], indent=2)
         if sentence := result["summary"] or result["reason"]:
             say(sentence, indent=4)
         if in_full and result["measurements"]:
-            Console().print(Padding.indent(_table(result), 3))
+            _show_figures(result["measurements"])
         for score, summary in zip(result["scores"], result["score_summaries"], strict=True):
             say(summary, "yellow" if score["evidence"] == Evidence.RESEARCH else "", indent=4)
         _show_remarks(result, in_full)
@@ -71,10 +72,10 @@ def figures_table(corner: str, titles: Iterable[str]) -> Table:
 
 def _show_remarks(result: Entry, in_full: bool) -> None:
     for limit in result["lifted_limits"]:
-        say(f"Limit lifted: {limit}", "red", indent=4)
+        say(f"Caveat: analysed with --force, outside the usual limits. {limit}", "yellow", indent=4)
     for warning in result["warnings"]:
         say(f"Warning: {warning}", "yellow", indent=4)
-    for note in result["notes"] if in_full else ():
+    for note in (*result["notes"], *result.get("parameters", ())) if in_full else ():
         say(note, "dim", indent=4)
 
 
@@ -87,16 +88,28 @@ def _show_pages(result: Entry, out: Path) -> None:
         say(f"    Grad-CAM: {out / page}")
 
 
-def _table(result: Entry) -> Table:
-    measured = result["measurements"]
+def _show_figures(measured: Mapping[str, Mapping[str, float]]) -> None:
     regions = {title: measured[key] for key, title in SIDES.items() if key in measured}
+    measures = {key: _measure_of(key) for values in regions.values() for key in values}
+    reported = sorted((each for each in measures.values() if each and each.code), key=place_in_reports)
     table = figures_table("", regions)
-    for measure in IN_ORDER:
-        if measure.code and all(measure.key in values for values in regions.values()):
-            cells = (measure.format(values[measure.key]) for values in regions.values())
-            table.add_row(measure.label, *cells)
-    ours = {measure.key for measure in IN_ORDER}
-    for key in next(iter(regions.values()), ()):
-        if key not in ours and all(key in values for values in regions.values()):  # another's analyzer
-            table.add_row(Text(key), *(f"{values[key]:.4g}" for values in regions.values()))
-    return table
+    for measure in reported:
+        table.add_row(measure.label, *_cells(regions, measure.key, measure.format))
+    for key in (key for key, measure in measures.items() if measure is None):
+        table.add_row(Text(key), *_cells(regions, key, "{:.4g}".format))
+    Console().print(Padding.indent(table, 3))
+    for measure in (measure for measure in reported if measure.definition):
+        say(f"{measure.label}: {measure.definition}.", "dim", indent=4)
+
+
+def _measure_of(key: str) -> Measure | None:
+    """Return None for a measure of another package's analyzer, of which a record holds only the key."""
+    known = next((measure for measure in IN_ORDER if measure.key == key), None)
+    custom = re.fullmatch(r"laa(\d+)_pct", key)
+    return known or (low_attenuation(-int(custom[1])) if custom else None)
+
+
+def _cells(
+    regions: Mapping[str, Mapping[str, float]], key: str, printed: Callable[[float], str]
+) -> list[str]:
+    return [printed(values[key]) if key in values else "–" for values in regions.values()]

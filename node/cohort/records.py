@@ -12,13 +12,15 @@ from pathlib import Path
 from typing import Any
 
 from analyzers.dicom.studies import Study
+from analyzers.image_headers import with_data_file
 from analyzers.models.folder import chosen_folder, read_card
 from analyzers.models.tasks import TASKS
 from analyzers.output import write_whole
 from analyzers.pipeline import analyze
 from analyzers.product import VERSION
-from analyzers.protocol import Options
+from analyzers.protocol import Options, families_of, installed_analyzers
 from analyzers.results import Result, Status
+from node.results.declines import Answer, superseded
 from node.results.scores import score_entry
 from sr_templates.policy import Policy
 from sr_templates.score_words import summary
@@ -43,6 +45,14 @@ class Record:
     @property
     def files(self) -> list[str]:
         return [path for r in self.results for path in (*r["objects"], *r["pages"], *r["maps"].values())]
+
+    @property
+    def shown_results(self) -> list[Entry]:
+        """All but the declines that a fallback has answered, which only result.json keeps."""
+        families = families_of(installed_analyzers())
+        outcomes = ((str(result["analyzer"]), result["status"]) for result in self.results)
+        answers = [Answer(name, families.get(name, name), status) for name, status in outcomes]
+        return [r for r, is_hidden in zip(self.results, superseded(answers), strict=True) if not is_hidden]
 
     def has(self, status: Status) -> bool:
         return any(result["status"] == status for result in self.results)
@@ -96,10 +106,11 @@ class StudyFolder:
             *self.study.nifti_files,
             *self.options.masks.values(),
         ]
-        files = sorted(map(_stamp, paths))
+        files = sorted(_stamp(file) for path in paths for file in with_data_file(path))
         cards = [read_card(folder) for task in TASKS if (folder := chosen_folder(task, self.options.models))]
         options = replace(self.options, device="auto", models={})
-        return _digest([VERSION, options, cards, self.policy, files, self.study.damaged])
+        analyzers = [(analyzer.name, analyzer.version) for analyzer in installed_analyzers()]
+        return _digest([VERSION, analyzers, options, cards, self.policy, files, self.study.damaged])
 
     def _written(self, result: Result, name: str) -> Entry:
         start = time.perf_counter()
@@ -163,6 +174,7 @@ def _entry(result: Result, study: Study) -> Entry:
         "summary": findings.summary if findings else None,
         "warnings": list(result.warnings),
         "notes": list(findings.notes) if findings else [],
+        "parameters": list(findings.parameters) if findings else [],
         "lifted_limits": list(result.lifted_limits),
         "inputs": {role: source.uid for role, source in result.inputs.items()},
         "passed_over": dict(result.passed_over),

@@ -7,7 +7,7 @@ from analyzers.output import as_csv, write_whole
 from node.cohort.records import Entry, Record, as_json
 
 _LEADING = ("patient_id", "study", "analyzer", "status", "region")
-_TRAILING = ("reason", "warnings", "notes", "lifted_limits")
+_TRAILING = ("reason", "warnings", "notes", "lifted_limits", "parameters")
 
 
 def write_tables(out: Path, records: Sequence[Record], unreadable: Mapping[Path, str]) -> None:
@@ -29,8 +29,8 @@ def _rows(record: Record) -> Iterator[Entry]:
     study = {"patient_id": record.patient_id, "study": record.study}
     if not record.results:
         yield study | {"status": "not analysed", "reason": record.reason}
-    for result in record.results:
-        remarks = {key: " ".join(result[key]) for key in _TRAILING[1:]}
+    for result in record.shown_results:
+        remarks = {key: " ".join(result.get(key, ())) for key in _TRAILING[1:]}
         shared = study | {key: result[key] for key in ("analyzer", "status", "reason")} | remarks
         for cells in region_rows(result["measurements"], result["scores"]):
             yield shared | cells | result["quality"] | result["inputs"]

@@ -59,6 +59,8 @@ research_scores: {research}  # true, or a list of model names, lets research sco
 workers: 1  # studies analysed at once
 device: auto  # or cpu, cuda
 palette: standard  # or paper
+emphysema_hu: -950  # on inspiration
+trapping_hu: -856  # on expiration
 
 # With no rules, every analyzer takes what it is fit for. The first rule that matches decides.
 # rules:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from analyzers.models.card import Card
 from analyzers.models.folder import read_card
 from analyzers.models.tasks import PAIR_KINDS, TASKS, Task
-from analyzers.protocol import Analyzer
+from analyzers.protocol import Analyzer, preferred_analyzers
 from analyzers.results import Evidence
 from node.config import Config, chosen_models
 from node.config.peers import OBJECT_KINDS
@@ -60,7 +60,15 @@ def _under_rule(
         yield "Nothing: what it takes is not analysed, and no lower rule gets it."
     else:
         yield from _results(named, cards, route)
+        yield from _fallbacks_left_out(rule, analyzers)
         yield from _fate(config, rule.over(config), route, _scored(named, cards))
+
+
+def _fallbacks_left_out(rule: Rule, analyzers: Sequence[Analyzer]) -> Iterator[str]:
+    preferred = preferred_analyzers(analyzers)
+    for analyzer in analyzers:
+        if not rule.runs(analyzer.name) and any(map(rule.runs, preferred[analyzer.name])):
+            yield f"The rule leaves out {analyzer.name}, the fallback for {analyzer.takes}."
 
 
 def _shadows(higher: Rule, rule: Rule, named: Sequence[Analyzer]) -> bool:
@@ -79,6 +87,8 @@ def _results(analyzers: Sequence[Analyzer], cards: Mapping[str, Card], route: Ro
     if scores:
         yield "Scores, each as a structured report and a Grad-CAM image:"
         yield from (f"  For {TASKS[task].takes}: {score}" for task, score in scores.items())
+        defined = (TASKS[task] for task in scores if TASKS[task].definition)
+        yield from (f"  The {task.title} is for {task.definition}." for task in defined)
 
 
 def _scored(analyzers: Sequence[Analyzer], cards: Mapping[str, Card]) -> list[Card]:

@@ -30,7 +30,7 @@ def show_lines(study: StudyReport, config: Config) -> Iterator[str]:
     yield from _columns(list(_facts(study)))
     yield "\nSeries"
     yield from _columns([_series_row(series, study, config) for series in study.series])
-    for result in study.results:
+    for result in (result for result in study.results if not result.is_superseded):
         yield ""
         yield from map(printable, _result_lines(result, config.data_dir))
     for notice in study.notices:
@@ -63,6 +63,10 @@ def _result_lines(result: ResultReport, data_dir: Path) -> Iterator[str]:
     if result.rule:
         yield f"  Rule: {result.rule}"
     yield from (f"  {sentence}" for sentence in (result.reason, result.note) if sentence)
+    for text in filter(
+        None, (result.legend.get("summary"), *result.legend.get("parameters", ()), *result.notes)
+    ):
+        yield from textwrap.wrap(f"  {text}", 100, subsequent_indent="    ")
     yield from (f"  Warning: {warning}" for warning in result.warnings)
     for region, values in list(result.measurements.items())[:1]:
         numbers = ", ".join(f"{key}={value:.4g}" for key, value in values.items())

@@ -73,7 +73,8 @@ class Rule(Handling):
     match: Conditions = ()
     exclude: Conditions = ()
     analyzers: tuple[str, ...] | Literal["all"] = Field(
-        "all", description="all, or a list of analyzers' names, such as [copd_prm, lung_density]"
+        "all",
+        description="all, or a list of analyzers' names, such as [copd_prm, lung_density, lung_volumes]",
     )
     priority: int = Field(0, ge=-1000, le=1000, description="a whole number from -1000 to 1000")
 

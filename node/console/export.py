@@ -15,10 +15,12 @@ from node.cohort.records import DECIMALS
 from node.cohort.tables import region_rows
 from node.console.selection import Selection
 from node.console.visits import Fields, TheVisit
+from node.ledger import declines
 from node.ledger.database import Ledger, Transaction
 from node.ledger.listing import STANDS, ListedStudy, as_listed
 from node.ledger.tables import ResultRow, StudyRow
 from node.ledger.worklist import Place
+from node.results.legend import notes_of
 from node.wording.counts import counted
 from sr_templates.person import dicom_date
 
@@ -27,7 +29,7 @@ _LEADING = (
     *("patient_id", "patient_name", "accession_number", "study_date", "study"),
     *("state", "analyzer", "version", "status", "region"),
 )
-_TRAILING = ("reason", "warnings", "notes")
+_TRAILING = ("reason", "warnings", "notes", "parameters")
 
 Row = dict[str, Any]
 
@@ -46,7 +48,10 @@ class _Survey:
         self.batches.append(study_ids)
         skimmed = select(ResultRow.id, ResultRow.measurements, ResultRow.scores, ResultRow.inputs)
         skimmed = skimmed.where(ResultRow.study_id.in_(study_ids), STANDS)
+        superseded = declines.superseded_in(ledger, study_ids)
         for result_id, measurements, scores, inputs in ledger.execute(skimmed):
+            if result_id in superseded:
+                continue
             self.result_ids.add(result_id)
             for cells in _cells(measurements, scores, inputs):
                 self.columns |= cells
@@ -88,7 +93,8 @@ def _shared(entry: ListedStudy, result: ResultRow) -> Row:
     (patient,), study = entry.patients, entry.study
     identity = (patient.patient_id, patient.name, study.accession_number, dicom_date(study.date), study.uid)
     outcome = (entry.state, result.analyzer, result.version, result.status)
-    remarks = (result.reason, " ".join(result.warnings), " ".join((result.legend or {}).get("notes", ())))
+    notes, parameters = notes_of(result.legend), (result.legend or {}).get("parameters", ())
+    remarks = (result.reason, *map(" ".join, (result.warnings, notes, parameters)))
     return dict(zip((*_LEADING[:-1], *_TRAILING), (*identity, *outcome, *remarks), strict=True))
 
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from math import isfinite
 from typing import Any, NamedTuple
 
+from analyzers.models.tasks import TASKS
 from analyzers.results import Evidence
 from node.results.legend import Legend, MeasureWords
 
@@ -25,6 +26,7 @@ class Table(NamedTuple):
 
 class ShownScore(NamedTuple):
     title: str
+    definition: str  # spells out an abbreviation in the title
     number: str
     is_research: bool
     finding: bool | None
@@ -58,9 +60,9 @@ def scores(entries: Sequence[Mapping[str, Any]], legend: Legend | None) -> list[
     for entry in entries:
         words = known.get(entry["task"], {"title": entry["task"], "printed": f"{entry['score']:g}"})
         is_research = entry["evidence"] == Evidence.RESEARCH
-        shown.append(
-            ShownScore(words["title"], words["printed"], is_research, entry["finding"], entry["summary"])
-        )
+        definition = TASKS[entry["task"]].definition if entry["task"] in TASKS else ""
+        finding, summary = entry["finding"], entry["summary"]
+        shown.append(ShownScore(words["title"], definition, words["printed"], is_research, finding, summary))
     return shown
 
 

@@ -52,7 +52,7 @@ def show_study(visit: TheVisit, target: TheTarget) -> Response:
         study = study_named(ledger, target.study)
         visit.audit_reading(study.uid)
         report = reports.report(ledger, study)
-        marked = [(result, mark_of(result, report)) for result in report.results]
+        marked = [(result, mark_of(result, report)) for result in report.results if not result.is_superseded]
         done = [(result, mark) for result, mark in marked if result.status is Status.DONE]
         return visit.page(
             "study",

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from analyzers.results import Status
+from node.ledger import declines
 from node.ledger.row_states import DeliveryState
 from node.ledger.tables import DeliveryRow, ObjectRow, ResultRow
 from node.results.versions import LIMIT_REACHED
@@ -85,11 +86,11 @@ class Holdings:
             return
         yield from filter(None, [latest.note])
         if not latest.rejection:
-            yield from self._why_no_result()
+            yield from self._why_no_result(latest)
 
-    def _why_no_result(self) -> Iterator[str]:
+    def _why_no_result(self, withdrawn: ResultRow) -> Iterator[str]:
         latest = [row for row in self.rows if row.revision == self.revision and not row.notice]
-        yield from (row.reason for row in latest if row.status is Status.DECLINED and row.reason)
+        yield from declines.reasons(self.rows, self.revision, [withdrawn])
         yield from (LIMIT_REACHED for row in latest if row.note == LIMIT_REACHED)
         yield from (ANALYSIS_FAILED for row in latest if row.status is Status.FAILED)
         yield from filter(None, [self.job_reason])
@@ -115,7 +116,7 @@ class Holdings:
         declined = self._declined()
         if not any(destination in (row.notify or ()) for row in declined):
             return None
-        reasons = tuple(dict.fromkeys(row.reason for row in declined if row.reason))
+        reasons = tuple(declines.reasons(declined, self.revision))
         pages = self._notices(Tidings.DECLINED, destination) + self._notices(Tidings.WITHDRAWAL, destination)
         said = " ".join(page.reason or "" for page in pages)
         if all(reason in said for reason in reasons) or len(pages) >= MOST_DECLINED_PAGES:

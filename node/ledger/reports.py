@@ -11,12 +11,13 @@ from sqlalchemy import func, select
 
 from analyzers.results import Status
 from node.errors import UnknownStudyError
-from node.ledger import fetches, results, states, worklist
+from node.ledger import declines, fetches, results, states, worklist
 from node.ledger.database import Transaction
 from node.ledger.notices import deliveries_of
 from node.ledger.row_states import Commitment, DeliveryState
 from node.ledger.study_states import StudyState
 from node.ledger.tables import EventRow, InstanceRow, ObjectRow, PatientRow, ResultRow, SeriesRow, StudyRow
+from node.results.legend import notes_of
 from node.work.assignments import Standing
 from sr_templates.notice import Tidings
 from sr_templates.rendering import AXIAL
@@ -71,7 +72,9 @@ class ResultReport:
     note: str | None
     version: int | None
     is_confirmed: bool  # for the study as it is now
+    is_superseded: bool  # a decline that a fallback has answered, which people are not shown
     warnings: Sequence[str]
+    notes: Sequence[str]
     inputs: Mapping[str, Mapping[str, str]]  # role: the series' uid and label
     passed_over: Mapping[str, str]
     measurements: Mapping[str, Mapping[str, float]]
@@ -139,7 +142,8 @@ def latest(
 
 def report(ledger: Transaction, study: StudyRow) -> StudyReport:
     rows = results.of_study(ledger, study)
-    found = tuple(_result(row) for row in rows if not row.notice)
+    superseded = declines.superseded_ids(rows)
+    found = tuple(_result(row, row.id in superseded) for row in rows if not row.notice)
     events = ledger.scalars(select(EventRow).filter_by(study_id=study.id).order_by(EventRow.id)).all()
     patient_ids = ledger.scalars(select(PatientRow.patient_id).filter_by(study_id=study.id).distinct()).all()
     state, reason = states.state_of(ledger, study)
@@ -193,7 +197,7 @@ def _one_series(ledger: Transaction, row: SeriesRow) -> SeriesReport:
     )
 
 
-def _result(row: ResultRow) -> ResultReport:
+def _result(row: ResultRow, is_superseded: bool) -> ResultReport:
     held_back = {d.object.research_model for d in deliveries_of(row) if d.state is DeliveryState.HELD_BACK}
     return ResultReport(
         id=row.id,
@@ -206,7 +210,9 @@ def _result(row: ResultRow) -> ResultReport:
         note=row.note,
         version=row.version,
         is_confirmed=row.revision == row.study.revision,
+        is_superseded=is_superseded,
         warnings=row.warnings,
+        notes=notes_of(row.legend),
         inputs=row.inputs,
         passed_over=row.passed_over,
         measurements=row.measurements,

@@ -7,7 +7,7 @@ from sqlalchemy.orm import aliased, selectinload
 
 from analyzers.results import Status
 from node.config import Config
-from node.ledger import fetches
+from node.ledger import declines, fetches
 from node.ledger.addressing import addressed, told_of_decline
 from node.ledger.database import Transaction
 from node.ledger.row_states import DeliveryState
@@ -52,10 +52,15 @@ def record(ledger: Transaction, study: StudyRow, revision: int, outcome: Outcome
     else:
         ledger.note(study, "The study changed meanwhile, so its results wait for the next analysis.")
     fetch = fetches.of_study(ledger, study)
-    for new in outcome.new:
+    rows = [_as_row(study, revision, new) for new in outcome.new]
+    for row, new in zip(rows, outcome.new, strict=True):
         is_pilot = route_of(config, new.route.rule).hold  # `--send` lifts only the hold for a study's age
         route = replace(new.route, hold=is_pilot or not fetch.send) if fetch else new.route
-        _enter(ledger, study, _as_row(study, revision, new), replace(new, route=route), config)
+        _enter(ledger, row, replace(new, route=route), config)
+    superseded = declines.superseded_ids(of_study(ledger, study))
+    for row, new in zip(rows, outcome.new, strict=True):
+        if row.id not in superseded:
+            _add_to_timeline(ledger, study, row, new)
 
 
 def made_from(ledger: Transaction, study: StudyRow, series_uid: str) -> list[ResultRow]:
@@ -138,13 +143,16 @@ def _is_let_out(route: Route) -> ColumnElement[bool]:
     return ObjectRow.research_model.in_(route.research_scores)
 
 
-def _enter(ledger: Transaction, study: StudyRow, row: ResultRow, new: NewResult, config: Config) -> None:
+def _enter(ledger: Transaction, row: ResultRow, new: NewResult, config: Config) -> None:
     row.objects = addressed(ledger, new, config)
     row.notify = told_of_decline(new.route, config) if new.status is Status.DECLINED else None
     states = {delivery.state for obj in row.objects for delivery in obj.deliveries}
     is_all_on_its_way = DeliveryState.PENDING in states and DeliveryState.HELD not in states
     row.is_held = new.route.hold and bool(row.objects or row.notify) and not is_all_on_its_way
     ledger.add(row)
+
+
+def _add_to_timeline(ledger: Transaction, study: StudyRow, row: ResultRow, new: NewResult) -> None:
     made = f"Version {new.version}, with {counted(len(new.objects), 'object')}."
     ledger.note(study, f"{row.analyzer}: {new.status}. {new.reason or new.withheld or made}")
     if row.is_held and new.route.why_held:
@@ -164,6 +172,8 @@ def _judge_earlier(ledger: Transaction, study: StudyRow, outcome: Outcome) -> No
         if row.id in outcome.confirmed:
             row.standing, row.note, row.revision = Standing.CURRENT, None, study.revision
             row.passed_over = {**row.passed_over, **outcome.confirmed[row.id]}
+            if row.id in outcome.later_notes:
+                row.legend = {**(row.legend or {}), "later_notes": list(outcome.later_notes[row.id])}
             ledger.note(study, f"{row.analyzer}: version {row.version} still stands.")
         elif row.id in outcome.unconfirmed:
             disown(ledger, row, "A later analysis of the study did not give this result again.")

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from sqlalchemy import select
 
 from analyzers.results import Status
-from node.ledger import results
+from node.ledger import declines, results
 from node.ledger.database import Transaction
 from node.ledger.notices import ANALYSIS_FAILED, Holdings, deliveries_of, is_held_with_no_destination
 from node.ledger.row_states import LIVE_JOB_STATES, DeliveryState, JobState
@@ -89,15 +89,17 @@ def _of_deliveries(holdings: Holdings, job: JobRow | None) -> Explained | None:
 def _of_results(holdings: Holdings) -> Explained | None:
     """A result without objects describes one job, and says nothing once the images have changed."""
     found = [r for r in holdings.rows if not r.notice and (r.version or r.revision == holdings.revision)]
-    reasons = {row.status: row.reason for row in reversed(found) if row.standing is Standing.CURRENT}
+    statuses = {row.status for row in found if row.standing is Standing.CURRENT}
     notes = {row.standing: row.note for row in found}
     why_retracted = f"{notes.get(Standing.RETRACTED)} {RERUN_ADVICE}"
-    why_withdrawn = [notes.get(Standing.WITHDRAWN), reasons.get(Status.DECLINED), *_withheld(found)]
+    withdrawn = [row for row in found if row.standing is Standing.WITHDRAWN]
+    why_declined = declines.reasons(found, holdings.revision, withdrawn)
+    why_withdrawn = [notes.get(Standing.WITHDRAWN), *why_declined, *_withheld(found)]
     return _first(
-        (Status.DONE in reasons, StudyState.DONE, None),
+        (Status.DONE in statuses, StudyState.DONE, None),
         (Standing.RETRACTED in notes, StudyState.RETRACTED, why_retracted),
         (Standing.WITHDRAWN in notes, StudyState.WITHDRAWN, " ".join(filter(None, why_withdrawn))),
-        (Status.DECLINED in reasons, StudyState.DECLINED, reasons.get(Status.DECLINED)),
+        (Status.DECLINED in statuses, StudyState.DECLINED, " ".join([*why_declined, *_withheld(found)])),
     )
 
 

@@ -2,8 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Collection, Sequence
-from dataclasses import astuple, dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import astuple, dataclass, field
 
 from analyzers.dicom.studies import Study
 from analyzers.results import Result
@@ -63,6 +63,8 @@ class Lineage:
     images: frozenset[str]
     max_replacements: int
     rerun: bool = False
+    preferred: Mapping[str, Collection[str]] = field(default_factory=dict)  # by fallback: those above it
+    analyzers: Collection[str] = ()  # that the rules let this job run
 
     def judge(self, bases: Sequence[Basis]) -> list[Verdict]:
         known = {} if self.rerun else {e.basis.fingerprint: e for e in self.revivable}
@@ -89,6 +91,10 @@ class Lineage:
     def in_view(self, earlier: EarlierResult) -> bool:
         """A job that lacks some of a result's images, as after a partial resend, cannot overrule it."""
         return earlier.basis.images <= self.images
+
+    def was_reanalysed(self, earlier: EarlierResult) -> bool:
+        """Say whether this job had both the images and the analyzer of an earlier result."""
+        return self.in_view(earlier) and earlier.basis.analyzer in self.analyzers
 
     def _against(self, basis: Basis, rivals: list[EarlierResult]) -> Verdict:
         if self._is_retracted(basis):
@@ -118,8 +124,8 @@ class Lineage:
     def _is_fuller(self, rival: EarlierResult, basis: Basis) -> bool:
         if self.rerun and rival.standing is not Standing.CURRENT:
             return False  # someone asks for what the images still give
-        if basis.analyzer != basis.family and rival.basis.analyzer == basis.family:
-            return True
+        if rival.basis.analyzer in self.preferred.get(basis.analyzer, ()) and not self.was_reanalysed(rival):
+            return True  # nothing has shown that the preferred analyzer's result is wrong
         if self.in_view(rival):
             return basis.images < rival.basis.images
         return bool(basis.images & rival.basis.images) and len(basis.images) < len(rival.basis.images)

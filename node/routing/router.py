@@ -8,7 +8,7 @@ from pathlib import Path
 from analyzers.dicom.files import UnreadableFileError
 from analyzers.dicom.headers import Header, without_pydicom_warnings
 from analyzers.dicom.studies import Study
-from analyzers.protocol import Analyzer
+from analyzers.protocol import Analyzer, families_of
 from node.config import Config
 from node.config.rules import Handling, Rule
 from node.routing.attributes import Attributes
@@ -87,8 +87,8 @@ def why_not_taken(config: Config, accepted_by: Collection[str], path: Path, send
 
 
 def _families(analyzers: Sequence[Analyzer]) -> list[list[str]]:
-    """An analyzer and its fallback follow one rule, so that one replaces the other wherever it went."""
-    heads = {analyzer.name: analyzer.fallback_for or analyzer.name for analyzer in analyzers}
+    """An analyzer and its fallbacks follow one rule, so that one replaces another wherever it went."""
+    heads = families_of(analyzers)
     return [[name for name in heads if heads[name] == head] for head in dict.fromkeys(heads.values())]
 
 

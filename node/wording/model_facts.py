@@ -8,7 +8,8 @@ from analyzers.models.tasks import TASKS
 
 def facts_of(card: Card) -> Iterator[tuple[str, str]]:
     task, spec = TASKS[card.task], card.input
-    yield "Task", f"{task.name}: {task.title}, from {task.takes}"
+    title = f"{task.title} ({task.definition})" if task.definition else task.title
+    yield "Task", f"{task.name}: {title}, from {task.takes}"
     yield "Evidence", card.evidence
     yield "Network", f"{card.network}, on {spec.kind} at {' × '.join(map(str, spec.shape))}"
     yield "Views", ", ".join(spec.accepted_views)

@@ -1,13 +1,13 @@
 """One job, from stored images to synced objects. This runs in a worker, never in the listener."""
 
 import logging
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
 
 from analyzers.dicom.studies import Study, find_studies
 from analyzers.pipeline import analyze
-from analyzers.protocol import Analyzer, Options
+from analyzers.protocol import Analyzer, Options, families_of, preferred_analyzers
 from analyzers.results import Result, Status
 from node.config import Config, chosen_models
 from node.results.legend import legend_of
@@ -31,13 +31,19 @@ def perform(assignment: Assignment, config: Config, analyzers: Sequence[Analyzer
     senders = {config.data_dir / path: sender for path, sender in assignment.senders.items()}
     plan = router.plan(config, analyzers, study, senders)
     options = Options(device=config.device, models=chosen_models(config), thresholds=config.thresholds)
-    analysis = analyze(plan.study, options, analyzers=[a for a in analyzers if a.name in plan.routes])
+    families = families_of(analyzers)
+    analysis = analyze(plan.study, options, analyzers=analyzers, skip=families.keys() - plan.routes.keys())
     results = [replace(r, passed_over={**plan.passed_over, **r.passed_over}) for r in analysis.results]
-    families = {analyzer.name: analyzer.fallback_for or analyzer.name for analyzer in analyzers}
     found = [(r, basis_of(r, study, families.get(r.analyzer, r.analyzer))) for r in results]
     done = [(result, basis) for result, basis in found if result.status is Status.DONE]
-    images = frozenset(instance.sop_instance_uid for instance in plan.study.instances)
-    lineage = Lineage(assignment.history.results, images, config.limits.replacements, assignment.rerun)
+    lineage = Lineage(
+        [_in_family(earlier, families) for earlier in assignment.history.results],
+        frozenset(instance.sop_instance_uid for instance in plan.study.instances),
+        config.limits.replacements,
+        assignment.rerun,
+        preferred_analyzers(analyzers),
+        plan.routes.keys(),
+    )
     verdicts = lineage.judge([basis for _, basis in done])
 
     new = [
@@ -46,24 +52,27 @@ def perform(assignment: Assignment, config: Config, analyzers: Sequence[Analyzer
         if result.status is not Status.DONE
     ]
     confirmed: dict[int, Mapping[str, str]] = {}
+    later_notes: dict[int, list[str]] = {}
     for number, ((result, basis), verdict) in enumerate(zip(done, verdicts, strict=True), start=1):
         route = plan.routes[result.analyzer]
         match verdict:
             case Known(earlier):
                 confirmed[earlier.id] = result.passed_over
+                later_notes[earlier.id] = _notes_on_declines(result, results)
             case Withheld(why):
                 new.append(replace(_summary(result, basis, route), withheld=why))
             case New():
                 policy = _policy(config, verdict, assignment.history.declined_at)
                 bare, folder = _summary(result, basis, route), f"{assignment.folder}/{number}"
                 new.append(_rendered(result, bare, verdict.replaces, policy, config, folder))
-    unseen = _out_of_reach(lineage, verdicts, plan.routes) - confirmed.keys()
+    unseen = _out_of_reach(lineage, verdicts) - confirmed.keys()
     confirmed |= {e.id: {} for e in lineage.earlier if e.id in unseen and not is_outdated(e.basis, study)}
     # A fault of ours says nothing against an earlier result.
     failed = {result.basis.family for result in new if result.status is Status.FAILED}
     judged = {earlier.id for earlier in lineage.revivable if earlier.basis.family not in failed}
     unconfirmed, reason = frozenset(judged - confirmed.keys()), plan.reason or analysis.reason
-    return Outcome(tuple(new), confirmed, unconfirmed, reason, plan.passed_over, _header(study, analyzers))
+    header = _header(study, analyzers)
+    return Outcome(tuple(new), confirmed, unconfirmed, reason, plan.passed_over, header, later_notes)
 
 
 def load_models(config: Config) -> None:
@@ -81,6 +90,12 @@ def _read_study(assignment: Assignment, config: Config) -> Study:
     return study
 
 
+def _in_family(earlier: EarlierResult, families: Mapping[str, str]) -> EarlierResult:
+    """A stored family may name an analyzer in the middle of today's chain."""
+    family = families.get(earlier.basis.family, earlier.basis.family)
+    return replace(earlier, basis=replace(earlier.basis, family=family))
+
+
 def _header(study: Study, analyzers: Sequence[Analyzer]) -> bytes | None:
     """A scan states the patient and the study more fully than a dose report does."""
     scans = (image for image in study.instances if any(analyzer.accepts(image) for analyzer in analyzers))
@@ -91,11 +106,18 @@ def _header(study: Study, analyzers: Sequence[Analyzer]) -> bytes | None:
         return None
 
 
-def _out_of_reach(lineage: Lineage, verdicts: Sequence[Verdict], analyzers: Collection[str]) -> set[int]:
+def _out_of_reach(lineage: Lineage, verdicts: Sequence[Verdict]) -> set[int]:
     """Return the current results whose images or analyzer this job lacked. Unless replaced, they stand."""
     replaced = {v.replaces.id for v in verdicts if isinstance(v, New) and v.replaces}
     current = (earlier for earlier in lineage.earlier if earlier.standing is Standing.CURRENT)
-    return {e.id for e in current if not (lineage.in_view(e) and e.basis.analyzer in analyzers)} - replaced
+    return {e.id for e in current if not lineage.was_reanalysed(e)} - replaced
+
+
+def _notes_on_declines(result: Result, results: Sequence[Result]) -> list[str]:
+    """A known result gets no new pages, yet may have a new reason, as when an unfit expiration has come."""
+    reasons = [other.reason for other in results if other.status is Status.DECLINED and other.reason]
+    notes = result.findings.notes if result.findings else ()
+    return [note for note in notes if any(reason in note for reason in reasons)]
 
 
 def _summary(result: Result, basis: Basis, route: Route) -> NewResult:

@@ -1,6 +1,6 @@
 """What passes between the ledger and a worker: plain values, so that a worker needs no database."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from enum import StrEnum
@@ -30,7 +30,7 @@ class Basis:
     """What a result was made from."""
 
     analyzer: str
-    family: str  # the analyzer that it is a fallback for, or itself
+    family: str  # the analyzer at the top of its chain of fallbacks, which may be itself
     identity: str  # a digest of the patient's
     images: frozenset[str]  # SOP Instance UIDs
     fingerprint: str
@@ -107,3 +107,4 @@ class Outcome:
     reason: str | None = None  # why no analyzer took the study up
     passed_over: Mapping[str, str] = field(default_factory=dict)  # series UID: why the rules bar it
     header: bytes | None = None  # its patient and study, for any notice
+    later_notes: Mapping[int, Sequence[str]] = field(default_factory=dict)  # by the id of a confirmed result

@@ -77,6 +77,7 @@ def test_the_terms_differ_in_what_changes_a_result_and_in_nothing_else(tmp_path)
     usual = terms_of(config, tiny.ANALYZERS)
     assert differing(device="cpu", data_dir="/elsewhere", workers=3, quiet_seconds=9) == []
     assert differing(rules=[{"name": "all"}], research_scores=True) == ["rules", "research_scores"]
+    assert differing(emphysema_hu=-910, trapping_hu=-850) == ["emphysema_hu", "trapping_hu"]
     assert differing(tiny.ANALYZERS[:1]) == ["the installed analyzers"]
     (copy := tmp_path / "model").mkdir()
     for file in config.models.copd.iterdir():

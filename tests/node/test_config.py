@@ -8,8 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import ValidationError
 
+from analyzers.ct.thresholds import Thresholds
 from analyzers.models.store import known_models
-from node.config import Config, load_config, load_config_for_ledger
+from node.config import Config, load_config, load_config_for_analysis, load_config_for_ledger
 from node.config.peers import DimsePeer
 from node.config.shapes import Shape
 from node.config.tls import Tls
@@ -79,6 +80,25 @@ def test_each_example_loads(load, tmp_path, path):
     for name in ("orthanc-token", "archive-password"):
         (tmp_path / "secrets" / name).write_text(name)
     assert load(path.read_text(encoding="utf-8")).send_to == ("pacs",)
+
+
+def test_the_thresholds_are_read_for_the_node_and_for_analyze(load, tmp_path):
+    assert load(SITE).thresholds == Thresholds(-950, -856)
+    assert load(f"{SITE}emphysema_hu: -910\ntrapping_hu: -850").thresholds == Thresholds(-910, -850)
+    assert load_config_for_analysis(tmp_path / "site.yaml").thresholds == Thresholds(-910, -850)
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("emphysema_hu: 950", "emphysema_hu is '950'.* from -1000 to -880"),
+        ("trapping_hu: -950", "trapping_hu is '-950'.* must be below the air trapping threshold"),
+        ("trapping_hu: -856.5", "trapping_hu is '-856.5'.* a whole number of HU"),
+    ],
+)
+def test_a_wrong_threshold_is_named(load, line, words):
+    with pytest.raises(ConfigError, match=f"line 12: {words}"):
+        load(SITE + line)
 
 
 def test_the_rules_in_the_manual_load(load):

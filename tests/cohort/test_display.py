@@ -1,0 +1,60 @@
+"""What the terminal and the tables show of a study's record."""
+
+import csv
+import json
+
+import pytest
+
+from node.cohort.display import show_record
+from node.cohort.records import Record
+from node.cohort.tables import write_tables
+
+
+def entry(analyzer, status, **values):
+    """As version 0.1.0 wrote it, with no `parameters`."""
+    lists = ("warnings", "notes", "lifted_limits", "scores", "score_summaries", "pages")
+    empty = {key: [] for key in lists} | {key: {} for key in ("measurements", "quality", "inputs")}
+    return {"analyzer": analyzer, "status": status, "reason": None, "summary": None} | empty | values
+
+
+NO_PAIR = entry("copd_prm", "declined", reason="No expiration.")
+
+
+@pytest.fixture
+def shown(tmp_path, capsys):
+    def show(*results):
+        record = Record("", "1.2", "P", None, list(results))
+        write_tables(tmp_path, [record], {})
+        show_record(record, tmp_path, in_full=True)
+        assert json.loads((tmp_path / "result.json").read_text())["results"] == list(results)
+        with (tmp_path / "results.csv").open(encoding="utf-8") as file:
+            rows = [(row["analyzer"], row["status"]) for row in csv.DictReader(file)]
+        return " ".join(capsys.readouterr().out.split()), rows
+
+    return show
+
+
+@pytest.mark.parametrize("status", ["done", "declined", "failed"])
+def test_a_decline_that_a_fallback_answered_is_only_in_result_json(shown, status):
+    radiograph = entry("cf_ild", "declined", reason="It is lateral.")
+    said, rows = shown(radiograph, NO_PAIR, entry("lung_density", status))
+    assert rows == [("cf_ild", "declined"), ("lung_density", status)]
+    assert said == f"Patient P, study 1.2 cf_ild: declined It is lateral. lung_density: {status}"
+
+
+def test_the_table_names_a_custom_threshold_and_keeps_a_figure_that_only_the_whole_has(shown):
+    side = {"haa_pct": 3.0, "laa930_pct": 7.25, "laa950_pct": 2.0, "jacobian": 1.5}
+    measurements = {"whole_lung": side | {"sample_laa856_pct": 20.0}, "right_lung": side}
+    details = {"parameters": ["Emphysema is −930 HU."], "lifted_limits": ["The slices are thick."]}
+
+    said, _ = shown(entry("lung_density", "done", measurements=measurements, **details))
+
+    for words in (
+        "LAA-930 7.2 % 7.2 %",
+        "LAA-856, sample 20.0 % –",
+        "HAA: high-attenuation area",
+        "Emphysema is −930 HU.",
+        "Caveat: analysed with --force, outside the usual limits. The slices are thick.",
+    ):
+        assert words in said
+    assert "jacobian" not in said
