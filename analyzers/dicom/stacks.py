@@ -23,7 +23,7 @@ from analyzers.dicom.studies import Study
 from analyzers.geometry import Grid
 from analyzers.volumes import Source
 
-_MAX_VOLUME_STEP_MM = 10
+_MAX_VOLUME_STEP_MM = 9  # the spaced slices of an HRCT lie 10 mm or more apart
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Awkward DICOM exports of the phantom give its true figures, or a decline that names the cause."""
 
 from copy import deepcopy
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from pydicom.tag import Tag
 from analyzers.dicom.files import read_contents
 from analyzers.dicom.pixels import read_volume
 from analyzers.dicom.studies import find_studies
+from analyzers.phantom.files import write_series
 from analyzers.radiograph.tags import read_claims
 from sr_templates.header import read_header
 from tests.chests import results_in
@@ -85,6 +87,12 @@ def test_an_adult_with_dummy_dates_is_measured(phantom, slices, tmp_path):
     save(slices, tmp_path)
     result = assert_has_the_phantoms_figures(results_in(tmp_path), phantom)
     assert not any("age" in warning.split() for warning in result.warnings)
+
+
+def test_a_newborn_with_an_adults_stated_age_gets_no_figures(phantom, tmp_path):
+    grid = replace(phantom.inspiration.grid, spacing_zyx_mm=(0.75, 0.6, 0.6))  # lungs of 0.15 L
+    write_series(replace(phantom.inspiration, grid=grid), tmp_path, PatientAge="058Y", **DUMMY_DATES)
+    assert not any(result.measurements for result in results_in(tmp_path).values())
 
 
 @pytest.mark.parametrize(("stated", "years"), [("058Y", 58), ("009Y", 9), ("000D", 0), ("", None)])
@@ -190,9 +198,9 @@ def test_a_stray_coronal_image_is_left_out_with_a_note(phantom, slices, tmp_path
     [stray] = with_own_uids(deepcopy(slices[:1]), "SOPInstanceUID")
     stray.ImageOrientationPatient = CORONAL
     save([stray, *slices], tmp_path)
-    assert_has_the_phantoms_figures(results_in(tmp_path), phantom)
+    result = assert_has_the_phantoms_figures(results_in(tmp_path), phantom)
     note = '1 image of series 2 "Chest inspiration" was left out: a coronal reformat, not axial.'
-    assert stack_in(tmp_path).notes == (note,)
+    assert note in result.findings.notes
 
 
 @pytest.mark.parametrize(
