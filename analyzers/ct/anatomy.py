@@ -4,7 +4,7 @@ Disease can mislead any one cue, so a scan is declined only when cues agree, or 
 its size. Vectors are in the order z, y, x. docs/ct.md gives the method and its limits.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import permutations, product
 
@@ -15,31 +15,33 @@ from analyzers.geometry import Box, Floats, Grid, Mask
 from analyzers.lungs.chest import AIR_BELOW_HU, Chest
 from analyzers.lungs.morphology import VOXEL_MM, dilate, erode, filled_by_slice, pieces_of
 from analyzers.lungs.segmentation import LEFT, RIGHT, Lungs
+from analyzers.resampling import resample_labels
 
 Vector = NDArray[np.float64]
 
 STRIDE = 2  # shapes are judged on every second voxel of the chest
+SPARSE = (slice(None, None, STRIDE),) * 3
 SPARSE_MM = STRIDE * VOXEL_MM
 SPARSE_ML = SPARSE_MM**3 / 1000
 LEAST_LUNG_ML, LEAST_AIRWAY_ML = 250, 4
 FEW_BONE_VOXELS = 30  # added to a count, so that a few voxels give no direction
-BONE_FROM_HU, LUMEN_BELOW_HU = 200, -800
+BONE_FROM_HU, WALL_FROM_HU, LUMEN_BELOW_HU = 200, -550, -800
 LARGEST_CUT_SHARE = 0.25  # of the lungs' largest cross-section
 TWO_LUNGS_KURTOSIS = 1.85  # two lungs side by side give about 1.55, and one lung about 2.1
-CUE_TISSUES = np.array(["lung", "airway", "bone", "lung", "bone", "bone", "lung"])
-LEAST_AGREEMENT = 4.5  # of 7; an ordinary chest scores over 5
+CUE_TISSUES = np.array(["lung"] * 3 + ["airway"] * 2 + ["bone"] * 3)
+LEAST_AGREEMENT = 4.8  # of 8 cues; an ordinary chest scores over 6
 CLEAR_PREFERENCE = 0.6  # the difference between a cue's scores for two orientations
 
 SCANNER_MATRICES = (512, 768, 1024)
-SMALLEST_SCAN_MM = 60
-LARGEST_DEPTH_MM, LARGEST_WIDTH_MM = 290, 365
+SMALLEST_SCAN_MM = 55
+LARGEST_LUNGS_ZYX_MM = (700, 290, 365)  # gas in the colon can add to the height
 THICKEST_FOR_RIBS_MM = 10.5  # slices further apart alias the ribs
 ADVICE = "Check how the file was converted."
 
 
 @dataclass(frozen=True)
 class _Thorax:
-    """A sparse copy of the chest, with lungs that were found without assuming an orientation."""
+    """A sparse copy of the chest, whatever its orientation."""
 
     chest: Chest  # at its full resolution
     hu: Floats
@@ -47,9 +49,46 @@ class _Thorax:
     air: Mask
     lungs: Mask
 
+    @classmethod
+    def of(cls, whole: Chest) -> "_Thorax":
+        """The lung finder assumes the header's orientation, so here the lungs are found without it."""
+        chest = whole.crop(Box.around(whole.body))
+        hu = chest.hu[SPARSE].copy()
+        tissue = chest.body[SPARSE] & (hu > AIR_BELOW_HU)
+        enclosed = [filled_by_slice(tissue.swapaxes(0, axis)).swapaxes(0, axis) for axis in range(3)]
+        air = np.any(enclosed, 0) & ~tissue
+        # Every second voxel alone would miss the thin wall between a lung and the stomach.
+        cores, sizes = pieces_of(erode(air & erode(chest.hu < WALL_FROM_HU)[SPARSE]))
+        for label in np.flatnonzero(sizes > 0.1 * sizes.max()):
+            median_hu, bright_hu = np.percentile(hu[cores == label], (50, 95))
+            sizes[label] *= bright_hu - median_hu > 40  # gas in the gut has no vessels
+        return cls(chest, hu, tissue, air, dilate((sizes > 0.1 * sizes.max())[cores], 3) & air)
+
+    def with_lungs(self, found: Lungs | None) -> "_Thorax":
+        """Prefer the finder's lungs, which have more dense lung and less gut, unless it lost a lung."""
+        if found is None or found.volume_l * 1000 < 0.62 * len(self.lung_voxels) * SPARSE_ML:
+            return self
+        return replace(
+            self, lungs=resample_labels(found.sides, found.chest.grid, self.chest.grid)[SPARSE] > 0
+        )
+
+    @property
+    def has_whole_lungs(self) -> bool:
+        areas = [self.lungs.sum(others) for others in ((1, 2), (0, 2), (0, 1))]
+        is_cut = any(max(each[0], each[-1]) > LARGEST_CUT_SHARE * each.max() for each in areas)
+        return len(self.lung_voxels) * SPARSE_ML > LEAST_LUNG_ML and not is_cut
+
     @cached_property
     def lung_voxels(self) -> NDArray[np.intp]:
         return np.argwhere(self.lungs)
+
+    @cached_property
+    def lung_points(self) -> Vector:
+        return self.standardized(self.lung_voxels[::5])
+
+    @cached_property
+    def kurtosis(self) -> Vector:
+        return np.asarray(np.mean(np.square(self.lung_points**2), 0))
 
     def standardized(self, voxels: ArrayLike) -> Vector:
         """Return (n, 3) indices as distances from the lungs' centre, in the lungs' standard deviations."""
@@ -58,15 +97,14 @@ class _Thorax:
 
 def why_misread(chest: Chest, lungs: Lungs | None, grid: Grid) -> str | None:
     """Return why the header contradicts the anatomy, or None if it does not or the scan cannot show it."""
+    error = None
+    if chest.body.any():
+        thorax = _Thorax.of(chest)
+        if turn := _orientation_error(thorax):
+            return f"the anatomy is {turn} for the orientation in the header. {ADVICE}"
+        error = _scale_error(thorax.with_lungs(lungs), grid)
     voxel = " × ".join(f"{mm:.3g}" for mm in grid.spacing_zyx_mm[::-1])
-    if max(grid.extent_zyx_mm) < SMALLEST_SCAN_MM:
-        error: str | None = f"makes the whole scan only {max(grid.extent_zyx_mm):.2g} mm across"
-    elif (thorax := _whole_thorax(chest)) is None:
-        return None
-    elif turn := _orientation_error(thorax):
-        return f"the anatomy is {turn} for the orientation in the header. {ADVICE}"
-    else:
-        error = _scale_error(thorax, grid)
+    error = error or _header_error(grid)
     return error and f"the voxel size in the header, {voxel} mm, {error}. {ADVICE}"
 
 
@@ -102,33 +140,10 @@ def _span(lung: Mask) -> NDArray[np.intp]:
     return np.asarray(lung.shape[2] - lung[..., ::-1].argmax(2) - lung.argmax(2))
 
 
-def _whole_thorax(chest: Chest) -> _Thorax | None:
-    """Return None unless the scan shows lungs that are nearly whole."""
-    if not chest.body.any():
-        return None
-    chest = chest.crop(Box.around(chest.body))
-    hu = chest.hu[::STRIDE, ::STRIDE, ::STRIDE].copy()
-    tissue = chest.body[::STRIDE, ::STRIDE, ::STRIDE] & (hu > AIR_BELOW_HU)
-    enclosed = [filled_by_slice(tissue.swapaxes(0, axis)).swapaxes(0, axis) for axis in range(3)]
-    air = np.any(enclosed, 0) & ~tissue
-    # Every second voxel would miss the thin wall between a lung and the stomach.
-    is_open = erode(chest.hu < AIR_BELOW_HU)[::STRIDE, ::STRIDE, ::STRIDE]
-    cores, sizes = pieces_of(erode(air & is_open))
-    for label in np.flatnonzero(sizes > 0.1 * sizes.max()):
-        median_hu, bright_hu = np.percentile(hu[cores == label], (50, 95))
-        sizes[label] *= bright_hu - median_hu > 40  # gas in the gut has no vessels
-    lungs = dilate((sizes > 0.1 * sizes.max())[cores], 3) & air
-    if np.count_nonzero(lungs) * SPARSE_ML < LEAST_LUNG_ML:
-        return None
-    for others in ((1, 2), (0, 2), (0, 1)):
-        areas = lungs.sum(others)
-        if max(areas[0], areas[-1]) > LARGEST_CUT_SHARE * areas.max():
-            return None
-    return _Thorax(chest, hu, tissue, air, lungs)
-
-
 def _orientation_error(thorax: _Thorax) -> str | None:
     """Say how the anatomy is turned, if it is an ordinary chest in another orientation."""
+    if not thorax.has_whole_lungs:
+        return None
     agreement = _agreement_by_orientation(thorax)
     best = max(agreement, key=lambda orientation: agreement[orientation].sum())
     gain = agreement[best] - agreement[0, 1, 1, 1]
@@ -144,10 +159,9 @@ def _orientation_error(thorax: _Thorax) -> str | None:
 
 def _agreement_by_orientation(thorax: _Thorax) -> dict[tuple[int, int, int, int], Vector]:
     """Score each cue from -1 to 1, for each axis and sign that may point to the head and to the back."""
-    points = thorax.standardized(thorax.lung_voxels[::5])
+    points, kurtosis = thorax.lung_points, thorax.kurtosis
     moments = points.T @ points**2 / len(points)  # [a, b] is the mean of a × b²
-    kurtosis = np.mean(np.square(points**2), 0)
-    trachea = _trachea_position(thorax)
+    trachea, course = _trachea(thorax)
     bone = thorax.standardized(np.argwhere(thorax.tissue & (thorax.hu > BONE_FROM_HU)))
     bony_end = [_bony_end(bone, axis) for axis in range(3)]
     agreement = {}
@@ -155,30 +169,32 @@ def _agreement_by_orientation(thorax: _Thorax) -> dict[tuple[int, int, int, int]
         # A lone lung has the spine at its side, so only two lungs can move the left-right axis.
         if across != 2 and kurtosis[across] > min(TWO_LUNGS_KURTOSIS, kurtosis[2]):
             continue
-        # Each divisor is a little under the cue's usual value.
-        narrow_apex = -(moments[up, back] + moments[up, across]) / 0.25
-        tall_at_the_back = (moments[back, up] - moments[back, back]) / 0.3
-        side_by_side = (2 - kurtosis[across]) / 0.4
-        upwards = np.array([narrow_apex, trachea[up] / 1.3, bony_end[up] / 0.4])
-        backwards = np.array(
-            [tall_at_the_back, _spine_side(bone[:, [up, back, across]]) / 0.6, bony_end[back] / 0.5]
-        )
+        spine = _spine_side(bone[:, [up, back, across]])
         for up_sign, back_sign in product((1, -1), repeat=2):
-            cues = np.r_[up_sign * upwards, back_sign * backwards, max(side_by_side, 0)]
-            agreement[up, up_sign, back, back_sign] = cues.clip(-1, 1)
+            cues = (  # each divisor is a little under the cue's usual value
+                up_sign * -(moments[up, back] + moments[up, across]) / 0.25,  # lungs narrow to the apex
+                back_sign * (moments[back, up] - moments[back, back]) / 0.3,  # are tallest at the back
+                max(2 - kurtosis[across], 0) / 0.4,  # and lie side by side
+                up_sign * trachea[up] / 1.3,  # the trachea is above them
+                back_sign * -course[back] * course[up] * np.sign(trachea[up]) / 0.2,  # and leans forwards
+                up_sign * bony_end[up] / 0.4,  # the shoulders
+                back_sign * bony_end[back] / 0.5,  # the ribs and vertebral arches
+                back_sign * spine / 0.6,
+            )
+            agreement[up, up_sign, back, back_sign] = np.clip(cues, -1, 1)
     return agreement
 
 
-def _trachea_position(thorax: _Thorax) -> Vector:
-    """Return where the largest narrow air space that opens into the lungs lies: the trachea."""
+def _trachea(thorax: _Thorax) -> tuple[Vector, Vector]:
+    """Return the centre and direction of the largest narrow air space that opens into the lungs, or zeros."""
     spaces, sizes = pieces_of(thorax.air)
-    connected = (np.bincount(spaces[thorax.lungs], minlength=len(sizes)) > 0)[spaces]
+    connected = (np.bincount(spaces[thorax.lungs & thorax.air], minlength=len(sizes)) > 0)[spaces]
     narrow, sizes = pieces_of(connected & (thorax.hu < LUMEN_BELOW_HU) & ~dilate(thorax.lungs, 2))
     for label in sorted(np.flatnonzero(sizes * SPARSE_ML > LEAST_AIRWAY_ML), key=lambda label: -sizes[label]):
-        centre = thorax.standardized(np.argwhere(narrow == label).mean(0))
-        if np.all(np.sort(np.abs(centre))[:2] < (0.4, 1.1)):  # gas in the gut is seldom so near an axis
-            return centre
-    return np.zeros(3)
+        points = thorax.standardized(np.argwhere(narrow == label))
+        if np.all(np.sort(np.abs(points.mean(0)))[:2] < (0.4, 1.2)):  # gut is seldom so near an axis
+            return points.mean(0), np.linalg.eigh(np.cov(points.T)).eigenvectors[:, -1]
+    return np.zeros(3), np.zeros(3)
 
 
 def _bony_end(bone: Vector, axis: int) -> float:
@@ -200,35 +216,47 @@ def _spine_side(bone: Vector) -> float:
 
 
 def _scale_error(thorax: _Thorax, grid: Grid) -> str | None:
+    """Small lungs in proportion pass, because they may be a child's."""
+    if not thorax.has_whole_lungs:
+        return None
     low, high = np.percentile(thorax.lung_voxels, (0.5, 99.5), axis=0)
     height_mm, depth_mm, width_mm = (high - low) * SPARSE_MM
     # The mean diameter of the chest. With only one lung, its depth stands in for the width.
     diameter_mm = np.sqrt(depth_mm * max(width_mm, 1.3 * depth_mm))
-    slenderness = height_mm / diameter_mm
-    is_wrong = depth_mm > LARGEST_DEPTH_MM or width_mm > LARGEST_WIDTH_MM or not 0.45 < slenderness < 2.2
-    if not 0.8 < slenderness < 1.35 and grid.spacing_zyx_mm[0] < THICKEST_FOR_RIBS_MM:
-        # Disease changes the height of the lungs, but not the spacing of the ribs.
-        ribs_mm = _rib_spacing_mm(thorax.chest, low * STRIDE, high * STRIDE)
-        is_wrong |= ribs_mm < min(17, 0.078 * diameter_mm) if slenderness < 1 else ribs_mm > 37
-    signs = _default_header_signs(grid)
-    if signs:
-        is_wrong |= not (155 < diameter_mm < 280 and 0.7 < slenderness < 1.5)
-    if is_wrong:
-        size = f"{width_mm:.0f} mm wide, {depth_mm:.0f} mm deep and {height_mm:.0f} mm high"
-        return f"makes the lungs {size}, which is not plausible"
-    return "and its origin of zero are a converter's defaults, not a scanner's values" if signs == 2 else None
+    slenderness = height_mm / diameter_mm  # 0.74 to 1.39 in 349 patients
+    # Disease changes the height of the lungs, but not the spacing of the ribs: about 25 mm in adults.
+    ribs_mm = _rib_spacing_mm(thorax.chest, low * STRIDE, high * STRIDE)
+    signs = (
+        np.any((high - low) * SPARSE_MM > LARGEST_LUNGS_ZYX_MM) or slenderness < 0.3,
+        slenderness < 0.45 and not ribs_mm > 18,
+        slenderness < 0.8 and ribs_mm < min(17, 0.078 * diameter_mm),
+        slenderness > 1.35 and ribs_mm > 37 and grid.spacing_zyx_mm[0] < THICKEST_FOR_RIBS_MM,
+        height_mm > 1.5 * width_mm and ribs_mm > 0.15 * width_mm and thorax.kurtosis[2] < TWO_LUNGS_KURTOSIS,
+        _default_header_signs(grid) > 0 and not (155 < diameter_mm < 280 and 0.7 < slenderness < 1.5),
+    )
+    size = f"{width_mm:.0f} mm wide, {depth_mm:.0f} mm deep and {height_mm:.0f} mm high"
+    return f"makes the lungs {size}, which is not plausible" if any(signs) else None
+
+
+def _header_error(grid: Grid) -> str | None:
+    """Find the errors that need no anatomy: a default header, or one in centimetres or metres."""
+    if _default_header_signs(grid) == 2:
+        return "is a converter's default, as is the origin of zero"
+    if max(grid.extent_zyx_mm) < SMALLEST_SCAN_MM and min(grid.shape_zyx[1:]) >= 128:
+        return f"makes the whole scan only {max(grid.extent_zyx_mm):.2g} mm across"
+    return None
 
 
 def _rib_spacing_mm(chest: Chest, low: Vector, high: Vector) -> float:
-    """Return the main period along z of the bone beside the spine, given the corners of the lungs."""
-    z, y, x = (low + (high - low) * np.array([(0, 0.65, 0.25), (1, 1.15, 0.75)])).astype(int).T
-    edges = np.diff(chest.hu[z[0] : z[1], y[0] : y[1] : 2, x[0] : x[1] : 2].clip(50, 300), axis=0)
-    power = np.square(np.abs(np.fft.rfft(edges, 512, axis=0))).sum((1, 2))
-    return float(512 * VOXEL_MM / max(int(power.argmax()), 1))
+    """Return the main period along z of the bone behind the lungs, given their corners. NaN if none."""
+    z, y, x = (low + (high - low) * np.array([(0, 0.65, 0.25), (1, 1, 0.75)])).astype(int).T
+    edges = np.diff(chest.hu[z[0] : z[1], y[0] :: 2, x[0] : x[1] : 2].clip(50, 300), axis=0)
+    cycles = int(np.square(np.abs(np.fft.rfft(edges, 512, axis=0))).sum((1, 2)).argmax())
+    return 512 * VOXEL_MM / cycles if cycles >= 8 else np.nan
 
 
 def _default_header_signs(grid: Grid) -> int:
-    """Count the signs that voxels of 1 mm are a default. A scan that was resampled to 1 mm has neither."""
+    """Count the signs that voxels of 1 mm are a default. A scan that was resampled to 1 mm seldom has one."""
     if not np.allclose(grid.spacing_zyx_mm, 1, rtol=0, atol=1e-6):
         return 0
     origin, (_, rows, columns) = grid.to_index_zyx((0, 0, 0)), grid.shape_zyx
