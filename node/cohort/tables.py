@@ -30,7 +30,8 @@ def _rows(record: Record) -> Iterator[Entry]:
     if not record.results:
         yield study | {"status": "not analysed", "reason": record.reason}
     for result in record.shown_results:
-        remarks = {key: " ".join(result.get(key, ())) for key in _TRAILING[1:]}
+        remarks = {key: " ".join(result[key]) for key in ("warnings", "notes", "lifted_limits")}
+        remarks["parameters"] = "; ".join(result.get("parameters", ()))
         shared = study | {key: result[key] for key in ("analyzer", "status", "reason")} | remarks
         for cells in region_rows(result["measurements"], result["scores"]):
             yield shared | cells | result["quality"] | result["inputs"]

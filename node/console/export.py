@@ -94,7 +94,7 @@ def _shared(entry: ListedStudy, result: ResultRow) -> Row:
     identity = (patient.patient_id, patient.name, study.accession_number, dicom_date(study.date), study.uid)
     outcome = (entry.state, result.analyzer, result.version, result.status)
     notes, parameters = notes_of(result.legend), (result.legend or {}).get("parameters", ())
-    remarks = (result.reason, *map(" ".join, (result.warnings, notes, parameters)))
+    remarks = (result.reason, " ".join(result.warnings), " ".join(notes), "; ".join(parameters))
     return dict(zip((*_LEADING[:-1], *_TRAILING), (*identity, *outcome, *remarks), strict=True))
 
 

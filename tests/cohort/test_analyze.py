@@ -60,7 +60,7 @@ def test_a_scan_gives_figures_objects_and_pages(analyze, phantom, phantom_folder
     run = analyze(phantom_folder / "inspiration")
     declined, done = run.results
     assert (run.exit_code, declined["status"], done["status"]) == (0, "declined", "done")
-    assert declined["reason"] in run.said
+    assert "declined" not in run.said + " ".join(row["status"] for row in run.rows)
     assert done["summary"] in run.said
     assert done["patient_id"] == "PHANTOM-001"
     assert {"read", "segment", "register", "total"} <= done["seconds"].keys()

@@ -44,7 +44,7 @@ def test_a_result_keeps_its_thresholds_and_says_why_a_late_expiration_added_noth
 
     text, (row,) = text_of(desk.page(f"/studies/{uid}")), exported(desk, uid)
 
-    assert row["parameters"] == "Emphysema is at or below -910 HU."
+    assert row["parameters"] == "Emphysema is at or below -910 HU"
     assert (row["parameters"] in text, KERNELS_DIFFER in text, KERNELS_DIFFER in row["notes"]) == (True,) * 3
 
 

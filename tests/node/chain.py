@@ -32,7 +32,7 @@ class Pair(tiny.TinyPair):
         images = tuple(image for image in case.study.instances if image.series_uid not in whys)
         (result,) = super().run(replace(case, study=replace(case.study, instances=images)))
         notes = tuple(f"Withheld: {earlier.reason}" for earlier in case.results[-1:])
-        parameters = (f"Emphysema is at or below {case.options.thresholds.emphysema_hu} HU.",)
+        parameters = (f"Emphysema is at or below {case.options.thresholds.emphysema_hu} HU",)
         return [replace(result, findings=replace(result.findings, notes=notes, parameters=parameters))]
 
 

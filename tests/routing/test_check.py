@@ -82,7 +82,7 @@ def test_it_shows_which_rule_takes_each_series_and_why(tmp_path, files):
         "The analyzers may still use it, with the rest of the study. "
         f'Series 10 "Bone" (CT, 2 images) {ward} Rule "thin" excludes it: ConvolutionKernel is "B70f". '
         'It is never measured. Series 99 "Dose" (CT, 1 image) No analyzer takes images of this kind. '
-        'It goes to copd_prm, lung_density, under rule "thin". Results go to pacs. '
+        'It goes to copd_prm, lung_density, lung_volumes, under rule "thin". Results go to pacs. '
         'File "notes.txt" is not DICOM.'
     )
     assert (
@@ -120,6 +120,8 @@ def test_what_comes_back_is_told_rule_by_rule(tmp_path):
     assert "SECRET" not in said
     assert re.search("radiograph: CF-ILD score.* over 7 days old", x_ray)
     assert "Measurements" not in x_ray
-    assert re.search("by lung_density. Results stay in the data directory", single)
+    assert re.search(
+        "by lung_density. The rule leaves out lung_volumes, .* Results stay in the data directory", single
+    )
     assert re.search("copd_prm.* Held back: COPD score.* declined gets a page", rest)
     assert 'never reached: rule "rest"' in late

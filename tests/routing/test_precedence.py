@@ -17,7 +17,7 @@ from tests.peers import LOOPBACK, write_config
 
 PEERS = {name: {"ae_title": name.upper(), "host": LOOPBACK, "port": 1} for name in ("pacs", "research")}
 INSPIRATION, EXPIRATION = {"SeriesDescription": "insp"}, {"SeriesDescription": "exp"}
-CT = {"copd_prm", "lung_density"}
+CT = {"copd_prm", "lung_density", "lung_volumes"}
 
 
 def ct(number, **attributes):
@@ -245,12 +245,13 @@ def test_an_excluded_phase_is_never_measured_and_the_other_never_passes_for_it(
     rule = {"name": "a", "exclude": {"SeriesInstanceUID": phase.instances[0].series_uid}}
     made = plan_for(phantom_folder, load(rule))
     analyzers = [analyzer for analyzer in installed_analyzers() if analyzer.name in made.routes]
-    paired, single = analyze(made.study, Options(device="cpu"), analyzers=analyzers).results
+    paired, single, *volumes = analyze(made.study, Options(device="cpu"), analyzers=analyzers).results
 
     assert paired.status == "declined"
     assert "routing rules exclude" in paired.reason
     if excluded == "inspiration":
         assert (single.status, single.reason) == ("declined", paired.reason)
+        assert [(result.status, result.reason) for result in volumes] == [("declined", paired.reason)]
     else:
         assert single.inputs["inspiration"].uid != phase.instances[0].series_uid
         assert "Inspiration assumed." not in single.findings.notes

@@ -1,13 +1,19 @@
-"""What the terminal and the tables show of a study's record."""
+"""A study's record: what the terminal and the tables show of it, and when a resumed run keeps it."""
 
 import csv
 import json
 
 import pytest
 
+from analyzers.ct.thresholds import Thresholds
+from analyzers.dicom.studies import find_studies
+from analyzers.protocol import Options
+from node.cohort import records
 from node.cohort.display import show_record
-from node.cohort.records import Record
+from node.cohort.records import Record, StudyFolder
 from node.cohort.tables import write_tables
+from sr_templates.policy import Policy
+from tests.node import tiny
 
 
 def entry(analyzer, status, **values):
@@ -58,3 +64,18 @@ def test_the_table_names_a_custom_threshold_and_keeps_a_figure_that_only_the_who
     ):
         assert words in said
     assert "jacobian" not in said
+
+
+def test_a_record_is_kept_only_for_the_same_thresholds_and_analyzers(tmp_path, monkeypatch):
+    (tmp_path / "dose.dcm").write_bytes(tiny.as_bytes(tiny.dose_screen("1.2")))
+    (study,) = find_studies([tmp_path])
+
+    def folder(**options):
+        return StudyFolder(study, tmp_path / "out", Options(**options), Policy())
+
+    record = folder().analyse(lambda stage: None)
+    assert folder().finished_record() == record
+    assert folder(thresholds=Thresholds(emphysema_hu=-910)).finished_record() is None
+    one_more = (*records.installed_analyzers(), tiny.TinyPair())
+    monkeypatch.setattr(records, "installed_analyzers", lambda: one_more)
+    assert folder().finished_record() is None
