@@ -29,7 +29,7 @@ BONE_FROM_HU, WALL_FROM_HU, LUMEN_BELOW_HU = 200, -550, -800
 LARGEST_CUT_SHARE = 0.25  # of the lungs' largest cross-section
 TWO_LUNGS_KURTOSIS = 1.85  # two lungs side by side give about 1.55, and one lung about 2.1
 CUE_TISSUES = np.array(["lung"] * 3 + ["airway"] * 2 + ["bone"] * 3)
-LEAST_AGREEMENT = 4.8  # of 8 cues; an ordinary chest scores over 6
+LEAST_AGREEMENT = 0.6  # the mean score of the cues that are present; an ordinary chest has over 0.8
 CLEAR_PREFERENCE = 0.6  # the difference between a cue's scores for two orientations
 
 SCANNER_MATRICES = (512, 768, 1024)
@@ -72,7 +72,7 @@ class _Thorax:
             self, lungs=resample_labels(found.sides, found.chest.grid, self.chest.grid)[SPARSE] > 0
         )
 
-    @property
+    @cached_property
     def has_whole_lungs(self) -> bool:
         areas = [self.lungs.sum(others) for others in ((1, 2), (0, 2), (0, 1))]
         is_cut = any(max(each[0], each[-1]) > LARGEST_CUT_SHARE * each.max() for each in areas)
@@ -100,9 +100,10 @@ def why_misread(chest: Chest, lungs: Lungs | None, grid: Grid) -> str | None:
     error = None
     if chest.body.any():
         thorax = _Thorax.of(chest)
-        if turn := _orientation_error(thorax):
+        as_found = thorax.with_lungs(lungs)
+        if turn := _orientation_error(thorax if thorax.has_whole_lungs else as_found):
             return f"the anatomy is {turn} for the orientation in the header. {ADVICE}"
-        error = _scale_error(thorax.with_lungs(lungs), grid)
+        error = _scale_error(as_found, grid)
     voxel = " × ".join(f"{mm:.3g}" for mm in grid.spacing_zyx_mm[::-1])
     error = error or _header_error(grid)
     return error and f"the voxel size in the header, {voxel} mm, {error}. {ADVICE}"
@@ -148,8 +149,9 @@ def _orientation_error(thorax: _Thorax) -> str | None:
     best = max(agreement, key=lambda orientation: agreement[orientation].sum())
     gain = agreement[best] - agreement[0, 1, 1, 1]
     votes = np.sign(gain) * (np.abs(gain) > CLEAR_PREFERENCE)
+    is_ordinary = agreement[best].sum() > max(4, LEAST_AGREEMENT * np.count_nonzero(agreement[best]))
     # Cues from one tissue fail together: the lungs' in consolidation, and the bones' under contrast.
-    if agreement[best].sum() < LEAST_AGREEMENT or votes.sum() < 2 or len(set(CUE_TISSUES[votes > 0])) < 2:
+    if not is_ordinary or votes.sum() < 2 or len(set(CUE_TISSUES[votes > 0])) < 2:
         return None
     up, up_sign, back, _ = best
     if up != 0:
@@ -192,8 +194,11 @@ def _trachea(thorax: _Thorax) -> tuple[Vector, Vector]:
     narrow, sizes = pieces_of(connected & (thorax.hu < LUMEN_BELOW_HU) & ~dilate(thorax.lungs, 2))
     for label in sorted(np.flatnonzero(sizes * SPARSE_ML > LEAST_AIRWAY_ML), key=lambda label: -sizes[label]):
         points = thorax.standardized(np.argwhere(narrow == label))
-        if np.all(np.sort(np.abs(points.mean(0)))[:2] < (0.4, 1.2)):  # gut is seldom so near an axis
-            return points.mean(0), np.linalg.eigh(np.cov(points.T)).eigenvectors[:, -1]
+        centre, course = points.mean(0), np.linalg.eigh(np.cov(points.T)).eigenvectors[:, -1]
+        # Unlike a loop of gut, the trachea lies near an axis and points at the middle of the lungs.
+        is_near_axis = np.all(np.sort(np.abs(centre))[:2] < (0.5, 1.3))
+        if is_near_axis and abs(course @ centre) > 0.75 * np.linalg.norm(centre):
+            return centre, course
     return np.zeros(3), np.zeros(3)
 
 
@@ -209,8 +214,9 @@ def _spine_side(bone: Vector) -> float:
 
     The sternum and an enhanced heart are as bright as the spine, but they are missing at some levels.
     """
-    levels, sides = np.linspace(-2.1, 2.1, 15), (-3, 0, 3)
-    counts = np.histogram2d(*bone[np.abs(bone[:, 2]) < 0.7, :2].T, (levels, sides))[0]
+    levels, sides = np.linspace(-2.1, 2.1, 15), np.array([-3.0, 0, 3])
+    central = bone[np.abs(bone[:, 2]) < 0.7]
+    counts = np.histogram2d(central[:, 0], central[:, 1], (levels, sides))[0]
     front, back = np.percentile(counts, 25, axis=0)
     return float((back - front) / (back + front + FEW_BONE_VOXELS))
 
