@@ -18,7 +18,7 @@ from analyzers.volumes import PADDING_HU, Volume
 
 AIR_HU = -1000
 AIR_TOLERANCE_HU, LARGEST_CORRECTION_HU = 20, 100
-TRACHEA_EXCESS_HU = 50  # scatter raises the air inside a large patient by up to this much
+HIGHEST_TRACHEA_HU = -920  # scatter raises it 15 to 50 HU above room air, and more in a large patient
 CLIPPED_FLOOR_HU, CLIPPED_CEILING_HU = -990, 120  # the ceiling must leave contrast visible
 COARSEST_STEP_HU = 20
 LEAST_ROOM_AIR_ML = 100
@@ -58,8 +58,9 @@ class Calibration:
         """The density of the scan's own air. Nothing is darker than air, so the trachea bounds it."""
         if self.trachea_hu is None:
             return self.room_air_hu or AIR_HU
-        room_hu = self.room_air_hu or AIR_HU
-        return float(np.clip(room_hu, self.trachea_hu - TRACHEA_EXCESS_HU, self.trachea_hu))
+        if self.room_air_hu is None and self.trachea_hu > HIGHEST_TRACHEA_HU:
+            return self.trachea_hu
+        return min(self.room_air_hu or AIR_HU, self.trachea_hu)
 
     @property
     def offset_hu(self) -> int:

@@ -134,8 +134,10 @@ def _age(stack: Stack) -> Iterator[Fault]:
 
 
 def _contents(lungs: Lungs, calibration: Calibration) -> Iterator[Fault]:
-    if (pleural_ml := signs.pleural_air_ml(lungs)) > 50:
-        yield Fault(Gravity.DEFECT, f"about {pleural_ml:.0f} mL of air lines the chest wall")
+    if lungs.pleural_air_ml:
+        # This can reach the patient's record, so it names no diagnosis.
+        air = f"about {round(lungs.pleural_air_ml, -1):.0f} mL of air without vessels lines the chest wall"
+        yield Fault(Gravity.DEFECT, air, "It is not counted as lung. Have a radiologist look at the scan.")
     if (blood_hu := signs.blood_pool_hu(lungs) + calibration.offset_hu) > ENHANCED_BLOOD_HU:
         enhanced = f"intravenous contrast raises lung density (the blood measures {blood_hu:.0f} HU)"
         yield Fault(Gravity.LIMIT, enhanced, "Lung density needs an unenhanced scan.")

@@ -10,6 +10,7 @@ from analyzers.ct.faults import Fault, Gravity
 from analyzers.ct.fitness import UNENCLOSED_LUNG_ML, faults_of, is_spaced
 from analyzers.ct.input_series import InputSeries, input_series
 from analyzers.ct.kernels import Texture
+from analyzers.ct.pleural_air import without_pleural_air
 from analyzers.ct.signs import FIELD_EDGE, unenclosed_lung_ml
 from analyzers.devices import choose_device
 from analyzers.dicom.instances import CT_CLASSES
@@ -110,6 +111,7 @@ def examine(offer: InputSeries, case: Case) -> Scan | None:
                 raise UnfitInputError(f"The lungs are cut by the {FIELD_EDGE}. Both lungs must be whole.")
             return None
         calibration = Calibration.of(volume, chest, lungs)
+        lungs = without_pleural_air(chest, lungs, calibration.offset_hu)
         texture, faults = Texture.of(volume, lungs), faults_of(offer.stack, chest, lungs, calibration)
     if any(instance.series_uid == offer.stack.source.uid for instance in case.study.excluded):
         excluded = f"the site's routing rules exclude {offer.stack.source.label}"

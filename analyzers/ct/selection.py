@@ -67,7 +67,9 @@ def choose_for_volumes(found: ChestScans, *, force: bool) -> tuple[Choice, list[
     )
     faults = next(each.faults for each in candidates if each.scans == choice.scans)
     scan = choice.scans[INSPIRATION]
-    if found.unreadable and (sign_of_expiration(scan.lungs) or says_expiration(scan.stack.description)):
+    if found.unreadable and (
+        sign_of_expiration(scan.lungs, scan.stack.description) or says_expiration(scan.stack.description)
+    ):
         raise UnfitInputError(found.unreadable[0], choice.passed_over)  # that may be the inspiration
     return choice, [fault for fault in faults if fault.gravity >= Gravity.LIMIT and not fault.affects_volume]
 
@@ -157,14 +159,14 @@ def _depth_faults(scan: Scan, scans: Sequence[Scan]) -> Iterator[Fault]:
     if _is_exhaled(scan, scans):
         smaller = "the lungs are far smaller than in another series"
         yield Fault(Gravity.LIMIT, smaller, doubts_breath=True, series=label)
-    elif sign := sign_of_expiration(scan.lungs):
+    elif sign := sign_of_expiration(scan.lungs, scan.stack.description):
         yield Fault(Gravity.WARNING, f"the inspiration may be shallow ({sign})", series=label)
 
 
 def _breath_faults(scan: Scan, found: ChestScans) -> Iterator[Fault]:
     if is_known_inspiration(scan, found.scans):
         yield from _depth_faults(scan, found.scans)
-    elif sign := sign_of_expiration(scan.lungs) or _doubt(scan, found):
+    elif sign := sign_of_expiration(scan.lungs, scan.stack.description) or _doubt(scan, found):
         yield Fault(
             Gravity.LIMIT,
             f"the breath may not be a full inspiration ({sign})",

@@ -32,6 +32,7 @@ class Lungs:
     sides: Labels  # RIGHT or LEFT
     airways: Mask
     trachea: Mask
+    pleural_air_ml: float = 0.0  # which is no part of `sides`
 
     @property
     def mask(self) -> Mask:

@@ -1,0 +1,125 @@
+"""Telling pleural air from subpleural emphysema and bullae, which can be just as dark.
+
+Emphysema keeps its vessels and some tissue, and fades into the lung around it. A bulla bulges into the
+lung. Pleural air has no vessels, lines the chest wall, and ends abruptly at the visceral pleura.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+from scipy import ndimage
+
+from analyzers.geometry import Box, Floats, Mask
+from analyzers.lungs.chest import Chest
+from analyzers.lungs.cores import GAS_BELOW_HU
+from analyzers.lungs.morphology import VOXEL_ML, VOXEL_MM, dilate, erode, opened, pieces_of
+from analyzers.lungs.segmentation import Lungs
+
+LEAST_PLEURAL_AIR_ML, LEAST_PIECE_ML = 70, 25
+PURE_AIR_HU = -995
+FAINTEST_VESSEL_HU, VESSEL_OVER_NOISE = 12, 2.5
+LEAST_VESSEL_VOXELS_PER_ML = 1.0
+LEAST_WALL_SHARE = 0.5  # of its surface: a sheet has one face to the chest wall
+ABRUPT_SHARE = 0.95
+LARGEST_BULLA_RADIUS_MM = 120
+_WINDOW = 15  # voxels
+
+
+def without_pleural_air(whole: Chest, lungs: Lungs, offset_hu: int) -> Lungs:
+    """Return the lungs with any pleural air taken out of the mask, and its volume recorded."""
+    hu, mask = lungs.chest.hu + offset_hu, lungs.mask
+    # Scatter raises air inside a large patient, and the trachea shows by how much.
+    lumen = erode(lungs.trachea, 2)
+    dark_below_hu = float(np.clip(np.median(hu[lumen]) + 25, -960, -935)) if lumen.any() else -960
+    dark, pleura = opened(mask & (hu < dark_below_hu)), mask & ~erode(mask, 2)
+    air = np.zeros_like(mask)
+    for box, piece in _large_pieces(dark, lungs):
+        if np.count_nonzero(dilate(piece) & pleura[box]) * VOXEL_ML > 0.2 * LEAST_PIECE_ML:
+            air[box] |= _pleural_air_in(piece, hu[box], mask[box])
+    air = dilate(air) & mask | dilate(air, 2) & pleura  # the blurred rim
+    if (air_ml := np.count_nonzero(air) * VOXEL_ML + _gas_beside_ml(whole, lungs)) < LEAST_PLEURAL_AIR_ML:
+        return lungs
+    return replace(lungs, sides=lungs.sides * ~air, pleural_air_ml=air_ml)
+
+
+def _gas_beside_ml(whole: Chest, lungs: Lungs) -> float:
+    """Return the gas around a lung that has collapsed so far that the lung finder left both out."""
+    start = whole.grid.to_index_zyx(lungs.chest.grid.origin_lps_mm).round().astype(int)
+    box = Box(*(slice(first, first + count) for first, count in zip(start, lungs.sides.shape, strict=True)))
+    gas = whole.air & (whole.hu < GAS_BELOW_HU)
+    gas[box] &= ~(lungs.mask | lungs.airways)
+    heights = start[0] + np.nonzero(lungs.mask)[0]
+    # The gut lies lower, the gullet in the midline, and air between an arm and the chest further out.
+    upper = slice(int(np.percentile(heights, 60)), heights.max())
+    inner = (whole.off_centre_mm > 25) & (whole.off_centre_mm < 90)
+    if np.count_nonzero(opened(gas[upper]) & inner) * VOXEL_ML < LEAST_PLEURAL_AIR_ML:
+        return 0.0
+    pieces, sizes = pieces_of(opened(gas))
+    in_chest = np.bincount(pieces[upper][..., inner].ravel())[1:] * VOXEL_ML > LEAST_PLEURAL_AIR_ML
+    return float(sizes[1 : 1 + len(in_chest)][in_chest].sum() * VOXEL_ML)
+
+
+def _large_pieces(mask: Mask, lungs: Lungs) -> list[tuple[Box, Mask]]:
+    pieces, sizes = pieces_of(mask)
+    labels = np.flatnonzero(sizes * VOXEL_ML > LEAST_PIECE_ML)
+    boxes = [lungs.chest.grid.widen(Box.around(pieces == label), 10) for label in labels]
+    return [(box, pieces[box] == label) for box, label in zip(boxes, labels, strict=True)]
+
+
+def _pleural_air_in(dark: Mask, hu: Floats, mask: Mask) -> Mask:
+    """Judge the parts without vessels on their own, since pleural air may touch emphysema."""
+    parts, sizes = pieces_of(dark & (_vessel_voxels_per_ml(dark, hu, mask) < LEAST_VESSEL_VOXELS_PER_ML))
+    air, deep = np.zeros_like(dark), erode(mask, 3)
+    for label in np.flatnonzero(sizes * VOXEL_ML > LEAST_PIECE_ML):
+        part = parts == label
+        surface, inside = dilate(part) & ~part, erode(part)
+        lines_wall = np.mean(~deep[surface]) > LEAST_WALL_SHARE
+        is_pure = inside.any() and np.median(hu[inside]) < PURE_AIR_HU
+        if (
+            lines_wall
+            and (is_pure or _ends_abruptly(part, hu, deep & ~dark))
+            and not _bulges(part, surface & deep)
+        ):
+            air |= part
+    return air
+
+
+def _vessel_voxels_per_ml(dark: Mask, hu: Floats, mask: Mask) -> Floats:
+    """A vessel stands above the dark voxels on both sides of it, along at least two axes."""
+    rises_hu = [
+        (hu - np.maximum(np.roll(hu, 2, axis), np.roll(hu, -2, axis)))
+        * (np.roll(dark, 2, axis) & np.roll(dark, -2, axis))
+        for axis in range(3)
+    ]
+    both_dark = dark & np.roll(dark, 2, 2)
+    noise_hu = _local_mean(np.abs(hu - np.roll(hu, 2, 2)) * both_dark, both_dark)
+    least_hu = np.maximum(FAINTEST_VESSEL_HU, VESSEL_OVER_NOISE * noise_hu)
+    vessels = mask & (np.sum([rise_hu > least_hu for rise_hu in rises_hu], 0) >= 2)
+    return _local_mean(vessels, erode(dark)) / np.float32(VOXEL_ML)
+
+
+def _local_mean(values: Floats | Mask, counted: Mask) -> Floats:
+    total, count = (ndimage.uniform_filter(each.astype(np.float32), _WINDOW) for each in (values, counted))
+    return np.asarray(total / np.maximum(count, 1e-4))
+
+
+def _ends_abruptly(part: Mask, hu: Floats, lung: Mask) -> bool:
+    """Whether lung 4 mm away is already as dense as lung 8 mm away."""
+    near, far = (dilate(part, voxels) & ~dilate(part, voxels - 1) & lung for voxels in (2, 4))
+    if not (near.any() and far.any()):
+        return False
+    inside_hu, near_hu, far_hu = (np.median(hu[each]) for each in (part, near, far))
+    return bool(near_hu - inside_hu >= ABRUPT_SHARE * (far_hu - inside_hu))
+
+
+def _bulges(part: Mask, lung_side: Mask) -> bool:
+    """Whether a space is compact, with a dome towards the lung. Pleural air has a flat or hollow face."""
+    voxels, face = np.argwhere(part), np.argwhere(lung_side)
+    ellipsoid = 4 / 3 * np.pi * np.sqrt(np.linalg.det(5 * np.cov(voxels.T)))  # with the same spread
+    if len(voxels) < 0.6 * ellipsoid or len(face) < 10:
+        return False
+    face_mm = (face - face.mean(0)) * VOXEL_MM
+    normal = np.linalg.eigh(np.cov(face_mm.T)).eigenvectors[:, 0]
+    heights_mm = face_mm @ normal * np.sign(normal @ (face.mean(0) - voxels.mean(0)))
+    slope_per_mm, _ = np.polyfit(np.square(face_mm).sum(1) - heights_mm**2, heights_mm, 1)
+    return bool(-2 * slope_per_mm > 1 / LARGEST_BULLA_RADIUS_MM)
