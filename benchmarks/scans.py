@@ -26,6 +26,12 @@ RECIPES = {
     "trapping": "--trapping 45 --emphysema 5 --seed 5",
     "emphysema": "--trapping 8 --emphysema 15 --seed 6",
 }
+# These start from a scan with a planted rind of subpleural emphysema, which must not pass for pleural air.
+SUBPLEURAL_RECIPES = {"subpleural": ("lung1-001/ct", "")} | {
+    f"subpleural-{seed}": (scan, f"--emphysema {emphysema_pct} --seed {seed}")
+    for scan, first_seed in (("lung1-001/ct", 11), ("lidc-0002", 16))
+    for seed, emphysema_pct in enumerate((5, 12, 20, 28, 35), first_seed)
+}
 SHARES = ("normal_pct", "fsad_pct", "emphysema_pct", "unclassified_pct")
 
 
@@ -51,6 +57,20 @@ POPI = Pair(CT / "popi" / "inhale", CT / "popi" / "exhale", CT / "popi" / "landm
 
 def made_pair(name):
     """Each takes two minutes and 6.5 GB to make, and is then kept."""
+    if name in RECIPES:
+        scan, options = CT / "lidc-0002", RECIPES[name]
+    else:
+        base, options = SUBPLEURAL_RECIPES[name]
+        scan = awkward_scan("subpleural_emphysema", base) / "series"
+    folder = _kept(name, lambda out: run_tool("make_pair.py", scan, out, *options.split()))
+    return Pair(folder / "dicom" / "series2", folder / "dicom" / "series3", folder / "landmarks.csv")
+
+
+def awkward_scan(kind, scan):
+    return _kept(f"{kind}-{Path(scan).parts[0]}", lambda out: run_tool("awkward.py", kind, CT / scan, out))
+
+
+def _kept(name, make):
     folder = CACHE / name
     CACHE.mkdir(parents=True, exist_ok=True)
     with (CACHE / f"{name}.lock").open("w") as lock:
@@ -58,19 +78,19 @@ def made_pair(name):
         if not folder.is_dir():
             partial = CACHE / f"{name}.partial"
             shutil.rmtree(partial, ignore_errors=True)
-            run_tool("make_pair.py", CT / "lidc-0002", partial, *RECIPES[name].split())
+            make(partial)
             partial.rename(folder)
-    return Pair(folder / "dicom" / "series2", folder / "dicom" / "series3", folder / "landmarks.csv")
+    return folder
 
 
 def elastix(pair):
     """Return the peer's mean_mm, p95_mm and seconds."""
-    return run_tool("elastix_baseline.py", pair.inspiration, pair.expiration, pair.landmarks)
+    return json.loads(run_tool("elastix_baseline.py", pair.inspiration, pair.expiration, pair.landmarks))
 
 
 def run_tool(name, *arguments):
     command = [sys.executable, "-B", SHARED / "tools" / name, *arguments]
-    return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout
 
 
 def contour_dice(mask_file):

@@ -14,6 +14,7 @@ from analyzers.dicom.images import Image
 from analyzers.dicom.instances import Instance
 from analyzers.dicom.kinds import why_not_axial, why_not_ct
 from analyzers.dicom.layout import Layout, lay_out
+from analyzers.dicom.limits import why_too_large
 from analyzers.dicom.omissions import Change, describe_omissions, find_changes
 from analyzers.dicom.passes import Heights, coinciding, find_passes
 from analyzers.dicom.repeats import Repeats
@@ -23,6 +24,7 @@ from analyzers.dicom.studies import Study
 from analyzers.geometry import Grid
 from analyzers.volumes import Source
 
+_MIN_SPACED_STEP_MM = 5.5
 _MAX_VOLUME_STEP_MM = 9  # the spaced slices of an HRCT lie 10 mm or more apart
 
 
@@ -56,9 +58,7 @@ def find_stacks(study: Study) -> tuple[list[Stack], dict[str, str]]:
 
     Pixels are read only to compare images that share a UID or a position.
     """
-    by_series: defaultdict[str, list[Instance]] = defaultdict(list)
-    for instance in study.instances:
-        by_series[instance.series_uid].append(instance)
+    by_series = _by_series(study)
     with without_pydicom_warnings():
         found = {uid: _find_in_series(instances) for uid, instances in sorted(by_series.items())}
         stacks = [stack for stacks in found.values() for stack in stacks]
@@ -70,6 +70,30 @@ def find_stacks(study: Study) -> tuple[list[Stack], dict[str, str]]:
     stacks = _with_notes_on_shared_uids(stacks, study)
     passed_over = {uid: _why_passed_over(series) for uid, series in unused.items()}
     return sorted(stacks, key=lambda stack: stack.series_number or 0), passed_over
+
+
+def find_spaced_stacks(study: Study, least_slices: int) -> Iterator[Stack]:
+    """Yield the passes whose slices lie far apart, as in HRCT. Their z counts slices, and is not to scale."""
+    for _, series in sorted(_by_series(study).items()):
+        with without_pydicom_warnings():
+            repeats = Repeats()
+            passes = list(find_passes(repeats.without_resent(_axial_images(series))[0], repeats))
+        for heights in passes:
+            images, span_mm = tuple(heights), max(heights.values()) - min(heights.values())
+            least_step_mm = max(_MIN_SPACED_STEP_MM, 1.5 * (images[0].slice.technique.thickness_mm or 0))
+            if _positions(heights) >= least_slices and span_mm > least_step_mm * (len(images) - 1):
+                grid = lay_out(heights).grid
+                grid = replace(grid, shape_zyx=(len(images), *grid.shape_zyx[1:]))
+                too_large = why_too_large(*grid.shape_zyx)
+                layout = Layout(grid, images, tuple(image.frame for image in images), too_large)
+                yield _make_stack(heights, layout, _damage(series))
+
+
+def _by_series(study: Study) -> dict[str, list[Instance]]:
+    by_series: defaultdict[str, list[Instance]] = defaultdict(list)
+    for instance in study.instances:
+        by_series[instance.series_uid].append(instance)
+    return by_series
 
 
 def _axial_images(series: Sequence[Instance]) -> list[Image]:

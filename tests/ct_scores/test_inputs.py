@@ -155,7 +155,7 @@ def test_a_mechanics_input_holds_its_measure_and_fits_its_default_window(pair, k
 
 @pytest.mark.slow
 def test_a_lone_scan_is_no_pair(phantom_folder):
-    with pytest.raises(UnfitInputError, match="only one chest series"):
+    with pytest.raises(UnfitInputError, match="no inspiratory and expiratory pair"):
         load_pair([phantom_folder / "inspiration"], spec("prm"), Options())
 
 
