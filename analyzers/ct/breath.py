@@ -17,7 +17,7 @@ DENSE_HU = -780
 MOSAIC_DENSE_HU, MOSAIC_SPREAD_HU = -790, 125
 SPARED_HU, EVEN_SPREAD_HU = -790, 85
 TRAPPED_MEDIAN_HU = -890
-SUBPLEURAL_DEPTH_MM, SUBPLEURAL_HU, CLEARLY_SUBPLEURAL_HU = 18, 50, 120
+SUBPLEURAL_DEPTH_MM, SUBPLEURAL_HU, CLEARLY_SUBPLEURAL_HU = 20, 60, 170
 FLAT_TRACHEA = 0.75
 _UPPER_THIRDS = (1, 4)
 
@@ -106,7 +106,7 @@ def _is_disease(lungs: Lungs, zones: Sequence[_Density], lower_lungs: Mask, desc
 
 def _subpleural_excess_hu(lungs: Lungs, region: Mask) -> float:
     """Return how much denser a region is under the pleura than deep inside, as it is in fibrosis."""
-    deep = erode(lungs.mask, round(SUBPLEURAL_DEPTH_MM / VOXEL_MM))
+    deep = ndimage.distance_transform_edt(lungs.mask, VOXEL_MM) > SUBPLEURAL_DEPTH_MM
     if not (region & deep).any():
         return 0.0
     return _Density.of(lungs, region & ~deep).median_hu - _Density.of(lungs, region & deep).median_hu

@@ -48,7 +48,7 @@ class Calibration:
         return cls(
             room_air_hu=float(np.median(room)) if room.size else None,
             trachea_hu=float(np.median(trachea)) if trachea.size else None,
-            lowest_hu=int(sample.min(initial=0, where=sample > PADDING_HU)),
+            lowest_hu=int(sample[sample > PADDING_HU].min()),
             highest_hu=int(sample.max()),
             step_hu=float(np.median(steps_hu)) if steps_hu.size else 1.0,
         )

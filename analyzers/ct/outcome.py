@@ -6,12 +6,14 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
+from analyzers.copd_prm import CopdPrm
 from analyzers.ct import measures
 from analyzers.ct.faults import Fault, Gravity
-from analyzers.ct.selection import Choice
+from analyzers.ct.scans import ChestScans
+from analyzers.ct.selection import Choice, may_hold_a_pair
 from analyzers.ct.summary import with_caveats
 from analyzers.geometry import Floats, Hounsfield
-from analyzers.protocol import Analyzer
+from analyzers.protocol import Analyzer, Case
 from analyzers.results import Findings, Region, Result, Status
 from analyzers.volumes import Source
 
@@ -52,6 +54,12 @@ def finished(
         warnings=tuple(fault.sentence for fault in faults if fault.gravity is Gravity.WARNING),
         lifted_limits=choice.lifted_limits,
     )
+
+
+def why_no_response_map(found: ChestScans, case: Case) -> list[str]:
+    """Quote the pair's decline, unless the study is a plain single CT of which no reader expects a map."""
+    declines = [result for result in case.results if result.analyzer == CopdPrm.name]
+    return [f"No response map was made. {each.reason}" for each in declines if may_hold_a_pair(found)]
 
 
 def has_dense_lung(whole: Region) -> bool:

@@ -16,10 +16,10 @@ from analyzers.lungs.morphology import VOXEL_ML, VOXEL_MM, dilate, erode, opened
 from analyzers.lungs.segmentation import Lungs
 
 LEAST_PLEURAL_AIR_ML, LEAST_PIECE_ML = 70, 25
-PURE_AIR_HU = -995
+PURE_AIR_HU, PUREST_AIR_HU = -995, -997
 FAINTEST_VESSEL_HU, VESSEL_OVER_NOISE = 12, 2.5
-LEAST_VESSEL_VOXELS_PER_ML = 1.0
-LEAST_WALL_SHARE = 0.5  # of its surface: a sheet has one face to the chest wall
+FEW_VESSELS_PER_ML, NO_VESSELS_PER_ML = 1.0, 0.1  # in voxels
+LEAST_WALL_SHARE, LARGE_WALL_SHARE = 0.5, 0.63  # of its surface: a sheet has one face to the chest wall
 ABRUPT_SHARE = 0.95
 LARGEST_BULLA_RADIUS_MM = 120
 _WINDOW = 15  # voxels
@@ -68,17 +68,24 @@ def _large_pieces(mask: Mask, lungs: Lungs) -> list[tuple[Box, Mask]]:
 
 def _pleural_air_in(dark: Mask, hu: Floats, mask: Mask) -> Mask:
     """Judge the parts without vessels on their own, since pleural air may touch emphysema."""
-    parts, sizes = pieces_of(dark & (_vessel_voxels_per_ml(dark, hu, mask) < LEAST_VESSEL_VOXELS_PER_ML))
+    vessels_per_ml = _vessel_voxels_per_ml(dark, hu, mask)
+    # No emphysema is this dark throughout, so the specks in such a space are adhesions or scars.
+    is_pure = np.median(hu[erode(dark)]) < PUREST_AIR_HU
+    parts, sizes = pieces_of(dark & (is_pure | (vessels_per_ml < FEW_VESSELS_PER_ML)))
     air, deep = np.zeros_like(dark), erode(mask, 3)
     for label in np.flatnonzero(sizes * VOXEL_ML > LEAST_PIECE_ML):
         part = parts == label
         surface, inside = dilate(part) & ~part, erode(part)
-        lines_wall = np.mean(~deep[surface]) > LEAST_WALL_SHARE
-        is_pure = inside.any() and np.median(hu[inside]) < PURE_AIR_HU
+        wall_share = np.mean(~deep[surface])
+        if not inside.any() or wall_share < LEAST_WALL_SHARE or _bulges(part, surface & deep):
+            continue
+        # The outermost lung shows few vessels too, least of all on thick slices, so a further sign is needed.
+        is_part_of_emphysema = 2 * sizes[label] < np.count_nonzero(dark)
         if (
-            lines_wall
-            and (is_pure or _ends_abruptly(part, hu, deep & ~dark))
-            and not _bulges(part, surface & deep)
+            np.median(hu[inside]) < (PUREST_AIR_HU if is_part_of_emphysema else PURE_AIR_HU)
+            or vessels_per_ml[part].mean() < NO_VESSELS_PER_ML
+            or wall_share > LARGE_WALL_SHARE
+            or _ends_abruptly(part, hu, deep & ~dark)
         ):
             air |= part
     return air

@@ -1,18 +1,25 @@
 """Lung density from one inspiratory scan."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from analyzers.ct import density, measures, segments
 from analyzers.ct.lobes import find_lobes
-from analyzers.ct.outcome import finished, has_dense_lung, histogram_bins, histogram_edges_hu
+from analyzers.ct.outcome import (
+    finished,
+    has_dense_lung,
+    histogram_bins,
+    histogram_edges_hu,
+    why_no_response_map,
+)
 from analyzers.ct.phases import Phase, prepare
 from analyzers.ct.regions import Division, as_voxel_maps, density_tally, divisions_of, measure_regions
-from analyzers.ct.scans import INSPIRATION, require_chest_scans
+from analyzers.ct.scans import EXPIRATION, INSPIRATION, ChestScans, Scan, require_chest_scans
 from analyzers.ct.scores import inspiration_inputs, with_scores
-from analyzers.ct.selection import choose_inspiration, is_known_inspiration, may_hold_a_pair
+from analyzers.ct.selection import choose_inspiration, is_known_inspiration
+from analyzers.ct.spaced_slices import AirTrappingSample, sample_air_trapping
 from analyzers.ct.summary import distribution
 from analyzers.ct.thresholds import HIGH_ATTENUATION_HU, Thresholds
 from analyzers.geometry import Hounsfield
@@ -36,18 +43,33 @@ def analyse_single(analyzer: Analyzer, case: Case) -> Result:
     choice = choose_inspiration(found, force=case.options.force)
     scan, inspiration = choice.scans[INSPIRATION], prepare(choice, INSPIRATION, case)
     lobes = find_lobes(case, scan.stack, inspiration)
-    notes = [] if is_known_inspiration(scan, found.scans) else ["Inspiration assumed."]
-    notes += [
-        f"No response map was made. {result.reason}"
-        for result in case.results
-        if result.analyzer == analyzer.fallback_for and may_hold_a_pair(found)
-    ]
+    sample = sample_air_trapping(scan, inspiration, case)
     with case.stage("measure"):
         findings = _measure(inspiration, divisions_of(inspiration, lobes.labels), case.options.thresholds)
-    maps = as_voxel_maps(findings.label_maps, inspiration.volume.grid) if case.options.maps else {}
-    findings = replace(findings, notes=tuple(notes), maps=maps)
-    result = finished(analyzer, choice, findings, [*inspiration.faults, *lobes.faults], lobes.inputs)
+    findings = replace(
+        findings,
+        summary=f"{findings.summary} {sample.summary}".rstrip(),
+        regions=tuple(
+            replace(region, values={**region.values, **sample.values.get(region.segment.key, {})})
+            for region in findings.regions
+        ),
+        notes=tuple(_notes(scan, found, sample, case)),
+        maps=as_voxel_maps(findings.label_maps, inspiration.volume.grid) if case.options.maps else {},
+        second_scan=sample.slices,
+    )
+    inputs = {EXPIRATION: sample.slices.volume.source} if sample.slices else {}
+    faults = [*inspiration.faults, *sample.faults, *lobes.faults]
+    result = finished(analyzer, choice, findings, faults, inputs | dict(lobes.inputs))
     return with_scores(result, inspiration_inputs(inspiration), case)
+
+
+def _notes(scan: Scan, found: ChestScans, sample: AirTrappingSample, case: Case) -> Iterator[str]:
+    if sample.slices:
+        yield "The expiratory slices are spaced, so air trapping is a sample, and there is no response map."
+        return
+    if not is_known_inspiration(scan, found.scans):
+        yield "Inspiration assumed."
+    yield from why_no_response_map(found, case)
 
 
 def _measure(inspiration: Phase, divisions: Sequence[Division], thresholds: Thresholds) -> Findings:

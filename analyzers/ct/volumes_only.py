@@ -8,7 +8,7 @@ import numpy as np
 from analyzers.ct import measures, segments
 from analyzers.ct.faults import Fault
 from analyzers.ct.lobes import find_lobes
-from analyzers.ct.outcome import OUTSIDE_THE_MASK, finished
+from analyzers.ct.outcome import OUTSIDE_THE_MASK, finished, why_no_response_map
 from analyzers.ct.phases import with_lungs
 from analyzers.ct.regions import Division, as_voxel_maps, divisions_of, measure_regions
 from analyzers.ct.scans import INSPIRATION, require_chest_scans
@@ -19,7 +19,8 @@ from analyzers.results import Findings, LabelMap, Region, Result
 
 
 def analyse_volumes(analyzer: Analyzer, case: Case) -> Result:
-    choice, against_density = choose_for_volumes(require_chest_scans(case), force=case.options.force)
+    found = require_chest_scans(case)
+    choice, against_density = choose_for_volumes(found, force=case.options.force)
     scan = choice.scans[INSPIRATION]
     phase = with_lungs(scan, INSPIRATION, case)
     lobes = find_lobes(case, scan.stack, phase)
@@ -32,7 +33,10 @@ def analyse_volumes(analyzer: Analyzer, case: Case) -> Result:
         reference=phase.volume,
         regions=tuple(regions),
         label_maps=label_maps,
-        notes=(*(fault.sentence for fault in against_density), OUTSIDE_THE_MASK),
+        notes=(
+            *([fault.sentence for fault in against_density] or why_no_response_map(found, case)),
+            OUTSIDE_THE_MASK,
+        ),
         maps=as_voxel_maps(label_maps, phase.volume.grid) if case.options.maps else {},
     )
     if any(fault.doubts_breath for fault in against_density):

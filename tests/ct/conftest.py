@@ -1,12 +1,16 @@
+from dataclasses import replace
+
 import pytest
 
+from analyzers.ct.calibration import Calibration
 from analyzers.ct.fitness import faults_of
 from analyzers.ct.kernels import Texture
+from analyzers.ct.pleural_air import without_pleural_air
 from analyzers.ct.scans import Scan
 from analyzers.dicom.stacks import Stack
 from analyzers.lungs.chest import Chest
 from analyzers.lungs.segmentation import find_lungs
-from tests.chests import CPU
+from tests.chests import CPU, StudyOnDisk, results_in
 
 
 @pytest.fixture(scope="session")
@@ -17,9 +21,10 @@ def examine():
     def examined(volume, **header):
         if id(volume.hu) not in seen:
             chest = Chest.of(volume, CPU)
-            lungs = find_lungs(chest)
-            seen[id(volume.hu)] = volume, chest, lungs, Texture.of(volume, lungs)
-        _, chest, lungs, texture = seen[id(volume.hu)]
+            calibration = Calibration.of(volume, chest, lungs := find_lungs(chest))
+            lungs = without_pleural_air(chest, lungs, calibration.offset_hu)
+            seen[id(volume.hu)] = volume, chest, lungs, Texture.of(volume, lungs), calibration
+        _, chest, lungs, texture, calibration = seen[id(volume.hu)]
         usual = {
             "source": volume.source,
             "grid": volume.grid,
@@ -28,6 +33,24 @@ def examine():
             "patient_position": "HFS",
         }
         stack = Stack(**(usual | header))
-        return Scan(stack, None, lungs, texture, faults_of(stack, chest, lungs), lambda: volume)
+        faults = faults_of(stack, chest, lungs, calibration)
+        return Scan(stack, None, lungs, texture, calibration, faults, lambda: volume)
 
     return examined
+
+
+@pytest.fixture(scope="session")
+def lone(phantom_folder):
+    """The result of the phantom's inspiration alone."""
+    return results_in(phantom_folder / "inspiration")["lung_density"]
+
+
+@pytest.fixture
+def analysed(phantom, tmp_path):
+    """Return a function that analyses the phantom's inspiration with other densities or attributes."""
+
+    def results(hu=phantom.inspiration.hu, options=None, **attributes):
+        StudyOnDisk(tmp_path).add(replace(phantom.inspiration, hu=hu), **attributes)
+        return results_in(tmp_path, **(options or {}))
+
+    return results

@@ -2,7 +2,9 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from scipy import ndimage
 
+from analyzers.ct.thresholds import Thresholds
 from analyzers.results import Status
 from tests.chests import StudyOnDisk, cropped, dice, results_in
 
@@ -54,6 +56,40 @@ def test_counting_by_expiratory_volume_weighs_trapped_lung_more(phantom_result):
     # Diseased lung hardly shrinks, so its share grows almost as the lungs shrink.
     shrinkage = whole["inspiratory_volume_l"] / whole["expiratory_volume_l"]
     assert 0.85 * shrinkage < whole["expiratory_emphysema_pct"] / whole["emphysema_pct"] < 1.05 * shrinkage
+
+
+def test_the_expiratory_and_dense_lung_figures_are_those_of_the_true_lungs(phantom, phantom_result):
+    whole, exhaled = (
+        phantom_result.measurements["whole_lung"],
+        phantom.expiration.hu[phantom.expiratory_lungs > 0],
+    )
+    filtered = ndimage.median_filter(phantom.inspiration.hu, (1, 3, 3))[phantom.prm > 0]
+    inhaled = phantom.inspiration.hu[phantom.lungs > 0]
+    assert whole["laa856_pct"] == pytest.approx(100 * np.mean(exhaled <= -856), abs=1)
+    assert whole["density_ratio"] == pytest.approx(exhaled.mean() / inhaled.mean(), abs=0.01)
+    assert whole["parenchymal_disease_pct"] == pytest.approx(100 * np.mean(filtered > -810), abs=1)
+
+
+def test_the_warped_expiration_lies_on_the_inspiration(phantom, phantom_result):
+    warped = phantom_result.findings.maps["warped_expiration"]
+    assert warped.values.shape == phantom.prm.shape
+    trapped = warped.values <= -856
+    assert dice(trapped & (phantom.prm > 0), np.isin(phantom.prm, (2, 3))) > 0.9
+
+
+@pytest.mark.slow
+def test_thresholds_move_the_classes_and_neither_the_laa_figures_nor_the_score(
+    phantom, phantom_folder, phantom_result
+):
+    result = results_in(phantom_folder, thresholds=Thresholds(-910, -800))["copd_prm"]
+    found, usual = (each.measurements["whole_lung"] for each in (result, phantom_result))
+    filtered = ndimage.median_filter(phantom.inspiration.hu, (1, 3, 3))[phantom.prm > 0]
+    low_pct = found["emphysema_pct"] + found["unclassified_pct"]
+    assert low_pct == pytest.approx(100 * np.mean(filtered <= -910), abs=0.5)
+    assert found["normal_pct"] < usual["normal_pct"] - 5
+    assert all(found[key] == usual[key] for key in ("laa950_pct", "laa910_pct", "laa856_pct"))
+    assert result.scores[0].value == phantom_result.scores[0].value
+    assert "threshold is −800 HU, not the standard −856 HU" in result.findings.summary
 
 
 def test_each_regions_point_lies_in_it(phantom_result):

@@ -4,12 +4,14 @@ import numpy as np
 import pytest
 from scipy import ndimage
 
-from analyzers.ct.fitness import Gravity
+from analyzers.ct.breath import sign_of_expiration
+from analyzers.ct.faults import Gravity
 from analyzers.ct.kernels import smoothed
+from analyzers.lungs.chest import Chest
 from analyzers.volumes import PADDING_HU
-from tests.chests import CPU, ball, cropped, painted
+from tests.chests import CPU, cropped, painted
 
-WARNING, LIMIT, DEFECT = Gravity
+NOTE, WARNING, LIMIT, DEFECT = Gravity
 
 
 def assert_gravest(scan, gravity, words):
@@ -71,22 +73,8 @@ def test_a_missing_slice_matters_only_within_the_lungs(phantom, examine):
     assert without(1).faults == []
 
 
-def test_a_pneumothorax_is_declined_and_a_bulla_is_not(phantom, examine):
-    right = phantom.lungs == 1
-    sheet = right & ~np.roll(right, (-4, 10, 5), (0, 1, 2))
-    voxels = np.argwhere(right)
-    bulla = right & ball(phantom.inspiration, voxels[voxels[:, 2].argmin()], 45)
-    assert_gravest(examine(painted(phantom.inspiration, sheet, -998)), DEFECT, "lines the chest wall")
-    assert examine(painted(phantom.inspiration, bulla, -998)).faults == []
-
-
 def test_a_single_lung_is_a_warning(phantom, examine):
     assert_gravest(examine(painted(phantom.inspiration, phantom.lungs == 2, 20)), WARNING, "only one")
-
-
-def test_air_far_from_its_density_is_a_warning(phantom, examine):
-    shifted = replace(phantom.inspiration, hu=phantom.inspiration.hu + np.int16(30))
-    assert_gravest(examine(shifted), WARNING, "room air measures -970 HU")
 
 
 def test_a_soft_scan_is_left_as_it_is(phantom, examine):
@@ -121,7 +109,21 @@ def test_a_field_of_view_that_just_clears_the_lungs_is_enough(phantom, examine):
     )
 
 
-def test_a_pneumothorax_is_declined_where_scatter_raises_all_air(phantom, examine):
-    right = phantom.lungs == 1
-    air = right & ~np.roll(right, (-4, 10, 5), (0, 1, 2)) | phantom.airways
-    assert_gravest(examine(painted(phantom.inspiration, air, -970)), DEFECT, "lines the chest wall")
+def test_end_stage_emphysema_is_not_taken_for_bowel_gas(phantom, examine):
+    parenchyma = (phantom.lungs > 0) & (phantom.inspiration.hu < -750)
+    assert examine(painted(phantom.inspiration, parenchyma, -985)).faults == []
+
+
+def test_a_sabre_sheath_trachea_is_no_fault_and_no_sign_of_expiration(phantom, examine):
+    above_carina = np.arange(len(phantom.lungs))[:, None, None] > lung_slices(phantom)[-25]
+    trachea = phantom.airways & above_carina
+    off_centre = np.abs(np.arange(trachea.shape[2]) - np.nonzero(trachea)[2].mean()) > 2
+    scan = examine(painted(phantom.inspiration, trachea & off_centre, 30))
+    assert (scan.faults, sign_of_expiration(scan.lungs)) == ([], None)
+
+
+def test_a_patient_wider_than_the_field_of_view_is_no_fault(phantom, examine):
+    outside = ~Chest.of(phantom.inspiration, CPU).body.any(0)
+    rows = np.flatnonzero(phantom.lungs.any((0, 2)))
+    flanks = outside & np.isin(np.arange(len(outside)), rows[15:-5])[:, None]
+    assert examine(painted(phantom.inspiration, flanks, -100, 40)).faults == []

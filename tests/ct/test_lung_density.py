@@ -3,13 +3,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from analyzers.ct.thresholds import Thresholds
 from tests.chests import StudyOnDisk, cropped, results_in
 from tests.dicom import resave
-
-
-@pytest.fixture(scope="module")
-def lone(phantom_folder):
-    return results_in(phantom_folder / "inspiration")["lung_density"]
 
 
 def test_the_figures_are_those_of_the_true_lungs(phantom, lone):
@@ -17,19 +13,28 @@ def test_the_figures_are_those_of_the_true_lungs(phantom, lone):
         hu, found = phantom.inspiration.hu[np.isin(phantom.lungs, labels)], lone.measurements[region]
         assert found["inspiratory_volume_l"] == pytest.approx(hu.size * 1e-5, rel=0.02)
         assert found["laa950_pct"] == pytest.approx(100 * np.mean(hu <= -950), abs=0.3)
+        assert found["laa910_pct"] == pytest.approx(100 * np.mean(hu <= -910), abs=0.5)
         assert found["perc15_hu"] == pytest.approx(np.percentile(hu, 15), abs=2)
         assert found["mean_hu"] == pytest.approx(hu.mean(), abs=8)
 
 
-def test_the_map_gives_the_percentage(lone):
-    counts = np.bincount(lone.findings.label_maps[0].labels.ravel())
-    assert 100 * counts[2] / counts[1:].sum() == pytest.approx(lone.measurements["whole_lung"]["laa950_pct"])
+def test_the_map_and_the_histogram_give_the_percentages(lone):
+    counts, whole = np.bincount(lone.findings.label_maps[0].labels.ravel()), lone.measurements["whole_lung"]
+    assert 100 * counts[2:] / counts[1:].sum() == pytest.approx([whole["laa950_pct"], whole["haa_pct"]])
+    assert lone.findings.histogram.axes[0].edges_hu[-1] > -250
 
 
-def test_it_says_what_it_assumed_and_why_there_is_no_response_map(lone):
-    assumed, why = lone.findings.notes
-    assert assumed == "Inspiration assumed."
-    assert "only one chest series" in why
+def test_a_single_ct_says_what_it_assumed_and_asks_for_no_other_scan(lone):
+    assert lone.findings.notes == ("Inspiration assumed.",)
+
+
+def test_a_threshold_that_was_set_gets_its_own_figure_and_laa950_keeps_its_meaning(phantom, lone, analysed):
+    result = analysed(options={"thresholds": Thresholds(emphysema_hu=-930)})["lung_density"]
+    whole, hu = result.measurements["whole_lung"], phantom.inspiration.hu[phantom.lungs > 0]
+    assert whole.pop("laa930_pct") == pytest.approx(100 * np.mean(hu <= -930), abs=0.3)
+    assert whole == lone.measurements["whole_lung"]
+    assert "−930 HU (LAA-930)" in result.findings.summary
+    assert result.findings.parameters == ("Emphysema threshold −930 HU on inspiration",)
 
 
 def test_the_response_map_reports_the_same_figures(lone, phantom_result):
@@ -59,9 +64,9 @@ def test_how_a_scan_is_stored_never_changes_its_result(
     assert np.array_equal(result.findings.label_maps[0].labels, lone.findings.label_maps[0].labels)
 
 
-@pytest.mark.parametrize(("pixel_mm", "reasons"), [(100, ["the limits are 2,500 and 1,000 mm"]), (0.005, [])])
-def test_a_scan_of_absurd_size_is_refused_or_ignored(phantom, tmp_path, pixel_mm, reasons):
+@pytest.mark.parametrize(
+    ("pixel_mm", "words"), [(100, "the limits are 2,500 and 1,000 mm"), (0.005, "voxel size")]
+)
+def test_a_scan_of_absurd_size_is_refused(phantom, tmp_path, pixel_mm, words):
     StudyOnDisk(tmp_path).add(cropped(phantom.inspiration, z=slice(60, 70)), PixelSpacing=[pixel_mm] * 2)
-    results = list(results_in(tmp_path).values())[1:]
-    assert len(results) == len(reasons)
-    assert all(words in result.reason for words, result in zip(reasons, results, strict=True))
+    assert [words in result.reason for result in results_in(tmp_path).values()] == [True] * 3

@@ -48,6 +48,7 @@ def test_inspiratory_measures_of_a_known_histogram():
         {
             measures.INSPIRATORY_VOLUME: 2,
             measures.LAA950: 10,
+            measures.LAA910: 15,
             measures.PERC15: -949,
             measures.MEAN_DENSITY: -777.21,
             measures.HAA: 5,

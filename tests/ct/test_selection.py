@@ -104,7 +104,7 @@ def test_series_named_the_wrong_way_round_are_declined(series):
 
 @pytest.mark.parametrize(("name", "description"), [("ex", "Inspiration"), ("in", "Thorax Exspiration")])
 def test_a_lone_series_that_may_be_an_expiration_is_declined(series, name, description):
-    with pytest.raises(UnfitInputError, match="likely an expiration"):
+    with pytest.raises(UnfitInputError, match="may not be a full inspiration"):
         choose_inspiration(ChestScans([series(name, description=description)]), force=False)
 
 

@@ -1,0 +1,74 @@
+import numpy as np
+import pytest
+
+from analyzers.nifti import write_map
+from analyzers.results import Status, VoxelMap
+from tests.chests import StudyOnDisk, cropped, lobes_of, painted, results_in
+
+
+def true_volumes(sides):
+    litres = {"whole_lung": sides > 0, "right_lung": sides == 1, "left_lung": sides == 2}
+    return {key: {"volume_l": pytest.approx(mask.sum() * 1e-5, rel=0.03)} for key, mask in litres.items()}
+
+
+def done(results):
+    return [name for name, result in results.items() if result.status is Status.DONE]
+
+
+def test_an_enhanced_ct_gets_its_volumes_and_one_sentence_on_what_is_withheld(phantom, analysed):
+    results = analysed(painted(phantom.inspiration, phantom.blood, 200).hu)
+    assert done(results) == ["lung_volumes"]
+    assert results["lung_volumes"].measurements == true_volumes(phantom.lungs)
+    withheld = results["lung_volumes"].findings.summary.split("). ", 1)[1]
+    assert withheld.startswith("Emphysema and density figures are withheld because intravenous contrast")
+
+
+@pytest.mark.parametrize(
+    ("attributes", "words"),
+    [({"SliceThickness": 8}, "8 mm thick"), ({"LossyImageCompression": "01"}, "lossy")],
+)
+def test_thick_or_lossy_images_get_their_volumes(phantom, analysed, attributes, words):
+    results = analysed(**attributes)
+    assert done(results) == ["lung_volumes"]
+    assert words in results["lung_volumes"].findings.summary
+
+
+def test_a_lone_expiration_gets_its_volume_and_is_not_called_an_inspiration(phantom, phantom_folder):
+    results = results_in(phantom_folder / "expiration")
+    assert done(results) == ["lung_volumes"]
+    assert results["lung_volumes"].measurements == true_volumes(phantom.expiratory_lungs)
+    assert list(results["lung_volumes"].inputs) == ["scan"]
+    assert "may not be a full inspiration" in results["lung_volumes"].findings.summary
+
+
+@pytest.mark.parametrize(
+    ("attributes", "words"), [({"SliceThickness": 12}, "is 10 mm"), ({"PatientAge": "012Y"}, "under 18")]
+)
+def test_what_misleads_about_volume_gets_nothing(analysed, attributes, words):
+    results = analysed(**attributes)
+    assert done(results) == []
+    assert words in results["lung_volumes"].reason
+
+
+def test_the_expiration_does_not_stand_in_for_an_inspiration_that_is_cut(phantom, tmp_path):
+    study = StudyOnDisk(tmp_path)
+    study.add(cropped(phantom.inspiration, z=slice(np.flatnonzero(phantom.lungs.any((1, 2)))[-12])))
+    study.add(phantom.expiration)
+    results = results_in(tmp_path)
+    assert done(results) == []
+    assert "cut by the top" in results["lung_volumes"].reason
+
+
+def test_supplied_lobes_get_their_volumes(phantom, analysed, tmp_path_factory):
+    path, lobes = tmp_path_factory.mktemp("mask") / "lobes.nii", lobes_of(phantom.lungs)
+    write_map(VoxelMap(lobes, phantom.inspiration.grid), path)
+    found = analysed(options={"masks": {"lobes": path}}, SliceThickness=8)["lung_volumes"].measurements
+    assert found["left_lower_lobe"]["volume_l"] == pytest.approx(np.sum(lobes == 5) * 1e-5, rel=0.03)
+
+
+def test_a_lifted_limit_is_a_caveat_in_the_sentence_to_paste(analysed):
+    result = analysed(options={"force": True}, SliceThickness=8)["lung_density"]
+    assert result.lifted_limits == (
+        'In series 1 "Chest", slices are 8 mm thick, so emphysema is underestimated.',
+    )
+    assert result.findings.summary.endswith("Caveat: slices are 8 mm thick, so emphysema is underestimated.")

@@ -1,0 +1,63 @@
+"""An HRCT: a whole inspiration, and a few expiratory slices."""
+
+import numpy as np
+import pytest
+
+from tests.chests import StudyOnDisk, painted, results_in
+
+THREE_LEVELS = (52, 75, 101)
+
+
+def hrct_result(phantom, folder, spaced, levels, **attributes):
+    study = StudyOnDisk(folder)
+    study.add(phantom.inspiration)
+    for z, path in enumerate(study.add(spaced, **attributes)):
+        if z not in levels:
+            path.unlink()
+    return results_in(folder)["lung_density"]
+
+
+@pytest.mark.parametrize("levels", [THREE_LEVELS, range(46, 112, 8)], ids=["3 slices", "every 20 mm"])
+def test_air_trapping_is_sampled_at_the_matching_levels(phantom, lone, tmp_path, levels):
+    result = hrct_result(phantom, tmp_path, phantom.expiration, levels)
+    starts, ends = np.hsplit(phantom.landmarks, 2)
+    heights = (
+        phantom.expiration.grid.to_index_zyx(ends)[:, 0],
+        phantom.inspiration.grid.to_index_zyx(starts)[:, 0],
+    )
+    true_z = np.polyval(np.polyfit(*heights, 2), levels).round().astype(int)
+    exhaled = phantom.expiration.hu[list(levels)][phantom.expiratory_lungs[list(levels)] > 0]
+    inhaled = phantom.inspiration.hu[true_z][phantom.lungs[true_z] > 0]
+
+    found = result.measurements["whole_lung"]
+    assert found.pop("sample_laa856_pct") == pytest.approx(100 * np.mean(exhaled <= -856), abs=1.5)
+    assert found.pop("sample_density_ratio") == pytest.approx(exhaled.mean() / inhaled.mean(), abs=0.015)
+    assert found == lone.measurements["whole_lung"]
+    assert result.findings.second_scan.matched_z == pytest.approx(true_z, abs=4)
+    assert f"In a sample of {len(levels)} expiratory slices" in result.findings.summary
+    assert len(result.inputs["expiration"].frames) == len(levels)
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [("contrast", "intravenous contrast"), ("no effort", "hardly denser"), ("prone", "another position")],
+)
+def test_unfit_slices_cost_only_the_sample(phantom, lone, tmp_path, change, words):
+    hu = phantom.expiration.hu
+    spaced = {
+        "contrast": painted(phantom.expiration, (hu > 10) & (hu < 80), 150),
+        "no effort": phantom.inspiration,
+        "prone": phantom.expiration,
+    }[change]
+    position = "HFP" if change == "prone" else "HFS"
+    result = hrct_result(
+        phantom, tmp_path, spaced, THREE_LEVELS, SeriesDescription="EXP", PatientPosition=position
+    )
+    assert result.measurements == lone.measurements
+    assert words in " ".join(result.warnings)
+
+
+def test_two_slices_are_no_sample(phantom, lone, tmp_path):
+    assert (
+        hrct_result(phantom, tmp_path, phantom.expiration, THREE_LEVELS[:2]).measurements == lone.measurements
+    )

@@ -1,0 +1,42 @@
+import pytest
+
+from analyzers.ct import measures, segments
+from analyzers.ct.faults import Fault, Gravity
+from analyzers.ct.summary import distribution, with_caveats
+from analyzers.results import Region
+
+
+def regions(right_pct, left_pct):
+    """Make lungs of equal size from the emphysema in their upper, middle and lower thirds."""
+    sides = [sum(right_pct) / 3, sum(left_pct) / 3]
+    shares = zip(
+        segments.LUNGS + segments.THIRDS, [sum(sides) / 2, *sides, *right_pct, *left_pct], strict=True
+    )
+    return [
+        Region(segment, (0, 0, 0), {measures.EMPHYSEMA: pct, measures.INSPIRATORY_VOLUME: 1})
+        for segment, pct in shares
+    ]
+
+
+@pytest.mark.parametrize(
+    ("right_pct", "left_pct", "expected"),
+    [
+        ((30, 10, 5), (28, 12, 4), ["Emphysema predominates in the upper thirds."]),
+        ((2, 20, 24), (3, 19, 22), ["Emphysema predominates in the middle and lower thirds."]),
+        ((20, 20, 20), (4, 4, 4), ["Emphysema makes up 20.0 % of the right lung against 4.0 % of the left."]),
+        ((3, 1, 0), (1, 0, 0), []),
+        ((46, 40, 38), (40, 36, 33), []),
+    ],
+)
+def test_only_a_large_difference_is_reported(right_pct, left_pct, expected):
+    assert list(distribution(regions(right_pct, left_pct), {measures.EMPHYSEMA: "Emphysema"})) == expected
+
+
+def test_caveats_come_once_each_with_the_gravest_first():
+    faults = [
+        Fault(Gravity.NOTE, "it was smoothed", series="series 2"),
+        Fault(Gravity.NOTE, "it was smoothed", series="series 3"),
+        Fault(Gravity.WARNING, "the age is unknown", in_summary=False),
+        Fault(Gravity.LIMIT, "it is lossy", "Send the original."),
+    ]
+    assert with_caveats("Figures.", faults) == "Figures. Caveats: it is lossy; it was smoothed."
