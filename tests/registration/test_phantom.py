@@ -51,8 +51,9 @@ def test_lungs_that_slide_50_mm_along_the_ribs_are_followed():
 
 
 @pytest.mark.slow
-def test_two_runs_give_the_same_deformation(phantom):
-    assert torch.equal(aligned(phantom).deformation.control_mm, aligned(phantom).deformation.control_mm)
+def test_two_runs_give_the_same_deformation():
+    pair = make_pair(SMALL)
+    assert torch.equal(aligned(pair).deformation.control_mm, aligned(pair).deformation.control_mm)
 
 
 @needs_cuda
