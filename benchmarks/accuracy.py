@@ -5,13 +5,26 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 import torch
+from pydicom import dcmread
 
 from analyzers.ct import measures
 from analyzers.ct.mechanics import deformation_indices
 from analyzers.phantom.files import write_study
 from analyzers.phantom.pair import PhantomSpec, make_pair
+from analyzers.results import Status
 from benchmarks.runs import Scoreboard, analyze
-from benchmarks.scans import CT, POPI, RECIPES, SHARES, Pair, contour_dice, elastix, made_pair
+from benchmarks.scans import (
+    CT,
+    POPI,
+    RECIPES,
+    SHARES,
+    SUBPLEURAL_RECIPES,
+    Pair,
+    contour_dice,
+    elastix,
+    made_pair,
+)
+from tests.chests import results_in
 
 
 def landmarks(board, scratch, name, pair, limit_mm, *options):
@@ -25,7 +38,7 @@ def landmarks(board, scratch, name, pair, limit_mm, *options):
 
 
 def made_pairs(board, scratch):
-    for name in RECIPES:
+    for name in RECIPES | SUBPLEURAL_RECIPES:
         pair = made_pair(name)
         if name in ("copd", "healthy"):
             run = landmarks(board, scratch, f"{name} pair", pair, 0.4)
@@ -41,6 +54,24 @@ def made_pairs(board, scratch):
             1.5,
             beside,
         )
+
+
+def lone_phases(board, scratch):
+    """With a neutral description, so that only the pixels show the breath."""
+    names = list(RECIPES | SUBPLEURAL_RECIPES)
+    for phase, wanted in (("inspiration", len(names)), ("expiration", 0)):
+        measured = sum(gets_density(getattr(made_pair(name), phase), scratch) for name in names)
+        figure, target = f"{measured} of {len(names)}", str(wanted)
+        board.holds(f"Lone {phase}s that get density figures", figure, target, measured == wanted)
+
+
+def gets_density(series, scratch):
+    with TemporaryDirectory(dir=scratch) as folder:
+        for path in series.iterdir():
+            image = dcmread(path)
+            image.SeriesDescription = "Thorax"
+            image.save_as(Path(folder, path.name))
+        return results_in(folder)["lung_density"].status is Status.DONE
 
 
 def sliding_phantom(folder):
@@ -74,7 +105,11 @@ def single_scans(board, scratch):
         "inspiratory_volume_l"
     ]
     board.holds("Lungs of lidc-0002, L", f"{volume_l:.2f}", "5.25 ± 5 %", abs(volume_l / 5.25 - 1) <= 0.05)
-    for name in ("lidc-1011-contrast", "abdomen", "popi", "localizer"):
+    for name in ("lidc-1011-contrast", "consolidation"):
+        run = analyze(scratch, CT / name)
+        done = [analyzer for analyzer, result in run.results.items() if result["status"] == "done"]
+        board.holds(f"Figures for {name}", ", ".join(done), "lung_volumes", done == ["lung_volumes"])
+    for name in ("abdomen", "popi", "localizer"):
         exit_code = analyze(scratch, CT / name).exit_code
         board.holds(f"Exit code for {name}", exit_code, "3: no figures", exit_code == 3)
 
@@ -103,6 +138,7 @@ def mechanics(board):
 def main():
     with TemporaryDirectory() as scratch, Scoreboard() as board:
         made_pairs(board, scratch)
+        lone_phases(board, scratch)
         landmarks(board, scratch, "POPI", POPI, 1.6, "--force")
         landmarks(board, scratch, "sliding phantom", sliding_phantom(Path(scratch, "phantom")), 1)
         single_scans(board, scratch)

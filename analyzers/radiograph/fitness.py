@@ -35,9 +35,9 @@ def broken_limits(claims: Claims, radiograph: Radiograph, accepted_views: Collec
     if claims.other_part:
         yield f"Its body part is labelled {claims.other_part}, not CHEST."
     if claims.is_subtracted:
-        yield "It is labelled as a bone or soft-tissue image: send the standard one."
+        yield "It is labelled as a bone or soft-tissue image, and the model takes standard ones."
     if min(radiograph.picture.shape) < LEAST_SIDE:
-        yield f"It is a thumbnail, under {LEAST_SIDE} pixels a side: send the full image."
+        yield f"It is a thumbnail, under {LEAST_SIDE} pixels a side, and the model takes full images."
 
 
 def doubts(claims: Claims, radiograph: Radiograph, accepted_views: Collection[str]) -> Iterator[str]:
