@@ -69,18 +69,19 @@ def _large_pieces(mask: Mask, lungs: Lungs) -> list[tuple[Box, Mask]]:
 def _pleural_air_in(dark: Mask, hu: Floats, mask: Mask) -> Mask:
     """Judge the parts without vessels on their own, since pleural air may touch emphysema."""
     vessels_per_ml = _vessel_voxels_per_ml(dark, hu, mask)
+    parts, sizes = pieces_of(dark & (vessels_per_ml < FEW_VESSELS_PER_ML))
+    candidates = [parts == label for label in np.flatnonzero(sizes * VOXEL_ML > LEAST_PIECE_ML)]
     # No emphysema is this dark throughout, so the specks in such a space are adhesions or scars.
-    is_pure = np.median(hu[erode(dark)]) < PUREST_AIR_HU
-    parts, sizes = pieces_of(dark & (is_pure | (vessels_per_ml < FEW_VESSELS_PER_ML)))
+    if np.median(hu[erode(dark)]) < PUREST_AIR_HU:
+        candidates.append(dark)
     air, deep = np.zeros_like(dark), erode(mask, 3)
-    for label in np.flatnonzero(sizes * VOXEL_ML > LEAST_PIECE_ML):
-        part = parts == label
+    for part in candidates:
         surface, inside = dilate(part) & ~part, erode(part)
         wall_share = np.mean(~deep[surface])
         if not inside.any() or wall_share < LEAST_WALL_SHARE or _bulges(part, surface & deep):
             continue
         # The outermost lung shows few vessels too, least of all on thick slices, so a further sign is needed.
-        is_part_of_emphysema = 2 * sizes[label] < np.count_nonzero(dark)
+        is_part_of_emphysema = 2 * np.count_nonzero(part) < np.count_nonzero(dark)
         if (
             np.median(hu[inside]) < (PUREST_AIR_HU if is_part_of_emphysema else PURE_AIR_HU)
             or vessels_per_ml[part].mean() < NO_VESSELS_PER_ML

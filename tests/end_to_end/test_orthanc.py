@@ -22,9 +22,9 @@ CLASSES = {
 }
 
 
-@pytest.fixture(scope="module")
-def pair(shared):
-    return made_pair("copd")
+@pytest.fixture(scope="module", params=["copd", "subpleural"])
+def pair(shared, request):
+    return made_pair(request.param)
 
 
 @pytest.fixture(scope="module")
@@ -98,4 +98,4 @@ def test_left_is_the_patients_left_and_the_voxels_give_the_srs_percentages(retur
         counts = np.array([np.count_nonzero(classes[label] & lungs[name]) for label in CLASSES])
         assert reported == pytest.approx(100 * counts / counts.sum(), abs=0.05)
         if name == "Both lungs":
-            assert reported == pytest.approx([pair.truth[key] for key in CLASSES.values()], abs=2)
+            assert reported == pytest.approx([pair.truth[key] for key in CLASSES.values()], abs=1.5)
