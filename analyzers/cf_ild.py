@@ -22,7 +22,7 @@ class CfIld:
 
     def run(self, case: Case) -> list[Result]:
         if not any(map(self.accepts, case.study.instances)):
-            raise NotApplicableError("No image of this study is a radiograph.")
+            return []
         if (folder := chosen_folder(self.name, case.options.models)) is None:
             raise NotApplicableError("No model is chosen for the CF-ILD score.")
         from analyzers.radiograph.scoring import score_study

@@ -44,7 +44,7 @@ class Calibration:
             )
         )
         sample = volume.hu[::2, ::3, ::3]
-        steps_hu = np.diff(np.unique(lung[lung < -600]))
+        steps_hu = np.diff(np.unique(lung[lung < -600]).astype(np.float64))
         return cls(
             room_air_hu=float(np.median(room)) if room.size else None,
             trachea_hu=float(np.median(trachea)) if trachea.size else None,

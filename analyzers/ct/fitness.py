@@ -12,12 +12,13 @@ from analyzers.ct.faults import Fault, Gravity
 from analyzers.dicom.stacks import Stack
 from analyzers.geometry import Box
 from analyzers.lungs.chest import Chest
-from analyzers.lungs.morphology import VOXEL_ML
+from analyzers.lungs.morphology import VOXEL_ML, VOXEL_MM
 from analyzers.lungs.segmentation import LEFT, RIGHT, Lungs
 
 THICKEST_FOR_VOLUME_MM, THICKEST_MM, THICK_MM = 10.0, 5.0, 2.5
 ROUNDING = 1.02
 YOUNGEST_YEARS = 18
+NARROWEST_ADULT_MM = 190  # across both lungs; the narrowest of 349 adults measured 217
 ENHANCED_BLOOD_HU = 85
 PLAUSIBLE_LUNGS_L, SMALLEST_LONE_LUNG_L = (0.7, 12.0), 0.4
 # End-stage emphysema can pass the first, but it has a trachea, which the bowel has not.
@@ -54,6 +55,14 @@ def _has_both_lungs(lungs: Lungs) -> bool:
     return all((lungs.sides == side).any() for side in (RIGHT, LEFT))
 
 
+def _is_child_sized(lungs: Lungs) -> bool:
+    """Anonymisers overwrite ages and dates, so the body is judged too. One lung alone says nothing."""
+    columns, counts = Box.around(lungs.sides).x, np.bincount(lungs.sides[lungs.mask], minlength=3)[1:]
+    return bool(
+        (columns.stop - columns.start) * VOXEL_MM < NARROWEST_ADULT_MM and counts.min() > counts.max() / 2
+    )
+
+
 def _coverage(stack: Stack, whole: Chest, lungs: Lungs) -> Iterator[Fault]:
     areas_cm2 = signs.cut_areas_cm2(lungs)
     if not _has_both_lungs(lungs) and signs.unenclosed_lung_ml(whole) > UNENCLOSED_LUNG_ML:
@@ -86,6 +95,9 @@ def _mask(whole: Chest, lungs: Lungs) -> Iterator[Fault]:
         yield Fault(Gravity.DEFECT, f"the lungs found hold {lungs.volume_l:.1f} L, which is not plausible")
     elif np.median(lungs.chest.hu[lungs.mask]) < (GAS_WITH_TRACHEA_HU if has_trachea else GAS_HU):
         yield Fault(Gravity.DEFECT, "what was found in place of lungs is nearly pure gas, as in the bowel")
+    elif _is_child_sized(lungs):
+        small = "the chest is as small as a child's, and the methods were made for adults"
+        yield Fault(Gravity.LIMIT, small, "If the patient is an adult, check the voxel size.")
     elif not has_both:
         yield Fault(Gravity.WARNING, "only one aerated lung was found")
     if np.count_nonzero(lungs.airways) * VOXEL_ML > LARGEST_AIRWAYS_ML:

@@ -127,3 +127,10 @@ def test_a_patient_wider_than_the_field_of_view_is_no_fault(phantom, examine):
     rows = np.flatnonzero(phantom.lungs.any((0, 2)))
     flanks = outside & np.isin(np.arange(len(outside)), rows[15:-5])[:, None]
     assert examine(painted(phantom.inspiration, flanks, -100, 40)).faults == []
+
+
+def test_a_childs_chest_is_a_limit_whatever_age_is_stated(phantom, examine):
+    grid = replace(phantom.inspiration.grid, spacing_zyx_mm=(1.5, 1.2, 1.2))
+    assert_gravest(
+        examine(replace(phantom.inspiration, hu=phantom.inspiration.hu.copy(), grid=grid)), LIMIT, "child"
+    )
