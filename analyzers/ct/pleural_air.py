@@ -85,7 +85,7 @@ def _pleural_air_in(dark: Mask, hu: Floats, mask: Mask) -> Mask:
         if (
             np.median(hu[inside]) < (PUREST_AIR_HU if is_part_of_emphysema else PURE_AIR_HU)
             or vessels_per_ml[part].mean() < NO_VESSELS_PER_ML
-            or wall_share > LARGE_WALL_SHARE
+            or (wall_share > LARGE_WALL_SHARE and not is_part_of_emphysema)
             or _ends_abruptly(part, hu, deep & ~dark)
         ):
             air |= part

@@ -72,6 +72,7 @@ class Attributes:
         if vr in _STRUCT_CODES:
             return _binary_values(place, keyword, vr)
         text = self._with_character_set(place).text(keyword)
+        text = text.replace(",", ".") if vr == "DS" else text  # some programs write a decimal comma
         values = filter(None, map(str.strip, [text] if vr in _SINGLE_TEXTS else text.split("\\")))
         return [value[:8] if vr == "DT" else value for value in values]
 
