@@ -1,5 +1,6 @@
 """Registering a chosen pair, and judging whether the match can be trusted."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from analyzers.ct import measures
@@ -15,7 +16,8 @@ from analyzers.registration.levels import levels_for
 from analyzers.registration.tissue import TissueImage
 from analyzers.results import Measure
 
-GOOD_CORRELATION = 0.7
+# Below its acceptable range, a vessel match first gets a warning. Two people's lungs reach about 0.35.
+_LEAST_VESSEL_MATCH = replace(measures.VESSEL_MATCH, at_least=0.5)
 
 
 class Alignment(NamedTuple):
@@ -45,18 +47,23 @@ def _register(inspiration: Phase, expiration: Phase, device_name: str) -> Aligne
 def _judge(quality: dict[Measure, float], choice: Choice) -> list[Fault]:
     """Return the warnings on a registration, or decline it."""
     for measure, value in quality.items():
-        if measure.at_least is not None and value < measure.at_least:
-            limit = f"at least {measure.format(measure.at_least)}"
-        elif measure.at_most is not None and value > measure.at_most:
-            limit = f"at most {measure.format(measure.at_most)}"
-        else:
-            continue
-        raise UnfitInputError(
-            f"The two phases could not be aligned: {measure.label.lower()} is {measure.format(value)}, and "
-            f"must be {limit}. Check both for breathing motion, and that they show the same patient.",
-            choice.passed_over,
-        )
-    if (correlation := quality[measures.VESSEL_MATCH]) < GOOD_CORRELATION:
+        if limit := _broken_limit(
+            _LEAST_VESSEL_MATCH if measure == measures.VESSEL_MATCH else measure, value
+        ):
+            raise UnfitInputError(
+                f"The two phases could not be aligned: {measure.label.lower()} is {measure.format(value)}, "
+                f"and must be {limit}. Check both for breathing motion, and that they show the same patient.",
+                choice.passed_over,
+            )
+    if _broken_limit(measures.VESSEL_MATCH, correlation := quality[measures.VESSEL_MATCH]):
         fair = f"the vessels of the two phases match only fairly ({correlation:.2f})"
         return [Fault(Gravity.WARNING, fair, "Check for motion.")]
     return []
+
+
+def _broken_limit(measure: Measure, value: float) -> str | None:
+    if measure.at_least is not None and value < measure.at_least:
+        return f"at least {measure.format(measure.at_least)}"
+    if measure.at_most is not None and value > measure.at_most:
+        return f"at most {measure.format(measure.at_most)}"
+    return None

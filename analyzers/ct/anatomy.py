@@ -129,10 +129,7 @@ def mirror_warning(chest: Chest, lungs: Lungs | None) -> str | None:
         )
     )
     if heart.size and aorta.size and np.median(heart) <= -4 and np.median(aorta) <= -2:
-        return (
-            "the heart and the aorta lie on the right. Unless the patient's anatomy is reversed, "
-            "the orientation in the header swaps left and right."
-        )
+        return "the heart and the aorta lie on the right, so the header's orientation may swap left and right"
     return None
 
 

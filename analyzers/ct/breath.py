@@ -82,7 +82,8 @@ def sign_of_expiration(lungs: Lungs, description: str = "") -> str | None:
 
 def _sign_in_density(whole: _Density, zones: Sequence[_Density]) -> str | None:
     if whole.denser_hu > DENSE_HU:
-        return f"a quarter of the lung is denser than −{-whole.denser_hu:.0f} HU"
+        dense = f"a quarter of the lung is denser than −{-whole.denser_hu:.0f} HU"
+        return f"{dense}, which widespread disease can also cause"
     # Patchy emphysema is a mosaic on inspiration too, but then no zone is dense.
     if whole.spread_hu > MOSAIC_SPREAD_HU and any(zone.denser_hu > MOSAIC_DENSE_HU for zone in zones):
         return "the lungs show a mosaic of densities, as in air trapping"
@@ -98,7 +99,8 @@ def _is_disease(lungs: Lungs, zones: Sequence[_Density], lower_lungs: Mask, desc
         return False
     subpleural_hu = _subpleural_excess_hu(lungs, lower_lungs)
     if not any(zone.is_normal for zone in zones):
-        return subpleural_hu > CLEARLY_SUBPLEURAL_HU  # as in fibrosis with emphysema
+        # Fibrosis with emphysema looks like fibrosis with air trapping, but for its description.
+        return subpleural_hu > CLEARLY_SUBPLEURAL_HU and says_inspiration(description)
     sides = [side for label in (RIGHT, LEFT) if (side := _core(lungs) & (lungs.sides == label)).any()]
     spares_a_lung = any(_Density.of(lungs, side).is_normal for side in sides)
     return subpleural_hu > SUBPLEURAL_HU or spares_a_lung or says_inspiration(description)

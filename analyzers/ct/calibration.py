@@ -17,7 +17,7 @@ from analyzers.lungs.segmentation import Lungs
 from analyzers.volumes import PADDING_HU, Volume
 
 AIR_HU = -1000
-AIR_TOLERANCE_HU, LARGEST_CORRECTION_HU = 20, 100
+NOTABLE_OFFSET_HU, AIR_TOLERANCE_HU, LARGEST_CORRECTION_HU = 10, 20, 100
 HIGHEST_TRACHEA_HU = -920  # scatter raises it 15 to 50 HU above room air, and more in a large patient
 CLIPPED_FLOOR_HU, CLIPPED_CEILING_HU = -990, 120  # the ceiling must leave contrast visible
 COARSEST_STEP_HU = 20
@@ -46,7 +46,10 @@ class Calibration:
         sample = volume.hu[::2, ::3, ::3]
         steps_hu = np.diff(np.unique(lung[lung < -600]).astype(np.float64))
         return cls(
-            room_air_hu=float(np.median(room)) if room.size else None,
+            # Air of one value has been erased or clipped, and says nothing.
+            room_air_hu=float(np.median(room))
+            if room.size and np.ptp(np.percentile(room, (10, 90)))
+            else None,
             trachea_hu=float(np.median(trachea)) if trachea.size else None,
             lowest_hu=int(sample[sample > PADDING_HU].min()),
             highest_hu=int(sample.max()),
@@ -71,7 +74,10 @@ class Calibration:
     @property
     def is_clipped(self) -> bool:
         """Whether air, and the darkest lung with it, lies below the lowest value in the file."""
-        return self.air_hu <= self.lowest_hu + 1 and not -1010 <= self.lowest_hu <= CLIPPED_FLOOR_HU
+        # A floor at about −1000 HU is common, and harmless while room air shows that the scale is right.
+        is_usual_floor = -1010 <= self.lowest_hu <= CLIPPED_FLOOR_HU and self.room_air_hu is not None
+        airs_hu = [hu for hu in (self.room_air_hu, self.trachea_hu) if hu is not None]
+        return min(airs_hu, default=CLIPPED_FLOOR_HU) <= self.lowest_hu + 1 and not is_usual_floor
 
     def faults(self) -> Iterator[Fault]:
         original = "Use the scanner's original images."
@@ -84,6 +90,12 @@ class Calibration:
         elif self.offset_hu:
             corrected = f"{air}, so all densities were corrected by {_hu(self.offset_hu, '+')}"
             yield Fault(Gravity.WARNING, corrected, "Check the calibration.")
+        elif self.room_air_hu is None:
+            yield Fault(Gravity.WARNING, "no room air is in view, so the calibration could not be checked")
+        elif abs(self.air_hu - AIR_HU) > NOTABLE_OFFSET_HU:
+            yield Fault(
+                Gravity.WARNING, f"{air}, which was not corrected and shifts the low-attenuation figures"
+            )
         steps = f"densities are stored in steps of {self.step_hu:.0f} HU"
         if self.step_hu > COARSEST_STEP_HU:
             yield Fault(Gravity.LIMIT, f"{steps}, which is too coarse for a threshold", original)

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from analyzers.ct import signs
-from analyzers.ct.anatomy import mirror_warning
+from analyzers.ct.anatomy import SCANNER_MATRICES, mirror_warning
 from analyzers.ct.calibration import Calibration
 from analyzers.ct.faults import Fault, Gravity
 from analyzers.dicom.stacks import Stack
@@ -18,7 +18,8 @@ from analyzers.lungs.segmentation import LEFT, RIGHT, Lungs
 THICKEST_FOR_VOLUME_MM, THICKEST_MM, THICK_MM = 10.0, 5.0, 2.5
 ROUNDING = 1.02
 YOUNGEST_YEARS = 18
-NARROWEST_ADULT_MM = 190  # across both lungs; the narrowest of 349 adults measured 217
+# Across both lungs, with and without an adult age. The narrowest of 349 adults measured 217.
+NARROWEST_ADULT_MM, NARROW_ADULT_MM = 190, 210
 ENHANCED_BLOOD_HU = 85
 PLAUSIBLE_LUNGS_L, SMALLEST_LONE_LUNG_L = (0.7, 12.0), 0.4
 # End-stage emphysema can pass the first, but it has a trachea, which the bowel has not.
@@ -31,9 +32,15 @@ CUT_FROM_CM2 = {Gravity.DEFECT: 40.0, Gravity.LIMIT: 8.0, Gravity.WARNING: 1.0}
 
 def faults_of(stack: Stack, whole: Chest, lungs: Lungs, calibration: Calibration) -> list[Fault]:
     """Return what is wrong with a scan, the gravest first."""
-    of_extent = [*_coverage(stack, whole, lungs), *_mask(whole, lungs), *_gaps(stack)]
+    of_extent = [
+        *_coverage(stack, whole, lungs),
+        *_mask(stack, whole, lungs),
+        *_gaps(stack),
+        *_pixel_size(stack),
+    ]
     of_density = [
-        *_contents(lungs, calibration),
+        *pleural_air_faults(stack, lungs),
+        *_contrast(lungs, calibration),
         *_thickness(stack),
         *_protocol(stack),
         *calibration.faults(),
@@ -55,11 +62,13 @@ def _has_both_lungs(lungs: Lungs) -> bool:
     return all((lungs.sides == side).any() for side in (RIGHT, LEFT))
 
 
-def _is_child_sized(lungs: Lungs) -> bool:
+def _is_child_sized(lungs: Lungs, age_years: float | None) -> bool:
     """Anonymisers overwrite ages and dates, so the body is judged too. One lung alone says nothing."""
     columns, counts = Box.around(lungs.sides).x, np.bincount(lungs.sides[lungs.mask], minlength=3)[1:]
     return bool(
-        (columns.stop - columns.start) * VOXEL_MM < NARROWEST_ADULT_MM and counts.min() > counts.max() / 2
+        (columns.stop - columns.start) * VOXEL_MM
+        < (NARROW_ADULT_MM if age_years is None else NARROWEST_ADULT_MM)
+        and counts.min() > counts.max() / 2
     )
 
 
@@ -88,14 +97,14 @@ def _missing_slices(stack: Stack, lungs: Lungs) -> int:
     )
 
 
-def _mask(whole: Chest, lungs: Lungs) -> Iterator[Fault]:
+def _mask(stack: Stack, whole: Chest, lungs: Lungs) -> Iterator[Fault]:
     has_both, has_trachea = _has_both_lungs(lungs), lungs.airways.any()
     least_l, most_l = PLAUSIBLE_LUNGS_L
     if not (least_l if has_both else SMALLEST_LONE_LUNG_L) <= lungs.volume_l <= most_l:
         yield Fault(Gravity.DEFECT, f"the lungs found hold {lungs.volume_l:.1f} L, which is not plausible")
     elif np.median(lungs.chest.hu[lungs.mask]) < (GAS_WITH_TRACHEA_HU if has_trachea else GAS_HU):
         yield Fault(Gravity.DEFECT, "what was found in place of lungs is nearly pure gas, as in the bowel")
-    elif _is_child_sized(lungs):
+    elif _is_child_sized(lungs, stack.age_years):
         small = "the chest is as small as a child's, and the methods were made for adults"
         yield Fault(Gravity.LIMIT, small, "If the patient is an adult, check the voxel size.")
     elif not has_both:
@@ -106,7 +115,7 @@ def _mask(whole: Chest, lungs: Lungs) -> Iterator[Fault]:
         missed = "the trachea was not found, so large airways may count as lung"
         yield Fault(Gravity.WARNING, missed, in_summary=False)
     if mirrored := mirror_warning(whole, lungs):
-        yield Fault(Gravity.WARNING, mirrored.removesuffix("."))
+        yield Fault(Gravity.WARNING, mirrored)
 
 
 def _gaps(stack: Stack) -> Iterator[Fault]:
@@ -118,10 +127,20 @@ def _gaps(stack: Stack) -> Iterator[Fault]:
         yield Fault(Gravity.LIMIT, thick, f"The limit for lung volumes is {THICKEST_FOR_VOLUME_MM:g} mm.")
 
 
+def _pixel_size(stack: Stack) -> Iterator[Fault]:
+    """No scanner's matrix has pixels of exactly 1 mm, but the anatomy cannot show an error this small."""
+    (_, rows, columns), (_, *pixel_mm) = stack.grid.shape_zyx, stack.grid.spacing_zyx_mm
+    if rows == columns and rows in SCANNER_MATRICES and pixel_mm == [1, 1]:
+        default = (
+            "the pixel size is exactly 1 mm, which may be a converter's default and would make volumes wrong"
+        )
+        yield Fault(Gravity.WARNING, default, "Check it against the original images.")
+
+
 def _thickness(stack: Stack) -> Iterator[Fault]:
     if is_spaced(stack):
         return
-    thick = f"slices are {slice_mm(stack):.3g} mm thick, so emphysema is underestimated"
+    thick = f"slices are {slice_mm(stack):.3g} mm thick, which hides some emphysema"
     if slice_mm(stack) > THICKEST_MM * ROUNDING:
         yield Fault(Gravity.LIMIT, thick, f"For lung density the limit is {THICKEST_MM:g} mm.")
     elif slice_mm(stack) > THICK_MM * ROUNDING:
@@ -145,11 +164,15 @@ def _age(stack: Stack) -> Iterator[Fault]:
         yield Fault(Gravity.LIMIT, child, affects_volume=True)
 
 
-def _contents(lungs: Lungs, calibration: Calibration) -> Iterator[Fault]:
+def pleural_air_faults(stack: Stack, lungs: Lungs) -> Iterator[Fault]:
     if lungs.pleural_air_ml:
         # This can reach the patient's record, so it names no diagnosis.
         air = f"about {round(lungs.pleural_air_ml, -1):.0f} mL of air without vessels lines the chest wall"
-        yield Fault(Gravity.DEFECT, air, "It is not counted as lung. Have a radiologist look at the scan.")
+        remedy = "It is not counted as lung. Have a radiologist look at the scan."
+        yield Fault(Gravity.DEFECT, air, remedy, series=stack.source.label)
+
+
+def _contrast(lungs: Lungs, calibration: Calibration) -> Iterator[Fault]:
     if (blood_hu := signs.blood_pool_hu(lungs) + calibration.offset_hu) > ENHANCED_BLOOD_HU:
         enhanced = f"intravenous contrast raises lung density (the blood measures {blood_hu:.0f} HU)"
         yield Fault(Gravity.LIMIT, enhanced, "Lung density needs an unenhanced scan.")

@@ -25,6 +25,7 @@ VESSEL_BAND_PER_MM, DETAIL_BAND_PER_MM = (0.06, 0.16), (0.3, 0.45)
 SHARPNESS_LIMIT, SHARPNESS_REFERENCE = 0.05, 0.015
 GRAIN_LIMIT_HU, NOISE_REFERENCE_HU = 24.0, 18.0
 WIDEST_BLUR_MM = 2.0
+AERATED_HU, LEAST_AERATED_SHARE = -770, 0.2
 
 Spectrum = NDArray[np.float64]
 
@@ -38,6 +39,9 @@ class Texture:
     @classmethod
     def of(cls, volume: Volume, lungs: Lungs) -> "Texture":
         patches = _patches(volume, lungs).clip(-1100, 200).astype(np.float64)
+        # Reticulation is fine detail too, so dense lung counts only where there is little else.
+        is_aerated = np.median(patches, (1, 2)) < AERATED_HU
+        patches = patches[is_aerated] if is_aerated.mean() > LEAST_AERATED_SHARE else patches
         window = np.outer(*map(np.hanning, patches.shape[1:]))
         patches = (patches - patches.mean((1, 2), keepdims=True)) * window
         power = np.abs(np.fft.fft2(patches)) ** 2 / (window.size * np.sum(window**2))

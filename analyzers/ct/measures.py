@@ -128,7 +128,7 @@ VESSEL_MATCH = Measure(
     "Vessel match",
     RATIO,
     _private("REG-CORRELATION", "Registration: vessel correlation"),
-    at_least=0.5,  # two people's lungs, forced into one shape, correlate up to about 0.35
+    at_least=0.7,
 )
 FOLDING = Measure(
     "folded_pct", "Folding", PERCENT, _private("REG-FOLDED", "Registration: folded lung"), at_most=0.1

@@ -89,9 +89,10 @@ def with_soft_kernel(phase: Phase, role: str, kernel: Texture, noise: Texture, c
     before_pct = 100 * np.mean(phase.lung_voxels(phase.volume.hu) <= threshold_hu)
     note = Fault(
         Gravity.NOTE,
-        f"the images {'have a sharp kernel' if kernel.is_sharp else 'are noisy'}, "
-        "and were smoothed to match a soft kernel",
-        f"The Gaussian was {blur_mm:g} mm. LAA{threshold_hu} before smoothing: {before_pct:.1f} %.",
+        f"the {'inspiratory' if role == INSPIRATION else 'expiratory'} images were smoothed, because they "
+        f"{'have a sharp kernel' if kernel.is_sharp else 'are noisy'}",
+        f"A Gaussian of {blur_mm:g} mm matched them to a soft kernel. "
+        f"LAA{threshold_hu} before smoothing: {before_pct:.1f} %.",
         series=phase.volume.source.label,
     )
     return Phase(softer, phase.sides, (*phase.faults, note))

@@ -19,7 +19,8 @@ LEAST_PLEURAL_AIR_ML, LEAST_PIECE_ML = 70, 25
 PURE_AIR_HU, PUREST_AIR_HU = -995, -997
 FAINTEST_VESSEL_HU, VESSEL_OVER_NOISE = 12, 2.5
 FEW_VESSELS_PER_ML, NO_VESSELS_PER_ML = 1.0, 0.1  # in voxels
-LEAST_WALL_SHARE, LARGE_WALL_SHARE = 0.5, 0.63  # of its surface: a sheet has one face to the chest wall
+# Of its surface. A sheet has one face to the chest wall, which thick slices blur.
+LEAST_WALL_SHARE, HALF_WALL_SHARE, LARGE_WALL_SHARE = 0.42, 0.5, 0.63
 ABRUPT_SHARE = 0.95
 LARGEST_BULLA_RADIUS_MM = 120
 _WINDOW = 15  # voxels
@@ -82,12 +83,12 @@ def _pleural_air_in(dark: Mask, hu: Floats, mask: Mask) -> Mask:
             continue
         # The outermost lung shows few vessels too, least of all on thick slices, so a further sign is needed.
         is_part_of_emphysema = 2 * np.count_nonzero(part) < np.count_nonzero(dark)
-        if (
-            np.median(hu[inside]) < (PUREST_AIR_HU if is_part_of_emphysema else PURE_AIR_HU)
-            or vessels_per_ml[part].mean() < NO_VESSELS_PER_ML
-            or (wall_share > LARGE_WALL_SHARE and not is_part_of_emphysema)
-            or _ends_abruptly(part, hu, deep & ~dark)
-        ):
+        median_hu = np.median(hu[inside])
+        is_certain = median_hu < PUREST_AIR_HU or _ends_abruptly(part, hu, deep & ~dark)
+        is_likely = vessels_per_ml[part].mean() < NO_VESSELS_PER_ML or (
+            not is_part_of_emphysema and (median_hu < PURE_AIR_HU or wall_share > LARGE_WALL_SHARE)
+        )
+        if is_certain or (is_likely and wall_share > HALF_WALL_SHARE):
             air |= part
     return air
 

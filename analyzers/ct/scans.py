@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from analyzers.ct.anatomy import why_misread
 from analyzers.ct.calibration import Calibration
 from analyzers.ct.faults import Fault, Gravity
-from analyzers.ct.fitness import UNENCLOSED_LUNG_ML, faults_of, is_spaced
+from analyzers.ct.fitness import UNENCLOSED_LUNG_ML, faults_of, is_spaced, pleural_air_faults
 from analyzers.ct.input_series import InputSeries, input_series
 from analyzers.ct.kernels import Texture
 from analyzers.ct.pleural_air import without_pleural_air
@@ -65,6 +65,7 @@ class ChestScans:
 def chest_scans(case: Case) -> ChestScans:
     found = ChestScans()
     attributed = {instance.damage for instance in case.study.instances}
+    errors: set[str] = set()
     for offer in input_series(case, found.passed_over):
         uid = offer.stack.source.uid
         try:
@@ -73,12 +74,28 @@ def chest_scans(case: Case) -> ChestScans:
             else:
                 found.passed_over[uid] = "It shows no lungs."
         except UnfitInputError as error:
-            found.passed_over[uid] = f"No use can be made of {offer.stack.source.label}. {error}"
-            found.unreadable.append(found.passed_over[uid])
+            found.passed_over[uid] = f"{_capitalised(offer.stack.source.label)} cannot be used. {error}"
+            if str(error) not in errors:  # the parts of one series often share their fault
+                errors.add(str(error))
+                found.unreadable.append(found.passed_over[uid])
+    found.scans[:] = _with_shared_pleural_air(found.scans)
     if found.scans and (stray := [damage for damage in case.study.damaged if damage not in attributed]):
         found.scans.clear()
         found.unreadable.append(f"{stray[0]} It may belong to this study: replace it, or take it away.")
     return found
+
+
+def _with_shared_pleural_air(scans: list[Scan]) -> list[Scan]:
+    """Pleural air is the patient's, so it rules out density in a series that shows it less clearly too."""
+    faults = [fault for scan in scans for fault in pleural_air_faults(scan.stack, scan.lungs)][:1]
+    return [
+        scan if scan.lungs.pleural_air_ml else replace(scan, faults=[*faults, *scan.faults]) for scan in scans
+    ]
+
+
+def _capitalised(text: str) -> str:
+    """A file's name keeps its case."""
+    return text if text.partition(" ")[0].count(".") else text[:1].upper() + text[1:]
 
 
 def require_chest_scans(case: Case) -> ChestScans:
@@ -105,7 +122,7 @@ def examine(offer: InputSeries, case: Case) -> Scan | None:
         chest = Chest.of(volume, choose_device(case.options.device))
         lungs = find_lungs(chest)
         if not is_spaced(offer.stack) and (why := why_misread(chest, lungs, volume.grid)):
-            raise UnfitInputError(f"{why[0].upper()}{why[1:]}")
+            raise UnfitInputError(_capitalised(why))
         if lungs is None or lungs.volume_l < LEAST_LUNG_L:
             if unenclosed_lung_ml(chest) > UNENCLOSED_LUNG_ML:
                 raise UnfitInputError(f"The lungs are cut by the {FIELD_EDGE}. Both lungs must be whole.")

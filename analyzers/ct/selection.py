@@ -6,7 +6,7 @@ from itertools import permutations
 
 from analyzers.ct.breath import denser_quarter_hu, says_expiration, says_inspiration, sign_of_expiration
 from analyzers.ct.faults import Fault, Gravity
-from analyzers.ct.fitness import ROUNDING, THICK_MM, slice_mm
+from analyzers.ct.fitness import ROUNDING, THICK_MM, THICKEST_MM, is_spaced, slice_mm
 from analyzers.ct.scans import EXPIRATION, INSPIRATION, ChestScans, Scan
 from analyzers.errors import UnfitInputError
 
@@ -14,6 +14,7 @@ SAME_BREATH_PCT, LEAST_CHANGE_PCT, GOOD_CHANGE_PCT = 3, 10, 25
 # Below the study's fullest lungs: a scan is second best, and then it is no inspiration at all.
 SHALLOWER_PCT, EXHALED_PCT = 6, 15
 DEEPER_BREATH_HU = 40
+SAMPLED_FROM_MM = 8
 NO_SECOND_PHASE = "The study has no inspiratory and expiratory pair."
 _POSTURES = {"S": "supine", "P": "prone", "DL": "on the left side", "DR": "on the right side"}
 
@@ -71,7 +72,14 @@ def choose_for_volumes(found: ChestScans, *, force: bool) -> tuple[Choice, list[
         sign_of_expiration(scan.lungs, scan.stack.description) or says_expiration(scan.stack.description)
     ):
         raise UnfitInputError(found.unreadable[0], choice.passed_over)  # that may be the inspiration
-    return choice, [fault for fault in faults if fault.gravity >= Gravity.LIMIT and not fault.affects_volume]
+    against_density = [f for f in faults if f.gravity >= Gravity.LIMIT and not f.affects_volume]
+    # What a reader must act on: a defect, and the series that may be the true inspiration.
+    warnings = [fault for fault in against_density if fault.gravity is Gravity.DEFECT]
+    if any(fault.doubts_breath for fault in against_density):
+        others = (fault for other in found.scans if other is not scan for fault in other.faults[:1])
+        warnings += [fault for fault in others if fault.affects_volume and fault.gravity >= Gravity.LIMIT]
+    shown = [replace(fault, gravity=Gravity.WARNING, in_summary=False) for fault in warnings]
+    return replace(choice, faults=[*shown, *choice.faults]), against_density
 
 
 def _inspirations(found: ChestScans) -> list[_Candidate]:
@@ -98,8 +106,15 @@ def is_known_inspiration(scan: Scan, scans: Sequence[Scan]) -> bool:
 
 def may_hold_a_pair(found: ChestScans) -> bool:
     """Whether a reader would expect a response map, and so needs to know why there is none."""
-    changes_pct = (change_pct(*pair) for pair in permutations(found.scans, 2))
-    return bool(found.unreadable) or any(change >= SAME_BREATH_PCT for change in changes_pct)
+    # Very thick slices alone change the volume by a few percent.
+    least_pct = (
+        LEAST_CHANGE_PCT
+        if any(slice_mm(scan.stack) > THICKEST_MM for scan in found.scans)
+        else SAME_BREATH_PCT
+    )
+    return bool(found.unreadable) or any(
+        change_pct(*pair) >= least_pct for pair in permutations(found.scans, 2)
+    )
 
 
 def _fullest(scan: Scan, scans: Sequence[Scan]) -> Scan:
@@ -135,6 +150,10 @@ def _pair_faults(full: Scan, empty: Scan) -> Iterator[Fault]:
     elif not (full.kernel and empty.kernel) and full.texture.is_sharp != empty.texture.is_sharp:
         kernels = "of the two kernels one is sharp and one soft, which shifts the class percentages"
         yield Fault(Gravity.LIMIT, kernels, same_kernel, series=both)
+    for scan in (full, empty):
+        if is_spaced(scan.stack) and slice_mm(scan.stack) >= SAMPLED_FROM_MM:
+            spaced = f"slices lie {slice_mm(scan.stack):.3g} mm apart, which is too far for a response map"
+            yield Fault(Gravity.DEFECT, spaced, series=scan.stack.source.label)
     yield from _effort_faults(change_pct(full, empty))
 
 
@@ -217,6 +236,7 @@ def _rank(candidate: _Candidate, scans: Sequence[Scan]) -> tuple[float, ...]:
     return (
         gravities.count(Gravity.DEFECT),
         gravities.count(Gravity.LIMIT),
+        not full.lungs.pleural_air_ml,  # a series that shows pleural air has it out of its volumes
         change_pct(_fullest(full, scans), full) >= SHALLOWER_PCT,
         full.posture not in ("S", ""),
         sum(not scan.stack.is_original for scan in chosen),

@@ -1,5 +1,6 @@
 """Air trapping from the spaced expiratory slices of an HRCT: a sample of the lung, never a response map."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -9,6 +10,7 @@ from scipy import ndimage
 
 from analyzers.ct import measures, signs
 from analyzers.ct.breath import says_expiration, says_inspiration
+from analyzers.ct.calibration import Calibration
 from analyzers.ct.faults import Fault, Gravity
 from analyzers.ct.fitness import CUT_FROM_CM2, ENHANCED_BLOOD_HU, ROUNDING, THICKEST_MM
 from analyzers.ct.kernels import Texture
@@ -18,7 +20,7 @@ from analyzers.ct.selection import GOOD_CHANGE_PCT, LEAST_CHANGE_PCT
 from analyzers.ct.thresholds import TRAPPING_HU
 from analyzers.devices import choose_device
 from analyzers.dicom.pixels import read_volume
-from analyzers.dicom.stacks import Stack, find_spaced_stacks
+from analyzers.dicom.stacks import Stack, find_spaced_stacks, is_axial_ct
 from analyzers.errors import UnfitInputError
 from analyzers.geometry import Box, Floats, Grid
 from analyzers.lungs.chest import Chest
@@ -68,15 +70,33 @@ def sample_air_trapping(scan: Scan, inspiration: Phase, case: Case) -> AirTrappi
             if says_expiration(stack.description):
                 unused = f"air trapping was not measured on {stack.source.label}"
                 faults.append(Fault(Gravity.WARNING, unused, str(error), in_summary=False))
-    return AirTrappingSample(faults=faults[:1])
+    return AirTrappingSample(faults=faults[:1] or list(_too_few_slices(case)))
+
+
+def _too_few_slices(case: Case) -> Iterator[Fault]:
+    counts = Counter(
+        instance.series_uid
+        for instance in filter(is_axial_ct, case.study.instances)
+        for image in instance.slices
+        if says_expiration(image.technique.description)
+    )
+    if counts and max(counts.values()) < LEAST_SLICES:
+        remedy = f"It needs {LEAST_SLICES} or more expiratory slices in one series."
+        yield Fault(Gravity.WARNING, "air trapping was not measured", remedy, in_summary=False)
 
 
 def _measure(stack: Stack, scan: Scan, inspiration: Phase, case: Case) -> AirTrappingSample:
     _check_header(stack, scan)
-    slices = scan.calibration.shifted(read_volume(stack))
+    slices = read_volume(stack)
     filled, planes = _filled(slices)
-    lungs = _checked(find_lungs(Chest.of(filled, choose_device(case.options.device))))
+    chest = Chest.of(filled, choose_device(case.options.device))
+    lungs = _checked(find_lungs(chest))
+    calibration = Calibration.of(filled, chest, lungs)
+    faults = [replace(fault, series=stack.source.label) for fault in calibration.faults()]
+    if grave := [fault for fault in faults if fault.gravity >= Gravity.LIMIT]:
+        raise UnfitInputError(grave[0].sentence)
     sides = sides_at_full_size(lungs, filled)[planes]
+    slices = calibration.with_fine_steps(calibration.shifted(slices), sides)
     areas_cm2 = np.count_nonzero(sides, (1, 2)) * np.prod(slices.grid.spacing_zyx_mm[1:]) / 100
     if len(used := np.flatnonzero(areas_cm2 > LEAST_AREA_CM2)) < LEAST_SLICES:
         raise UnfitInputError(f"Fewer than {LEAST_SLICES} of its slices show the lungs.")
@@ -100,7 +120,7 @@ def _measure(stack: Stack, scan: Scan, inspiration: Phase, case: Case) -> AirTra
             }
             # Lung keeps its mass, so its rise in density gives its fall in volume.
             fall_pct[region] = 100 * (1 - (before.mean() + 1000) / (after.mean() + 1000))
-    faults = [*_effort(fall_pct["whole_lung"], stack), *exhaled.faults]
+    faults += [*_effort(fall_pct["whole_lung"], stack), *exhaled.faults]
     return AirTrappingSample(
         values, SecondScan("Expiration", exhaled.volume, exhaled.sides, matched_z), faults
     )

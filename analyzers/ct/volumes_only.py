@@ -12,7 +12,7 @@ from analyzers.ct.outcome import OUTSIDE_THE_MASK, finished, why_no_response_map
 from analyzers.ct.phases import with_lungs
 from analyzers.ct.regions import Division, as_voxel_maps, divisions_of, measure_regions
 from analyzers.ct.scans import INSPIRATION, require_chest_scans
-from analyzers.ct.selection import choose_for_volumes
+from analyzers.ct.selection import choose_for_volumes, may_hold_a_pair
 from analyzers.geometry import Grid
 from analyzers.protocol import Analyzer, Case
 from analyzers.results import Findings, LabelMap, Region, Result
@@ -27,16 +27,14 @@ def analyse_volumes(analyzer: Analyzer, case: Case) -> Result:
     with case.stage("measure"):
         label_maps = tuple(map(_without_thirds, divisions_of(phase, lobes.labels)))
         regions = [region for label_map in label_maps for region in _regions(label_map, phase.volume.grid)]
+    remedies = [fault.sentence for fault in against_density if fault.sentence not in choice.warnings]
     findings = Findings(
         title="Lung volumes",
-        summary=" ".join(filter(None, [_volumes(regions), _withheld(against_density)])),
+        summary=_summary(regions, against_density, may_hold_a_pair(found)),
         reference=phase.volume,
         regions=tuple(regions),
         label_maps=label_maps,
-        notes=(
-            *([fault.sentence for fault in against_density] or why_no_response_map(found, case)),
-            OUTSIDE_THE_MASK,
-        ),
+        notes=(*(remedies if against_density else why_no_response_map(found, case)), OUTSIDE_THE_MASK),
         maps=as_voxel_maps(label_maps, phase.volume.grid) if case.options.maps else {},
     )
     if any(fault.doubts_breath for fault in against_density):
@@ -60,14 +58,11 @@ def _regions(label_map: LabelMap, grid: Grid) -> list[Region]:
     )
 
 
-def _volumes(regions: Sequence[Region]) -> str:
-    litres = {
-        region.segment.key: measures.VOLUME.format(region.values[measures.VOLUME]) for region in regions
-    }
+def _summary(regions: Sequence[Region], against_density: Sequence[Fault], has_pair: bool) -> str:
+    litres = {each.segment.key: measures.VOLUME.format(each.values[measures.VOLUME]) for each in regions}
     sides = [f"{side} {litres[f'{side}_lung']}" for side in ("right", "left") if f"{side}_lung" in litres]
-    return f"Aerated lung volume is {litres['whole_lung']} ({', '.join(sides)})."
-
-
-def _withheld(faults: Sequence[Fault]) -> str:
-    reasons = ", and because ".join(fault.finding for fault in faults)
-    return reasons and f"Emphysema and density figures are withheld because {reasons}."
+    breath = " at the breath scanned" if any(fault.doubts_breath for fault in against_density) else ""
+    volumes = f"Aerated lung volume{breath} is {litres['whole_lung']} ({', '.join(sides)})."
+    withheld = "The response map and density figures" if has_pair else "Emphysema and density figures"
+    reasons = ", and because ".join(fault.finding for fault in against_density)
+    return f"{volumes} {withheld} are withheld because {reasons}." if reasons else volumes

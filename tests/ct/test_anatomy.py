@@ -153,7 +153,7 @@ def test_part_of_a_chest_is_not_judged(phantom, z):
 
 
 def test_a_mirrored_chest_gets_a_warning_and_a_true_one_does_not(phantom):
-    assert "swaps left and right" in warning(turned(phantom.inspiration, signs=(1, 1, -1)))
+    assert "swap left and right" in warning(turned(phantom.inspiration, signs=(1, 1, -1)))
     assert warning(phantom.inspiration) is None
 
 

@@ -8,7 +8,7 @@ from scipy import ndimage
 
 from analyzers.ct.breath import sign_of_expiration
 from analyzers.results import Status
-from tests.chests import ball, painted
+from tests.chests import StudyOnDisk, ball, painted, results_in
 
 VOXEL_ML = 0.01
 
@@ -119,6 +119,26 @@ def test_a_pneumothorax_gets_no_density_even_when_forced(phantom, analysed, pleu
     )
     assert results["lung_density"].status is Status.DECLINED
     assert "air without vessels lines the chest wall" in results["lung_volumes"].findings.summary
+
+
+def test_pleural_air_in_one_series_rules_out_density_from_another(phantom, pleural_spaces, tmp_path):
+    study = StudyOnDisk(tmp_path)
+    study.add(phantom.inspiration, SeriesInstanceUID="1.2.3")
+    study.add(
+        painted(phantom.inspiration, pleural_spaces["apical crescent"], -998), SeriesInstanceUID="1.2.4"
+    )
+    results = results_in(tmp_path)
+    assert results["lung_density"].status is Status.DECLINED
+    assert results["lung_volumes"].inputs["inspiration"].uid == "1.2.4"
+    assert "Have a radiologist look" in results["lung_volumes"].warnings[0]
+
+
+def test_an_expiration_with_fibrosis_is_still_an_expiration(phantom, examine):
+    lungs, hu = phantom.expiratory_lungs > 0, phantom.expiration.hu.copy()
+    depth_mm, areas = ndimage.distance_transform_edt(lungs, (2.5, 2, 2)), np.count_nonzero(lungs, (1, 2))
+    hu[lungs & (hu < -600) & (depth_mm < 12) & (areas.cumsum() < 0.65 * areas.sum())[:, None, None]] += 250
+    found = examine(replace(phantom.expiration, hu=hu)).lungs
+    assert "denser than" in sign_of_expiration(replace(found, trachea=np.zeros_like(found.trachea)))
 
 
 @pytest.mark.parametrize("axis", [0, 2])

@@ -69,6 +69,6 @@ def test_supplied_lobes_get_their_volumes(phantom, analysed, tmp_path_factory):
 def test_a_lifted_limit_is_a_caveat_in_the_sentence_to_paste(analysed):
     result = analysed(options={"force": True}, SliceThickness=8)["lung_density"]
     assert result.lifted_limits == (
-        'In series 1 "Chest", slices are 8 mm thick, so emphysema is underestimated.',
+        'In series 1 "Chest", slices are 8 mm thick, which hides some emphysema.',
     )
-    assert result.findings.summary.endswith("Caveat: slices are 8 mm thick, so emphysema is underestimated.")
+    assert result.findings.summary.endswith("Caveat: slices are 8 mm thick, which hides some emphysema.")

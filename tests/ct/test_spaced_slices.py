@@ -1,5 +1,7 @@
 """An HRCT: a whole inspiration, and a few expiratory slices."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -57,7 +59,20 @@ def test_unfit_slices_cost_only_the_sample(phantom, lone, tmp_path, change, word
     assert words in " ".join(result.warnings)
 
 
+def test_the_slices_are_corrected_by_their_own_air(phantom, tmp_path):
+    offset = replace(phantom.expiration, hu=phantom.expiration.hu + np.int16(40))
+    found = hrct_result(phantom, tmp_path, offset, THREE_LEVELS).measurements["whole_lung"]
+    exhaled = phantom.expiration.hu[list(THREE_LEVELS)][phantom.expiratory_lungs[list(THREE_LEVELS)] > 0]
+    assert found["sample_laa856_pct"] == pytest.approx(100 * np.mean(exhaled <= -856), abs=1.5)
+
+
+@pytest.mark.slow
+def test_force_makes_no_response_map_of_spaced_slices(phantom, tmp_path):
+    hrct_result(phantom, tmp_path, phantom.expiration, range(2, 138, 4))
+    assert "too far for a response map" in results_in(tmp_path, force=True)["copd_prm"].reason
+
+
 def test_two_slices_are_no_sample(phantom, lone, tmp_path):
-    assert (
-        hrct_result(phantom, tmp_path, phantom.expiration, THREE_LEVELS[:2]).measurements == lone.measurements
-    )
+    result = hrct_result(phantom, tmp_path, phantom.expiration, THREE_LEVELS[:2], SeriesDescription="EXP")
+    assert result.measurements == lone.measurements
+    assert "needs 3 or more" in result.warnings[0]
