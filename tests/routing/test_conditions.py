@@ -124,7 +124,7 @@ def test_a_decimal_comma_in_an_image_is_a_number(tmp_path):
     path = tmp_path / "image.dcm"
     image(SliceThickness="1.250").save_as(path, enforce_file_format=True)
     path.write_bytes(path.read_bytes().replace(b"1.250", b"1,250"))
-    assert Attributes(read_contents(path).header, None).values("SliceThickness") == ["1.250"]
+    assert Attributes(lambda: read_contents(path).header, None).values("SliceThickness") == ["1.250"]
 
 
 def test_an_enhanced_image_is_read_in_its_functional_groups(load, tmp_path):
