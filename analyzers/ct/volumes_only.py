@@ -12,7 +12,7 @@ from analyzers.ct.outcome import OUTSIDE_THE_MASK, finished, why_no_response_map
 from analyzers.ct.phases import with_lungs
 from analyzers.ct.regions import Division, as_voxel_maps, divisions_of, measure_regions
 from analyzers.ct.scans import INSPIRATION, require_chest_scans
-from analyzers.ct.selection import choose_for_volumes, may_hold_a_pair
+from analyzers.ct.selection import choose_for_volumes, is_known_inspiration, may_hold_a_pair
 from analyzers.geometry import Grid
 from analyzers.protocol import Analyzer, Case
 from analyzers.results import Findings, LabelMap, Region, Result
@@ -28,16 +28,22 @@ def analyse_volumes(analyzer: Analyzer, case: Case) -> Result:
         label_maps = tuple(map(_without_thirds, divisions_of(phase, lobes.labels)))
         regions = [region for label_map in label_maps for region in _regions(label_map, phase.volume.grid)]
     remedies = [fault.sentence for fault in against_density if fault.sentence not in choice.warnings]
+    is_doubtful = any(fault.doubts_breath for fault in against_density)
+    assumed = [] if is_doubtful or is_known_inspiration(scan, found.scans) else ["Inspiration assumed."]
     findings = Findings(
         title="Lung volumes",
         summary=_summary(regions, against_density, may_hold_a_pair(found)),
         reference=phase.volume,
         regions=tuple(regions),
         label_maps=label_maps,
-        notes=(*(remedies if against_density else why_no_response_map(found, case)), OUTSIDE_THE_MASK),
+        notes=(
+            *(remedies if against_density else why_no_response_map(found, case)),
+            *assumed,
+            OUTSIDE_THE_MASK,
+        ),
         maps=as_voxel_maps(label_maps, phase.volume.grid) if case.options.maps else {},
     )
-    if any(fault.doubts_breath for fault in against_density):
+    if is_doubtful:
         choice = replace(choice, scans={"scan": scan})  # so that no page calls it the inspiration
     return finished(analyzer, choice, findings, [*phase.faults, *lobes.faults], lobes.inputs)
 
