@@ -42,5 +42,6 @@ def test_the_other_real_series_are_passed_over(shared):
     found = survey([shared / "data/ct"])
     reasons = [reason for study in found.studies for reason in find_stacks(study)[1].values()]
     assert reasons == ["It is a scout.", "It is a radiotherapy structure set, not a CT scan."]
-    assert [path.name for path in found.unreadable] == ["landmarks.csv"]
+    not_dicom = {path for pattern in ("*.csv", "*.nii.gz") for path in (shared / "data/ct").rglob(pattern)}
+    assert set(found.unreadable) == not_dicom
     assert not any(study.conflict or study.damaged for study in found.studies)
