@@ -14,9 +14,9 @@ from analyzers.geometry import Grid, Hounsfield, Labels, Mask
 from analyzers.lungs.chest import Chest
 from analyzers.lungs.morphology import VOXEL_ML, dilate, erode
 from analyzers.lungs.segmentation import Lungs
+from analyzers.registration.tissue import AIR_HU
 from analyzers.volumes import PADDING_HU, Volume
 
-AIR_HU = -1000
 NOTABLE_OFFSET_HU, AIR_TOLERANCE_HU, LARGEST_CORRECTION_HU = 10, 20, 100
 HIGHEST_TRACHEA_HU = -920  # scatter raises it 15 to 50 HU above room air, and more in a large patient
 CLIPPED_FLOOR_HU, CLIPPED_CEILING_HU = -990, 120  # the ceiling must leave contrast visible

@@ -11,13 +11,12 @@ from analyzers.ct import measures
 from analyzers.ct.faults import Fault, Gravity
 from analyzers.ct.scans import ChestScans
 from analyzers.ct.selection import Choice, may_hold_a_pair
-from analyzers.ct.summary import with_caveats
+from analyzers.ct.summary import DENSE_LUNG_PCT, has_dense_lung, with_caveats
 from analyzers.geometry import Floats, Hounsfield
 from analyzers.protocol import Analyzer, Case
 from analyzers.results import Findings, Region, Result, Status
 from analyzers.volumes import Source
 
-DENSE_LUNG_PCT = 12
 OUTSIDE_THE_MASK = "Consolidated or collapsed lung at the pleura lies outside the mask, and is not counted."
 _LOWEST_HU, _BIN_HU = -1024.5, 5  # edges fall between whole values, so no bin gets more of them
 
@@ -60,10 +59,6 @@ def why_no_response_map(found: ChestScans, case: Case) -> list[str]:
     """Quote the pair's decline, unless the study is a plain single CT of which no reader expects a map."""
     declines = [result for result in case.results if result.analyzer == CopdPrm.name]
     return [f"No response map was made. {each.reason}" for each in declines if may_hold_a_pair(found)]
-
-
-def has_dense_lung(whole: Region) -> bool:
-    return whole.values.get(measures.HAA, 0) > DENSE_LUNG_PCT
 
 
 def _dense_lung(whole: Region) -> Iterator[Fault]:

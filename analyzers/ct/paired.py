@@ -8,7 +8,7 @@ import numpy as np
 from analyzers.ct import measures, segments
 from analyzers.ct.alignment import align
 from analyzers.ct.lobes import find_lobes
-from analyzers.ct.outcome import finished, has_dense_lung, histogram_bins, histogram_edges_hu
+from analyzers.ct.outcome import finished, histogram_bins, histogram_edges_hu
 from analyzers.ct.pair_measures import MeasuredPair
 from analyzers.ct.phases import prepare
 from analyzers.ct.prm import Response
@@ -49,8 +49,6 @@ def _findings(pair: MeasuredPair, divisions: Sequence[Division], quality: dict[M
     regions = [region for division in divisions for region in pair.regions(division)]
     labels, thresholds = pair.inspiration.as_labels(pair.response.classes), pair.response.thresholds
     diseases = {measures.EMPHYSEMA: "Emphysema", measures.FSAD: "Small airways disease"}
-    if has_dense_lung(regions[0]):
-        diseases[measures.HAA] = "High-attenuation lung"
     sentences = [_summary(regions[0]), *distribution(regions, diseases), *changed_thresholds(thresholds)]
     return Findings(
         title="Parametric response map",

@@ -69,7 +69,7 @@ def chest_scans(case: Case) -> ChestScans:
     for offer in input_series(case, found.passed_over):
         uid = offer.stack.source.uid
         try:
-            if scan := examine(offer, case):
+            if scan := _examine(offer, case):
                 found.scans.append(scan)
             else:
                 found.passed_over[uid] = "It shows no lungs."
@@ -109,7 +109,7 @@ def require_chest_scans(case: Case) -> ChestScans:
     raise NotApplicableError(" ".join(["No series of this study is an axial CT of the lungs.", *whys[:3]]))
 
 
-def examine(offer: InputSeries, case: Case) -> Scan | None:
+def _examine(offer: InputSeries, case: Case) -> Scan | None:
     length_mm, *widths_mm = offer.stack.grid.extent_zyx_mm
     if offer.stack.defect and length_mm < SMALLEST_CHEST_MM[0] and max(widths_mm) < SMALLEST_CHEST_MM[1]:
         return None  # a head CT, with its usual gantry tilt

@@ -9,7 +9,6 @@ from analyzers.ct import density, measures, segments
 from analyzers.ct.lobes import find_lobes
 from analyzers.ct.outcome import (
     finished,
-    has_dense_lung,
     histogram_bins,
     histogram_edges_hu,
     why_no_response_map,
@@ -134,7 +133,4 @@ def _summary(regions: Sequence[Region], emphysema_hu: int) -> str:
         f"Lung volume is {volume}, with {laa} at or below −{-emphysema_hu} HU ({low.label}) "
         f"and a 15th percentile density of {perc15}."
     )
-    diseases = {low: "Low-attenuation lung"}
-    if has_dense_lung(whole):
-        diseases[measures.HAA] = "High-attenuation lung"
-    return " ".join([figures, *distribution(regions, diseases)])
+    return " ".join([figures, *distribution(regions, {low: "Low-attenuation lung"})])

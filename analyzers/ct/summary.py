@@ -9,11 +9,18 @@ from analyzers.results import Measure, Region
 
 # Two shares differ much if they are this many points apart, and one is this many times the other.
 LARGE_DIFFERENCE_PCT, LARGE_RATIO = 5.0, 1.5
+DENSE_LUNG_PCT = 12
 _LEVELS = ("upper", "middle", "lower")
+
+
+def has_dense_lung(whole: Region) -> bool:
+    return whole.values.get(measures.HAA, 0) > DENSE_LUNG_PCT
 
 
 def distribution(regions: Sequence[Region], names: Mapping[Measure, str]) -> Iterator[str]:
     """Yield a sentence for each named share that is uneven, from apex to base or between the lungs."""
+    if has_dense_lung(regions[0]):  # below this, high attenuation is mostly the edges of vessels
+        names = {**names, measures.HAA: "High-attenuation lung"}
     by_key = {region.segment.key: region.values for region in regions}
     for measure, name in names.items():
         if clauses := [*_zones(by_key, measure), *_sides(by_key, measure)]:
