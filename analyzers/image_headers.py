@@ -15,8 +15,8 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from analyzers.dicom.headers import printable
 from analyzers.errors import UnfitInputError
+from analyzers.input_checks import printable
 
 Affine = NDArray[np.float64]  # 3×4: the steps along the file's three axes, then the first voxel, in LPS mm
 

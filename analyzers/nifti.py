@@ -9,10 +9,10 @@ import SimpleITK as sitk
 from numpy.typing import NDArray
 
 from analyzers import image_headers
-from analyzers.dicom.hounsfield import HIGHEST_FILL_HU, has_hounsfield_scale
 from analyzers.errors import UnfitInputError
 from analyzers.geometry import Grid
 from analyzers.image_headers import Affine
+from analyzers.input_checks import MAX_PADDING_HU, has_hounsfield_scale
 from analyzers.nifti_reader import read_nifti
 from analyzers.results import VoxelMap
 from analyzers.volumes import PADDING_HU, Source, Volume
@@ -33,7 +33,7 @@ def read_scan(path: Path) -> Volume:
             "do not have air near −1000 and soft tissue near 0. Export it with no window, offset or scaling."
         )
     hu = np.rint(values, dtype=np.float32).clip(PADDING_HU, 2**15 - 1).astype(np.int16)
-    hu[hu <= HIGHEST_FILL_HU] = PADDING_HU
+    hu[hu <= MAX_PADDING_HU] = PADDING_HU
     return Volume(hu, grid, Source(str(path), path.name, f"{max(grid.spacing_zyx_mm):.3g} mm"))
 
 

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 
-from analyzers.dicom.kinds import why_not_axial, why_not_ct
+from analyzers.dicom.image_kinds import why_not_axial, why_not_ct
 from analyzers.dicom.studies import Study
 from analyzers.errors import NotApplicableError, UnfitInputError
 from analyzers.protocol import Analyzer, Case, Options, installed_analyzers, preferred_analyzers

@@ -13,9 +13,8 @@ import typer
 from pydicom.uid import MRImageStorage
 from sqlalchemy import select
 
-from analyzers.phantom.files import write_study
+from analyzers.phantom.files import write_radiograph, write_study
 from analyzers.phantom.pair import SMALL, make_pair
-from analyzers.phantom.radiograph import write_radiograph
 from benchmarks.runs import Scoreboard
 from benchmarks.traffic import Template, department
 from node.ledger.tables import ObjectRow, ResultRow, StudyRow

@@ -20,8 +20,8 @@ from PIL import Image
 from analyzers.cf_ild import CfIld
 from analyzers.dicom.studies import find_studies
 from analyzers.models.folder import STARTERS, read_card
+from analyzers.phantom.files import project_radiograph, radiograph_dataset
 from analyzers.phantom.pair import SMALL, make_pair
-from analyzers.phantom.radiograph import as_dataset, project
 from analyzers.pipeline import analyze
 from analyzers.protocol import Options
 from sr_templates.render import render
@@ -48,8 +48,10 @@ class Stopwatch:
 
 
 def write_full_size(path: Path) -> None:
-    picture = Image.fromarray(project(make_pair(SMALL))).resize((SIDE, SIDE), Image.Resampling.BILINEAR)
-    as_dataset(np.asarray(picture)).save_as(path, enforce_file_format=True)
+    picture = Image.fromarray(project_radiograph(make_pair(SMALL))).resize(
+        (SIDE, SIDE), Image.Resampling.BILINEAR
+    )
+    radiograph_dataset(np.asarray(picture)).save_as(path, enforce_file_format=True)
 
 
 def whole_path(path: Path, options: Options, watch: Stopwatch) -> None:

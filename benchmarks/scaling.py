@@ -8,8 +8,7 @@ from tempfile import TemporaryDirectory
 import numpy as np
 from pydicom.uid import generate_uid
 
-from analyzers.dicom.pixels import read_volume
-from analyzers.dicom.stacks import find_stacks
+from analyzers.dicom.stacks import find_stacks, read_volume
 from analyzers.dicom.studies import find_studies
 from analyzers.phantom.files import write_series
 from benchmarks.runs import Scoreboard, analyze

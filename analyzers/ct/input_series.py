@@ -9,8 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from analyzers.devices import choose_device
-from analyzers.dicom.pixels import read_volume
-from analyzers.dicom.stacks import Stack, find_stacks
+from analyzers.dicom.stacks import Stack, find_stacks, read_volume
 from analyzers.dicom.studies import Study
 from analyzers.errors import UnfitInputError
 from analyzers.lungs.chest import Chest

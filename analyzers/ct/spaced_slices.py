@@ -19,8 +19,7 @@ from analyzers.ct.scans import EXPIRATION, LARGEST_SCAN_MM, Scan
 from analyzers.ct.selection import GOOD_CHANGE_PCT, LEAST_CHANGE_PCT
 from analyzers.ct.thresholds import TRAPPING_HU
 from analyzers.devices import choose_device
-from analyzers.dicom.pixels import read_volume
-from analyzers.dicom.stacks import Stack, find_spaced_stacks, is_axial_ct
+from analyzers.dicom.stacks import Stack, find_spaced_stacks, is_axial_ct, read_volume
 from analyzers.errors import UnfitInputError
 from analyzers.geometry import Box, Floats, Grid
 from analyzers.lungs.chest import Chest

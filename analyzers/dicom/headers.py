@@ -15,6 +15,8 @@ from pydicom.dataelem import DataElement, RawDataElement
 from pydicom.valuerep import PN_DELIMS, TEXT_VR_DELIMS
 from pydicom.values import convert_SQ
 
+from analyzers.input_checks import printable
+
 Element = RawDataElement | DataElement
 Record = TypeVar("Record", bound=Hashable)
 
@@ -100,13 +102,6 @@ class Header:
 
 # What pydicom raises on bytes that are cut short or are not data elements.
 PARSING_ERRORS = (EOFError, OSError, ValueError, TypeError, LookupError, RuntimeError, struct.error)
-
-
-def printable(text: str) -> str:
-    """Blank out padding and control characters, which a terminal would obey."""
-    if text.isprintable():
-        return text
-    return "".join(each if each.isprintable() or each in "\u3000\u200c\u200d" else " " for each in text)
 
 
 def find_word(words: str, text: str) -> str | None:

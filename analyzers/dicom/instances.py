@@ -1,15 +1,205 @@
-"""A slim record of one DICOM file: a cohort may have half a million."""
+"""What a header says about each CT slice, alike for classic and multi-frame files."""
 
 from dataclasses import dataclass
 from pathlib import Path
 
 from pydicom import uid
+from pydicom.datadict import dictionary_description
 
-from analyzers.dicom.files import CUT_SHORT, Contents, PixelData, UnreadableFileError, about, read_contents
+from analyzers.dicom.age import read_age_years
 from analyzers.dicom.headers import Header, interned, without_pydicom_warnings
-from analyzers.dicom.slices import Slice, read_slices
+from analyzers.dicom.part10 import CUT_SHORT, ParsedFile, PixelLocation, UnreadableFileError, parse_file
+from analyzers.dicom.paths import file_message
+from analyzers.geometry import Triple
 from analyzers.product import MANUFACTURER, MODEL_NAME
 from analyzers.volumes import Frame
+
+# Later groups win: a converted file's leftovers come first.
+_FUNCTIONAL_GROUPS = (
+    "UnassignedSharedConvertedAttributesSequence",
+    "UnassignedPerFrameConvertedAttributesSequence",
+    "PlanePositionSequence",
+    "PlaneOrientationSequence",
+    "PixelMeasuresSequence",
+    "PixelValueTransformationSequence",
+    "FrameContentSequence",
+    "CTImageFrameTypeSequence",
+    "CTReconstructionSequence",
+    "CTXRayDetailsSequence",
+    "MultienergyCTCharacteristicsSequence",
+)
+_VALUE_COUNTS = {
+    "ImagePositionPatient": 3,
+    "ImageOrientationPatient": 6,
+    "PixelSpacing": 2,
+    "RescaleSlope": 1,
+    "RescaleIntercept": 1,
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Plane:
+    rows: int
+    columns: int
+    pixel_spacing_mm: tuple[float, ...]  # between rows, then between columns
+    orientation: tuple[float, ...]  # ImageOrientationPatient
+
+
+@dataclass(frozen=True, slots=True)
+class Encoding:
+    """How stored values stand for densities."""
+
+    samples: int
+    bits_allocated: int
+    bits_stored: int
+    high_bit: int
+    is_signed: bool
+    slope: float | None
+    intercept: float | None
+    unit: str  # RescaleType
+    padding: tuple[int, ...]  # PixelPaddingValue and PixelPaddingRangeLimit, as 16-bit words
+
+
+@dataclass(frozen=True, slots=True)
+class Technique:
+    """How, and from whom, a slice was made."""
+
+    series_number: int | None
+    description: str
+    image_type: tuple[str, ...]
+    kernel: str
+    thickness_mm: float | None
+    energy_kev: int | None  # of a virtual monoenergetic image
+    was_lossy: bool
+    patient_position: str
+    age_years: float | None
+    frame_of_reference_uid: str
+
+    @property
+    def is_original(self) -> bool:
+        return self.image_type[0] != "DERIVED"
+
+
+@dataclass(frozen=True, slots=True)
+class Slice:
+    number: int | None  # from 1, in a multi-frame file
+    position_lps_mm: Triple | None
+    plane: Plane
+    encoding: Encoding
+    technique: Technique
+    acquisition: tuple[int, int, str]  # acquisition number, temporal position and stack ID
+    acquired_at: str
+    instance_number: int
+    unreadable: tuple[tuple[str, str], ...] = ()  # keyword and text of each needed number that is malformed
+
+    def unreadable_value(self, *keywords: str) -> str | None:
+        """Quote the first of these attributes that is present but malformed."""
+        for keyword, text in self.unreadable:
+            if keyword in keywords:
+                return f'an unreadable {dictionary_description(keyword)}, "{text}"'
+        return None
+
+
+def read_slices(header: Header) -> tuple[Slice, ...]:
+    if "PerFrameFunctionalGroupsSequence" not in header:
+        return (_read_slice(header, None),)
+    for shared in header.items("SharedFunctionalGroupsSequence"):
+        header = header.with_groups(shared, _FUNCTIONAL_GROUPS)
+    frames = enumerate(header.items("PerFrameFunctionalGroupsSequence"), 1)
+    return tuple(_read_slice(header.with_groups(frame, _FUNCTIONAL_GROUPS), n) for n, frame in frames)
+
+
+def _read_slice(header: Header, number: int | None) -> Slice:
+    position = header.numbers("ImagePositionPatient")
+    plane, encoding = interned(_read_plane(header)), interned(_read_encoding(header))
+    counts = (len(position), len(plane.orientation), len(plane.pixel_spacing_mm))
+    is_complete = counts == (3, 6, 2) and None not in (encoding.slope, encoding.intercept)
+    return Slice(
+        number=number,
+        position_lps_mm=position if len(position) == 3 else None,
+        plane=plane,
+        encoding=encoding,
+        technique=interned(_read_technique(header)),
+        acquisition=interned(_read_acquisition(header)),
+        acquired_at=interned(_read_time(header)),
+        instance_number=header.integer("InstanceNumber") or 0,
+        unreadable=() if is_complete else _find_unreadable(header),
+    )
+
+
+def _find_unreadable(header: Header) -> tuple[tuple[str, str], ...]:
+    return tuple(
+        (keyword, text[:120])
+        for keyword, count in _VALUE_COUNTS.items()
+        if (text := header.code(keyword)) and len(header.numbers(keyword)) != count
+    )
+
+
+def _read_plane(header: Header) -> Plane:
+    return Plane(
+        rows=header.binary("Rows") or 0,
+        columns=header.binary("Columns") or 0,
+        pixel_spacing_mm=header.numbers("PixelSpacing"),
+        orientation=header.numbers("ImageOrientationPatient"),
+    )
+
+
+def _read_encoding(header: Header) -> Encoding:
+    bits_allocated = header.binary("BitsAllocated") or 0
+    bits_stored = header.binary("BitsStored") or bits_allocated
+    # Scanners mix up US and SS here, so keep the bits and let PixelRepresentation give the sign.
+    padding = (header.binary("PixelPaddingValue"), header.binary("PixelPaddingRangeLimit"))
+    return Encoding(
+        samples=header.binary("SamplesPerPixel") or 1,
+        bits_allocated=bits_allocated,
+        bits_stored=bits_stored,
+        high_bit=max(header.binary("HighBit") or 0, bits_stored - 1),
+        is_signed=header.binary("PixelRepresentation") == 1,
+        slope=header.number("RescaleSlope"),
+        intercept=header.number("RescaleIntercept"),
+        unit=header.code("RescaleType"),
+        padding=tuple(word for word in padding if word is not None),
+    )
+
+
+def _read_technique(header: Header) -> Technique:
+    image_type = header.code("FrameType") or header.code("ImageType")
+    thickness_mm = header.number("SliceThickness")
+    return Technique(
+        series_number=header.integer("SeriesNumber"),
+        description=header.text("SeriesDescription"),
+        image_type=tuple(value.strip() for value in image_type.upper().split("\\")),
+        kernel=header.text("ConvolutionKernel"),
+        thickness_mm=thickness_mm if thickness_mm and thickness_mm > 0 else None,
+        energy_kev=_read_energy_kev(header),
+        was_lossy=header.integer("LossyImageCompression") == 1,
+        patient_position=header.code("PatientPosition").upper(),
+        # The lungs' size is checked later, and a newborn's are too small to be measured.
+        age_years=read_age_years(header, may_be_newborn=False),
+        frame_of_reference_uid=header.code("FrameOfReferenceUID"),
+    )
+
+
+def _read_acquisition(header: Header) -> tuple[int, int, str]:
+    number = header.binary("FrameAcquisitionNumber") or header.integer("AcquisitionNumber")
+    return number or 0, header.binary("TemporalPositionIndex", "L") or 0, header.code("StackID")
+
+
+def _read_time(header: Header) -> str:
+    return (
+        header.code("FrameAcquisitionDateTime")
+        or header.code("AcquisitionDateTime")
+        or header.code("AcquisitionDate") + header.code("AcquisitionTime")
+    )
+
+
+def _read_energy_kev(header: Header) -> int | None:
+    holder = next(iter(header.items("MultienergyCTCharacteristicsSequence")), header)
+    return holder.binary("MonoenergeticEnergyEquivalent", "d")
+
+
+# MERGED: A slim record of one DICOM file: a cohort may have half a million.
+
 
 CT_CLASSES = (uid.CTImageStorage, uid.EnhancedCTImageStorage, uid.LegacyConvertedEnhancedCTImageStorage)
 
@@ -34,7 +224,7 @@ class Instance:
     patient: Patient
     is_own_result: bool = False
     damage: str | None = None  # a sentence that names the file
-    pixel_data: PixelData | None = None
+    pixel_data: PixelLocation | None = None
     slices: tuple[Slice, ...] = ()  # of a CT image only
 
     def as_frame(self) -> Frame:
@@ -46,10 +236,10 @@ def read_instance(path: Path | str) -> Instance:
     """Read a file's header. One that breaks after its series UID is returned, with its `damage`."""
     path = path if isinstance(path, Path) else Path(path)  # an unpacked file must keep its class
     with without_pydicom_warnings():
-        return instance_of(path, read_contents(path))
+        return make_instance(path, parse_file(path))
 
 
-def instance_of(path: Path, contents: Contents) -> Instance:
+def make_instance(path: Path, contents: ParsedFile) -> Instance:
     header = contents.header
     sop_class_uid, sop_instance_uid, study_uid, series_uid = _identify(path, contents)
     slices = read_slices(header) if sop_class_uid in CT_CLASSES else ()
@@ -68,7 +258,7 @@ def instance_of(path: Path, contents: Contents) -> Instance:
     )
 
 
-def _identify(path: Path, contents: Contents) -> tuple[str, ...]:
+def _identify(path: Path, contents: ParsedFile) -> tuple[str, ...]:
     header, meta = contents.header, contents.meta
     uids = {
         "SOP class": header.code("SOPClassUID") or meta.code("MediaStorageSOPClassUID"),
@@ -77,10 +267,10 @@ def _identify(path: Path, contents: Contents) -> tuple[str, ...]:
         "series": header.code("SeriesInstanceUID"),
     }
     if uids["SOP class"] == uid.MediaStorageDirectoryStorage:
-        raise UnreadableFileError(about(path, "is the index of a disc, not an image"))
+        raise UnreadableFileError(file_message(path, "is the index of a disc, not an image"))
     if missing := next((name for name, value in uids.items() if not value), None):
         fault = f"{contents.fault or CUT_SHORT}: it has no {missing} UID"
-        raise UnreadableFileError(about(path, fault), is_damaged=not _is_own_result(header))
+        raise UnreadableFileError(file_message(path, fault), is_damaged=not _is_own_result(header))
     return tuple(uids.values())
 
 
@@ -98,10 +288,13 @@ def _is_own_result(header: Header) -> bool:
     return (header.code("Manufacturer"), header.code("ManufacturerModelName")) == (MANUFACTURER, MODEL_NAME)
 
 
-def _find_damage(path: Path, contents: Contents, ct_slices: tuple[Slice, ...] | None) -> str | None:
+def _find_damage(path: Path, contents: ParsedFile, ct_slices: tuple[Slice, ...] | None) -> str | None:
     if contents.fault or (ct_slices is not None and contents.pixel_data is None):
-        return about(path, contents.fault or CUT_SHORT)
+        return file_message(path, contents.fault or CUT_SHORT)
     frames = contents.header.integer("NumberOfFrames") or 1
     if ct_slices is not None and len(ct_slices) != frames:
-        return about(path, f"is damaged: it has {frames} frames but describes {len(ct_slices)}")
+        return file_message(path, f"is damaged: it has {frames} frames but describes {len(ct_slices)}")
     return None
+
+
+MAX_LONE_SLICES = 10  # HRCT may store each of this many expiratory slices as a series of its own

@@ -10,9 +10,9 @@ from pydicom import Dataset, dcmread
 
 from analyzers.dicom.headers import without_pydicom_warnings
 from analyzers.dicom.instances import Instance
-from analyzers.dicom.limits import MAX_DECODED_BYTES
 from analyzers.dicom.stacks import Stack
 from analyzers.errors import UnfitInputError
+from analyzers.input_checks import MAX_DECODED_BYTES
 from analyzers.nifti import place_labels
 
 _LEVELS = {"upper": "upper", "superior": "upper", "middle": "middle", "lower": "lower", "inferior": "lower"}

@@ -1,28 +1,34 @@
 """The axial CT stacks of a study, and why each other series is passed over."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+import os
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
+from pathlib import Path
 from statistics import median
 
-from analyzers.dicom.decoding import why_undecodable
-from analyzers.dicom.files import about
+import numpy as np
+
+from analyzers.dicom.decoding import (
+    PixelWords,
+    read_ct_frames,
+    to_hounsfield,
+    why_not_hounsfield,
+    why_undecodable,
+)
 from analyzers.dicom.headers import without_pydicom_warnings
-from analyzers.dicom.hounsfield import why_not_hounsfield
-from analyzers.dicom.images import Image
-from analyzers.dicom.instances import Instance
-from analyzers.dicom.kinds import why_not_axial, why_not_ct
-from analyzers.dicom.layout import Layout, lay_out
-from analyzers.dicom.limits import why_too_large
-from analyzers.dicom.omissions import Change, describe_omissions, find_changes
-from analyzers.dicom.passes import Heights, coinciding, find_passes
-from analyzers.dicom.repeats import Repeats
-from analyzers.dicom.slices import Technique
-from analyzers.dicom.spacing import MAX_LONE_SLICES, MIN_SLICES
+from analyzers.dicom.image_kinds import why_not_axial, why_not_ct
+from analyzers.dicom.instances import MAX_LONE_SLICES, Instance, Technique
+from analyzers.dicom.layout import Layout, ReconstructionChange, describe_omissions, find_changes, lay_out
+from analyzers.dicom.passes import MIN_SLICES, DuplicateFinder, Heights, SliceImage, coinciding, find_passes
+from analyzers.dicom.paths import file_message
 from analyzers.dicom.studies import Study
-from analyzers.geometry import Grid
-from analyzers.volumes import Source
+from analyzers.errors import UnfitInputError
+from analyzers.geometry import Grid, Hounsfield, PlaneOrder
+from analyzers.input_checks import why_densities_are_implausible, why_too_large
+from analyzers.volumes import Source, Volume
 
 _MIN_SPACED_STEP_MM = 5.5
 _MAX_VOLUME_STEP_MM = 9  # the spaced slices of an HRCT lie 10 mm or more apart
@@ -45,8 +51,8 @@ class Stack:
     frame_of_reference_uid: str = ""
     defect: str | None = None  # why it can give no numbers
     notes: tuple[str, ...] = ()  # whole sentences on what reading left out or changed
-    changes: tuple[Change, ...] = ()  # no figure can be given if the lungs reach one
-    images: tuple[Image, ...] = field(default=(), repr=False, compare=False)  # the nearest to each z
+    changes: tuple[ReconstructionChange, ...] = ()  # no figure can be given if the lungs reach one
+    images: tuple[SliceImage, ...] = field(default=(), repr=False, compare=False)  # the nearest to each z
 
 
 def is_axial_ct(instance: Instance) -> bool:
@@ -76,7 +82,7 @@ def find_spaced_stacks(study: Study, least_slices: int) -> Iterator[Stack]:
     """Yield the passes whose slices lie far apart, as in HRCT. Their z counts slices, and is not to scale."""
     for _, series in sorted(_by_series(study).items()):
         with without_pydicom_warnings():
-            repeats = Repeats()
+            repeats = DuplicateFinder()
             passes = list(find_passes(repeats.without_resent(_axial_images(series))[0], repeats))
         for heights in passes:
             images, span_mm = tuple(heights), max(heights.values()) - min(heights.values())
@@ -96,10 +102,10 @@ def _by_series(study: Study) -> dict[str, list[Instance]]:
     return by_series
 
 
-def _axial_images(series: Sequence[Instance]) -> list[Image]:
+def _axial_images(series: Sequence[Instance]) -> list[SliceImage]:
     """List them in an order that file names do not change."""
     images = [
-        Image(instance, image, image.position_lps_mm)
+        SliceImage(instance, image, image.position_lps_mm)
         for instance in series
         if not why_not_ct(instance)
         for image in instance.slices
@@ -109,10 +115,10 @@ def _axial_images(series: Sequence[Instance]) -> list[Image]:
 
 
 def _find_in_series(series: Sequence[Instance]) -> list[Stack]:
-    repeats = Repeats()
+    repeats = DuplicateFinder()
     images, impostor = repeats.without_resent(_axial_images(series))
     fault = "has the same instance UID as another image, but other pixels or another position"
-    defect = _damage(series) or (about(impostor.instance.path, fault) if impostor else None)
+    defect = _damage(series) or (file_message(impostor.instance.path, fault) if impostor else None)
     passes = list(find_passes(images, repeats))
     non_axial = [reason for instance in series for reason in _reasons(instance) if reason]
     volumes = [heights for heights in passes if _positions(heights) >= MIN_SLICES]
@@ -130,7 +136,7 @@ def _find_in_series(series: Sequence[Instance]) -> list[Stack]:
 def _find_scattered_scan(unused: Iterable[Sequence[Instance]]) -> tuple[Stack, set[str]] | None:
     """Find slices that would form a volume but for their series UIDs. Return one unfit stack for them all."""
     short = [images for series in unused if len(images := _axial_images(series)) < MIN_SLICES]
-    passes = find_passes([image for images in short for image in images], Repeats())
+    passes = find_passes([image for images in short for image in images], DuplicateFinder())
     if not (volumes := list(filter(_is_dense_enough, passes))):
         return None
     uids = {image.instance.series_uid for heights in volumes for image in heights}
@@ -211,7 +217,7 @@ def _make_stack(heights: Heights, layout: Layout, series_defect: str | None) -> 
     )
 
 
-def _is_lossy(image: Image) -> bool:
+def _is_lossy(image: SliceImage) -> bool:
     stored = image.instance.pixel_data
     return image.slice.technique.was_lossy or (stored is not None and stored.is_lossy)
 
@@ -222,7 +228,7 @@ def _defects(heights: Heights, layout: Layout) -> Iterator[str | None]:
     yield from map(why_not_hounsfield, (image.slice for image in layout.images))
     for _, second in coinciding(heights):
         fault = "lies at the same position as another image of its series, and nothing tells them apart"
-        yield about(second.instance.path, fault)
+        yield file_message(second.instance.path, fault)
 
 
 def _describe(layout: Layout, technique: Technique) -> Source:
@@ -245,3 +251,45 @@ def _as_part(stack: Stack, number: int, parts: Sequence[Heights]) -> Stack:
     return replace(
         stack, source=replace(stack.source, label=f"{label}, part {number}"), notes=(*stack.notes, note)
     )
+
+
+# MERGED: A stack's pixels, read into a volume.
+
+
+_THREADS = min(os.cpu_count() or 1, 16)
+
+
+def read_volume(stack: Stack) -> Volume:
+    """Return the stack in HU on its grid, or raise `UnfitInputError`."""
+    if stack.defect:
+        raise UnfitInputError(stack.defect)
+    hu = np.empty(stack.grid.shape_zyx, np.int16)
+    places: defaultdict[SliceImage, list[int]] = defaultdict(list)
+    for z, image in enumerate(stack.images):
+        places[image].append(z)
+    with without_pydicom_warnings(), ThreadPoolExecutor(_THREADS) as pool:
+        pending: deque[Future[None]] = deque()
+        for image, decode in _read(list(places)):
+            pending.append(pool.submit(_place, image, decode, hu, places[image]))
+            if len(pending) > 4 * _THREADS:  # or the files would pile up in memory
+                pending.popleft().result()
+        for future in pending:
+            future.result()
+    if reason := why_densities_are_implausible(hu):
+        raise UnfitInputError(reason)
+    return Volume(hu, stack.grid, stack.source)
+
+
+def _read(images: list[SliceImage]) -> Iterator[tuple[SliceImage, Callable[[], PixelWords]]]:
+    by_file: defaultdict[Path, dict[int, SliceImage]] = defaultdict(dict)
+    for image in images:
+        by_file[image.instance.path][image.index] = image
+    for frames in by_file.values():
+        for index, decode in read_ct_frames(next(iter(frames.values())).instance, frames):
+            yield frames[index], decode
+
+
+def _place(image: SliceImage, decode: Callable[[], PixelWords], hu: Hounsfield, zs: list[int]) -> None:
+    words = PlaneOrder.of(image.slice.plane.orientation).to_grid(decode())
+    plane = to_hounsfield(np.asarray(words, np.uint16), image.slice.encoding, out=hu[zs[0]])
+    hu[zs[1:]] = plane

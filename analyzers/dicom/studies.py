@@ -7,11 +7,9 @@ from contextlib import ExitStack
 from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 
-from analyzers.dicom.archives import Archive, ArchiveError, is_archive, path_for_users
-from analyzers.dicom.files import UnreadableFileError, about
-from analyzers.dicom.folders import walk
-from analyzers.dicom.instances import Instance, Patient, read_instance
-from analyzers.dicom.spacing import MAX_LONE_SLICES
+from analyzers.dicom.instances import MAX_LONE_SLICES, Instance, Patient, read_instance
+from analyzers.dicom.part10 import UnreadableFileError
+from analyzers.dicom.paths import Archive, ArchiveError, display_path, file_message, is_archive, walk_files
 from analyzers.image_headers import format_of
 
 
@@ -72,9 +70,9 @@ def _files_in(
     """Yield each file, with an archive's files in its place. Add to `archives` and `refused` on the way."""
 
     def note_error(path: Path, error: OSError) -> None:
-        refused[path] = about(path, f"cannot be read: {error.strerror}")
+        refused[path] = file_message(path, f"cannot be read: {error.strerror}")
 
-    for path in walk(paths, note_error):
+    for path in walk_files(paths, note_error):
         if not (is_archive(path) and path.is_file()):
             yield path
             continue
@@ -96,10 +94,10 @@ def _read_studies(
             if not (instance := read_instance(path)).is_own_result:
                 by_study[instance.study_uid].append(instance)
         except UnreadableFileError as error:
-            unreadable[path_for_users(path)] = str(error)
+            unreadable[display_path(path)] = str(error)
             if error.is_damaged:
                 damaged_by_folder[path.parent].append(str(error))
-        on_file(path_for_users(path))
+        on_file(display_path(path))
     # A broken file in a folder of many studies says nothing of any: their geometry must show them whole.
     studies_in = Counter(folder for found in by_study.values() for folder in {i.path.parent for i in found})
     damaged = {folder: found for folder, found in damaged_by_folder.items() if studies_in[folder] == 1}

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
+from analyzers.phantom.anatomy import CAVITY, DOME_Z_MM, Thorax, cavity_level
 from analyzers.phantom.lattice import Lattice, smoothstep
-from analyzers.phantom.thorax import CAVITY, DOME_Z_MM, Thorax, cavity_level
 
 HEALTHY_RATIO, TRAPPED_RATIO = 2.0, 1.1  # inspiratory over expiratory volume
 TABLE_SHIFT_MM = torch.tensor((-6.5, 0.25, 2.25))

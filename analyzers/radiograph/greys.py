@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from pydicom import Dataset
 from pydicom.pixels.processing import apply_windowing
 
-from analyzers.dicom.decoding import Words, stored_values
+from analyzers.dicom.decoding import PixelWords, stored_value_table
 from analyzers.dicom.headers import Header
 from analyzers.geometry import Floats
 
@@ -23,12 +23,12 @@ _MOST_CLIPPED = 0.8
 _OTHER_FUNCTIONS = ("SIGMOID", "LINEAR_EXACT")  # than LINEAR
 
 
-def to_greys(words: Words, header: Header) -> tuple[Floats, bool]:
+def to_greys(words: PixelWords, header: Header) -> tuple[Floats, bool]:
     """Apply the modality and VOI steps. Also say whether a stated LUT or window was of no use."""
     bits = min(header.binary("BitsStored") or 16, header.binary("BitsAllocated") or 16)
     high_bit = min(max(header.binary("HighBit") or 0, bits - 1), 15)
     is_signed = header.binary("PixelRepresentation") == 1
-    stored = stored_values(bits, high_bit, is_signed).astype(np.float64)
+    stored = stored_value_table(bits, high_bit, is_signed).astype(np.float64)
     values, sample = _modality_values(stored, header), _without_padding(_sample(words), stored, header)
     usable = (table for table in _voi_tables(values, header) if _shows_anatomy(table[sample]))
     if (table := next(usable, None)) is not None:
@@ -37,22 +37,22 @@ def to_greys(words: Words, header: Header) -> tuple[Floats, bool]:
     return _fallback(values, sample).take(words), is_stated
 
 
-def stretched(words: Words) -> Floats:
+def stretched(words: PixelWords) -> Floats:
     """Return the greys of an image that states no window."""
     return _fallback(np.arange(2.0**16), _sample(words)).take(words)
 
 
-def _fallback(values: Table, sample: Words) -> Floats:
+def _fallback(values: Table, sample: PixelWords) -> Floats:
     black, white = np.percentile(values[sample], FALLBACK_PERCENTILES)
     return np.asarray(((values - black) / (white - black or 1)).clip(0, 1), np.float32)
 
 
-def _sample(words: Words) -> Words:
+def _sample(words: PixelWords) -> PixelWords:
     step = max(1, min(words.shape) // _SAMPLED_SIDE)
     return words[::step, ::step].ravel()
 
 
-def _without_padding(sample: Words, stored: Table, header: Header) -> Words:
+def _without_padding(sample: PixelWords, stored: Table, header: Header) -> PixelWords:
     limits = stored[[*header.words("PixelPaddingValue"), *header.words("PixelPaddingRangeLimit")]]
     if not limits.size:
         return sample

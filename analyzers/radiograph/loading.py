@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
-from analyzers.dicom.decoding import Words
-from analyzers.dicom.files import about
+from analyzers.dicom.decoding import PixelWords
+from analyzers.dicom.paths import file_message
 from analyzers.dicom.studies import survey
 from analyzers.errors import NotApplicableError, UnfitInputError
 from analyzers.geometry import Floats
@@ -57,15 +57,15 @@ def read_picture(path: Path) -> Floats:
             words = _grey_words(path, ImageOps.exif_transpose(image))
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         cause = getattr(error, "strerror", None) or "it is damaged, too large or not a picture"
-        raise UnfitInputError(about(path, f"cannot be read: {cause}")) from error
+        raise UnfitInputError(file_message(path, f"cannot be read: {cause}")) from error
     if words.min() == words.max():
-        raise UnfitInputError(about(path, "is blank"))
+        raise UnfitInputError(file_message(path, "is blank"))
     return stretched(words)
 
 
-def _grey_words(path: Path, image: Image.Image) -> Words:
+def _grey_words(path: Path, image: Image.Image) -> PixelWords:
     if image.mode in ("I", "F"):
-        raise UnfitInputError(about(path, "has 32-bit pixels: save it with 8 or 16 bits"))
+        raise UnfitInputError(file_message(path, "has 32-bit pixels: save it with 8 or 16 bits"))
     if image.mode == "L" or image.mode.startswith("I;16"):
         return np.asarray(image).astype(np.uint16)
     return to_grey(path, np.asarray(image.convert("RGB")))

@@ -7,9 +7,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from analyzers.dicom.files import UnreadableFileError, about, read_contents
 from analyzers.dicom.headers import Header, without_pydicom_warnings
 from analyzers.dicom.instances import Instance
+from analyzers.dicom.part10 import UnreadableFileError, parse_file
+from analyzers.dicom.paths import file_message
 from analyzers.dicom.studies import Study
 from analyzers.errors import NotApplicableError, UnfitInputError
 from analyzers.geometry import Floats
@@ -116,7 +117,7 @@ def _what_else(claims: Claims) -> str:
 
 def _header(instance: Instance) -> Header:
     try:
-        return read_contents(instance.path).header
+        return parse_file(instance.path).header
     except UnreadableFileError as error:
         raise UnfitInputError(str(error)) from error
 
@@ -129,7 +130,9 @@ def _require_same_pixels(radiograph: Radiograph, copies: Sequence[Instance]) -> 
         if picture.shape != radiograph.picture.shape or not np.allclose(
             picture, radiograph.picture, atol=1e-5
         ):
-            raise UnfitInputError(about(copy.path, "has the UID of another image, and different pixels"))
+            raise UnfitInputError(
+                file_message(copy.path, "has the UID of another image, and different pixels")
+            )
 
 
 def _source(instance: Instance, header: Header, view: str | None) -> Source:

@@ -22,7 +22,7 @@ def audit(
     as_json: Annotated[bool, typer.Option("--json", help="One JSON object a line.")] = False,
 ) -> None:
     """Show who sent, read, released, retried or deleted what, oldest first."""
-    from analyzers.dicom.headers import printable
+    from analyzers.input_checks import printable
     from node.ledger.audit import entries
 
     with opened(config) as site, site.ledger.read() as ledger:

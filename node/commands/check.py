@@ -69,6 +69,6 @@ def _callers(config: "Config") -> set[str]:
 
 
 def _print(lines: Iterable[str]) -> None:
-    from analyzers.dicom.headers import printable
+    from analyzers.input_checks import printable
 
     typer.echo("\n" + "\n".join(map(printable, lines)))

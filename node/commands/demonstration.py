@@ -19,8 +19,7 @@ from analyzers.geometry import Triple
 from analyzers.models.folder import STARTERS
 from analyzers.models.store import OFF
 from analyzers.models.tasks import TASKS
-from analyzers.phantom.files import write_study
-from analyzers.phantom.radiograph import write_radiograph
+from analyzers.phantom.files import write_radiograph, write_study
 from node.cohort.display import SIDES, activity, figures_table, say
 from node.config import Config
 from node.config.limits import Limits

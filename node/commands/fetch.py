@@ -89,7 +89,7 @@ def _chosen_peer(site: "Site", name: str | None) -> str:
 
 
 def _request(site: "Site", query: "Query", peer: str, *, send: bool, again: bool, dry_run: bool) -> None:
-    from analyzers.dicom.headers import printable
+    from analyzers.input_checks import printable
     from node.backfill.fetcher import source_for
     from node.backfill.source import FetchError
     from node.errors import UnreachableError

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from datetime import datetime
 from pathlib import Path
 
-from analyzers.dicom.headers import printable
+from analyzers.input_checks import printable
 from node.config import Config
 from node.ledger.reports import DeliveryReport, NoticeReport, ResultReport, SeriesReport, StudyReport
 from node.ledger.row_states import Commitment

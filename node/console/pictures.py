@@ -7,11 +7,11 @@ from fastapi import APIRouter, HTTPException
 from fastapi.responses import Response
 from PIL import Image, ImageDraw
 
+from analyzers.dicom.part10 import PIXEL_TAGS, open_stored_file
 from node.console.study import mark_of
 from node.console.visits import TheVisit, study_named
 from node.ledger import reports
 from node.web.resources import STUDY, TheTarget
-from node.web.stored import PIXEL_TAGS, opened
 from sr_templates.pages.canvas import BRIGHT
 from sr_templates.pages.typography import Style
 
@@ -38,7 +38,7 @@ def show_picture(visit: TheVisit, target: TheTarget) -> Response:
 
 
 def _read(path: Path) -> Image.Image:
-    with opened(path) as stored:
+    with open_stored_file(path) as stored:
         pixels = stored.bulk[PIXEL_TAGS[0]]
         content = b"".join(stored.read(pixels, 0, pixels.length or 0))
         return Image.frombytes("RGB", (stored.dataset.Columns, stored.dataset.Rows), content)

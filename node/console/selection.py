@@ -8,7 +8,7 @@ from urllib.parse import urlencode
 
 from fastapi import HTTPException
 
-from analyzers.dicom.headers import printable
+from analyzers.input_checks import printable
 from node.ledger import lookup, worklist
 from node.ledger.database import Transaction
 from node.ledger.study_states import StudyState

@@ -7,7 +7,7 @@ from anyio import from_thread, to_thread
 from fastapi import APIRouter, Request
 from fastapi.responses import JSONResponse, Response
 
-from analyzers.dicom.files import UnreadableFileError
+from analyzers.dicom.part10 import UnreadableFileError
 from node.config.limits import MB
 from node.console.visits import TheVisit, Visit
 from node.console.words import person

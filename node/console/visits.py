@@ -13,8 +13,8 @@ from node.ledger.database import Transaction
 from node.ledger.tables import StudyRow
 from node.site import Site
 from node.web.access import TheSite
+from node.web.dicomweb.wado import AUDIT_SECONDS
 from node.web.sessions import Session
-from node.web.wado import AUDIT_SECONDS
 
 FIELD_BYTES, FORM_BYTES = 4096, 2**15
 

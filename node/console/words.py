@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from datetime import datetime
 
-from analyzers.dicom.headers import printable
+from analyzers.input_checks import printable
 from node.ledger.study_states import StudyState
 from node.wording.counts import counted
 from sr_templates.person import SEXES, dicom_date, written_name

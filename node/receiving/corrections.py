@@ -4,9 +4,9 @@ import hashlib
 
 from pydicom.datadict import dictionary_VR
 
-from analyzers.dicom.files import read_contents
 from analyzers.dicom.headers import Header, without_pydicom_warnings
 from analyzers.dicom.instances import Instance
+from analyzers.dicom.part10 import parse_file
 
 # Beyond the patient, and beyond a CT's slices, which an Instance holds already.
 COPIED_TO_RESULTS = (
@@ -44,7 +44,7 @@ def tags_digest(instance: Instance) -> str:
     keywords: tuple[str, ...] = COPIED_TO_RESULTS + (() if instance.slices else READ_OF_RADIOGRAPHS)
     keywords += READ_OF_SEGMENTATIONS if instance.modality == "SEG" else ()
     with without_pydicom_warnings():
-        header = read_contents(instance.path).header
+        header = parse_file(instance.path).header
         values = _values(header, keywords)
     was_lossy = header.integer("LossyImageCompression") == 1
     kind = (instance.series_uid, instance.sop_class_uid, instance.modality, was_lossy)

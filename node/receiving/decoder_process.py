@@ -11,9 +11,9 @@ from multiprocessing.connection import Connection
 
 import numpy as np
 
-from analyzers.dicom.decoding import Matrix, Words, read_every_frame
-from analyzers.dicom.files import UnreadableFileError, read_contents
+from analyzers.dicom.decoding import PixelFormat, PixelWords, read_all_frames
 from analyzers.dicom.instances import Instance
+from analyzers.dicom.part10 import UnreadableFileError, parse_file
 from analyzers.errors import UnfitInputError
 from node.logs import log_to_stderr
 
@@ -82,10 +82,10 @@ def _are_alike(first: Instance, second: Instance) -> bool:
         return False
 
 
-def _frames(instance: Instance) -> Iterator[Words]:
+def _frames(instance: Instance) -> Iterator[PixelWords]:
     """Codecs differ in what they leave in the bits that are not stored."""
     assert instance.pixel_data
-    header = read_contents(instance.path).header
+    header = parse_file(instance.path).header
     used_bits = 2 ** min(header.binary("BitsStored") or 16, 16) - 1
-    for frame in read_every_frame(instance.path, instance.pixel_data, Matrix.of(header)):
+    for frame in read_all_frames(instance.path, instance.pixel_data, PixelFormat.of(header)):
         yield frame & used_bits

@@ -9,9 +9,9 @@ from functools import partial
 from pydicom.uid import KeyObjectSelectionDocumentStorage
 from sqlalchemy.exc import OperationalError
 
-from analyzers.dicom.files import UnreadableFileError, read_contents
 from analyzers.dicom.headers import Header, without_pydicom_warnings
-from analyzers.dicom.instances import Instance, instance_of
+from analyzers.dicom.instances import Instance, make_instance
+from analyzers.dicom.part10 import UnreadableFileError, parse_file
 from node.config.limits import MB
 from node.counters import RECEIVED, REFUSED
 from node.errors import InvalidUidError, NoSpaceError, RefusedError, UnreadableObjectError, WrongStudyError
@@ -83,8 +83,8 @@ class Intake:
     def _read(self, name: str) -> tuple[Instance, Header]:
         try:
             with without_pydicom_warnings():
-                contents = read_contents(path := self._data.root / name)
-                instance = instance_of(path, contents)
+                contents = parse_file(path := self._data.root / name)
+                instance = make_instance(path, contents)
         except UnreadableFileError as error:
             raise UnreadableObjectError("The data set is unreadable, or lacks a UID.") from error
         if instance.damage:
@@ -141,7 +141,7 @@ class Intake:
             return found
         priority = partial(priority_of, self._site.config, arrival.accepted_by)
         try:
-            was_taken = priority(lambda: read_contents(self._data.root / copy.path).header, copy.sender)
+            was_taken = priority(lambda: parse_file(self._data.root / copy.path).header, copy.sender)
         except (FileNotFoundError, UnreadableFileError):
             return Likeness.LOST
         if was_taken is None:

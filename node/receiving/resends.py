@@ -4,8 +4,8 @@ import filecmp
 import hashlib
 from pathlib import Path
 
-from analyzers.dicom.files import PixelData, UnreadableFileError
 from analyzers.dicom.instances import Instance, read_instance
+from analyzers.dicom.part10 import PixelLocation, UnreadableFileError
 from node.ledger.arrivals import Likeness
 from node.receiving.corrections import tags_digest
 from node.receiving.decoder_process import decode_alike
@@ -55,7 +55,7 @@ def _geometry(instance: Instance) -> list[object]:
     return [(s.position_lps_mm, s.plane, s.encoding.slope, s.encoding.intercept) for s in instance.slices]
 
 
-def _from_pixels_on(path: Path, stored: PixelData) -> bytes:
+def _from_pixels_on(path: Path, stored: PixelLocation) -> bytes:
     with path.open("rb") as file:
         file.seek(stored.offset if stored.deflated_from is None else 0)
         return hashlib.file_digest(file, "sha256").digest()

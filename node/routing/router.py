@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from datetime import date
 from pathlib import Path
 
-from analyzers.dicom.files import UnreadableFileError
 from analyzers.dicom.headers import Header, without_pydicom_warnings
+from analyzers.dicom.part10 import UnreadableFileError
 from analyzers.dicom.studies import Study
 from analyzers.protocol import Analyzer, families_of
 from node.config import Config

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from analyzers.dicom.files import read_contents
 from analyzers.dicom.instances import CT_CLASSES, Instance
+from analyzers.dicom.part10 import parse_file
 from analyzers.dicom.studies import Study
 from analyzers.protocol import Analyzer
 from node.config.rules import Rule
@@ -57,7 +57,7 @@ def subjects_of(
 
 
 def attributes_of(path: Path, sender: str) -> Attributes:
-    return Attributes(lambda: read_contents(path).header, sender)
+    return Attributes(lambda: parse_file(path).header, sender)
 
 
 def _read(instances: Iterable[Instance], senders: Mapping[Path, str]) -> Iterable[Attributes]:

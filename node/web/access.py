@@ -14,7 +14,7 @@ from pydantic import SecretStr
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from analyzers.dicom.headers import printable
+from analyzers.input_checks import printable
 from node.counters import REJECTED
 from node.site import Site
 from node.web.resources import ROOT

@@ -10,14 +10,16 @@ from sqlalchemy.exc import OperationalError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
+from analyzers.dicom.part10 import DamagedFileError, FileGoneError
 from node.console.pages import error_page
 from node.console.routes import router as console
 from node.errors import InvalidUidError
 from node.receiving.intake import Intake
 from node.site import Site
-from node.web import qido, stow, wado
+from node.web import qido, stow
 from node.web.access import HEALTH, METRICS, Guard, TheSite, wants_a_page
 from node.web.connections import StalledError
+from node.web.dicomweb import wado
 from node.web.guesses import Guesses
 from node.web.health import Health
 from node.web.metrics import exposition
@@ -25,7 +27,6 @@ from node.web.negotiation import NotAcceptableError
 from node.web.query import QueryError
 from node.web.resources import ROOT
 from node.web.sessions import Sessions
-from node.web.stored import DamagedError, GoneError
 
 log = logging.getLogger(__name__)
 
@@ -35,8 +36,8 @@ STATUSES = {
     NotAcceptableError: 406,
     StalledError: 408,
     ClientDisconnect: 400,
-    GoneError: 410,
-    DamagedError: 500,
+    FileGoneError: 410,
+    DamagedFileError: 500,
 }
 
 
@@ -74,6 +75,6 @@ def _explained(error: Exception) -> tuple[int, str]:
     if isinstance(error, OperationalError):
         log.error("A web request was refused, since the ledger cannot be used: %s.", error.orig)
         return 503, "The ledger cannot be used, so nothing can be audited or shown."
-    if isinstance(error, DamagedError):
+    if isinstance(error, DamagedFileError):
         log.error("%s", error)
     return STATUSES[type(error)], str(error)

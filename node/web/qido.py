@@ -12,19 +12,19 @@ from fastapi import APIRouter, Request
 from fastapi.responses import Response
 from pydicom.datadict import keyword_dict
 
+from analyzers.dicom.part10 import DamagedFileError, FileGoneError, open_stored_file
 from node.dicomweb.media_types import DICOM_JSON
 from node.ledger import search
 from node.ledger.database import Transaction
 from node.ledger.matching import Match, Name, Uids
 from node.ledger.search import FoundStudy, StoredObject
 from node.site import Site
-from node.web import dicom_json
 from node.web.access import TheSite, User
-from node.web.dicom_json import Attributes
+from node.web.dicomweb import dicom_json
+from node.web.dicomweb.dicom_json import Attributes
 from node.web.negotiation import Wishes, choose_text
 from node.web.query import MATCHING_KEYS, OPTIONAL_KEYS, RETURNED_KEYS, Level, Query, QueryError, parse_query
 from node.web.resources import SERIES, STUDY, Target, TheTarget, url_of
-from node.web.stored import DamagedError, GoneError, opened
 
 MAX_CANDIDATES = 20_000  # the series and instances that one search may look at, its offset included
 STUDIES_AT_ONCE = 20
@@ -72,10 +72,10 @@ class _Record:
 
     @cached_property
     def attributes(self) -> Attributes:
-        known = dicom_json.of_values({**self.known, "RetrieveURL": self.url})
+        known = dicom_json.from_values({**self.known, "RetrieveURL": self.url})
         if self.path:
-            with suppress(GoneError, DamagedError), opened(self.path) as stored:
-                return dicom_json.of_file(stored, self.url, self.tags) | known
+            with suppress(FileGoneError, DamagedFileError), open_stored_file(self.path) as stored:
+                return dicom_json.from_file(stored, self.url, self.tags) | known
         return known
 
     def matches(self, criteria: Mapping[str, Match]) -> bool:

@@ -6,10 +6,10 @@ from xml.etree.ElementTree import Element, SubElement, tostring
 from fastapi.responses import Response
 from pydicom.datadict import keyword_for_tag
 
-from analyzers.dicom.headers import printable
+from analyzers.input_checks import printable
 from node.dicomweb.media_types import DICOM_JSON
-from node.web import dicom_json
-from node.web.dicom_json import Attributes
+from node.web.dicomweb import dicom_json
+from node.web.dicomweb.dicom_json import Attributes
 
 ANSWER_TYPES = (DICOM_JSON, "application/dicom+xml")
 
@@ -34,7 +34,7 @@ class Receipt:
             self._add("OtherFailuresSequence", failure)
 
     def as_response(self, media_type: str) -> Response:
-        attributes = dicom_json.of_values({"RetrieveURL": self._study_url, **self._items})
+        attributes = dicom_json.from_values({"RetrieveURL": self._study_url, **self._items})
         if media_type == DICOM_JSON:
             return Response(dicom_json.dumps(attributes), self._status, media_type=media_type)
         model = _as_xml(Element("NativeDicomModel", xmlns=_NAMESPACE), attributes)
@@ -47,7 +47,7 @@ class Receipt:
         return 200 if len(self._items) == 1 else 202
 
     def _add(self, sequence: str, values: dict[str, object]) -> None:
-        self._items[sequence].append(dict(sorted(dicom_json.of_values(values).items())))
+        self._items[sequence].append(dict(sorted(dicom_json.from_values(values).items())))
 
 
 def _reference(sop_class_uid: str, sop_instance_uid: str) -> dict[str, object]:

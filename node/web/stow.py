@@ -13,6 +13,7 @@ from fastapi import APIRouter, HTTPException, Request
 from fastapi.responses import Response
 from starlette.requests import ClientDisconnect
 
+from analyzers.dicom.part10 import VALUE_ERRORS, read_meta
 from node.dicomweb.media_types import DICOM
 from node.dicomweb.multipart import MULTIPART, MediaType, MultipartError, read_parts
 from node.dimse.statuses import CANNOT_UNDERSTAND, OUT_OF_RESOURCES, PROCESSING_FAILURE, REFUSALS
@@ -23,7 +24,6 @@ from node.web.connections import StalledError
 from node.web.negotiation import Wishes, choose_text
 from node.web.receipt import ANSWER_TYPES, Receipt
 from node.web.resources import STUDY, TheTarget, url_of
-from node.web.stored import VALUE_ERRORS, read_meta
 
 log = logging.getLogger(__name__)
 

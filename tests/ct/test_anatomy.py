@@ -6,8 +6,7 @@ import pytest
 import SimpleITK as sitk
 
 from analyzers.ct.anatomy import mirror_warning, why_misread
-from analyzers.dicom.pixels import read_volume
-from analyzers.dicom.stacks import find_stacks
+from analyzers.dicom.stacks import find_stacks, read_volume
 from analyzers.dicom.studies import Study, find_studies
 from analyzers.lungs.chest import Chest
 from analyzers.lungs.segmentation import find_lungs

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 from pydicom import Dataset, FileMetaDataset, uid
 
-from analyzers.dicom.pixels import read_volume
-from analyzers.dicom.stacks import find_stacks
+from analyzers.dicom.stacks import find_stacks, read_volume
 from analyzers.dicom.studies import find_studies
 from analyzers.geometry import Grid
 from tests.dicom.resave import decimals

@@ -10,8 +10,8 @@ import zipfile
 import pytest
 from typer.testing import CliRunner
 
-from analyzers.dicom import archives
-from analyzers.dicom.pixels import read_volume
+from analyzers.dicom import paths
+from analyzers.dicom.stacks import read_volume
 from analyzers.dicom.studies import find_studies, survey
 from node.cli import app
 from tests.chests import results_in
@@ -147,7 +147,7 @@ def test_a_bad_entry_refuses_the_whole_archive(members, pack, temporary, offset,
     ],
 )
 def test_an_archive_past_a_limit_is_refused(members, pack, monkeypatch, limit, value, words):
-    monkeypatch.setattr(archives, limit, value)
+    monkeypatch.setattr(paths, limit, value)
     assert words in why_refused(pack(members))
 
 

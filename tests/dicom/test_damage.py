@@ -10,13 +10,12 @@ import pytest
 from pydicom import uid
 from pydicom.encaps import encapsulate, generate_frames
 
-from analyzers.dicom.files import UnreadableFileError
 from analyzers.dicom.instances import read_instance
-from analyzers.dicom.limits import MAX_HEADER_BYTES
-from analyzers.dicom.pixels import read_volume
-from analyzers.dicom.stacks import find_stacks
+from analyzers.dicom.part10 import UnreadableFileError
+from analyzers.dicom.stacks import find_stacks, read_volume
 from analyzers.dicom.studies import find_studies, survey
 from analyzers.errors import UnfitInputError
+from analyzers.input_checks import MAX_HEADER_BYTES
 from tests.dicom.resave import LOSSLESS_SYNTAXES, as_enhanced, save
 from tests.dicom.scans import assert_is_the_clean_scan, series, stack_in, volume_in, why_passed_over
 

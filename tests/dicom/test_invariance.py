@@ -12,7 +12,7 @@ from pydicom.encaps import encapsulate, generate_frames
 from pydicom.uid import JPEGLSLossless
 
 from analyzers.dicom import decoding
-from analyzers.dicom.pixels import read_volume
+from analyzers.dicom.stacks import read_volume
 from analyzers.geometry import PlaneOrder
 from tests.dicom import resave
 from tests.dicom.resave import LOSSLESS_SYNTAXES, ORIENTATIONS, as_enhanced, reoriented, rescaled, save

@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.spatial.transform import Rotation
 
-from analyzers.dicom.pixels import read_volume
-from analyzers.dicom.spacing import fit_steps
+from analyzers.dicom.layout import fit_steps
+from analyzers.dicom.stacks import read_volume
 from tests.dicom.resave import ORIENTATIONS, decimals, reoriented, save
 from tests.dicom.scans import assert_is_the_clean_scan, densities, series, stack_in, volume_in
 

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 import SimpleITK
 
-from analyzers.dicom.pixels import read_volume
-from analyzers.dicom.stacks import find_stacks
+from analyzers.dicom.stacks import find_stacks, read_volume
 from analyzers.dicom.studies import survey
 from analyzers.volumes import PADDING_HU
 from tests.dicom.scans import stack_in

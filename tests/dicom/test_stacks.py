@@ -7,8 +7,7 @@ import pytest
 from pydicom import Dataset, uid
 
 from analyzers.dicom.instances import read_instance
-from analyzers.dicom.pixels import read_volume
-from analyzers.dicom.stacks import is_axial_ct
+from analyzers.dicom.stacks import is_axial_ct, read_volume
 from tests.dicom.resave import as_enhanced, rescaled, save
 from tests.dicom.scans import (
     assert_is_the_clean_scan,

@@ -11,8 +11,8 @@ from pydicom.dataelem import RawDataElement
 from pydicom.fileset import FileSet
 from pydicom.tag import Tag
 
-from analyzers.dicom.files import UnreadableFileError
 from analyzers.dicom.instances import Patient, read_instance
+from analyzers.dicom.part10 import UnreadableFileError
 from analyzers.dicom.studies import find_studies, survey
 from analyzers.product import MANUFACTURER, MODEL_NAME
 from tests.dicom.resave import save

@@ -15,7 +15,8 @@ from node.delivery.sender import Fate, answer_to_status
 from node.dimse import associations, commitment, negotiation
 from node.dimse.listener import Listener
 from node.dimse.statuses import PROCESSING_FAILURE, REFUSALS
-from node.web import frames, qido, query, stow, wado
+from node.web import qido, query, stow
+from node.web.dicomweb import encodings, wado
 from tests.intake import callers
 from tests.node import tiny
 from tests.peers import LOOPBACK
@@ -127,4 +128,4 @@ def test_the_page_lists_every_search_key_and_frame_type():
     stated = {level: [tuple(listed(cell)) for cell in cells] for level, *cells in table("Search keys")}
     assert stated == {level: [keys.get(level, ()) for keys in kinds] for level in query.Level}
     stated = {name: tuple(listed(syntaxes)) for name, syntaxes in table("Compressed frames")}
-    assert stated == frames.FRAME_MEDIA_TYPES
+    assert stated == encodings.FRAME_MEDIA_TYPES

@@ -7,8 +7,7 @@ import pytest
 from PIL import Image
 from pydicom.uid import generate_uid
 
-from analyzers.phantom.files import write_study
-from analyzers.phantom.radiograph import write_radiograph
+from analyzers.phantom.files import write_radiograph, write_study
 from node.commands.demonstration import demonstrate
 from tests.node.bench import run
 from tests.peers import LOOPBACK, Orthanc, Serve, wait_for

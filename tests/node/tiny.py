@@ -14,11 +14,10 @@ from pydicom.dataset import FileMetaDataset
 from pydicom.uid import ExplicitVRLittleEndian, SecondaryCaptureImageStorage, generate_uid
 
 from analyzers.ct import measures, segments
-from analyzers.dicom.pixels import read_volume
-from analyzers.dicom.spacing import MIN_SLICES
-from analyzers.dicom.stacks import find_stacks, is_axial_ct
+from analyzers.dicom.passes import MIN_SLICES
+from analyzers.dicom.stacks import find_stacks, is_axial_ct, read_volume
 from analyzers.errors import NotApplicableError, UnfitInputError
-from analyzers.phantom.files import FIXED_ATTRIBUTES
+from analyzers.phantom.files import CT_ATTRIBUTES
 from analyzers.results import (
     Attention2d,
     Code,
@@ -46,7 +45,7 @@ def make_series(study_uid, number=2, *, hu=-900, slices=SLICES, size=16, **attri
         image.file_meta.TransferSyntaxUID = ExplicitVRLittleEndian
         pixels = np.full((size, size), hu, "<i2")
         pixels[0], pixels[-1] = -1000, 40
-        image.update(FIXED_ATTRIBUTES | PATIENT)
+        image.update(CT_ATTRIBUTES | PATIENT)
         image.update(
             {
                 "StudyInstanceUID": study_uid,

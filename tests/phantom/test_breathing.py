@@ -1,10 +1,10 @@
 import pytest
 import torch
 
+from analyzers.phantom.anatomy import shape_thorax
 from analyzers.phantom.breathing import breathe
-from analyzers.phantom.disease import choose_lobules
 from analyzers.phantom.lattice import Lattice
-from analyzers.phantom.thorax import shape_thorax
+from analyzers.phantom.lung_tissue import choose_lobules
 
 LATTICE = Lattice.spanning((-330, -140, -190), (44, 155, 190), (5, 5, 5))
 

@@ -2,14 +2,14 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from analyzers.phantom.radiograph import project
+from analyzers.phantom.files import project_radiograph
 from analyzers.protocol import Options
 
 
 @pytest.fixture(scope="session")
 def picture(phantom):
     """The phantom's radiograph, small, and spanning black to white so that no fallback changes it."""
-    small = np.asarray(Image.fromarray(project(phantom)).resize((240, 216)))
+    small = np.asarray(Image.fromarray(project_radiograph(phantom)).resize((240, 216)))
     return np.interp(small, np.percentile(small, (1, 99)), (0, 1)).astype(np.float32)
 
 

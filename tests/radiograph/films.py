@@ -7,7 +7,7 @@ from pydicom import Dataset, uid
 from pydicom.encaps import encapsulate
 
 from analyzers.dicom.studies import find_studies
-from analyzers.phantom.radiograph import WHITE, as_dataset
+from analyzers.phantom.files import RADIOGRAPH_WHITE, radiograph_dataset
 from analyzers.radiograph.selection import choose_chests
 
 NO_WINDOW = {"WindowCenter": None, "WindowWidth": None}
@@ -17,7 +17,7 @@ CAPTURE = {"SOPClassUID": uid.SecondaryCaptureImageStorage, "PresentationIntentT
 
 def film(picture, **attributes):
     """An adult's PA chest by its tags. An attribute of None is left out."""
-    image = as_dataset(picture, **{"StudyInstanceUID": "2.25.1"} | attributes)
+    image = radiograph_dataset(picture, **{"StudyInstanceUID": "2.25.1"} | attributes)
     for keyword in (keyword for keyword, value in attributes.items() if value is None):
         delattr(image, keyword)
     return image
@@ -34,7 +34,7 @@ def stored(values, **attributes):
 
 
 def twelve_bit(picture):
-    return np.rint(WHITE * picture).astype(np.uint16)
+    return np.rint(RADIOGRAPH_WHITE * picture).astype(np.uint16)
 
 
 def eight_bit(picture):

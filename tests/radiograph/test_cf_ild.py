@@ -10,7 +10,7 @@ from pydicom import uid
 
 from analyzers.cf_ild import CfIld
 from analyzers.dicom.studies import find_studies
-from analyzers.phantom.radiograph import write_radiograph
+from analyzers.phantom.files import write_radiograph
 from analyzers.pipeline import analyze
 from analyzers.results import Status
 from node.results.versions import Known, Lineage, New, basis_of

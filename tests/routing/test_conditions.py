@@ -12,7 +12,7 @@ from pydicom import Dataset, dcmwrite
 from pydicom.datadict import keyword_dict
 from pydicom.uid import ExplicitVRBigEndian, ExplicitVRLittleEndian, ImplicitVRLittleEndian
 
-from analyzers.dicom.files import read_contents
+from analyzers.dicom.part10 import parse_file
 from node.config import load_config
 from node.errors import ConfigError
 from node.routing.attributes import Attributes
@@ -53,7 +53,7 @@ def image(**attributes):
 def header_of(dataset, folder, syntax=ExplicitVRLittleEndian):
     dataset.file_meta.TransferSyntaxUID = syntax
     dcmwrite(folder / "image.dcm", dataset, enforce_file_format=True)
-    return read_contents(folder / "image.dcm").header
+    return parse_file(folder / "image.dcm").header
 
 
 @pytest.fixture(scope="module")
@@ -124,7 +124,7 @@ def test_a_decimal_comma_in_an_image_is_a_number(tmp_path):
     path = tmp_path / "image.dcm"
     image(SliceThickness="1.250").save_as(path, enforce_file_format=True)
     path.write_bytes(path.read_bytes().replace(b"1.250", b"1,250"))
-    assert Attributes(lambda: read_contents(path).header, None).values("SliceThickness") == ["1.250"]
+    assert Attributes(lambda: parse_file(path).header, None).values("SliceThickness") == ["1.250"]
 
 
 def test_an_enhanced_image_is_read_in_its_functional_groups(load, tmp_path):

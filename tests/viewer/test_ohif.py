@@ -13,7 +13,7 @@ from highdicom.sr import srread
 from PIL import Image
 from pydicom import dcmread
 
-from analyzers.phantom.radiograph import as_dataset, project
+from analyzers.phantom.files import project_radiograph, radiograph_dataset
 from node.config.viewer import viewer_link
 from tests.chests import dice
 from tests.chromium import chromium
@@ -36,7 +36,7 @@ AGREES = 0.94  # mean Dice of the classes
 def site(phantom, phantom_folder, tmp_path_factory):
     """A node that has analysed the phantom and its radiograph, with OHIF beside it."""
     ohif_tarball(), system_program("nginx"), system_program("chromium")  # skip before the analysis
-    folder, radiograph = tmp_path_factory.mktemp("site"), as_dataset(project(phantom))
+    folder, radiograph = tmp_path_factory.mktemp("site"), radiograph_dataset(project_radiograph(phantom))
     scans, web = sorted(phantom_folder.rglob("*.dcm")), {"port": 0, "tokens": {USER: TOKEN}}
     with ExitStack() as running:
         pacs = running.enter_context(Receiver())

@@ -11,12 +11,12 @@ from hypothesis import strategies as st
 from pydantic import SecretStr
 from sqlalchemy import Text, create_engine, literal, select
 
+from analyzers.dicom.part10 import Part10File
 from node.dicomweb.multipart import MultipartError, read_parts, write_parts
 from node.ledger.matching import Name, Patterns
 from node.web.access import identify
 from node.web.negotiation import parse_accept
 from node.web.query import MATCHING_KEYS, Level, QueryError, parse_query
-from node.web.stored import StoredFile
 from tests.web.serving import STOW
 
 seeded = settings(max_examples=60, derandomize=True, deadline=None, database=None)
@@ -156,7 +156,7 @@ DEFLATED = b"\2\0\x10\0UI\x16\0" + b"1.2.840.10008.1.2.1.99" + zlib.compress(DAT
 @settings(seeded, max_examples=20)
 @given(st.lists(st.tuples(st.integers(0, 1_100_000), st.integers(0, 400_000)), max_size=4))
 def test_a_deflated_data_set_reads_as_the_plain_one_wherever_it_is_sought(reads):
-    stream = StoredFile(BytesIO(DEFLATED)).stream
+    stream = Part10File(BytesIO(DEFLATED)).stream
 
     for start, size in reads:
         stream.seek(start)

@@ -17,7 +17,7 @@ from pydicom.uid import (
     generate_uid,
 )
 
-from node.web import wado
+from node.web.dicomweb import wado
 from tests.node import tiny
 from tests.peers import wait_for
 from tests.web.serving import ANY_FRAME, AS_STORED, answers, path_of, uids_of
@@ -213,7 +213,7 @@ def test_a_file_that_has_gone_never_gives_a_clean_answer_without_it(web, uid, mo
 
 
 def test_a_header_too_long_for_memory_is_refused_but_its_object_and_long_pixels_are_not(web, monkeypatch):
-    monkeypatch.setattr("node.web.stored.MAX_HEADER_BYTES", 2**16)
+    monkeypatch.setattr("analyzers.dicom.part10.MAX_HEADER_BYTES", 2**16)
     wordy = store(web, DeflatedExplicitVRLittleEndian, TextValue="x" * 2**17)
     large = store(web, DeflatedExplicitVRLittleEndian, size=512)
 

@@ -5,8 +5,7 @@ from pathlib import Path
 import numpy as np
 from scipy import ndimage
 
-from analyzers.dicom.pixels import read_volume
-from analyzers.dicom.stacks import find_stacks
+from analyzers.dicom.stacks import find_stacks, read_volume
 from analyzers.dicom.studies import find_studies
 from analyzers.geometry import Floats
 

@@ -12,7 +12,7 @@ from pydicom.dataelem import DataElement
 from pydicom.multival import MultiValue
 from pydicom.valuerep import FLOAT_VR, INT_VR
 
-from node.web.stored import VALUE_ERRORS, StoredFile, little_endian
+from analyzers.dicom.part10 import VALUE_ERRORS, Part10File, to_little_endian
 
 MAX_INLINE_BYTES = 1024
 
@@ -25,7 +25,7 @@ def dumps(attributes: Attributes) -> bytes:
     return json.dumps(dict(sorted(attributes.items())), ensure_ascii=False, separators=(",", ":")).encode()
 
 
-def of_values(values: Mapping[str, object]) -> Attributes:
+def from_values(values: Mapping[str, object]) -> Attributes:
     """Take plain values by keyword: a list for several, and `Attributes` as the items of a sequence."""
     return {
         f"{keyword_dict[key]:08X}": _attribute(
@@ -35,7 +35,7 @@ def of_values(values: Mapping[str, object]) -> Attributes:
     }
 
 
-def of_file(stored: StoredFile, url: str, tags: Collection[int] | None = None) -> Attributes:
+def from_file(stored: Part10File, url: str, tags: Collection[int] | None = None) -> Attributes:
     """Describe the object at `url`, or only these of its attributes."""
     attributes = _of_dataset(stored, stored.dataset, f"{url}/bulk", tags)
     for tag, bulk in stored.bulk.items():
@@ -44,7 +44,7 @@ def of_file(stored: StoredFile, url: str, tags: Collection[int] | None = None) -
     return attributes
 
 
-def _of_dataset(stored: StoredFile, dataset: Dataset, url: str, tags: Collection[int] | None) -> Attributes:
+def _of_dataset(stored: Part10File, dataset: Dataset, url: str, tags: Collection[int] | None) -> Attributes:
     attributes = {}
     for tag, raw in sorted(dataset.items()):
         if tag.element and (tags is None or int(tag) in tags):
@@ -55,7 +55,7 @@ def _of_dataset(stored: StoredFile, dataset: Dataset, url: str, tags: Collection
     return attributes
 
 
-def _of_element(stored: StoredFile, element: DataElement, url: str) -> dict[str, Any]:
+def _of_element(stored: Part10File, element: DataElement, url: str) -> dict[str, Any]:
     vr, value = str(element.VR[-2:]), element.value
     if element.keyword == "SpecificCharacterSet":
         return _attribute(vr, ["ISO_IR 192"])  # as all JSON is
@@ -65,7 +65,7 @@ def _of_element(stored: StoredFile, element: DataElement, url: str) -> dict[str,
         return _attribute(vr, list(value) if isinstance(value, MultiValue | list) else [value])
     if len(value) > MAX_INLINE_BYTES:
         return {"vr": vr, "BulkDataURI": url}
-    return {"vr": vr, "InlineBinary": b64encode(little_endian(value, stored.swap_bytes(vr))).decode()}
+    return {"vr": vr, "InlineBinary": b64encode(to_little_endian(value, stored.swap_bytes(vr))).decode()}
 
 
 def _attribute(vr: str, values: list[Any]) -> dict[str, Any]:

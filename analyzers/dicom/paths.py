@@ -1,4 +1,4 @@
-"""ZIP archives, unpacked into a private temporary folder for as long as their files are in use."""
+"""The files under the paths that a user names."""
 
 import os
 import re
@@ -8,10 +8,52 @@ import tempfile
 import weakref
 import zipfile
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path, PurePosixPath
 
-from analyzers.dicom.headers import printable
+from analyzers.input_checks import printable
+
+
+def walk_files(paths: Iterable[Path | str], on_error: Callable[[Path, OSError], None]) -> Iterator[Path]:
+    """Yield each file once, in order of name, following links. A DICOMDIR stands for its folder."""
+    pending = [_folder_if_index(Path(path)) for path in paths][::-1]
+    seen: set[int | Path] = set()
+    while pending:
+        path = pending.pop()
+        try:
+            if (identity := _identity(path)) in seen:
+                continue
+            seen.add(identity)
+            if path.is_dir():
+                pending += sorted(filter(_is_input_path, path.iterdir()), reverse=True)
+                continue
+        except OSError as error:
+            on_error(path, error)
+        else:
+            yield path
+
+
+def _identity(path: Path) -> int | Path:
+    status = path.stat()
+    # Some network shares number no files.
+    return status.st_dev << 128 | status.st_ino if status.st_ino else path.resolve()
+
+
+def _is_index(path: Path) -> bool:
+    return path.name.upper() == "DICOMDIR" and path.is_file()
+
+
+def _folder_if_index(path: Path) -> Path:
+    return path.parent if _is_index(path) else path
+
+
+def _is_input_path(path: Path) -> bool:
+    """Hidden files are AppleDouble forks, half-made copies and the contents of waste baskets."""
+    return not path.name.startswith(".") and not _is_index(path)
+
+
+# MERGED: ZIP archives, unpacked into a private temporary folder for as long as their files are in use.
+
 
 if sys.platform == "win32":
     from pathlib import WindowsPath as NativePath
@@ -69,7 +111,7 @@ class Archive:
         """Go by the stated sizes, since zipfile never unpacks more than those."""
         if len(entries) > MAX_ENTRIES:
             raise self._error(f"has {len(entries):,} entries, past the limit of {MAX_ENTRIES:,}")
-        members = sorted(filter(_is_content, entries), key=lambda member: member.filename)
+        members = sorted(filter(_is_input_member, entries), key=lambda member: member.filename)
         size_bytes = sum(member.file_size for member in members)
         unpacks = f"unpacks to {size_bytes / 2**30:.1f} GiB"
         if size_bytes > MAX_UNPACKED_BYTES:
@@ -119,7 +161,7 @@ def archive_of(path: Path) -> Path | None:
     return path.archive.path if isinstance(path, UnpackedFile) and path.archive else None
 
 
-def path_for_users(path: Path) -> Path:
+def display_path(path: Path) -> Path:
     """Return the path to show: that of an unpacked file is its archive's, followed by its name in there."""
     return (
         Path(f"{path.archive.path}/{path.member}")
@@ -132,8 +174,14 @@ def _name_of(member: zipfile.ZipInfo) -> PurePosixPath:
     return PurePosixPath(member.filename.replace("\\", "/"))
 
 
-def _is_content(member: zipfile.ZipInfo) -> bool:
+def _is_input_member(member: zipfile.ZipInfo) -> bool:
     """Leave out what a walk through the unpacked folder would: hidden files, and a disc's index."""
     name = _name_of(member)
     is_hidden = any(re.match(r"\.(?!\.$)", part) for part in name.parts)
     return not (member.filename.endswith(("/", "\\")) or is_hidden or name.name.upper() == "DICOMDIR")
+
+
+def file_message(path: Path, fault: str) -> str:
+    """Name a file without its folders, which are often named after the patient."""
+    place = f' in "{printable(archive.name)}"' if (archive := archive_of(path)) else ""
+    return f'File "{printable(display_path(path).name)}"{place} {fault}.'

@@ -12,19 +12,24 @@ from fastapi.responses import Response, StreamingResponse
 from pydicom.uid import ExplicitVRLittleEndian
 from sqlalchemy import exists, select
 
+from analyzers.dicom.part10 import CHUNK_BYTES, PIXEL_TAGS, Part10File, open_stored_file, to_little_endian
 from node.dicomweb.media_types import DICOM, DICOM_JSON
 from node.dicomweb.multipart import MULTIPART, write_parts
 from node.ledger import search
 from node.ledger.database import Transaction
 from node.ledger.search import StoredObject
 from node.ledger.tables import AuditRow
-from node.web import dicom_json
 from node.web.access import TheSite, User
-from node.web.explicit import CONVERTED_SYNTAXES, as_explicit_little_endian
-from node.web.frames import UNCOMPRESSED, Frames, frames_of
+from node.web.dicomweb import dicom_json
+from node.web.dicomweb.encodings import (
+    CONVERTED_SYNTAXES,
+    UNCOMPRESSED,
+    StoredFrames,
+    as_explicit_little_endian,
+    locate_frames,
+)
 from node.web.negotiation import Form, Wish, Wishes, choose_form, choose_text
 from node.web.resources import INSTANCE, SERIES, STUDY, TheTarget, url_of
-from node.web.stored import CHUNK_BYTES, PIXEL_TAGS, StoredFile, little_endian, opened
 from node.wording.counts import counted
 
 AUDIT_SECONDS = 600  # one row stands for a user's reads of a series over this time
@@ -69,9 +74,9 @@ def retrieve_metadata(request: Request, found: Found, study: str, wishes: Wishes
     def described() -> Iterator[bytes]:
         for number, (path, each) in enumerate(found.items()):
             url = url_of(request, study, each.series_uid, each.sop_instance_uid)
-            with opened(path) as stored:
-                attributes = dicom_json.of_file(stored, url)
-                attributes |= dicom_json.of_values({"AvailableTransferSyntaxUID": stored.syntax})
+            with open_stored_file(path) as stored:
+                attributes = dicom_json.from_file(stored, url)
+                attributes |= dicom_json.from_values({"AvailableTransferSyntaxUID": stored.syntax})
             yield (b"," if number else b"[") + dicom_json.dumps(attributes)
         yield b"]"
 
@@ -83,7 +88,7 @@ def retrieve_frames(found: Found, numbers: str, wishes: Wishes) -> Response:
     if not re.fullmatch(r"[1-9][0-9]{0,8}(,[1-9][0-9]{0,8})*", numbers):
         raise HTTPException(400, "Frames are numbered from 1, with commas between them.")
     (path,), indices = found, [int(number) - 1 for number in numbers.split(",")]
-    frames = frames_of(path)
+    frames = locate_frames(path)
     if frames is None or max(indices) >= frames.count:
         held = counted(frames.count, "frame") if frames else "no frames"
         raise HTTPException(404, f"The object has {held}.")
@@ -95,7 +100,7 @@ def retrieve_bulk_data(found: Found, place: str, wishes: Wishes) -> Response:
     """`place` is a tag, after the tag and item number of each sequence that holds it."""
     (path,) = found
     is_pixels = place in (f"{tag:08X}" for tag in PIXEL_TAGS)
-    if is_pixels and (frames := frames_of(path)) and frames.forms != [UNCOMPRESSED]:
+    if is_pixels and (frames := locate_frames(path)) and frames.forms != [UNCOMPRESSED]:
         return _frames(path, frames, range(frames.count), wishes)
     form, is_multipart = choose_form(wishes, [UNCOMPRESSED], is_single=True)
     parts = [(form, _bulk_data(path, place))]
@@ -108,13 +113,13 @@ def _is_audited(ledger: Transaction, user: str, study_uid: str, detail: str) -> 
 
 
 def _forms(path: Path) -> list[Form]:
-    with opened(path) as stored:
+    with open_stored_file(path) as stored:
         converted = [Form(DICOM, ExplicitVRLittleEndian)] if stored.syntax in CONVERTED_SYNTAXES else []
         return [Form(DICOM, stored.syntax), *converted]
 
 
 def _object(path: Path, form: Form) -> Iterator[bytes]:
-    with opened(path) as stored:
+    with open_stored_file(path) as stored:
         if form.syntax == stored.syntax:
             stored.file.seek(0)
             yield from iter(lambda: stored.file.read(CHUNK_BYTES), b"")
@@ -122,9 +127,9 @@ def _object(path: Path, form: Form) -> Iterator[bytes]:
             yield from as_explicit_little_endian(stored)
 
 
-def _frames(path: Path, frames: Frames, indices: Sequence[int], wishes: Sequence[Wish]) -> Response:
+def _frames(path: Path, frames: StoredFrames, indices: Sequence[int], wishes: Sequence[Wish]) -> Response:
     def frame(index: int) -> Iterator[bytes]:
-        with opened(path) as stored:
+        with open_stored_file(path) as stored:
             yield from frames.read(stored, index)
 
     form, is_multipart = choose_form(wishes, frames.forms, is_single=len(indices) == 1)
@@ -133,18 +138,18 @@ def _frames(path: Path, frames: Frames, indices: Sequence[int], wishes: Sequence
 
 
 def _bulk_data(path: Path, place: str) -> Iterator[bytes]:
-    with opened(path) as stored:
+    with open_stored_file(path) as stored:
         bulk = {f"{tag:08X}": bulk for tag, bulk in stored.bulk.items()}.get(place)
         yield from stored.read(bulk, 0, bulk.length) if bulk and bulk.length else [_in_header(stored, place)]
 
 
-def _in_header(stored: StoredFile, place: str) -> bytes:
+def _in_header(stored: Part10File, place: str) -> bytes:
     found: Any = stored.dataset
     try:
         for depth, step in enumerate(place.split("/")):
             found = found[int(step, 10 if depth % 2 else 16)]
         if isinstance(found.value, bytes):
-            return little_endian(found.value, stored.swap_bytes(found.VR))
+            return to_little_endian(found.value, stored.swap_bytes(found.VR))
     except (LookupError, ValueError, TypeError, AttributeError, OverflowError):
         pass
     raise HTTPException(404, "The object has no bulk data there.")

@@ -7,8 +7,7 @@ from functools import lru_cache
 import numpy as np
 
 from analyzers.dicom.headers import find_word
-from analyzers.dicom.instances import CT_CLASSES, Instance
-from analyzers.dicom.slices import Plane, Slice, Technique
+from analyzers.dicom.instances import CT_CLASSES, Instance, Plane, Slice, Technique
 
 _MAX_OBLIQUITY_DEG = 31  # gantries tilt by up to 30°
 _MAX_THIN_REFORMAT_MM = 2.5
