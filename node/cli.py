@@ -6,12 +6,10 @@ from typing import Annotated
 import typer
 
 from analyzers.product import VERSION
-from node.commands.analyze import analyze
 from node.commands.audit import audit
 from node.commands.backup import backup
 from node.commands.check import check
 from node.commands.delete import delete
-from node.commands.demo import demo
 from node.commands.evaluate import evaluate
 from node.commands.fetch import fetch
 from node.commands.init import init
@@ -21,6 +19,7 @@ from node.commands.serve import serve
 from node.commands.studies import studies
 from node.commands.train import train
 from node.commands.worker import worker
+from parenchyma.cli.analyze import analyze, demo
 
 # Rich's tracebacks can show local variables, and so patient details.
 app = typer.Typer(

@@ -30,7 +30,7 @@ class InputSeries:
 def input_series(case: Case, passed_over: dict[str, str]) -> Iterator[InputSeries]:
     with case.stage("read"):
         stacks, read = (
-            _nifti_stacks(case.study) if case.study.nifti_files else _dicom_stacks(case, passed_over)
+            _nifti_stacks(case.study) if case.study.volume_files else _dicom_stacks(case, passed_over)
         )
     roles = {_index_of(name, stacks): role for role, name in case.options.series.items()}
     for index, stack in enumerate(stacks):
@@ -64,9 +64,9 @@ def _read_stack(stack: Stack, device: str) -> Volume:
 
 
 def _nifti_stacks(study: Study) -> tuple[list[Stack], Callable[[int], Volume]]:
-    from analyzers.nifti import read_scan  # SimpleITK is slow to import
+    from analyzers.volume_files import read_scan  # SimpleITK is slow to import
 
-    volumes = list(map(read_scan, study.nifti_files))
+    volumes = list(map(read_scan, study.volume_files))
     stacks = [Stack(each.source, each.grid, thickness_mm=max(each.grid.spacing_zyx_mm)) for each in volumes]
     return stacks, volumes.__getitem__
 

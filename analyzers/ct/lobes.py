@@ -82,7 +82,7 @@ def _from_seg(instance: Instance, stack: Stack, inspiration: Phase) -> Labels | 
 
 def _from_mask(path: Path, inspiration: Phase) -> Labels:
     """Tools number lobes differently, so each label is named by where it lies."""
-    from analyzers.nifti import read_labels
+    from analyzers.volume_files import read_labels
 
     foreign = read_labels(path, inspiration.volume.grid)
     sides = _sides_of(foreign, inspiration)

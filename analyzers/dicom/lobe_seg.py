@@ -13,7 +13,7 @@ from analyzers.dicom.instances import Instance
 from analyzers.dicom.stacks import Stack
 from analyzers.errors import UnfitInputError
 from analyzers.input_checks import MAX_DECODED_BYTES
-from analyzers.nifti import place_labels
+from analyzers.volume_files import place_labels
 
 _LEVELS = {"upper": "upper", "superior": "upper", "middle": "middle", "lower": "lower", "inferior": "lower"}
 _ABBREVIATIONS = {"rul": "upper", "lul": "upper", "rml": "middle", "rll": "lower", "lll": "lower"}

@@ -25,8 +25,8 @@ from pydicom.valuerep import BYTES_VR
 from analyzers.dicom.codestreams import describe_codestream
 from analyzers.dicom.headers import PARSING_ERRORS, Element, Header, interned
 from analyzers.dicom.paths import archive_of, display_path, file_message, is_archive
-from analyzers.image_headers import format_of
 from analyzers.input_checks import MAX_HEADER_BYTES
+from analyzers.volume_headers import format_of
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer

@@ -10,7 +10,7 @@ from pathlib import Path
 from analyzers.dicom.instances import MAX_LONE_SLICES, Instance, Patient, read_instance
 from analyzers.dicom.part10 import UnreadableFileError
 from analyzers.dicom.paths import Archive, ArchiveError, display_path, file_message, is_archive, walk_files
-from analyzers.image_headers import format_of
+from analyzers.volume_headers import format_of
 
 
 @dataclass(frozen=True)
@@ -20,17 +20,17 @@ class Study:
     instances: tuple[Instance, ...]  # never our own results
     conflict: str | None = None  # how its images disagree on the patient, or on the study
     damaged: tuple[str, ...] = ()  # a sentence on each broken file that is, or may be, part of it
-    nifti_files: tuple[Path, ...] = ()  # NIfTI, NRRD or MetaImage scans, in place of instances
+    volume_files: tuple[Path, ...] = ()  # NIfTI, NRRD or MetaImage scans, in place of instances
     excluded: tuple[Instance, ...] = ()  # by a routing rule: they may inform a choice, but are never measured
 
     @classmethod
     def of_nifti(cls, *paths: Path | str) -> "Study":
         files = tuple(map(Path, paths))
-        return cls(files[0].name, Patient(), (), nifti_files=files)
+        return cls(files[0].name, Patient(), (), volume_files=files)
 
 
 @dataclass(frozen=True)
-class Survey:
+class FoundStudies:
     studies: list[Study]
     unreadable: Mapping[Path, str]  # why each of these belongs to no study
     archives: Sequence[Archive] = ()
@@ -41,7 +41,7 @@ class Survey:
             archive.close()
 
 
-def is_nifti(path: Path | str) -> bool:
+def is_volume_file(path: Path | str) -> bool:
     """Say whether a file is NIfTI, or NRRD or MetaImage, which are accepted wherever NIfTI is."""
     return format_of(path) is not None
 
@@ -50,18 +50,20 @@ def find_studies(
     paths: Iterable[Path | str], on_file: Callable[[Path], None] = lambda path: None
 ) -> list[Study]:
     """Return the studies in these files, folders and ZIP archives, at any depth."""
-    return survey(paths, on_file).studies
+    return search_paths(paths, on_file).studies
 
 
-def survey(paths: Iterable[Path | str], on_file: Callable[[Path], None] = lambda path: None) -> Survey:
+def search_paths(
+    paths: Iterable[Path | str], on_file: Callable[[Path], None] = lambda path: None
+) -> FoundStudies:
     """Read every header once, and account for the files that belong to no study."""
     refused: dict[Path, str] = {}
     archives: list[Archive] = []
     with ExitStack() as on_failure:
-        on_failure.callback(Survey([], {}, archives).close)
+        on_failure.callback(FoundStudies([], {}, archives).close)
         studies, unreadable = _read_studies(_files_in(paths, archives, refused), on_file)
         on_failure.pop_all()
-    return Survey(_join_lone_slices(studies), refused | unreadable, archives)
+    return FoundStudies(_join_lone_slices(studies), refused | unreadable, archives)
 
 
 def _files_in(

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from analyzers.dicom.studies import is_nifti
+from analyzers.dicom.studies import is_volume_file
 from analyzers.models.card import InputSpec
 from analyzers.radiograph.loading import is_picture
 from analyzers.training.labels import Row
@@ -15,4 +15,4 @@ def count_pictures(rows: Sequence[Row], spec: InputSpec) -> int:
 
 def count_ready_maps(rows: Sequence[Row], spec: InputSpec) -> int:
     """Count the response maps, which skip our segmentation and registration, and may be simulated."""
-    return sum(spec.kind == "prm" and len(row.paths) == 1 and is_nifti(row.paths[0]) for row in rows)
+    return sum(spec.kind == "prm" and len(row.paths) == 1 and is_volume_file(row.paths[0]) for row in rows)

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from analyzers.ct.scans import ChestScans, require_chest_scans
-from analyzers.dicom.studies import Study, is_nifti, survey
+from analyzers.dicom.studies import Study, is_volume_file, search_paths
 from analyzers.errors import NotApplicableError, UnfitInputError
 from analyzers.protocol import Case, Options
 
 
 def open_case(paths: Sequence[Path], options: Options) -> tuple[Case, ChestScans]:
-    study = _nifti_study(paths) if any(map(is_nifti, paths)) else _dicom_study(paths)
+    study = _nifti_study(paths) if any(map(is_volume_file, paths)) else _dicom_study(paths)
     if study.conflict:
         raise UnfitInputError(study.conflict)
     case = Case(study, options, on_stage=lambda stage: None)
@@ -21,13 +21,13 @@ def open_case(paths: Sequence[Path], options: Options) -> tuple[Case, ChestScans
 
 
 def _nifti_study(paths: Sequence[Path]) -> Study:
-    if not all(map(is_nifti, paths)):
+    if not all(map(is_volume_file, paths)):
         raise UnfitInputError("The case mixes NIfTI and DICOM. Give both phases in one form.")
     return Study.of_nifti(*paths)
 
 
 def _dicom_study(paths: Sequence[Path]) -> Study:
-    found = survey(paths)
+    found = search_paths(paths)
     if not found.studies:
         raise UnfitInputError(" ".join(["No DICOM study was found.", *list(found.unreadable.values())[:1]]))
     if len(found.studies) > 1:

@@ -13,7 +13,7 @@ from analyzers.ct.pair_measures import MeasuredPair, class_shares
 from analyzers.ct.phases import prepare
 from analyzers.ct.scans import EXPIRATION, INSPIRATION
 from analyzers.ct.selection import choose_pair
-from analyzers.dicom.studies import is_nifti
+from analyzers.dicom.studies import is_volume_file
 from analyzers.errors import UnfitInputError
 from analyzers.geometry import Grid, Labels, Mask
 from analyzers.inputs import Sample
@@ -52,7 +52,7 @@ def pair_input(pair: MeasuredPair, spec: InputSpec) -> PlacedInput:
 
 def load_pair(paths: Sequence[Path], spec: InputSpec, options: Options) -> Sample:
     """Take the pair that `copd_prm` would, or decline as it would. One NIfTI file is a ready PRM."""
-    if spec.kind == "prm" and len(paths) == 1 and is_nifti(paths[0]):
+    if spec.kind == "prm" and len(paths) == 1 and is_volume_file(paths[0]):
         labels, grid = _read_prm(paths[0])
         return Sample(_prm_input(PAPER_CODES[labels], grid, spec).values, _shares(labels[labels > 0]))
     pair = measure_pair(paths, options)
@@ -71,7 +71,7 @@ def _prm_input(codes: Labels, grid: Grid, spec: InputSpec) -> PlacedInput:
 
 
 def _read_prm(path: Path) -> tuple[Labels, Grid]:
-    from analyzers.nifti import read_values  # SimpleITK is slow to import
+    from analyzers.volume_files import read_values  # SimpleITK is slow to import
 
     values, grid = read_values(path)
     if (

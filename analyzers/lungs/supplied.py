@@ -8,8 +8,8 @@ from analyzers.errors import UnfitInputError
 from analyzers.geometry import Labels
 from analyzers.lungs.parts import fill_lungs
 from analyzers.lungs.segmentation import LEFT, RIGHT, Lungs
-from analyzers.nifti import read_labels
 from analyzers.resampling import resample_labels
+from analyzers.volume_files import read_labels
 from analyzers.volumes import PADDING_HU, Volume
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from pydantic import ValidationError
 
 from analyzers.models.card import FORMAT, Card
-from analyzers.output import write_whole
+from analyzers.output import write_atomically
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -71,10 +71,10 @@ def write_model(folder: Path, card: Card, weights: Mapping[str, "Tensor"]) -> Ca
 
     content = save({name: tensor.cpu().contiguous() for name, tensor in weights.items()})
     card = card.model_copy(update={"checksum": hashlib.sha256(content).hexdigest()})
-    write_whole(folder / WEIGHTS, content)
+    write_atomically(folder / WEIGHTS, content)
     write_card(folder, card)
     return card
 
 
 def write_card(folder: Path, card: Card) -> None:
-    write_whole(folder / CARD, f"{card.model_dump_json(indent=2)}\n".encode())
+    write_atomically(folder / CARD, f"{card.model_dump_json(indent=2)}\n".encode())

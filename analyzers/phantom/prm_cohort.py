@@ -16,9 +16,9 @@ from scipy import stats
 from torch import Tensor
 
 from analyzers.ct import prm
-from analyzers.nifti import write_map
 from analyzers.phantom.lattice import Lattice, rounded_max
 from analyzers.results import VoxelMap
+from analyzers.volume_files import write_map
 
 # Percent of lung as (mean, SD), without COPD and with it: Ho et al. 2021, Table 1.
 EMPHYSEMA_PCT = {False: (1.7, 2.5), True: (8.5, 7.5)}

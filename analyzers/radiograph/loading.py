@@ -7,7 +7,7 @@ from PIL import Image, ImageOps
 
 from analyzers.dicom.decoding import PixelWords
 from analyzers.dicom.paths import file_message
-from analyzers.dicom.studies import survey
+from analyzers.dicom.studies import search_paths
 from analyzers.errors import NotApplicableError, UnfitInputError
 from analyzers.geometry import Floats
 from analyzers.models.card import InputSpec
@@ -33,7 +33,7 @@ def load_radiograph(path: Path, spec: InputSpec) -> Floats:
     """Return the upright picture from 0 to 1. DICOM is judged as in service; a picture file is trusted."""
     if is_picture(path):
         return read_picture(path)
-    found = survey([path])
+    found = search_paths([path])
     if len(found.studies) > 1:
         raise UnfitInputError(f"The folder holds {len(found.studies)} studies, and a case is one.")
     if not found.studies:

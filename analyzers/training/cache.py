@@ -13,7 +13,7 @@ from torch import Tensor
 from analyzers.errors import NotApplicableError, UnfitInputError
 from analyzers.inputs.loading import load_sample
 from analyzers.models.card import InputSpec
-from analyzers.output import write_whole
+from analyzers.output import write_atomically
 from analyzers.product import VERSION
 from analyzers.protocol import Options
 from analyzers.training.digests import content_digest
@@ -48,7 +48,7 @@ def cached_samples(
         try:
             yield _read(row, file)
         except (FileNotFoundError, SafetensorError):
-            write_whole(file, _preprocessed(row, spec, options))
+            write_atomically(file, _preprocessed(row, spec, options))
             yield _read(row, file)
 
 

@@ -8,7 +8,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load, save
 from torch import Tensor
 
-from analyzers.output import write_whole
+from analyzers.output import write_atomically
 from analyzers.training.recipe import TrainingError
 
 State = dict[str, Tensor]
@@ -25,7 +25,7 @@ def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
     tensors = {"losses": torch.tensor(checkpoint.losses, dtype=torch.float64)}
     for owner, state in [("network", checkpoint.network), *checkpoint.optimizer.items()]:
         tensors |= {f"{owner}/{name}": value.cpu().contiguous() for name, value in state.items()}
-    write_whole(path, save(tensors))
+    write_atomically(path, save(tensors))
 
 
 def read_checkpoint(path: Path) -> Checkpoint:

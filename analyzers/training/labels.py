@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
 
-from analyzers.output import as_typed
+from analyzers.output import unescape_csv_cell
 
 PAIR_COLUMNS = ("inspiration", "expiration")
 MOST_MISTAKES_NAMED = 10
@@ -99,7 +99,7 @@ def _records(text: str, separator: str, csv_path: Path) -> Iterator[tuple[int, l
     reader, line = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True), 1
     try:
         for cells in reader:
-            if any(stripped := [as_typed(cell.strip()) for cell in cells]):
+            if any(stripped := [unescape_csv_cell(cell.strip()) for cell in cells]):
                 yield line, stripped
             line = reader.line_num + 1
     except csv.Error as error:

@@ -13,7 +13,7 @@ from pydantic import RootModel, ValidationError
 from analyzers.models.card import Record
 from analyzers.models.folder import ModelError, read_card
 from analyzers.models.store import has_starters_weights
-from analyzers.output import write_whole
+from analyzers.output import write_atomically
 from analyzers.training.digests import content_digest
 from analyzers.training.labels import Row, patient_key
 
@@ -72,7 +72,7 @@ def unknown_cohorts(source: Path | None) -> list[Cohort]:
 
 
 def write_roster(folder: Path, cohorts: Sequence[Cohort]) -> None:
-    write_whole(folder / ROSTER, _Roster(tuple(cohorts)).model_dump_json().encode())
+    write_atomically(folder / ROSTER, _Roster(tuple(cohorts)).model_dump_json().encode())
 
 
 def trained_on(folder: Path, rows: Sequence[Row]) -> list[Row]:

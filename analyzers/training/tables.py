@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from analyzers.output import as_csv, write_whole
+from analyzers.output import as_csv, write_atomically
 from analyzers.training.labels import PAIR_COLUMNS, Row
 
 
@@ -14,7 +14,7 @@ def write_cases(path: Path, cases: Sequence[tuple[Row, Mapping[str, object]]]) -
         return
     records = [{**_cells(row), **further} for row, further in cases]
     columns = list(dict.fromkeys(name for record in records for name in record))
-    write_whole(path, as_csv(columns, records).encode("utf-8-sig"))
+    write_atomically(path, as_csv(columns, records).encode("utf-8-sig"))
 
 
 def _cells(row: Row) -> dict[str, object]:

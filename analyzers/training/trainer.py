@@ -16,7 +16,7 @@ from analyzers.models.card import Card
 from analyzers.models.folder import CARD, write_model
 from analyzers.models.store import check_name
 from analyzers.networks.classifier import Classifier
-from analyzers.output import write_whole
+from analyzers.output import write_atomically
 from analyzers.protocol import Options
 from analyzers.training.batches import Batches
 from analyzers.training.cache import Declined, Prepared, cached_samples
@@ -103,7 +103,7 @@ class Trainer:
                 f"{self.out} holds an unfinished run with other cases or settings. "
                 f"Repeat that command to resume it, or delete {path.parent} to start again."
             )
-        write_whole(path, digest)
+        write_atomically(path, digest)
 
     def _cross_validate(self, start: Start, division: Division) -> OutOfFold:
         rows, logits = list[Row](), list[float]()

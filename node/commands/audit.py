@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from node.commands.ledger_access import opened
-from node.commands.terminal import DEFAULT_CONFIG, ConfigFile
+from parenchyma.cli.common import DEFAULT_CONFIG, ConfigFile
 
 
 def audit(

@@ -7,8 +7,8 @@ from typing import Annotated
 import typer
 
 from node.commands.ledger_access import opened
-from node.commands.terminal import DEFAULT_CONFIG, ConfigFile, fail
 from node.wording.counts import counted
+from parenchyma.cli.common import DEFAULT_CONFIG, ConfigFile, fail
 
 
 def backup(

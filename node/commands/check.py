@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from node.commands.terminal import DEFAULT_CONFIG, ConfigFile, plain_errors, print_what_comes_back
+from parenchyma.cli.common import DEFAULT_CONFIG, ConfigFile, exit_on_error, print_what_comes_back
 
 if TYPE_CHECKING:
     from node.config import Config
@@ -38,7 +38,7 @@ def check(
     from node.commands.rule_trials import first_caller, try_rules
     from node.config import load_config_to_serve
 
-    with plain_errors():
+    with exit_on_error():
         settings = load_config_to_serve(config)
     typer.echo(f"{config} is valid.\n")
     print_what_comes_back(settings)

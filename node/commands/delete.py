@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from node.commands.ledger_access import Study, opened
-from node.commands.terminal import DEFAULT_CONFIG, ConfigFile, fail
+from parenchyma.cli.common import DEFAULT_CONFIG, ConfigFile, fail
 
 
 def delete(

@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from node.commands.analyze import Device
 from node.commands.models import Model, model_errors
+from parenchyma.cli.common import Device
 
 
 def evaluate(
@@ -53,8 +53,8 @@ def evaluate(
     from analyzers.models.store import find_model
     from analyzers.protocol import Options
     from analyzers.training.labels import read_labels
-    from node.cohort.display import say
     from node.commands import evaluation_output as output
+    from parenchyma.display import print_line
 
     try:
         with model_errors():
@@ -69,7 +69,7 @@ def evaluate(
     except NoGpuError as error:
         raise typer.BadParameter(str(error)) from error
     except TooFewCasesError as error:
-        say(str(error))
+        print_line(str(error))
         raise typer.Exit(3) from error
     output.show(folder, summary, outcome, out)
     raise typer.Exit(1 if validate and not outcome.validated else 0)

@@ -18,8 +18,8 @@ from analyzers.models.store import known_models
 from analyzers.protocol import Options
 from analyzers.training.labels import Row
 from analyzers.training.tables import write_cases
-from node.cohort.display import plain, say
 from node.commands.model_text import how_to_serve
+from parenchyma.display import literal_text, print_line
 
 REPORT, FIGURES, PREDICTIONS = "report.html", "figures.json", "predictions.csv"
 
@@ -50,27 +50,27 @@ def write_report(out: Path, found: Sequence[Prediction], summary: Summary, outco
 
 
 def show(folder: Path, summary: Summary, outcome: Outcome, out: Path) -> None:
-    say(f"Evaluation of {summary.card.name}, in {folder}", "bold")
+    print_line(f"Evaluation of {summary.card.name}, in {folder}", "bold")
     for table in wording.tables(summary):
-        say("")
+        print_line("")
         Console().print(_drawn(table))
-        say(table.note, "dim", indent=1)
-    say("")
+        print_line(table.note, "dim", indent=1)
+    print_line("")
     for caution in wording.cautions(summary):
-        say(caution, "yellow")
+        print_line(caution, "yellow")
     heading, reasons = wording.verdict(summary, outcome)
     style = "bold green" if outcome.validated else "bold red" if outcome.asked else "bold"
-    say(f"{heading}. {reasons}", style)
+    print_line(f"{heading}. {reasons}", style)
     if card := outcome.validated:
         is_named = outcome.is_copy or known_models().get(card.name) == folder
-        say(how_to_serve(card, card.name if is_named else str(folder)))
-    say(f"Report: {out / REPORT}, with {FIGURES} and {PREDICTIONS} beside it.")
+        print_line(how_to_serve(card, card.name if is_named else str(folder)))
+    print_line(f"Report: {out / REPORT}, with {FIGURES} and {PREDICTIONS} beside it.")
 
 
 def _drawn(table: wording.Table) -> Table:
     columns = (Column(title, justify="right", no_wrap=True) for title in table.columns)
     drawn = Table(
-        Column(plain(table.title), overflow="fold"),
+        Column(literal_text(table.title), overflow="fold"),
         *columns,
         box=box.SIMPLE_HEAD,
         padding=(0, 0, 0, 1),
@@ -79,5 +79,5 @@ def _drawn(table: wording.Table) -> Table:
     between = "  " if len(table.columns) == 1 else "\n"  # several intervals do not fit on a line
     for name, cells in table.rows:
         texts = (Text.assemble(c.value, (c.interval and between + c.interval, "dim")) for c in cells)
-        drawn.add_row(plain(name), *texts)
+        drawn.add_row(literal_text(name), *texts)
     return drawn

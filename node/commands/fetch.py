@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from node.commands.ledger_access import opened
-from node.commands.terminal import DEFAULT_CONFIG, ConfigFile, fail
+from parenchyma.cli.common import DEFAULT_CONFIG, ConfigFile, fail
 
 if TYPE_CHECKING:
     from node.backfill.query import Query

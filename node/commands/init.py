@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from node.commands.terminal import DEFAULT_CONFIG, ConfigFile, plain_errors, print_what_comes_back
 from node.errors import ConfigError
+from parenchyma.cli.common import DEFAULT_CONFIG, ConfigFile, exit_on_error, print_what_comes_back
 
 if TYPE_CHECKING:
     from node.config import Config
@@ -95,7 +95,7 @@ def init(
         research=json.dumps(research),
         web=WEB if console else textwrap.indent(WEB, "# "),
     )
-    with plain_errors():
+    with exit_on_error():
         _write_new(config, text, 0o666, "Edit it, or name another with --config.")
         if console:
             _write_token_beside(config)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from node.commands.terminal import plain_errors
+from parenchyma.cli.common import exit_on_error
 
 if TYPE_CHECKING:
     from node.site import Site
@@ -21,7 +21,7 @@ def opened(config_file: Path, *, calls_peers: bool = False) -> Iterator["Site"]:
     from node.ledger.database import Ledger
     from node.site import Site
 
-    with plain_errors():
+    with exit_on_error():
         config = (load_config if calls_peers else load_config_for_ledger)(config_file)
         with closing(Ledger(config.data_dir, url=config.ledger)) as ledger, ledger.explaining_errors():
             ledger.check_schema()

@@ -13,9 +13,9 @@ from analyzers.models.card import Card
 from analyzers.models.folder import ModelError, read_card, read_weights
 from analyzers.models.store import as_known_here, default_model, is_starter, known_models
 from analyzers.models.tasks import TASKS
-from node.cohort.display import plain, say
 from node.config import Config, chosen_models
 from node.wording.model_facts import facts_of
+from parenchyma.display import literal_text, print_line
 
 
 def how_to_serve(card: Card, choice: str) -> str:
@@ -35,7 +35,7 @@ def show_list(config: Config | None) -> None:
     for name, folder in [*known.items(), *sorted(elsewhere)]:
         kind = "starter" if is_starter(folder) else "installed" if name in known else "folder"
         serves = "yes" if folder in in_service else ""
-        table.add_row(*map(plain, (name, *_task_and_evidence(folder), kind, serves)))
+        table.add_row(*map(literal_text, (name, *_task_and_evidence(folder), kind, serves)))
     Console().print(table)
 
 
@@ -44,7 +44,7 @@ def _defaults() -> Iterator[Path | None]:
         try:
             yield default_model(task)
         except ModelError as error:
-            say(str(error), "yellow")
+            print_line(str(error), "yellow")
 
 
 def _task_and_evidence(folder: Path) -> tuple[str, str]:
@@ -60,8 +60,8 @@ def show_card(folder: Path) -> None:
     table = Table(Column(style="dim"), Column(overflow="fold"), box=None, show_header=False, pad_edge=False)
     for title, text in facts_of(card):
         if text:
-            table.add_row(title, plain(text))
-    say(card.name, "bold")
+            table.add_row(title, literal_text(text))
+    print_line(card.name, "bold")
     Console().print(table)
-    say(f"SHA-256 {card.checksum}", "dim")
-    say(f"In {folder}", "dim")
+    print_line(f"SHA-256 {card.checksum}", "dim")
+    print_line(f"In {folder}", "dim")

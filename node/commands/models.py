@@ -20,14 +20,14 @@ def list_models(
 ) -> None:
     """List the starters and the installed models, and mark those in service."""
     from analyzers.models.store import store_folder
-    from node.cohort.display import say
     from node.commands.model_text import show_list
     from node.config import load_config_for_analysis
+    from parenchyma.display import print_line
 
     with model_errors():
         show_list(load_config_for_analysis(config) if config else None)
-    say(f"Models are installed in {store_folder()}.", "dim")
-    say(f"In service: {f'as {config} chooses' if config else 'where no config file chooses'}.", "dim")
+    print_line(f"Models are installed in {store_folder()}.", "dim")
+    print_line(f"In service: {f'as {config} chooses' if config else 'where no config file chooses'}.", "dim")
 
 
 @models.command()
@@ -53,16 +53,18 @@ def add(
     """
     from analyzers.models.folder import read_card
     from analyzers.models.store import add_model
-    from node.cohort.display import say
     from node.commands.model_text import how_to_serve
+    from parenchyma.display import print_line
 
     with model_errors(), _as_folder(source) as folder:
         claimed, installed = read_card(folder), add_model(folder, name)
         card = read_card(installed)
-    say(f"Installed {card.name}, a {card.evidence} {card.task} model, in {installed}.")
+    print_line(f"Installed {card.name}, a {card.evidence} {card.task} model, in {installed}.")
     if card.evidence != claimed.evidence:
-        say("Its card claimed a validation that this site did not make, so that was left out.", "yellow")
-    say(how_to_serve(card, card.name))
+        print_line(
+            "Its card claimed a validation that this site did not make, so that was left out.", "yellow"
+        )
+    print_line(how_to_serve(card, card.name))
 
 
 @contextmanager

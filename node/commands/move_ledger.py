@@ -2,9 +2,9 @@
 
 import typer
 
-from node.commands.terminal import DEFAULT_CONFIG, ConfigFile, plain_errors
 from node.errors import ConfigError
 from node.wording.counts import counted
+from parenchyma.cli.common import DEFAULT_CONFIG, ConfigFile, exit_on_error
 
 
 def move_ledger(config: ConfigFile = DEFAULT_CONFIG) -> None:
@@ -15,7 +15,7 @@ def move_ledger(config: ConfigFile = DEFAULT_CONFIG) -> None:
     from node.config import load_config_for_ledger
     from node.ledger.transfer import MOVED_FILE, move_to_postgresql
 
-    with plain_errors():
+    with exit_on_error():
         settings = load_config_for_ledger(config)
         if settings.ledger is None:
             raise ConfigError(f"{config} names no database. Give PostgreSQL's URL under `ledger`.")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from analyzers.dicom.headers import without_pydicom_warnings
 from analyzers.dicom.instances import Instance
-from analyzers.dicom.studies import Study, survey
+from analyzers.dicom.studies import Study, search_paths
 from analyzers.protocol import Analyzer
 from node.commands.promises import destinations_text
 from node.config import Config
@@ -28,7 +28,7 @@ def try_rules(
     config: Config, analyzers: Sequence[Analyzer], paths: Sequence[Path], sender: str
 ) -> tuple[list[str], bool]:
     """Return the lines to print, and whether any analyzer would get any study."""
-    found = survey(paths)
+    found = search_paths(paths)
     lines, is_taken = [f"Files, as if sent by {sender}"], False
     for study in found.studies:
         with without_pydicom_warnings():

@@ -7,10 +7,15 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from node.commands.signals import Signals
-from node.commands.terminal import DEFAULT_CONFIG, ConfigFile, plain_errors, print_what_comes_back
 from node.errors import ConfigError
 from node.logs import log_to_stderr
+from parenchyma.cli.common import (
+    DEFAULT_CONFIG,
+    ConfigFile,
+    SignalQueue,
+    exit_on_error,
+    print_what_comes_back,
+)
 
 if TYPE_CHECKING:
     from node.service import Node
@@ -24,8 +29,8 @@ def serve(config: ConfigFile = DEFAULT_CONFIG) -> None:
     It logs to standard error. SIGHUP reloads the config file. Ctrl-C or SIGTERM stops it, and the next
     start resumes unfinished work.
     """
-    signals = Signals()
-    with plain_errors():
+    signals = SignalQueue()
+    with exit_on_error():
         from node.config import load_config_to_serve
 
         settings = load_config_to_serve(config)

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from node.commands.ledger_access import Study, opened
-from node.commands.terminal import DEFAULT_CONFIG, ConfigFile, fail
 from node.ledger.study_states import StudyState
 from node.wording.counts import counted
+from parenchyma.cli.common import DEFAULT_CONFIG, ConfigFile, fail
 from sr_templates.notice import Rejection
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from node.commands.analyze import Device
+from parenchyma.cli.common import Device
 
 if TYPE_CHECKING:
     from analyzers.models.card import Card, Counts
@@ -145,39 +145,41 @@ def _progress() -> Iterator[Callable[[str, int, int], None]]:
 def _show_declined(declined: Sequence["Declined"]) -> None:
     from analyzers.training.splits import case_counts
     from analyzers.training.trainer import DECLINED
-    from node.cohort.display import say
+    from parenchyma.display import print_line
 
     if declined:
         counts = _by_class(case_counts([case.row for case in declined]))
-        say(f"Cases declined: {counts}. {DECLINED} lists them.", "yellow")
+        print_line(f"Cases declined: {counts}. {DECLINED} lists them.", "yellow")
     for reason, count in Counter(case.reason for case in declined).most_common(MOST_REASONS_NAMED):
-        say(f"{count} × {reason}", indent=2)
+        print_line(f"{count} × {reason}", indent=2)
 
 
 def _show_card(card: "Card", out: Path) -> None:
     from analyzers.training.trainer import MODEL, OUT_OF_FOLD
-    from node.cohort.display import say
+    from parenchyma.display import print_line
 
     assert card.training
-    say(f"{card.name}, a research model for {card.task}, is in {out / MODEL}", "bold green")
-    say(f"Training patients: {_by_class(card.training.patients)}.")
-    say(f"Test patients, set aside: {_by_class(card.training.test_patients)}.")
-    say(f"Final model: {card.training.final_model}")
+    print_line(f"{card.name}, a research model for {card.task}, is in {out / MODEL}", "bold green")
+    print_line(f"Training patients: {_by_class(card.training.patients)}.")
+    print_line(f"Test patients, set aside: {_by_class(card.training.test_patients)}.")
+    print_line(f"Final model: {card.training.final_model}")
     for figure in card.figures:
         low, high = figure.auc_interval
-        say(f"AUC {figure.auc:.3f} (95 % interval {low:.3f} to {high:.3f}) on {figure.measured_on}.")
-    say(f"Youden cut-off {card.cutoff:.3f}, from the predictions in {out / OUT_OF_FOLD}")
+        print_line(f"AUC {figure.auc:.3f} (95 % interval {low:.3f} to {high:.3f}) on {figure.measured_on}.")
+    print_line(f"Youden cut-off {card.cutoff:.3f}, from the predictions in {out / OUT_OF_FOLD}")
 
 
 def _show_next_step(out: Path, cache: Path) -> None:
     from analyzers.training.trainer import MODEL, TEST
-    from node.cohort.display import say
+    from parenchyma.display import print_line
 
     has_test = (out / TEST).exists()
-    say(f"Next, measure it on {'the test patients' if has_test else 'patients whom it has never seen'}:")
+    print_line(
+        f"Next, measure it on {'the test patients' if has_test else 'patients whom it has never seen'}:"
+    )
     labels = out / TEST if has_test else "OTHER_PATIENTS.csv"
     words = ["parenchyma", "evaluate", out / MODEL, labels, "--out", out / "evaluation", "--cache", cache]
-    say(f"  {shlex.join(map(str, words))}", "bold")
+    print_line(f"  {shlex.join(map(str, words))}", "bold")
 
 
 def _by_class(counts: "Counts") -> str:

@@ -6,10 +6,9 @@ from typing import Annotated
 
 import typer
 
-from node.commands.signals import Signals
-from node.commands.terminal import DEFAULT_CONFIG, ConfigFile, plain_errors
 from node.logs import log_to_stderr
 from node.work.takes import Takes
+from parenchyma.cli.common import DEFAULT_CONFIG, ConfigFile, SignalQueue, exit_on_error
 
 log = logging.getLogger(__name__)
 
@@ -23,8 +22,8 @@ def worker(
 
     It logs to standard error. Ctrl-C or SIGTERM stops it, and hands its studies back to the other workers.
     """
-    signals = Signals()
-    with plain_errors():
+    signals = SignalQueue()
+    with exit_on_error():
         from node.cluster.worker import working
 
         log_to_stderr(logging.INFO)

@@ -10,9 +10,7 @@ from fastapi import APIRouter
 from fastapi.responses import StreamingResponse
 from sqlalchemy import select
 
-from analyzers.output import as_csv
-from node.cohort.records import DECIMALS
-from node.cohort.tables import region_rows
+from analyzers.output import DECIMALS, as_csv, region_rows
 from node.console.selection import Selection
 from node.console.visits import Fields, TheVisit
 from node.ledger import declines

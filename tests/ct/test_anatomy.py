@@ -10,9 +10,9 @@ from analyzers.dicom.stacks import find_stacks, read_volume
 from analyzers.dicom.studies import Study, find_studies
 from analyzers.lungs.chest import Chest
 from analyzers.lungs.segmentation import find_lungs
-from analyzers.nifti import read_scan
 from analyzers.pipeline import analyze
 from analyzers.protocol import Options
+from analyzers.volume_files import read_scan
 from tests.chests import CPU, StudyOnDisk, cropped, painted
 
 WHOLE_CHESTS = ["lidc-0002", "lidc-1011-contrast", "lung1-001/ct", "kernels/soft", "consolidation"]

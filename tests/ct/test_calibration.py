@@ -6,9 +6,9 @@ import pytest
 from analyzers.ct.calibration import Calibration
 from analyzers.ct.faults import Gravity
 from analyzers.dicom.studies import Study
-from analyzers.nifti import write_map
 from analyzers.pipeline import analyze
 from analyzers.results import Status, VoxelMap
+from analyzers.volume_files import write_map
 
 
 @pytest.mark.parametrize("offset_hu", [30, -30])

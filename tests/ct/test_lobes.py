@@ -6,8 +6,8 @@ import pytest
 from pydicom import dcmread
 from pydicom.sr.codedict import codes
 
-from analyzers.nifti import write_map
 from analyzers.results import Status, VoxelMap
+from analyzers.volume_files import write_map
 from tests.chests import lobes_of, results_in
 
 NAMES = ("right_upper_lobe", "right_middle_lobe", "right_lower_lobe", "left_upper_lobe", "left_lower_lobe")

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from analyzers.nifti import write_map
 from analyzers.results import Status, VoxelMap
+from analyzers.volume_files import write_map
 from tests.chests import StudyOnDisk, cropped, lobes_of, painted, results_in
 
 

@@ -10,10 +10,10 @@ from analyzers.inputs.cells import lung_input
 from analyzers.inputs.pair import load_pair, measure_pair, pair_input
 from analyzers.inputs.volume import load_volume, volume_input
 from analyzers.models.card import InputSpec
-from analyzers.nifti import write_map
 from analyzers.phantom.files import write_series
 from analyzers.protocol import Options
 from analyzers.results import VoxelMap
+from analyzers.volume_files import write_map
 from analyzers.volumes import Source, Volume
 
 

@@ -17,11 +17,11 @@ from analyzers.models.card import Card, InputSpec
 from analyzers.models.folder import STARTERS, WEIGHTS, read_card, write_model
 from analyzers.models.inference import Model, load_model
 from analyzers.networks.catalogue import build_network
-from analyzers.nifti import write_map
 from analyzers.pipeline import analyze
 from analyzers.protocol import Case, Options
 from analyzers.results import Evidence, Result, Status
 from analyzers.training.recipe import read_recipe
+from analyzers.volume_files import write_map
 
 MEASURED = Result("copd_prm", "1", Status.DONE, warnings=("Earlier.",))
 

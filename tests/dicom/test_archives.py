@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 
 from analyzers.dicom import paths
 from analyzers.dicom.stacks import read_volume
-from analyzers.dicom.studies import find_studies, survey
+from analyzers.dicom.studies import find_studies, search_paths
 from node.cli import app
 from tests.chests import results_in
 from tests.dicom.resave import save
@@ -59,7 +59,7 @@ def patch_last_entry(path, offset, layout, value):
 
 
 def why_refused(path):
-    found = survey([path])
+    found = search_paths([path])
     assert (found.studies, list(found.unreadable)) == ([], [path])
     return found.unreadable[path]
 
@@ -80,7 +80,7 @@ def test_archives_in_a_folder_are_read_and_office_files_are_not(members, pack):
     pack({name: members[name] for name in names[4:]} | {"__MACOSX/._IM0000.dcm": "", "DICOMDIR": ""})
     sheet = pack({"xl/workbook.xml": "<workbook/>"}, "patients.xlsx")
     assert_is_the_clean_scan(volume_in(sheet.parent))
-    assert survey([sheet.parent]).unreadable == {sheet: 'File "patients.xlsx" is not DICOM.'}
+    assert search_paths([sheet.parent]).unreadable == {sheet: 'File "patients.xlsx" is not DICOM.'}
 
 
 def test_a_members_name_is_never_used_as_a_path(members, pack, tmp_path, temporary):
@@ -120,7 +120,7 @@ def test_messages_name_the_archive_and_its_member(members, pack):
     members["DICOM/IM0003.dcm"] = members["DICOM/IM0003.dcm"][:-100]
     path = pack(members | {"more/inner.zip": "PK", "ct.nii.gz": "scan"})
     assert stack_in(path).defect == 'File "IM0003.dcm" in "export.zip" is cut short or damaged.'
-    unreadable = survey([path]).unreadable
+    unreadable = search_paths([path]).unreadable
     assert "is an archive inside an archive. Unpack" in unreadable[path / "more/inner.zip"]
     assert "NIfTI scan, unpack it and give the path" in unreadable[path / "ct.nii.gz"]
 
@@ -173,6 +173,6 @@ def test_the_command_resumes_from_an_archive_and_cleans_up(members, pack, tmp_pa
 def test_a_command_that_is_stopped_cleans_up(
     members, pack, tmp_path, temporary, monkeypatch, stop, exit_code
 ):
-    monkeypatch.setattr("node.cohort.run.run_cohort", lambda *_: stop())
+    monkeypatch.setattr("parenchyma.api.run_cohort", lambda *_: stop())
     stopped = run_analyze(pack(members), tmp_path / "out")
     assert (stopped.exit_code, list(temporary.glob("parenchyma-*"))) == (exit_code, [])

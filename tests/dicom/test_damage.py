@@ -13,7 +13,7 @@ from pydicom.encaps import encapsulate, generate_frames
 from analyzers.dicom.instances import read_instance
 from analyzers.dicom.part10 import UnreadableFileError
 from analyzers.dicom.stacks import find_stacks, read_volume
-from analyzers.dicom.studies import find_studies, survey
+from analyzers.dicom.studies import find_studies, search_paths
 from analyzers.errors import UnfitInputError
 from analyzers.input_checks import MAX_HEADER_BYTES
 from tests.dicom.resave import LOSSLESS_SYNTAXES, as_enhanced, save
@@ -66,7 +66,7 @@ def test_a_slice_cut_before_its_position_makes_its_series_unfit(tmp_path):
 def test_a_file_cut_before_its_series_is_charged_to_the_studies_in_its_folder(tmp_path, keep):
     cut(last := save(series(), tmp_path / "a")[-1], keep)
     save(series(StudyInstanceUID="1.2.4"), tmp_path / "b")
-    found = survey([tmp_path])
+    found = search_paths([tmp_path])
     assert [study.damaged for study in found.studies] == [(found.unreadable[last],), ()]
 
 

@@ -5,7 +5,7 @@ import pytest
 import SimpleITK
 
 from analyzers.dicom.stacks import find_stacks, read_volume
-from analyzers.dicom.studies import survey
+from analyzers.dicom.studies import search_paths
 from analyzers.volumes import PADDING_HU
 from tests.dicom.scans import stack_in
 
@@ -38,7 +38,7 @@ def test_a_real_series_reads_as_simpleitk_reads_it(shared, name, padding_per_sli
 
 
 def test_the_other_real_series_are_passed_over(shared):
-    found = survey([shared / "data/ct"])
+    found = search_paths([shared / "data/ct"])
     reasons = [reason for study in found.studies for reason in find_stacks(study)[1].values()]
     assert reasons == ["It is a scout.", "It is a radiotherapy structure set, not a CT scan."]
     not_dicom = {path for pattern in ("*.csv", "*.nii.gz") for path in (shared / "data/ct").rglob(pattern)}

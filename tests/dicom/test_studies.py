@@ -13,7 +13,7 @@ from pydicom.tag import Tag
 
 from analyzers.dicom.instances import Patient, read_instance
 from analyzers.dicom.part10 import UnreadableFileError
-from analyzers.dicom.studies import find_studies, survey
+from analyzers.dicom.studies import find_studies, search_paths
 from analyzers.product import MANUFACTURER, MODEL_NAME
 from tests.dicom.resave import save
 from tests.dicom.scans import assert_is_the_clean_scan, series, stack_in, volume_in
@@ -58,7 +58,7 @@ def test_a_disc_is_read_by_its_folder_or_its_dicomdir(tmp_path, named):
     for path in save(series(), tmp_path / "made"):
         disc.add(path)
     disc.write(tmp_path / "disc")
-    assert survey([tmp_path / "disc" / named]).unreadable == {}
+    assert search_paths([tmp_path / "disc" / named]).unreadable == {}
     assert_is_the_clean_scan(volume_in(tmp_path / "disc" / named))
 
 
@@ -75,7 +75,7 @@ def test_stray_files_and_links_change_nothing(tmp_path):
     (tmp_path / "loop").symlink_to(tmp_path)
     (tmp_path / "knot").symlink_to(tmp_path / "knot")
     (tmp_path / "link.dcm").symlink_to(paths[0])
-    found = survey([tmp_path, paths[2], tmp_path / "absent"])
+    found = search_paths([tmp_path, paths[2], tmp_path / "absent"])
     [study] = found.studies
     assert (len(study.instances), study.damaged) == (10, ())
     strays = {"notes.dcm", "empty.txt", "disc.ico", "viewer.iso", "pipe", "knot", "absent"}

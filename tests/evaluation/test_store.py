@@ -9,9 +9,9 @@ from analyzers.models.card import InputSpec
 from analyzers.models.folder import STARTERS, read_card, write_model
 from analyzers.models.tasks import TASKS
 from analyzers.protocol import Options
-from node.cohort.records import StudyFolder
 from node.config import chosen_models, load_config
 from node.errors import ConfigError
+from parenchyma.cohort import StudyFolder
 from sr_templates.policy import Policy
 from tests.evaluation.toys import FOREIGN_VALIDATION, edit_card, run, write_toy
 
@@ -151,9 +151,9 @@ def test_analyze_does_not_resume_from_the_results_of_a_model_that_has_changed(mo
     folder = StudyFolder(
         Study.of_nifti("empty.nii"), tmp_path / "out", Options(models={"copd": model}), Policy()
     )
-    record = folder.analyse(lambda stage: None)
-    assert folder.finished_record() == record
+    record = folder.run(lambda stage: None)
+    assert folder.reusable_record() == record
 
     edit_card(model, validation=FOREIGN_VALIDATION)
 
-    assert folder.finished_record() is None
+    assert folder.reusable_record() is None

@@ -8,7 +8,7 @@ from PIL import Image
 from pydicom.uid import generate_uid
 
 from analyzers.phantom.files import write_radiograph, write_study
-from node.commands.demonstration import demonstrate
+from parenchyma.demo import run_demo
 from tests.node.bench import run
 from tests.peers import LOOPBACK, Orthanc, Serve, wait_for
 from tests.validators import validation_errors
@@ -121,7 +121,7 @@ def test_without_it_only_measurements_arrive_and_the_ledger_says_how_to_send_sco
 
 def test_the_demo_shows_both_jobs_as_research_and_saves_each_page(tmp_path, capsys, monkeypatch):
     monkeypatch.setenv("COLUMNS", "300")
-    assert demonstrate(tmp_path, (2.5, 2.0, 2.0))
+    assert run_demo(tmp_path, (2.5, 2.0, 2.0))
 
     said = capsys.readouterr().out
     assert re.search(

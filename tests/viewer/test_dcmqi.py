@@ -10,8 +10,8 @@ from pydicom import dcmread
 
 from analyzers.dicom.studies import find_studies
 from analyzers.protocol import Options
-from node.cohort import records
-from node.cohort.tables import write_tables
+from parenchyma import cohort
+from parenchyma.cohort import write_tables
 from sr_templates.policy import Policy
 from sr_templates.render import render
 from tests.reports.made_results import block_chest, prm_result, stored, with_findings
@@ -53,8 +53,8 @@ def out(phantom_folder, phantom_result, tmp_path_factory):
     folder, (study,) = tmp_path_factory.mktemp("out"), find_studies([phantom_folder])
     analysis = SimpleNamespace(results=[with_findings(phantom_result, maps={})], reason=None)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(records, "analyze", lambda *_, **__: analysis)
-        record = records.StudyFolder(study, folder, Options(), Policy()).analyse(lambda stage: None)
+        patch.setattr(cohort, "analyze", lambda *_, **__: analysis)
+        record = cohort.StudyFolder(study, folder, Options(), Policy()).run(lambda stage: None)
     write_tables(folder, [record], {})
     return folder
 

@@ -8,10 +8,9 @@ import pytest
 from analyzers.ct.thresholds import Thresholds
 from analyzers.dicom.studies import find_studies
 from analyzers.protocol import Options
-from node.cohort import records
-from node.cohort.display import show_record
-from node.cohort.records import Record, StudyFolder
-from node.cohort.tables import write_tables
+from parenchyma import cohort
+from parenchyma.cohort import StudyFolder, StudyRecord, write_tables
+from parenchyma.display import show_record
 from sr_templates.policy import Policy
 from tests.node import tiny
 
@@ -29,7 +28,7 @@ NO_PAIR = entry("copd_prm", "declined", reason="No expiration.")
 @pytest.fixture
 def shown(tmp_path, capsys):
     def show(*results):
-        record = Record("", "1.2", "P", None, list(results))
+        record = StudyRecord("", "1.2", "P", None, list(results))
         write_tables(tmp_path, [record], {})
         show_record(record, tmp_path, in_full=True)
         assert json.loads((tmp_path / "result.json").read_text())["results"] == list(results)
@@ -73,9 +72,9 @@ def test_a_record_is_kept_only_for_the_same_thresholds_and_analyzers(tmp_path, m
     def folder(**options):
         return StudyFolder(study, tmp_path / "out", Options(**options), Policy())
 
-    record = folder().analyse(lambda stage: None)
-    assert folder().finished_record() == record
-    assert folder(thresholds=Thresholds(emphysema_hu=-910)).finished_record() is None
-    one_more = (*records.installed_analyzers(), tiny.TinyPair())
-    monkeypatch.setattr(records, "installed_analyzers", lambda: one_more)
-    assert folder().finished_record() is None
+    record = folder().run(lambda stage: None)
+    assert folder().reusable_record() == record
+    assert folder(thresholds=Thresholds(emphysema_hu=-910)).reusable_record() is None
+    one_more = (*cohort.installed_analyzers(), tiny.TinyPair())
+    monkeypatch.setattr(cohort, "installed_analyzers", lambda: one_more)
+    assert folder().reusable_record() is None

@@ -13,8 +13,8 @@ from scipy import ndimage
 from typer.testing import CliRunner
 
 from analyzers.lung_density import LungDensity
-from analyzers.nifti import write_map
 from analyzers.results import VoxelMap
+from analyzers.volume_files import write_map
 from node.cli import app
 from tests.chests import StudyOnDisk, cropped, dice, lobes_of
 

@@ -5,12 +5,11 @@ from collections.abc import Sequence
 from itertools import count
 from pathlib import Path
 
-from analyzers.dicom.studies import Survey, survey
+from analyzers.dicom.studies import FoundStudies, search_paths
 from analyzers.protocol import Options
 from analyzers.results import Status
-from node.cohort.display import activity, say, show_record, show_unreadable
-from node.cohort.records import Record, StudyFolder
-from node.cohort.tables import write_tables
+from parenchyma.cohort import StudyFolder, StudyRecord, write_tables
+from parenchyma.display import print_line, show_record, show_unreadable, spinner
 from sr_templates.policy import Policy
 
 SHOWN_IN_FULL = 3
@@ -24,23 +23,23 @@ _STAGES = {
 }
 
 
-def look_through(paths: Sequence[Path]) -> Survey:
-    with activity() as progress:
+def look_through(paths: Sequence[Path]) -> FoundStudies:
+    with spinner() as progress:
         task, files = progress.add_task("Looking for studies"), count(1)
-        return survey(
+        return search_paths(
             paths,
             lambda path: progress.update(task, description=f"Looking for studies: {next(files):,} files"),
         )
 
 
-def run_cohort(found: Survey, out: Path, options: Options, policy: Policy) -> list[Record]:
+def run_cohort(found: FoundStudies, out: Path, options: Options, policy: Policy) -> list[StudyRecord]:
     folders = [StudyFolder(study, out, options, policy) for study in found.studies]
-    records = [folder.finished_record() for folder in folders]
+    records = [folder.reusable_record() for folder in folders]
     in_full = len(folders) <= SHOWN_IN_FULL
     write_tables(out, list(filter(None, records)), found.unreadable)
     show_unreadable(found.unreadable)
     if finished := list(filter(None, records)):
-        say(f"Kept from an earlier run: {len(finished)} of {len(folders)} studies.", "dim")
+        print_line(f"Kept from an earlier run: {len(finished)} of {len(folders)} studies.", "dim")
         for record in finished if in_full else ():
             show_record(record, out, in_full=True)
     # A study that was begun and never finished may be what killed the last run, so it goes last.
@@ -53,21 +52,21 @@ def run_cohort(found: Survey, out: Path, options: Options, policy: Policy) -> li
     return list(filter(None, records))
 
 
-def outcome_of(record: Record) -> str:
+def outcome_of(record: StudyRecord) -> str:
     statuses = (Status.FAILED, Status.DONE, Status.DECLINED)
     return next((status for status in statuses if record.has(status)), "not analysed")
 
 
-def closing_line(records: Sequence[Record], out: Path) -> str:
+def closing_line(records: Sequence[StudyRecord], out: Path) -> str:
     if not records:
         return "No DICOM study was found."
     counts = ", ".join(f"{number} {outcome}" for outcome, number in Counter(map(outcome_of, records)).items())
     return f"Studies: {counts}. The figures are in {out / 'results.csv'} and {out / 'result.json'}."
 
 
-def _analyse(folder: StudyFolder, title: str) -> Record:
-    with activity() as progress:
+def _analyse(folder: StudyFolder, title: str) -> StudyRecord:
+    with spinner() as progress:
         task = progress.add_task(title)
-        return folder.analyse(
+        return folder.run(
             lambda stage: progress.update(task, description=f"{title}: {_STAGES.get(stage, stage)}")
         )

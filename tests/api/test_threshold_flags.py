@@ -12,7 +12,7 @@ def analyze(tmp_path, monkeypatch):
     """Return the command's outcome, and the thresholds that it would have analysed with."""
     used = []
     monkeypatch.setattr(
-        "node.cohort.run.run_cohort", lambda _, __, options, ___: used.append(options.thresholds) or []
+        "parenchyma.api.run_cohort", lambda _, __, options, ___: used.append(options.thresholds) or []
     )
     (config := tmp_path / "node.yaml").write_text("emphysema_hu: -960\ntrapping_hu: -900\n")
 

@@ -6,20 +6,19 @@ import logging
 import re
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from analyzers.dicom.studies import Study
-from analyzers.image_headers import with_data_file
 from analyzers.models.folder import chosen_folder, read_card
 from analyzers.models.tasks import TASKS
-from analyzers.output import write_whole
+from analyzers.output import DECIMALS, JsonObject, as_csv, region_rows, write_atomically
 from analyzers.pipeline import analyze
 from analyzers.product import VERSION
 from analyzers.protocol import Options, families_of, installed_analyzers
 from analyzers.results import Result, Status
+from analyzers.volume_headers import with_data_file
 from node.results.declines import Answer, superseded
 from node.results.scores import score_entry
 from sr_templates.policy import Policy
@@ -28,26 +27,23 @@ from sr_templates.score_words import summary
 log = logging.getLogger(__name__)
 
 RECORD_NAME = "study.json"
-DECIMALS = 4
 _NO_TIME = dict.fromkeys(("read", "segment", "register"), 0.0)
-
-Entry = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Record:
+class StudyRecord:
     fingerprint: str
     study: str
     patient_id: str
     reason: str | None  # why there are no results
-    results: list[Entry]
+    results: list[JsonObject]
 
     @property
     def files(self) -> list[str]:
         return [path for r in self.results for path in (*r["objects"], *r["pages"], *r["maps"].values())]
 
     @property
-    def shown_results(self) -> list[Entry]:
+    def shown_results(self) -> list[JsonObject]:
         """All but the declines that a fallback has answered, which only result.json keeps."""
         families = families_of(installed_analyzers())
         outcomes = ((str(result["analyzer"]), result["status"]) for result in self.results)
@@ -68,27 +64,27 @@ class StudyFolder:
     @property
     def path(self) -> Path:
         label = re.sub(r"[^A-Za-z0-9]+", "-", self.study.patient.id).strip("-")[:32] or "study"
-        return self.out / f"{label}-{_digest([self.study.uid, self.study.nifti_files])[:10]}"
+        return self.out / f"{label}-{_digest([self.study.uid, self.study.volume_files])[:10]}"
 
-    def finished_record(self) -> Record | None:
+    def reusable_record(self) -> StudyRecord | None:
         """Return an earlier run's record, if it is of this input and these settings, and is whole."""
         record = self._saved_record()
         if record and record.fingerprint == self._fingerprint() and not record.has(Status.FAILED):
             return record if all((self.out / name).is_file() for name in record.files) else None
         return None
 
-    def analyse(self, on_stage: Callable[[str], None]) -> Record:
+    def run(self, on_stage: Callable[[str], None]) -> StudyRecord:
         self._clear()
         fingerprint, analysis = self._fingerprint(), analyze(self.study, self.options, on_stage=on_stage)
         on_stage("write")
         results = list(map(self._written, analysis.results, _names(analysis.results)))
-        record = Record(fingerprint, self.study.uid, self.study.patient.id, analysis.reason, results)
-        write_whole(self.path / RECORD_NAME, as_json(asdict(record)))
+        record = StudyRecord(fingerprint, self.study.uid, self.study.patient.id, analysis.reason, results)
+        write_atomically(self.path / RECORD_NAME, as_json(asdict(record)))
         return record
 
-    def _saved_record(self) -> Record | None:
+    def _saved_record(self) -> StudyRecord | None:
         try:
-            return Record(**json.loads((self.path / RECORD_NAME).read_bytes()))
+            return StudyRecord(**json.loads((self.path / RECORD_NAME).read_bytes()))
         except (FileNotFoundError, ValueError, TypeError):
             return None
 
@@ -103,7 +99,7 @@ class StudyFolder:
     def _fingerprint(self) -> str:
         paths = [
             *(each.path for each in self.study.instances),
-            *self.study.nifti_files,
+            *self.study.volume_files,
             *self.options.masks.values(),
         ]
         files = sorted(_stamp(file) for path in paths for file in with_data_file(path))
@@ -112,9 +108,9 @@ class StudyFolder:
         analyzers = [(analyzer.name, analyzer.version) for analyzer in installed_analyzers()]
         return _digest([VERSION, analyzers, options, cards, self.policy, files, self.study.damaged])
 
-    def _written(self, result: Result, name: str) -> Entry:
+    def _written(self, result: Result, name: str) -> JsonObject:
         start = time.perf_counter()
-        files: Entry = {"objects": [], "pages": [], "maps": {}}
+        files: JsonObject = {"objects": [], "pages": [], "maps": {}}
         if result.status is Status.DONE:
             try:
                 files = self._write_files(result, name)
@@ -128,7 +124,7 @@ class StudyFolder:
         seconds = {**result.seconds, "write": write_seconds, "total": result.seconds["total"] + write_seconds}
         return _entry(replace(result, seconds=seconds), self.study) | files
 
-    def _write_files(self, result: Result, result_name: str) -> Entry:
+    def _write_files(self, result: Result, result_name: str) -> JsonObject:
         from sr_templates.render import render
 
         rendering, stem = render(result, self.policy), f"{self.path.name}/{result_name}"
@@ -143,7 +139,7 @@ class StudyFolder:
         voxel_maps = result.findings.maps if result.findings else {}
         maps = {key: f"{stem}-{key}.nii.gz" for key in voxel_maps}
         for key, name in maps.items():
-            from analyzers.nifti import write_map  # SimpleITK is slow to import
+            from analyzers.volume_files import write_map  # SimpleITK is slow to import
 
             write_map(voxel_maps[key], self.out / name)
         return {"objects": list(objects), "pages": list(pages), "maps": maps}
@@ -162,7 +158,7 @@ def _names(results: Iterable[Result]) -> Iterator[str]:
         yield f"{result.analyzer}-{number}" if number > 1 else result.analyzer
 
 
-def _entry(result: Result, study: Study) -> Entry:
+def _entry(result: Result, study: Study) -> JsonObject:
     findings = result.findings
     return {
         "analyzer": result.analyzer,
@@ -200,3 +196,43 @@ def _stamp(path: Path) -> tuple[str, int, int]:
 
 def _digest(value: object) -> str:
     return hashlib.sha256(ascii(value).encode()).hexdigest()
+
+
+# MERGED: result.json and results.csv: every study of a run in one file each.
+
+
+_LEADING = ("patient_id", "study", "analyzer", "status", "region")
+_TRAILING = ("reason", "warnings", "notes", "lifted_limits", "parameters")
+
+
+def write_tables(out: Path, records: Sequence[StudyRecord], unreadable: Mapping[Path, str]) -> None:
+    whole = {
+        "results": [result for record in records for result in record.results],
+        "not_analysed": [
+            {"study": record.study, "patient_id": record.patient_id, "reason": record.reason}
+            for record in records
+            if not record.results
+        ],
+        "unreadable_files": {str(path): why for path, why in unreadable.items()},
+    }
+    write_atomically(out / "result.json", as_json(whole))
+    write_atomically(out / "results.csv", _table([row for record in records for row in _rows(record)]))
+
+
+def _rows(record: StudyRecord) -> Iterator[JsonObject]:
+    """A row for each region of each result, and one for whatever has no regions."""
+    study = {"patient_id": record.patient_id, "study": record.study}
+    if not record.results:
+        yield study | {"status": "not analysed", "reason": record.reason}
+    for result in record.shown_results:
+        remarks = {key: " ".join(result[key]) for key in ("warnings", "notes", "lifted_limits")}
+        remarks["parameters"] = "; ".join(result.get("parameters", ()))
+        shared = study | {key: result[key] for key in ("analyzer", "status", "reason")} | remarks
+        for cells in region_rows(result["measurements"], result["scores"]):
+            yield shared | cells | result["quality"] | result["inputs"]
+
+
+def _table(rows: Sequence[JsonObject]) -> bytes:
+    fullest_first = sorted(rows, key=len, reverse=True)
+    middle = dict.fromkeys(key for row in fullest_first for key in row if key not in _LEADING + _TRAILING)
+    return as_csv([*_LEADING, *middle, *_TRAILING], rows).encode(errors="backslashreplace")

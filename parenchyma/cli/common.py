@@ -1,7 +1,11 @@
 """What the node's commands print in common."""
 
+import signal
+import time
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
+from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, NoReturn
 
@@ -17,7 +21,7 @@ ConfigFile = Annotated[Path, typer.Option("--config", metavar="FILE", help="The 
 
 
 @contextmanager
-def plain_errors() -> Iterator[None]:
+def exit_on_error() -> Iterator[None]:
     """Turn an expected error into its sentence, with exit code 2 for a wrong config and 1 otherwise."""
     try:
         yield
@@ -36,3 +40,24 @@ def print_what_comes_back(config: "Config") -> None:
     from node.commands.promises import what_comes_back
 
     typer.echo("\n".join(what_comes_back(config, installed_analyzers())))
+
+
+# MERGED: The signals that stop or reload a long-running command.
+
+
+class SignalQueue:
+    def __init__(self) -> None:
+        self._received: deque[int] = deque()  # a handler that set an Event could deadlock on its lock
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            signal.signal(number, lambda number, frame: self._received.append(number))
+
+    def next(self) -> int:
+        while not self._received:
+            time.sleep(0.1)
+        return self._received.popleft()
+
+
+class Device(StrEnum):
+    AUTO = "auto"
+    CPU = "cpu"
+    CUDA = "cuda"

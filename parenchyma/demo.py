@@ -20,7 +20,6 @@ from analyzers.models.folder import STARTERS
 from analyzers.models.store import OFF
 from analyzers.models.tasks import TASKS
 from analyzers.phantom.files import write_radiograph, write_study
-from node.cohort.display import SIDES, activity, figures_table, say
 from node.config import Config
 from node.config.limits import Limits
 from node.config.models import Models
@@ -33,6 +32,7 @@ from node.ledger.reports import StudyReport
 from node.ledger.study_states import StudyState
 from node.logs import log_to_stderr
 from node.service import Node
+from parenchyma.display import SIDES, figures_table, print_line, spinner
 
 LOOPBACK, PACS = "127.0.0.1", "DEMO_PACS"
 PHANTOM_SPACING_MM = (1.8, 1.4, 1.4)
@@ -40,7 +40,7 @@ PHANTOM_SPACING_MM = (1.8, 1.4, 1.4)
 Figures = Mapping[str, Mapping[str, float]]
 
 
-def demonstrate(out: Path, spacing_zyx_mm: Triple = PHANTOM_SPACING_MM) -> bool:
+def run_demo(out: Path, spacing_zyx_mm: Triple = PHANTOM_SPACING_MM) -> bool:
     log_to_stderr(logging.WARNING)
     scans = _emptied(out / "scans")
     with (
@@ -63,10 +63,10 @@ def demonstrate(out: Path, spacing_zyx_mm: Triple = PHANTOM_SPACING_MM) -> bool:
 
 @contextmanager
 def _step(title: str) -> Iterator[None]:
-    with activity() as progress:
+    with spinner() as progress:
         progress.add_task(title)
         yield
-    say(f"{title}: done.", "dim")
+    print_line(f"{title}: done.", "dim")
 
 
 def _emptied(folder: Path) -> Path:
@@ -129,27 +129,29 @@ def _send(paths: Sequence[Path], node: Node) -> str:
 def _conclude(ct: StudyReport, radiograph: StudyReport, planted: Figures, out: Path) -> bool:
     for report in (ct, radiograph):
         if report.state is not StudyState.DONE:
-            say(f"The study {report.description!r} ended as {report.state}. {report.reason}", "red")
+            print_line(f"The study {report.description!r} ended as {report.state}. {report.reason}", "red")
             return False
     objects = sorted((out / "results").glob("demo-*.dcm"))
     pages = [found for found in map(dcmread, objects) if found.get("BurnedInAnnotation") == "YES"]
-    say("")
-    say("The CT pair", "bold")
+    print_line("")
+    print_line("The CT pair", "bold")
     Console().print(_found_against_planted(ct.results[-1].measurements, planted))
-    say(f"  Report: {_saved(min(pages, key=lambda page: page.SeriesNumber), out / 'report.png')}")
+    print_line(f"  Report: {_saved(min(pages, key=lambda page: page.SeriesNumber), out / 'report.png')}")
     _show_scores(ct, pages, out)
-    say("The radiograph", "bold")
+    print_line("The radiograph", "bold")
     _show_scores(radiograph, pages, out)
-    say(f"The phantom is in {out / 'scans'}, and its {len(objects)} result objects in {out / 'results'}.")
+    print_line(
+        f"The phantom is in {out / 'scans'}, and its {len(objects)} result objects in {out / 'results'}."
+    )
     return True
 
 
 def _show_scores(study: StudyReport, pages: Sequence[Dataset], out: Path) -> None:
     for score in study.results[-1].scores:
-        say(score["summary"], "yellow", indent=2)
+        print_line(score["summary"], "yellow", indent=2)
         page = next(page for page in pages if score["checksum"] in page.get("ImageComments", ""))
-        say(f"  Grad-CAM: {_saved(page, out / (score['task'] + '-grad-cam.png'))}")
-    say("")
+        print_line(f"  Grad-CAM: {_saved(page, out / (score['task'] + '-grad-cam.png'))}")
+    print_line("")
 
 
 def _saved(page: Dataset, path: Path) -> Path:

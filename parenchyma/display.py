@@ -12,16 +12,17 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from analyzers.ct.measures import IN_ORDER, low_attenuation, place_in_reports
+from analyzers.output import JsonObject
 from analyzers.results import Evidence, Measure, Status
-from node.cohort.records import Entry, Record
 from node.wording.counts import counted
+from parenchyma.cohort import StudyRecord
 
 MOST_FILES_NAMED = 5
 _STYLES = {Status.DONE: "bold green", Status.DECLINED: "bold yellow", Status.FAILED: "bold red"}
 SIDES = {"whole_lung": "Both lungs", "right_lung": "Right", "left_lung": "Left"}
 
 
-def activity() -> Progress:
+def spinner() -> Progress:
     """Return one live line on standard error, which is shown only on a terminal."""
     console = Console(stderr=True)
     columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn()
@@ -30,62 +31,62 @@ def activity() -> Progress:
     )
 
 
-def plain(text: str, style: str = "") -> Text:
+def literal_text(text: str, style: str = "") -> Text:
     return Text("".join(each if each.isprintable() else " " for each in text), style)
 
 
-def say(text: str, style: str = "", indent: int = 0) -> None:
+def print_line(text: str, style: str = "", indent: int = 0) -> None:
     if indent:
-        Console().print(Padding.indent(plain(text, style), indent))
+        Console().print(Padding.indent(literal_text(text, style), indent))
     else:
-        Console().print(plain(text, style), soft_wrap=True)
+        Console().print(literal_text(text, style), soft_wrap=True)
 
 
-def show_record(record: Record, out: Path, *, in_full: bool) -> None:
-    say(f"Patient {record.patient_id or 'without an ID'}, study {record.study}", "bold")
+def show_record(record: StudyRecord, out: Path, *, in_full: bool) -> None:
+    print_line(f"Patient {record.patient_id or 'without an ID'}, study {record.study}", "bold")
     if record.reason:
-        say(f"Not analysed. {record.reason}", indent=2)
+        print_line(f"Not analysed. {record.reason}", indent=2)
     for result in record.shown_results:
-        say(f"{result['analyzer']}: {result['status']}", _STYLES[result["status"]], indent=2)
+        print_line(f"{result['analyzer']}: {result['status']}", _STYLES[result["status"]], indent=2)
         if sentence := result["summary"] or result["reason"]:
-            say(sentence, indent=4)
+            print_line(sentence, indent=4)
         if in_full and result["measurements"]:
             _show_figures(result["measurements"])
         for score, summary in zip(result["scores"], result["score_summaries"], strict=True):
-            say(summary, "yellow" if score["evidence"] == Evidence.RESEARCH else "", indent=4)
+            print_line(summary, "yellow" if score["evidence"] == Evidence.RESEARCH else "", indent=4)
         _show_remarks(result, in_full)
         _show_pages(result, out)
-    say("")
+    print_line("")
 
 
 def show_unreadable(unreadable: Mapping[Path, str]) -> None:
     for why in list(unreadable.values())[:MOST_FILES_NAMED]:
-        say(f"Skipped. {why}", "dim")
+        print_line(f"Skipped. {why}", "dim")
     if len(unreadable) > MOST_FILES_NAMED:
         others = counted(len(unreadable) - MOST_FILES_NAMED, "more file")
-        say(f"Skipped {others}; result.json lists them all.", "dim")
+        print_line(f"Skipped {others}; result.json lists them all.", "dim")
 
 
 def figures_table(corner: str, titles: Iterable[str]) -> Table:
     return Table(corner, *(Column(title, justify="right") for title in titles), box=box.SIMPLE_HEAD)
 
 
-def _show_remarks(result: Entry, in_full: bool) -> None:
+def _show_remarks(result: JsonObject, in_full: bool) -> None:
     for limit in result["lifted_limits"]:
-        say(f"Caveat: analysed with --force, outside the usual limits. {limit}", "yellow", indent=4)
+        print_line(f"Caveat: analysed with --force, outside the usual limits. {limit}", "yellow", indent=4)
     for warning in result["warnings"]:
-        say(f"Warning: {warning}", "yellow", indent=4)
+        print_line(f"Warning: {warning}", "yellow", indent=4)
     for note in (*result["notes"], *result.get("parameters", ())) if in_full else ():
-        say(note, "dim", indent=4)
+        print_line(note, "dim", indent=4)
 
 
-def _show_pages(result: Entry, out: Path) -> None:
+def _show_pages(result: JsonObject, out: Path) -> None:
     """Each score has one page, after those of the findings."""
     first_of_scores = len(result["pages"]) - len(result["scores"])
     for page in result["pages"][:first_of_scores][:1]:
-        say(f"    Report: {out / page}")
+        print_line(f"    Report: {out / page}")
     for page in result["pages"][first_of_scores:]:
-        say(f"    Grad-CAM: {out / page}")
+        print_line(f"    Grad-CAM: {out / page}")
 
 
 def _show_figures(measured: Mapping[str, Mapping[str, float]]) -> None:
@@ -99,7 +100,7 @@ def _show_figures(measured: Mapping[str, Mapping[str, float]]) -> None:
         table.add_row(Text(key), *_cells(regions, key, "{:.4g}".format))
     Console().print(Padding.indent(table, 3))
     for measure in (measure for measure in reported if measure.definition):
-        say(f"{measure.label}: {measure.definition}.", "dim", indent=4)
+        print_line(f"{measure.label}: {measure.definition}.", "dim", indent=4)
 
 
 def _measure_of(key: str) -> Measure | None:

@@ -11,9 +11,9 @@ from scipy.spatial.transform import Rotation
 
 from analyzers.dicom.studies import Study
 from analyzers.errors import UnfitInputError
-from analyzers.image_headers import with_data_file
-from analyzers.nifti import read_labels, read_scan
 from analyzers.pipeline import analyze
+from analyzers.volume_files import read_labels, read_scan
+from analyzers.volume_headers import with_data_file
 from tests.chests import cropped
 from tests.dicom.scans import assert_has_the_phantoms_figures, why_declined
 

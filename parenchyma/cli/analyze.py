@@ -4,26 +4,19 @@ import signal
 import sys
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 
 from analyzers.ct.thresholds import EMPHYSEMA_HU, TRAPPING_HU, Thresholds
-from node.commands.terminal import plain_errors
+from parenchyma.cli.common import Device, exit_on_error
 
 if TYPE_CHECKING:
-    from analyzers.dicom.studies import Survey
+    from analyzers.dicom.studies import FoundStudies
     from node.config import Config
 
 T = TypeVar("T")
-
-
-class Device(StrEnum):
-    AUTO = "auto"
-    CPU = "cpu"
-    CUDA = "cuda"
 
 
 def _series(phase: str) -> Any:
@@ -88,9 +81,9 @@ def analyze(
     nothing was fit.
     """
     from analyzers.protocol import Options
-    from node.cohort.display import say
-    from node.cohort.run import closing_line, outcome_of, run_cohort
     from node.config import chosen_models
+    from parenchyma.api import closing_line, outcome_of, run_cohort
+    from parenchyma.display import print_line
     from sr_templates.policy import Policy
 
     series = _given(inspiration=inspiration, expiration=expiration)
@@ -113,7 +106,7 @@ def analyze(
         except OSError as error:
             typer.echo(f"Stopped: {error}. Put that right, then run the same command to resume.", err=True)
             raise typer.Exit(1) from error
-    say(closing_line(records, out))
+    print_line(closing_line(records, out))
     outcomes = set(map(outcome_of, records))
     raise typer.Exit(1 if "failed" in outcomes else 0 if "done" in outcomes else 3)
 
@@ -125,7 +118,7 @@ def _given(**values: T | None) -> dict[str, T]:
 def _site_settings(config: Path | None) -> "Config":
     from node.config import Config, load_config_for_analysis
 
-    with plain_errors():
+    with exit_on_error():
         return load_config_for_analysis(config) if config else Config()
 
 
@@ -163,19 +156,38 @@ def _present(device: str) -> str:
     return str(device)
 
 
-def _find(paths: list[Path], named: list[str]) -> "Survey":
-    from analyzers.dicom.studies import Study, Survey, is_nifti
-    from node.cohort.run import look_through
+def _find(paths: list[Path], named: list[str]) -> "FoundStudies":
+    from analyzers.dicom.studies import FoundStudies, Study, is_volume_file
+    from parenchyma.api import look_through
 
     names = list(dict.fromkeys([*named, *map(str, paths)]))
-    if not any(map(is_nifti, names)):
+    if not any(map(is_volume_file, names)):
         if not paths:
             raise typer.BadParameter("Give the files or folders to analyse.", param_hint="PATH")
         return look_through(paths)
-    if len(names) > 2 or not all(map(is_nifti, names)):
+    if len(names) > 2 or not all(map(is_volume_file, names)):
         raise typer.BadParameter(
             "Give one or two NIfTI, NRRD or MetaImage files of one patient, and no DICOM beside them."
         )
     if missing := [name for name in names if not Path(name).is_file()]:
         raise typer.BadParameter(f"There is no file {missing[0]}.")
-    return Survey([Study.of_nifti(*names)], {})
+    return FoundStudies([Study.of_nifti(*names)], {})
+
+
+# MERGED: `parenchyma demo`.
+
+
+def demo(
+    out: Annotated[
+        Path, typer.Option(metavar="DIR", file_okay=False, help="Where scans and results go.")
+    ] = Path("parenchyma-demo"),
+) -> None:
+    """Send a synthetic patient's CT pair and radiograph through a real node, and show what comes back.
+
+    The measurements are compared with what was planted. Each study also gets a research score with Grad-CAM.
+    """
+    from parenchyma.demo import run_demo
+
+    with exit_on_error():
+        succeeded = run_demo(out)
+    raise typer.Exit(0 if succeeded else 1)

@@ -1,1 +1,0 @@
-"""Analysing folders of studies into an output folder."""
