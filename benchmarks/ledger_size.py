@@ -11,8 +11,8 @@ from pydicom.uid import generate_uid
 from benchmarks.runs import Scoreboard
 from tests.filled_ledger import fill
 from tests.node import tiny
+from tests.web.harness import WebHarness
 from tests.web.searches import PAGE, searches_for
-from tests.web.serving import WebBench
 
 SIZES, ROUNDS, IMAGES = (1_000, 100_000), 31, 20
 UNINDEXED = {  # they stop at a full page, and otherwise read every study
@@ -43,7 +43,7 @@ def compare(timed, webs, rounds=ROUNDS):
 
 def main():
     with ExitStack() as running, Scoreboard() as board:
-        webs = [running.enter_context(WebBench(running.enter_context(TemporaryDirectory()))) for _ in SIZES]
+        webs = [running.enter_context(WebHarness(running.enter_context(TemporaryDirectory()))) for _ in SIZES]
         for web, studies in zip(webs, SIZES, strict=True):
             fill(web.ledger, studies)
         searches = {name: partial(search, path) for name, path in searches_for(webs[0]).items()}

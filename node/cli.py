@@ -11,7 +11,6 @@ from node.commands.backup import backup
 from node.commands.check import check
 from node.commands.delete import delete
 from node.commands.evaluate import evaluate
-from node.commands.fetch import fetch
 from node.commands.init import init
 from node.commands.models import models
 from node.commands.move_ledger import move_ledger
@@ -20,6 +19,7 @@ from node.commands.studies import studies
 from node.commands.train import train
 from node.commands.worker import worker
 from parenchyma.cli.analyze import analyze, demo
+from parenchyma.cli.fetch import fetch
 
 # Rich's tracebacks can show local variables, and so patient details.
 app = typer.Typer(

@@ -25,8 +25,8 @@ from node.config.limits import Limits
 from node.config.models import Models
 from node.config.peers import DimsePeer
 from node.config.ports import Dicom
-from node.delivery.sender import Fate
-from node.dimse.sender import DimseSender
+from node.dicom_status import SendStatus
+from node.dimse.client import DimseSender
 from node.errors import StartError
 from node.ledger.reports import StudyReport
 from node.ledger.study_states import StudyState
@@ -120,7 +120,7 @@ def _send(paths: Sequence[Path], node: Node) -> str:
     with sender.connected([first.sop_class_uid]):
         for path in paths:
             answer = sender.store(first.sop_class_uid, read_instance(path).sop_instance_uid, path)
-            if answer.fate is not Fate.STORED:
+            if answer.fate is not SendStatus.STORED:
                 raise StartError(f"The node did not take the phantom. {answer.note}")
     node.settle(first.study_uid)
     return first.study_uid

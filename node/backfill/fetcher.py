@@ -3,8 +3,7 @@
 import logging
 import time
 
-from node.backfill.dimse_source import DimseSource
-from node.backfill.source import FetchError, Source
+from node.backfill.source import DimseSource, FetchError, StudySource
 from node.config.limits import MB
 from node.config.peers import WebPeer
 from node.errors import UnreachableError
@@ -19,7 +18,7 @@ UNREACHABLE_SECONDS = 30.0
 NO_ROOM = "It waits until more disk is free than limits.reserve_mb and half of retention.headroom_mb."
 
 
-def source_for(name: str, site: Site, intake: Intake) -> Source:
+def source_for(name: str, site: Site, intake: Intake) -> StudySource:
     peer = site.config.peers[name]
     if isinstance(peer, WebPeer):
         from node.backfill.web_source import WebSource  # httpx is slow to import
@@ -31,7 +30,7 @@ def source_for(name: str, site: Site, intake: Intake) -> Source:
 class Fetcher:
     def __init__(self, site: Site, intake: Intake) -> None:
         self._site, self._intake = site, intake
-        self._source: Source | None = None
+        self._source: StudySource | None = None
         self._paused_until: dict[str, float] = {}  # by peer
 
     def fetch_or_wait(self) -> None:

@@ -9,9 +9,9 @@ import httpx
 from pydicom import Dataset
 from pydicom.datadict import keyword_dict
 
-from node.backfill.source import RETURN_KEYS, FetchError, Match
+from node.backfill.source import RETURN_KEYS, FetchError, RemoteStudy
 from node.config.peers import WebPeer
-from node.dicomweb.client import check_service, client_for, read_answer, unreachable
+from node.dicomweb.client import as_unreachable_error, client_for, raise_if_unavailable, read_answer
 from node.dicomweb.multipart import MultipartError, read_parts
 from node.errors import NoSpaceError, RefusedError
 from node.receiving.intake import Intake
@@ -27,9 +27,9 @@ class WebSource:
     def __init__(self, name: str, peer: WebPeer, site: Site, intake: Intake) -> None:
         self._name, self._peer, self._site, self._intake = name, peer, site, intake
 
-    def find(self, keys: Mapping[str, str]) -> list[Match]:
+    def find(self, keys: Mapping[str, str]) -> list[RemoteStudy]:
         """A server may give fewer than a page, or ignore the offset, so ask until nothing is new."""
-        found: dict[str, Match] = {}
+        found: dict[str, RemoteStudy] = {}
         offset = 0
         while (page := self._page(keys, offset)) and any(m.study_uid not in found for m in page):
             found |= {match.study_uid: match for match in page}
@@ -39,7 +39,7 @@ class WebSource:
     def retrieve(self, study_uid: str) -> None:
         with self._get(f"studies/{quote(study_uid, safe='')}", headers={"Accept": AS_STORED}) as response:
             if response.status_code != 404:  # it has lost this study, and may well have the next
-                check_service(self._peer, response)
+                raise_if_unavailable(self._peer, response)
             if response.status_code != 200:  # 206 is part of a study
                 raise FetchError(f"{self._peer.where} did not give the study (HTTP {response.status_code}).")
             try:
@@ -53,16 +53,18 @@ class WebSource:
     def interrupt(self) -> None:
         """A download ends at its next chunk."""
 
-    def _page(self, keys: Mapping[str, str], offset: int) -> list[Match]:
+    def _page(self, keys: Mapping[str, str], offset: int) -> list[RemoteStudy]:
         query = {**keys, "limit": str(PAGE_STUDIES), "offset": str(offset)}
         with self._get(f"studies?{urlencode(query, quote_via=quote)}") as response:
-            check_service(self._peer, response)
+            raise_if_unavailable(self._peer, response)
             body = read_answer(response, PAGE_BYTES, self._site.config.limits.send_seconds)
         if not response.is_success or body is None:
             raise FetchError(f"{self._peer.where} did not finish the search (HTTP {response.status_code}).")
         try:
             studies = json.loads(body or "[]")
-            return [Match.of(Dataset.from_json({t: s[t] for t in RETURN_TAGS if t in s})) for s in studies]
+            return [
+                RemoteStudy.of(Dataset.from_json({t: s[t] for t in RETURN_TAGS if t in s})) for s in studies
+            ]
         except (ValueError, TypeError, KeyError, AttributeError):
             raise FetchError(f"{self._peer.where} gave an answer that cannot be read.") from None
 
@@ -78,7 +80,7 @@ class WebSource:
                 except httpx.RequestError:  # the next study may come whole
                     raise FetchError(f"{self._peer.where} broke off its answer.") from None
         except httpx.RequestError as error:
-            raise unreachable(self._peer, error) from None
+            raise as_unreachable_error(self._peer, error) from None
 
     def _until_stopped(self, response: httpx.Response) -> Iterator[bytes]:
         for chunk in response.iter_raw():

@@ -14,7 +14,7 @@ from node.ledger.database import Transaction
 from node.ledger.interventions import Action
 from node.ledger.listing import as_listed
 from node.ledger.tables import StudyRow
-from node.web.resources import STUDY, TheTarget
+from node.web.dependencies import STUDY, PathUidsDep
 from node.wording.counts import counted
 from sr_templates.notice import Rejection
 
@@ -72,7 +72,7 @@ def offered(ledger: Transaction, study: StudyRow, config: Config) -> dict[Action
 
 
 @router.get(STUDY + "/{name}")
-def confirm(visit: TheVisit, target: TheTarget, name: str) -> Response:
+def confirm(visit: TheVisit, target: PathUidsDep, name: str) -> Response:
     action = _action(name)
     with visit.site.ledger.read() as ledger:
         study = study_named(ledger, target.study)
@@ -92,7 +92,7 @@ def confirm(visit: TheVisit, target: TheTarget, name: str) -> Response:
 
 
 @router.post(STUDY + "/{name}")
-def act(visit: TheVisit, target: TheTarget, name: str, fields: Fields) -> Response:
+def act(visit: TheVisit, target: PathUidsDep, name: str, fields: Fields) -> Response:
     action, rejection = _action(name), fields.get("reason", Rejection.SAFETY)
     if rejection not in REJECTIONS:
         raise HTTPException(400, "That is no reason for a retraction.")

@@ -7,7 +7,7 @@ from mimetypes import guess_type
 from fastapi import APIRouter, HTTPException
 from fastapi.responses import Response
 
-from node.web.access import STATIC
+from node.web.auth import STATIC
 
 _FONTS = files("weblate_fonts") / "static" / "weblate_fonts" / "source-sans" / "woff2"
 _CONTENTS = {

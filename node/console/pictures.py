@@ -11,7 +11,7 @@ from analyzers.dicom.part10 import PIXEL_TAGS, open_stored_file
 from node.console.study import mark_of
 from node.console.visits import TheVisit, study_named
 from node.ledger import reports
-from node.web.resources import STUDY, TheTarget
+from node.web.dependencies import STUDY, PathUidsDep
 from sr_templates.pages.canvas import BRIGHT
 from sr_templates.pages.typography import Style
 
@@ -22,7 +22,7 @@ router = APIRouter()
 
 
 @router.get(STUDY + "/pages/{instance}")
-def show_picture(visit: TheVisit, target: TheTarget) -> Response:
+def show_picture(visit: TheVisit, target: PathUidsDep) -> Response:
     with visit.site.ledger.read() as ledger:
         report = reports.report(ledger, study_named(ledger, target.study))
     pages = {page.uid: (page, result) for result in report.results for page in result.pages}

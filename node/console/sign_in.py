@@ -9,7 +9,8 @@ from fastapi.responses import Response
 from node.console.pages import go_to, page
 from node.console.visits import Fields, TheVisit
 from node.site import Site
-from node.web.access import SIGN_IN, TheSite, address_of, holder_of, note_wrong_token
+from node.web.auth import SIGN_IN, client_address, record_wrong_token, token_owner
+from node.web.dependencies import SiteDep
 from node.wording.counts import counted
 
 router = APIRouter()
@@ -22,15 +23,15 @@ async def ask_for_token(request: Request) -> Response:
 
 
 @router.post(SIGN_IN)
-async def sign_in(request: Request, site: TheSite, fields: Fields) -> Response:
-    web, onward, address = site.config.web, _onward(fields.get("next", "")), address_of(request)
+async def sign_in(request: Request, site: SiteDep, fields: Fields) -> Response:
+    web, onward, address = site.config.web, _onward(fields.get("next", "")), client_address(request)
     name, token = (fields.get(field, "").strip() for field in ("name", "token"))
     assert web
-    if seconds := request.app.state.guesses.wait_seconds(address):
+    if seconds := request.app.state.login_throttle.wait_seconds(address):
         refusal = f"Too many wrong tokens. Try again in {counted(seconds, 'second')}."
         return _form(request, onward, 429, refusal)
-    if holder_of(web.tokens, token.encode(), name.encode()) is None:
-        if note_wrong_token(request, f"{name}:{token}"):
+    if token_owner(web.tokens, token.encode(), name.encode()) is None:
+        if record_wrong_token(request, f"{name}:{token}"):
             # An unknown name may be a token, typed in the wrong field.
             await _audit(site, name if name in web.tokens else "unknown", "refused", address)
         return _form(request, onward, 403, "That name and token do not match.")
@@ -44,7 +45,7 @@ async def sign_in(request: Request, site: TheSite, fields: Fields) -> Response:
 async def sign_out(request: Request, visit: TheVisit) -> Response:
     response = go_to(SIGN_IN)
     request.app.state.sessions.end(request, response)
-    await _audit(visit.site, visit.session.user, "signed-out", address_of(request))
+    await _audit(visit.site, visit.session.user, "signed-out", client_address(request))
     return response
 
 

@@ -13,7 +13,7 @@ from node.ledger import reports
 from node.ledger.listing import as_listed
 from node.ledger.reports import ResultReport, StudyReport
 from node.ledger.study_states import StudyState
-from node.web.resources import STUDY, TheTarget
+from node.web.dependencies import STUDY, PathUidsDep
 from node.wording.series_use import use_of
 from node.work.assignments import Standing
 
@@ -45,7 +45,7 @@ def mark_of(result: ResultReport, study: StudyReport) -> Mark | None:
 
 
 @router.get(STUDY)
-def show_study(visit: TheVisit, target: TheTarget) -> Response:
+def show_study(visit: TheVisit, target: PathUidsDep) -> Response:
     config = visit.site.config
     assert config.web
     with visit.site.ledger.read() as ledger:

@@ -12,7 +12,7 @@ from node.console.pages import page
 from node.ledger.database import Transaction
 from node.ledger.tables import StudyRow
 from node.site import Site
-from node.web.access import TheSite
+from node.web.dependencies import SiteDep
 from node.web.dicomweb.wado import AUDIT_SECONDS
 from node.web.sessions import Session
 
@@ -43,7 +43,7 @@ class Visit:
         self.audit_once("read", "In the console", study_uid)
 
 
-async def visit_of(request: Request, site: TheSite) -> Visit:
+async def visit_of(request: Request, site: SiteDep) -> Visit:
     """A token in a header will not do: a browser would go on sending it after the sign-out."""
     if session := request.scope["session"]:
         return Visit(request, site, session)

@@ -11,11 +11,10 @@ from pynetdicom.association import Association
 
 from node.config import Config
 from node.config.peers import DimsePeer
+from node.dicom_status import INVALID_ARGUMENT, SUCCESS
 from node.dimse import commitment
-from node.dimse.associations import associate
-from node.dimse.bounds import hang_up
-from node.dimse.commitment import Report, UnreadableReportError
-from node.dimse.statuses import INVALID_ARGUMENT, SUCCESS
+from node.dimse.client import associate, disconnect
+from node.dimse.commitment import CommitmentReport, UnreadableReportError
 from node.errors import UnreachableError
 from node.ledger import commitments
 from node.ledger.outbox import Parcel
@@ -50,7 +49,7 @@ class CommitmentUser:
 
     def interrupt(self) -> None:
         if self._association:
-            hang_up(self._association)
+            disconnect(self._association)
 
     def ask_next(self) -> bool:
         """See to one result whose commitment is due, and say whether there was one."""
@@ -119,7 +118,7 @@ class CommitmentUser:
 
 def _record(site: Site, destinations: Collection[str], information: Dataset) -> int:
     try:
-        report = Report.read(information)
+        report = CommitmentReport.read(information)
     except UnreadableReportError as error:
         log.warning("A storage commitment report from %s is unreadable. %s", ", ".join(destinations), error)
         return INVALID_ARGUMENT

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from node.config import Config
 from node.config.peers import DimsePeer
-from node.delivery.sender import Answer, Fate, Sender
+from node.dicom_status import Sender, SendOutcome, SendStatus
 from node.ledger import outbox
 from node.ledger.database import Transaction
 from node.ledger.outbox import Parcel
@@ -42,21 +42,23 @@ class Consignment:
             answer = sender.store(parcel.sop_class_uid, parcel.sop_instance_uid, path)
             with self._site.ledger.write() as ledger:
                 what = self._record(ledger, parcel, answer)
-                parcel = None if sender.was_cut_off else self._offer(ledger, next(waiting, None))
+                parcel = None if sender.is_disconnected else self._offer(ledger, next(waiting, None))
             self._tally[what] += 1
 
     def _offer(self, ledger: Transaction, parcel: Parcel | None) -> Parcel | None:
         may_go_on = self._site.config is self._config and not self._site.stopping.is_set()
         return parcel if parcel and may_go_on and outbox.offer(ledger, parcel) else None
 
-    def _record(self, ledger: Transaction, parcel: Parcel, answer: Answer) -> str:
+    def _record(self, ledger: Transaction, parcel: Parcel, answer: SendOutcome) -> str:
         note = answer.note or ""
-        if answer.fate is Fate.STORED:
+        if answer.status is SendStatus.STORED:
             outbox.mark_sent(ledger, parcel, answer.note, wants_commitment=self._wants_commitment)
             return f"sent. {note}".strip()
-        if answer.is_surely_absent:
+        if answer.is_known_absent:
             outbox.take_back_offer(ledger, parcel)
-        if answer.fate is Fate.REFUSED or (answer.fate is Fate.ERROR and parcel.attempts + 1 >= MAX_ERRORS):
+        if answer.status is SendStatus.REFUSED or (
+            answer.status is SendStatus.ERROR and parcel.attempts + 1 >= MAX_ERRORS
+        ):
             outbox.park(ledger, parcel, note)
             return f"parked until `parenchyma studies retry`. {note}"
         outbox.defer(ledger, parcel, note)

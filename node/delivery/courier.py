@@ -8,8 +8,8 @@ from node.config import Config
 from node.config.peers import DimsePeer, WebPeer
 from node.delivery.commitment import CommitmentUser
 from node.delivery.consignment import Consignment
-from node.delivery.sender import Sender
-from node.dimse.sender import DimseSender
+from node.dicom_status import Sender
+from node.dimse.client import DimseSender
 from node.errors import UnreachableError
 from node.ledger import outbox
 from node.ledger.outbox import Parcel
@@ -108,7 +108,7 @@ class Courier:
 
 def _sender_for(config: Config, peer: DimsePeer | WebPeer) -> Sender:
     if isinstance(peer, WebPeer):
-        from node.dicomweb.sender import WebSender  # httpx is slow to import
+        from node.dicomweb.client import WebSender  # httpx is slow to import
 
         return WebSender(peer, config.limits.send_seconds)
     return DimseSender(config.ae_title, peer, config.limits.send_seconds)

@@ -11,11 +11,11 @@ from pynetdicom.association import Association
 
 from node.config import Config
 from node.config.peers import DimsePeer, WebPeer
-from node.dicomweb.client import check_service, client_for, unreachable
-from node.dimse.associations import SYNTAXES, associate
-from node.dimse.commitment import PUSH_MODEL
+from node.dicom_status import SUCCESS
+from node.dicomweb.client import as_unreachable_error, client_for, raise_if_unavailable
+from node.dimse.client import PROPOSED_SYNTAXES, associate
+from node.dimse.commitment import STORAGE_COMMITMENT
 from node.dimse.negotiation import VERIFICATION
-from node.dimse.statuses import SUCCESS
 from node.errors import UnreachableError
 
 PROBE_SECONDS = 10.0
@@ -49,8 +49,8 @@ def probe(config: Config, peer: DimsePeer | WebPeer) -> Probe:
 
 def _echo(ae_title: str, peer: DimsePeer, timeout_seconds: float) -> Probe:
     classes = [sop_class for kind, sop_class in RESULT_CLASSES.items() if peer.takes(kind)]
-    classes = list(dict.fromkeys(classes + [PUSH_MODEL] * peer.commitment))
-    contexts = [build_context(sop_class, list(SYNTAXES)) for sop_class in (VERIFICATION, *classes)]
+    classes = list(dict.fromkeys(classes + [STORAGE_COMMITMENT] * peer.commitment))
+    contexts = [build_context(sop_class, list(PROPOSED_SYNTAXES)) for sop_class in (VERIFICATION, *classes)]
     with associate(ae_title, peer, contexts, timeout_seconds) as association:
         accepted = {context.abstract_syntax for context in association.accepted_contexts}
         echoes = VERIFICATION in accepted and _answers_echo(association)
@@ -74,10 +74,10 @@ def _search(peer: WebPeer, timeout_seconds: float) -> Probe:
         ):
             status = response.status_code
     except httpx.RequestError as error:
-        raise unreachable(peer, error) from error
+        raise as_unreachable_error(peer, error) from error
     if status in (400, 403, 405, 501):  # it may be set up for storing alone
         return Probe(True, f"{peer.where} answers, but allows no search (HTTP {status}).")
-    check_service(peer, response)
+    raise_if_unavailable(peer, response)
     if not response.is_success:
         return Probe(False, f"{peer.where} failed a search (HTTP {status}).")
     return Probe(True, f"{peer.where} answers a search.")

@@ -1,4 +1,4 @@
-"""multipart/related bodies (RFC 2387), read and written as streams."""
+"""The media types of PS3.18 that both the client and the server name."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -8,6 +8,13 @@ from enum import Enum, auto
 
 from python_multipart import MultipartParser
 from python_multipart.exceptions import FormParserError
+
+DICOM = "application/dicom"
+DICOM_JSON = "application/dicom+json"
+
+
+# MERGED: multipart/related bodies (RFC 2387), read and written as streams.
+
 
 MULTIPART = "multipart/related"
 MAX_HEADERS, MAX_HEADER_BYTES = 16, 4096  # of one part

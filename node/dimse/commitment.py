@@ -11,10 +11,10 @@ from pynetdicom import build_context
 from pynetdicom.association import Association
 from pynetdicom.presentation import PresentationContext
 
-from node.dimse.associations import SYNTAXES
-from node.dimse.statuses import PROCESSING_FAILURE
+from node.dicom_status import PROCESSING_FAILURE
+from node.dimse.client import PROPOSED_SYNTAXES
 
-PUSH_MODEL, WELL_KNOWN_INSTANCE = UID("1.2.840.10008.1.20.1"), UID("1.2.840.10008.1.20.1.1")
+STORAGE_COMMITMENT, WELL_KNOWN_INSTANCE = UID("1.2.840.10008.1.20.1"), UID("1.2.840.10008.1.20.1.1")
 REQUEST_COMMITMENT = 1
 
 
@@ -23,7 +23,7 @@ class UnreadableReportError(Exception):
 
 
 @dataclass(frozen=True)
-class Report:
+class CommitmentReport:
     transaction_uid: str
     committed: frozenset[str]
     failed: Mapping[str, int]  # SOP Instance UID: failure reason
@@ -46,7 +46,7 @@ class Report:
 
 
 def context() -> PresentationContext:
-    return build_context(PUSH_MODEL, list(SYNTAXES))
+    return build_context(STORAGE_COMMITMENT, list(PROPOSED_SYNTAXES))
 
 
 def request(association: Association, transaction_uid: str, objects: Iterable[tuple[str, str]]) -> int | None:
@@ -55,7 +55,9 @@ def request(association: Association, transaction_uid: str, objects: Iterable[tu
     action.TransactionUID = transaction_uid
     action.ReferencedSOPSequence = [_reference(*uids) for uids in objects]
     with suppress(RuntimeError):  # the peer has just hung up
-        answer, _ = association.send_n_action(action, REQUEST_COMMITMENT, PUSH_MODEL, WELL_KNOWN_INSTANCE)
+        answer, _ = association.send_n_action(
+            action, REQUEST_COMMITMENT, STORAGE_COMMITMENT, WELL_KNOWN_INSTANCE
+        )
         status: int | None = answer.get("Status")
         return status
     return None

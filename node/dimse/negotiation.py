@@ -13,8 +13,8 @@ from pynetdicom.presentation import PresentationContext
 
 from node.config import Config, hosts
 from node.config.peers import DimsePeer
-from node.dimse.associations import SYNTAXES
-from node.dimse.commitment import PUSH_MODEL
+from node.dimse.client import PROPOSED_SYNTAXES
+from node.dimse.commitment import STORAGE_COMMITMENT
 from node.dimse.wire import MAX_PDU_BYTES, DroppedError
 
 VERIFICATION = UID("1.2.840.10008.1.1")
@@ -37,13 +37,13 @@ UNKNOWN_CALLER, WRONG_TITLE, TOO_MANY, NOT_NOW = (1, 1, 3), (1, 1, 7), (2, 3, 2)
 
 
 @dataclass(frozen=True)
-class Objection:
+class AssociationRejection:
     codes: tuple[int, int, int]
     why: str  # for the log
 
 
 @dataclass(frozen=True)
-class Proposal:
+class AssociationRequest:
     calling_ae_title: str
     called_ae_title: str
     contexts: list[PresentationContext]
@@ -51,18 +51,18 @@ class Proposal:
     max_pdu_bytes: int  # 0 for no limit
 
 
-def read_proposal(encoded: bytes) -> Proposal:
+def read_proposal(encoded: bytes) -> AssociationRequest:
     try:
         (pdu := A_ASSOCIATE_RQ()).decode(_essentials(encoded))
         request = pdu.to_primitive()
     except Exception as error:  # pynetdicom raises all kinds, and even asserts
         raise DroppedError("Its association request is unreadable.") from error
     roles = (item for item in request.user_information if isinstance(item, SCP_SCU_RoleSelectionNegotiation))
-    return Proposal(
+    return AssociationRequest(
         request.calling_ae_title,
         request.called_ae_title,
         request.presentation_context_definition_list,
-        next((role for role in roles if role.sop_class_uid == PUSH_MODEL), None),
+        next((role for role in roles if role.sop_class_uid == STORAGE_COMMITMENT), None),
         request.maximum_length_received or 0,
     )
 
@@ -87,38 +87,38 @@ def _items(encoded: bytes) -> Iterator[bytes]:
         start = end
 
 
-def find_objection(config: Config, calling: str, called: str, address: str) -> Objection | None:
+def find_objection(config: Config, calling: str, called: str, address: str) -> AssociationRejection | None:
     peers = [
         peer for peer in config.peers.values() if isinstance(peer, DimsePeer) and peer.ae_title == calling
     ]
     if not peers:
-        return Objection(UNKNOWN_CALLER, "No peer has that AE title. Add it under peers.")
+        return AssociationRejection(UNKNOWN_CALLER, "No peer has that AE title. Add it under peers.")
     if not any(peer.admits(address) for peer in peers):
         listed = [host for peer in peers for host in peer.hosts]
         if unknown := next(filter(hosts.cannot_be_looked_up, listed), None):
-            return Objection(NOT_NOW, f"It may call again later: {unknown} cannot be looked up.")
-        return Objection(UNKNOWN_CALLER, f"That AE title is listed only for {', '.join(listed)}.")
+            return AssociationRejection(NOT_NOW, f"It may call again later: {unknown} cannot be looked up.")
+        return AssociationRejection(UNKNOWN_CALLER, f"That AE title is listed only for {', '.join(listed)}.")
     if called != config.ae_title:
-        return Objection(WRONG_TITLE, f"It called {called!r}, and this node is {config.ae_title}.")
+        return AssociationRejection(WRONG_TITLE, f"It called {called!r}, and this node is {config.ae_title}.")
     return None
 
 
-def agree(proposal: Proposal, *, may_report: bool) -> list[PresentationContext]:
+def agree(proposal: AssociationRequest, *, may_report: bool) -> list[PresentationContext]:
     """Answer each context. The node takes reports of storage commitment, but never provides it."""
     role = proposal.commitment_role  # some archives name no role when they report
     takes_reports = may_report and (role is None or bool(role.scp_role))
     return [_answer(context, takes_reports) for context in proposal.contexts]
 
 
-def acceptance(proposal: Proposal, answers: list[PresentationContext]) -> bytes:
+def acceptance(proposal: AssociationRequest, answers: list[PresentationContext]) -> bytes:
     answer = A_ASSOCIATE()
     answer.application_context_name = DICOM_APPLICATION
     answer.calling_ae_title, answer.called_ae_title = proposal.calling_ae_title, proposal.called_ae_title
     answer.presentation_context_definition_results_list = answers
     answer.maximum_length_received = MAX_PDU_BYTES
     answer.implementation_class_uid = PYNETDICOM_IMPLEMENTATION_UID
-    if proposal.commitment_role and any(c.abstract_syntax == PUSH_MODEL for c in accepted(answers)):
-        answer.user_information.append(build_role(PUSH_MODEL, scu_role=False, scp_role=True))
+    if proposal.commitment_role and any(c.abstract_syntax == STORAGE_COMMITMENT for c in accepted(answers)):
+        answer.user_information.append(build_role(STORAGE_COMMITMENT, scu_role=False, scp_role=True))
     return A_ASSOCIATE_AC(answer).encode()
 
 
@@ -136,8 +136,8 @@ def _answer(proposed: PresentationContext, takes_reports: bool) -> PresentationC
     sop_class, syntaxes = proposed.abstract_syntax, proposed.transfer_syntax
     answer = PresentationContext()
     answer.context_id, answer.abstract_syntax, answer.result = proposed.context_id, sop_class, ACCEPTED
-    if sop_class == PUSH_MODEL and takes_reports:
-        syntaxes = [syntax for syntax in syntaxes if syntax in SYNTAXES]
+    if sop_class == STORAGE_COMMITMENT and takes_reports:
+        syntaxes = [syntax for syntax in syntaxes if syntax in PROPOSED_SYNTAXES]
     elif not sop_class or not (sop_class == VERIFICATION or is_storage(sop_class)):
         answer.result = CLASS_NOT_SUPPORTED
     if not syntaxes:

@@ -6,7 +6,7 @@ from itertools import islice
 
 from sqlalchemy import exists, select
 
-from node.dimse.statuses import CLASS_NOT_SUPPORTED
+from node.dicom_status import CLASS_NOT_SUPPORTED
 from node.ledger import outbox
 from node.ledger.database import Transaction
 from node.ledger.outbox import DELIVERIES, Parcel

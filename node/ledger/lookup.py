@@ -5,7 +5,7 @@ import re
 from sqlalchemy import and_, exists, or_, select, union_all
 
 from node.ledger.database import Transaction
-from node.ledger.matching import Clause, Column, Patterns
+from node.ledger.matching import Clause, Column, WildcardMatch
 from node.ledger.tables import PatientRow, StudyRow
 
 FEW = 500
@@ -38,4 +38,4 @@ def _named(text: str) -> list[Clause]:
 
 
 def _fits(column: Column, pattern: str) -> Clause:
-    return Patterns((pattern,)).clause(column)
+    return WildcardMatch((pattern,)).clause(column)

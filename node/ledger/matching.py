@@ -66,7 +66,7 @@ def _either_case(character: str) -> str:
 
 
 @dataclass(frozen=True)
-class Patterns:
+class WildcardMatch:
     """Any of these, where only * and ? stand for other characters."""
 
     patterns: tuple[str, ...]
@@ -79,7 +79,7 @@ class Patterns:
 
 
 @dataclass(frozen=True)
-class Uids:
+class UidListMatch:
     uids: frozenset[str]
 
     def matches(self, value: str) -> bool:
@@ -90,7 +90,7 @@ class Uids:
 
 
 @dataclass(frozen=True)
-class Span:
+class RangeMatch:
     """Dates or times, with both ends included and written in full. Fractions of a second are ignored."""
 
     first: str
@@ -106,7 +106,7 @@ class Span:
             return column.between(self.first, self.last)  # as it is, for the index
         return (column != "") & _full_time(column).between(self.first, self.last)
 
-    def clause_with(self, times: "Span", date: Column, time: Column) -> Clause:
+    def clause_with(self, times: "RangeMatch", date: Column, time: Column) -> Clause:
         """From the first time on the first day to the last time on the last (PS3.4 C.2.2.2.5)."""
         moment = date.concat(_full_time(time))
         return self.clause(date) & moment.between(self.first + times.first, self.last + times.last)
@@ -117,7 +117,7 @@ def _full_time(column: Column) -> Column:
 
 
 @dataclass(frozen=True)
-class Name:
+class NameMatch:
     """A person's name in any case, with or without empty components and other spellings at its end."""
 
     pattern: str
@@ -138,11 +138,11 @@ def _forms(column: Column, pattern: str) -> list[tuple[Column, str]]:
 
 
 @dataclass(frozen=True)
-class Number:
+class NumberMatch:
     number: int
 
     def matches(self, value: str) -> bool:
         return bool(re.fullmatch(r"[+-]?[0-9]{1,12}", value)) and int(value) == self.number
 
 
-Match = Patterns | Uids | Span | Name | Number
+Match = WildcardMatch | UidListMatch | RangeMatch | NameMatch | NumberMatch

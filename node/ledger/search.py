@@ -10,7 +10,7 @@ from sqlalchemy.orm import aliased
 
 from node.config import Config
 from node.ledger.database import Transaction
-from node.ledger.matching import Clause, Column, Match, Name, Number, Patterns, Span
+from node.ledger.matching import Clause, Column, Match, NameMatch, NumberMatch, RangeMatch, WildcardMatch
 from node.ledger.results import may_be_shown
 from node.ledger.tables import InstanceRow, ObjectRow, PatientRow, ResultRow, SeriesRow, StudyRow
 
@@ -123,7 +123,7 @@ def _objects(config: Config, *columns: SQLColumnExpression[Any]) -> Select[*tupl
 
 
 def _clause(match: Match, column: Column) -> Clause:
-    assert not isinstance(match, Number)  # no column holds one
+    assert not isinstance(match, NumberMatch)  # no column holds one
     return match.clause(column)
 
 
@@ -134,7 +134,7 @@ def _of_study(criteria: Criteria) -> list[Clause]:
         if key in criteria
     }
     dates, times = criteria.get("StudyDate"), criteria.get("StudyTime")
-    if isinstance(dates, Span) and isinstance(times, Span) and times.is_range:
+    if isinstance(dates, RangeMatch) and isinstance(times, RangeMatch) and times.is_range:
         clauses["StudyTime"] = dates.clause_with(times, StudyRow.date, StudyRow.time)
     return list(clauses.values())
 
@@ -154,9 +154,11 @@ def _patient_matches(criteria: Criteria, row: type[PatientRow], suffix: str | No
     clauses = []
     for key in sorted(criteria.keys() & PATIENT_COLUMNS):
         match = criteria[key]
-        column = row.folded_name if isinstance(match, Name) else getattr(row, PATIENT_COLUMNS[key])
+        column = row.folded_name if isinstance(match, NameMatch) else getattr(row, PATIENT_COLUMNS[key])
         column = column if suffix is None else column.concat(suffix)
-        clauses.append(match.folded_clause(column) if isinstance(match, Name) else _clause(match, column))
+        clauses.append(
+            match.folded_clause(column) if isinstance(match, NameMatch) else _clause(match, column)
+        )
     return clauses
 
 
@@ -184,7 +186,7 @@ def _has_modality(config: Config, match: Match) -> Clause:
 
 def _among_few(ledger: Transaction, modality: Match) -> list[Clause]:
     """Name the studies of a rare modality: trying each study in turn would never fill a page."""
-    if not isinstance(modality, Patterns) or any(map(modality.matches, ("SR", "SEG", "OT"))):
+    if not isinstance(modality, WildcardMatch) or any(map(modality.matches, ("SR", "SEG", "OT"))):
         return []  # results have these, and are no series
     series = select(SeriesRow.study_id).where(_clause(modality, SeriesRow.modality))
     study_ids = ledger.scalars(series.limit(FEW_SERIES + 1)).all()

@@ -16,16 +16,12 @@ from node.console.routes import router as console
 from node.errors import InvalidUidError
 from node.receiving.intake import Intake
 from node.site import Site
-from node.web import qido, stow
-from node.web.access import HEALTH, METRICS, Guard, TheSite, wants_a_page
-from node.web.connections import StalledError
-from node.web.dicomweb import wado
-from node.web.guesses import Guesses
-from node.web.health import Health
-from node.web.metrics import exposition
-from node.web.negotiation import NotAcceptableError
-from node.web.query import QueryError
-from node.web.resources import ROOT
+from node.web.auth import HEALTH, METRICS, AuthMiddleware, LoginThrottle, wants_html
+from node.web.dependencies import DICOMWEB_ROOT, SiteDep, StalledError
+from node.web.dicomweb import qido, stow, wado
+from node.web.dicomweb.accept import NotAcceptableError
+from node.web.dicomweb.qido import QueryError
+from node.web.monitoring import Health, exposition
 from node.web.sessions import Sessions
 
 log = logging.getLogger(__name__)
@@ -45,26 +41,26 @@ def create_app(site: Site, intake: Intake) -> FastAPI:
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     app.state.site, app.state.intake = site, intake
     app.state.uploads = CapacityLimiter(site.config.limits.associations)
-    app.state.sessions, app.state.guesses = Sessions(site), Guesses()
-    app.add_middleware(Guard, site=site)
+    app.state.sessions, app.state.login_throttle = Sessions(site), LoginThrottle()
+    app.add_middleware(AuthMiddleware, site=site)
     for error in (HTTPException, OperationalError, *STATUSES):
         app.add_exception_handler(error, _in_words)
     app.add_api_route(HEALTH, Health(site, intake).answer, methods=["GET", "HEAD"], include_in_schema=False)
     app.add_api_route(METRICS, _metrics)
     for service in (stow, qido, wado):
-        app.include_router(service.router, prefix=ROOT)
+        app.include_router(service.router, prefix=DICOMWEB_ROOT)
     app.include_router(console)
     return app
 
 
-def _metrics(site: TheSite) -> Response:
+def _metrics(site: SiteDep) -> Response:
     return Response(exposition(site), media_type=CONTENT_TYPE_LATEST)
 
 
 async def _in_words(request: Request, error: Exception) -> Response:
     status, message = _explained(error)
     headers = error.headers if isinstance(error, HTTPException) else None
-    if wants_a_page(request) and not headers:
+    if wants_html(request) and not headers:
         return error_page(request, status, message)
     return PlainTextResponse(f"{message}\n", status, headers)
 

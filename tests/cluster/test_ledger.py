@@ -20,7 +20,7 @@ from node.errors import NoSpaceError, StartError
 from node.housekeeping.retention import Housekeeper
 from node.ledger import jobs, lookup
 from node.ledger.database import Ledger
-from node.ledger.matching import Name, Patterns
+from node.ledger.matching import NameMatch, WildcardMatch
 from node.ledger.tables import SCHEMA, AuditRow, InstanceRow, JobRow, PatientRow, ResultRow, StudyRow
 from node.receiving.intake import Intake
 from node.site import Site
@@ -119,7 +119,7 @@ def test_odd_characters_and_numbers_are_kept_or_searched_for_without_an_error(be
 )
 def test_a_name_that_is_not_kept_folded_matches_in_any_case(bench, uid, pattern, fits):
     bench.receive([tiny.dose_screen(uid, ReferringPhysicianName="Émile^(Jr.)[X]")])
-    found = select(StudyRow.uid).where(Name(pattern).clause(StudyRow.referring_physician))
+    found = select(StudyRow.uid).where(NameMatch(pattern).clause(StudyRow.referring_physician))
     assert bench.do(lambda ledger: ledger.scalar(found)) == (uid if fits else None)
 
 
@@ -128,7 +128,7 @@ def test_a_beginning_is_found_by_its_index_in_a_database_that_sorts_as_english(b
     with bench.ledger.read() as ledger:
         assert ledger.scalar(text("SELECT 'a' < 'B'"))
         ledger.execute(text("SET LOCAL enable_seqscan = off"))
-        query = select(column).where(Patterns(("mü*",)).clause(column)).compile(ledger.bind)
+        query = select(column).where(WildcardMatch(("mü*",)).clause(column)).compile(ledger.bind)
         plan = ledger.connection().exec_driver_sql(f"EXPLAIN {query}", query.params).scalars().all()
     assert f"Index Cond: (({column.key} >= 'mü'" in "".join(plan)
 

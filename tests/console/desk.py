@@ -10,14 +10,14 @@ from pydicom.uid import generate_uid
 
 from node.results.clerk import Clerk
 from tests.node import tiny
-from tests.web.serving import TOKEN, WebBench
+from tests.web.harness import TOKEN, WebHarness
 
 SCORED = (tiny.TinyScored(), tiny.TinySingle())
 HTML_NAME = "<img src=x onerror=alert(1)>^</a><b>Bobby"
 FORMULA_NAME = '=HYPERLINK("x")^Eve'
 
 
-class Desk(WebBench):
+class Desk(WebHarness):
     def __enter__(self):
         super().__enter__()
         self.user = self.signed_in()

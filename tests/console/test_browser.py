@@ -21,7 +21,7 @@ from tests.console.desk import FORMULA_NAME, HTML_NAME, SCORED
 from tests.filled_ledger import fill, identity
 from tests.node import tiny
 from tests.peers import LOOPBACK, Receiver, send, wait_for, write_config
-from tests.web.serving import TOKEN, WEB
+from tests.web.harness import TOKEN, WEB
 
 pytestmark = pytest.mark.slow
 

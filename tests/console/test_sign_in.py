@@ -6,10 +6,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from node.web import guesses, sessions
+from node.web import auth, sessions
 from node.web.app import create_app
 from tests.node import tiny
-from tests.web.serving import PLAIN_TOKEN, STOW, TOKEN, answers, body_of
+from tests.web.harness import PLAIN_TOKEN, STOW, TOKEN, body_of, is_serving
 
 FORM = "application/x-www-form-urlencoded"
 ADMIN = {"name": "admin", "token": TOKEN}
@@ -126,8 +126,8 @@ def test_sign_ins_are_audited_and_a_token_in_the_wrong_field_is_kept_nowhere(mak
 
 def test_guessing_is_slowed_in_the_form_and_in_headers_together(make_desk, monkeypatch):
     clock = SimpleNamespace(monotonic=lambda: 1000.0)
-    monkeypatch.setattr(guesses, "time", clock)
-    monkeypatch.setattr(guesses, "FREE_GUESSES", 4)
+    monkeypatch.setattr(auth, "time", clock)
+    monkeypatch.setattr(auth, "FREE_ATTEMPTS", 4)
     desk = make_desk()
 
     def statuses(token):
@@ -138,7 +138,7 @@ def test_guessing_is_slowed_in_the_form_and_in_headers_together(make_desk, monke
     assert [statuses(TOKEN), statuses("other"), statuses(TOKEN)] == [(303, 200), (403, 401), (429, 429)]
     assert is_signed_in(desk.user)
 
-    clock.monotonic = lambda: 1000.0 + guesses.SECONDS_A_GUESS
+    clock.monotonic = lambda: 1000.0 + auth.SECONDS_PER_ATTEMPT
     assert [statuses(TOKEN), statuses("third")] == [(303, 200), (403, 429)]
 
 
@@ -157,7 +157,7 @@ def test_callers_that_stall_in_a_sign_in_keep_no_one_out(make_desk):
             caller = stalled.enter_context(desk.connect())
             caller.sendall(f"{head}Expect: 100-continue\r\n\r\n".encode())
             assert caller.recv(12) == b"HTTP/1.1 100"
-        assert answers(desk)
+        assert is_serving(desk)
 
 
 def test_the_cookie_reads_dicomweb_but_cannot_store_there(desk):

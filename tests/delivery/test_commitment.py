@@ -6,7 +6,7 @@ from pynetdicom import AE, build_role, evt
 
 from node.delivery.commitment import take_report
 from node.delivery.courier import Courier
-from node.dimse.commitment import PUSH_MODEL, WELL_KNOWN_INSTANCE, context
+from node.dimse.commitment import STORAGE_COMMITMENT, WELL_KNOWN_INSTANCE, context
 from node.ledger import interventions, results
 from node.ledger.commitments import MAX_RESENDS, REPORT_WAITS_SECONDS
 from node.service import Node
@@ -39,7 +39,7 @@ class Archive(Receiver):
     def __init__(self, *, reports_at_once=False):
         super().__init__()
         self.requests, self.statuses, self._reports_at_once = [], [], reports_at_once
-        self._ae.add_supported_context(PUSH_MODEL)
+        self._ae.add_supported_context(STORAGE_COMMITMENT)
 
     def _note_proposal(self, event):
         event.assoc.bind(evt.EVT_N_ACTION, self._on_request)
@@ -51,7 +51,9 @@ class Archive(Receiver):
         return 0, None
 
     def _report(self, association, request):
-        status, _ = association.send_n_event_report(report_on(request), 1, PUSH_MODEL, WELL_KNOWN_INSTANCE)
+        status, _ = association.send_n_event_report(
+            report_on(request), 1, STORAGE_COMMITMENT, WELL_KNOWN_INSTANCE
+        )
         self.statuses.append(status.get("Status"))
 
 
@@ -100,18 +102,20 @@ def test_a_report_on_the_same_association_is_taken_and_answered(owing, monkeypat
 
 def test_a_node_that_has_restarted_takes_the_report_and_commits_to_nothing_itself(bench, archive):
     with Node(bench.config, tiny.ANALYZERS) as node:
-        as_provider = [build_role(PUSH_MODEL, scp_role=True)]
+        as_provider = [build_role(STORAGE_COMMITMENT, scp_role=True)]
         association = AE("PACS").associate(
             LOOPBACK, node.port, [context()], "PARENCHYMA", ext_neg=as_provider
         )
         report = report_on(archive.requests[0])
-        status, _ = association.send_n_event_report(report, 1, PUSH_MODEL, WELL_KNOWN_INSTANCE)
+        status, _ = association.send_n_event_report(report, 1, STORAGE_COMMITMENT, WELL_KNOWN_INSTANCE)
         association.release()
         assert (status.Status, bench.deliveries("commitment")) == (0, {"committed"})
 
         association = AE("PACS").associate(LOOPBACK, node.port, [context()], "PARENCHYMA")
         if association.is_established:
-            status, _ = association.send_n_action(archive.requests[0], 1, PUSH_MODEL, WELL_KNOWN_INSTANCE)
+            status, _ = association.send_n_action(
+                archive.requests[0], 1, STORAGE_COMMITMENT, WELL_KNOWN_INSTANCE
+            )
             association.release()
             assert status.get("Status") != 0
 

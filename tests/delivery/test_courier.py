@@ -9,7 +9,7 @@ from sqlalchemy import delete, event, select, update
 
 from node.config.peers import DimsePeer
 from node.delivery.probe import probe
-from node.dimse.associations import associate
+from node.dimse.client import associate
 from node.ledger import outbox
 from node.ledger.tables import DeliveryRow, ObjectRow, StudyRow
 from node.service import Node

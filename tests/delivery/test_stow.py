@@ -11,9 +11,8 @@ from pydicom import dcmread
 
 from node.config.tls import Tls
 from node.delivery.probe import probe
-from node.delivery.sender import Fate
-from node.dicomweb.sender import MAX_ANSWER_BYTES
-from node.dicomweb.store_answers import interpret
+from node.dicom_status import SendStatus
+from node.dicomweb.client import MAX_ANSWER_BYTES, interpret
 from tests.delivery.outboxes import STUDY, uids
 from tests.peers import LOOPBACK, Orthanc, wait_for
 
@@ -200,28 +199,28 @@ def test_a_silent_server_is_left_and_the_object_is_kept(owing, send_seconds):
 @pytest.mark.parametrize(
     ("status", "body", "fate"),
     [
-        (200, listing(STORED, "1.2"), Fate.STORED),
-        (202, listing(STORED, "1.2", **{WARNING: 0xB000}), Fate.STORED),
-        (409, listing(FAILED, "1.2", **{FAILURE: 0x0111}), Fate.STORED),
-        (200, listing(STORED, "1.3"), Fate.ERROR),
-        (200, listing(FAILED, "1.2", **{FAILURE: 0x0110}), Fate.ERROR),
-        (202, listing(FAILED, "1.2", **{FAILURE: 0xB00E}), Fate.ERROR),
-        (202, listing(FAILED, "1.2", **{FAILURE: 0}), Fate.ERROR),
-        (202, listing(FAILED, "1.2"), Fate.ERROR),
-        (409, listing(FAILED, "1.2", **{FAILURE: 0xA700}), Fate.LATER),
-        (409, listing(FAILED, "1.2", **{FAILURE: 0x0122}), Fate.REFUSED),
-        (409, listing(FAILED, "1.2", **{FAILURE: 0xC122}), Fate.REFUSED),
-        (500, listing(STORED, "1.2"), Fate.ERROR),
-        (200, b"", Fate.ERROR),
-        (200, b"{}", Fate.ERROR),
-        (200, b"<html>1.2</html>", Fate.ERROR),
-        (200, b"[" * 100_000, Fate.ERROR),
-        (200, b'{"00081199": {"Value": [7]}}', Fate.ERROR),
-        (400, b"", Fate.ERROR),
-        (415, b"", Fate.REFUSED),
-        (507, b"", Fate.LATER),
+        (200, listing(STORED, "1.2"), SendStatus.STORED),
+        (202, listing(STORED, "1.2", **{WARNING: 0xB000}), SendStatus.STORED),
+        (409, listing(FAILED, "1.2", **{FAILURE: 0x0111}), SendStatus.STORED),
+        (200, listing(STORED, "1.3"), SendStatus.ERROR),
+        (200, listing(FAILED, "1.2", **{FAILURE: 0x0110}), SendStatus.ERROR),
+        (202, listing(FAILED, "1.2", **{FAILURE: 0xB00E}), SendStatus.ERROR),
+        (202, listing(FAILED, "1.2", **{FAILURE: 0}), SendStatus.ERROR),
+        (202, listing(FAILED, "1.2"), SendStatus.ERROR),
+        (409, listing(FAILED, "1.2", **{FAILURE: 0xA700}), SendStatus.LATER),
+        (409, listing(FAILED, "1.2", **{FAILURE: 0x0122}), SendStatus.REFUSED),
+        (409, listing(FAILED, "1.2", **{FAILURE: 0xC122}), SendStatus.REFUSED),
+        (500, listing(STORED, "1.2"), SendStatus.ERROR),
+        (200, b"", SendStatus.ERROR),
+        (200, b"{}", SendStatus.ERROR),
+        (200, b"<html>1.2</html>", SendStatus.ERROR),
+        (200, b"[" * 100_000, SendStatus.ERROR),
+        (200, b'{"00081199": {"Value": [7]}}', SendStatus.ERROR),
+        (400, b"", SendStatus.ERROR),
+        (415, b"", SendStatus.REFUSED),
+        (507, b"", SendStatus.LATER),
     ],
     ids=lambda value: "" if isinstance(value, bytes) else str(value),
 )
 def test_only_an_objects_own_entry_shows_that_it_is_stored(status, body, fate):
-    assert interpret(status, body, "1.2", "an object").fate is fate
+    assert interpret(status, body, "1.2", "an object").status is fate

@@ -10,7 +10,7 @@ from pydicom.uid import ImplicitVRLittleEndian
 from pynetdicom import AE, build_context, build_role
 from pynetdicom.sop_class import StorageCommitmentPushModel, StorageCommitmentPushModelInstance
 
-from node.dimse.callers import MAX_STRANGERS
+from node.dimse.listener import MAX_STRANGERS
 from tests.intake.callers import (
     ABORT,
     ACCEPTED,

@@ -7,16 +7,15 @@ import pytest
 from pydicom.uid import UID, ExplicitVRLittleEndian, JPEGBaseline8Bit, JPEGLSLossless
 from pynetdicom import AE, PYNETDICOM_IMPLEMENTATION_UID, build_context
 
-from node.backfill import dimse_source
+from node.backfill import source
 from node.backfill.source import RETURN_KEYS
 from node.config.limits import Limits
 from node.delivery import probe
-from node.delivery.sender import Fate, answer_to_status
-from node.dimse import associations, commitment, negotiation
+from node.dicom_status import PROCESSING_FAILURE, REFUSALS, SendStatus, outcome_of_status
+from node.dimse import client, commitment, negotiation
 from node.dimse.listener import Listener
-from node.dimse.statuses import PROCESSING_FAILURE, REFUSALS
-from node.web import qido, query, stow
-from node.web.dicomweb import encodings, wado
+from node.web.dicomweb import encodings, stow, wado
+from node.web.dicomweb import qido as query
 from tests.intake import callers
 from tests.node import tiny
 from tests.peers import LOOPBACK
@@ -59,10 +58,10 @@ def test_the_node_provides_the_classes_that_the_page_says_and_not_the_others(por
 
 
 def test_the_node_uses_the_classes_and_syntaxes_that_the_page_says(bench, uid):
-    used = {*probe.RESULT_CLASSES.values(), negotiation.VERIFICATION, commitment.PUSH_MODEL}
-    used |= {dimse_source.FIND, dimse_source.MOVE}
+    used = {*probe.RESULT_CLASSES.values(), negotiation.VERIFICATION, commitment.STORAGE_COMMITMENT}
+    used |= {source.FIND, source.MOVE}
     assert used == {uid for _, uid, user, _ in table("Network services") if user == "Yes"}
-    assert [uid for _, uid in table("Transfer syntaxes")] == list(associations.SYNTAXES)
+    assert [uid for _, uid in table("Transfer syntaxes")] == list(client.PROPOSED_SYNTAXES)
     bench.analyse(tiny.make_pair(uid))
     assert {dataset.SOPClassUID for dataset in bench.deliver()} <= used
 
@@ -107,17 +106,22 @@ def test_the_page_lists_every_status_of_a_store(column, codes):
 
 
 def test_a_destinations_status_has_the_effect_that_the_page_says():
-    fates = {"Stored": Fate.STORED, "Tried for": Fate.LATER, "Parked": Fate.REFUSED, "Tried ten": Fate.ERROR}
+    fates = {
+        "Stored": SendStatus.STORED,
+        "Tried for": SendStatus.LATER,
+        "Parked": SendStatus.REFUSED,
+        "Tried ten": SendStatus.ERROR,
+    }
     for statuses, effect in table("Statuses received"):
         (fate,) = [fate for words, fate in fates.items() if effect.startswith(words)]
-        assert {answer_to_status(int(status, 16), "it").fate for status in listed(statuses)} == {fate}
+        assert {outcome_of_status(int(status, 16), "it").status for status in listed(statuses)} == {fate}
 
 
 def test_the_page_lists_the_keys_that_a_back_fill_asks_for():
     assert tuple(key for (key,) in table("Query and retrieve")) == RETURN_KEYS
 
 
-@pytest.mark.parametrize(("name", "service"), [("STOW-RS", stow), ("QIDO-RS", qido), ("WADO-RS", wado)])
+@pytest.mark.parametrize(("name", "service"), [("STOW-RS", stow), ("QIDO-RS", query), ("WADO-RS", wado)])
 def test_the_page_lists_every_web_resource(name, service):
     stated = {path for kind, paths in table("Resources") if kind == name for path in listed(paths)}
     assert stated == {route.path_format for route in service.router.routes}
@@ -126,6 +130,6 @@ def test_the_page_lists_every_web_resource(name, service):
 def test_the_page_lists_every_search_key_and_frame_type():
     kinds = (query.MATCHING_KEYS, query.RETURNED_KEYS, query.OPTIONAL_KEYS)
     stated = {level: [tuple(listed(cell)) for cell in cells] for level, *cells in table("Search keys")}
-    assert stated == {level: [keys.get(level, ()) for keys in kinds] for level in query.Level}
+    assert stated == {level: [keys.get(level, ()) for keys in kinds] for level in query.QueryLevel}
     stated = {name: tuple(listed(syntaxes)) for name, syntaxes in table("Compressed frames")}
     assert stated == encodings.FRAME_MEDIA_TYPES

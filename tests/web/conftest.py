@@ -3,7 +3,7 @@ from contextlib import ExitStack
 import pytest
 from pydicom.uid import generate_uid
 
-from tests.web.serving import WebBench
+from tests.web.harness import WebHarness
 
 
 @pytest.fixture
@@ -14,11 +14,11 @@ def uid():
 @pytest.fixture
 def make_web(tmp_path):
     with ExitStack() as running:
-        yield lambda **settings: running.enter_context(WebBench(tmp_path, **settings))
+        yield lambda **settings: running.enter_context(WebHarness(tmp_path, **settings))
 
 
 @pytest.fixture(scope="module")
 def web(tmp_path_factory):
     """Shared by a module's tests, each of which keeps to studies of its own."""
-    with WebBench(tmp_path_factory.mktemp("web")) as bench:
+    with WebHarness(tmp_path_factory.mktemp("web")) as bench:
         yield bench

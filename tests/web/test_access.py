@@ -11,11 +11,11 @@ import trustme
 from sqlalchemy import Engine, event
 
 from node.errors import ConfigError, StartError
-from node.web import health
+from node.web import monitoring
 from node.web.app import create_app
 from tests.node import tiny
 from tests.peers import LOOPBACK, wait_for
-from tests.web.serving import PLAIN_TOKEN, STOW, TOKEN, WebBench, answers
+from tests.web.harness import PLAIN_TOKEN, STOW, TOKEN, WebHarness, is_serving
 
 
 def is_closed(caller):
@@ -102,7 +102,7 @@ def test_a_reload_revokes_a_token_even_on_an_open_connection(make_web):
 )
 def test_settings_that_would_mislead_are_refused(tmp_path, web, advice):
     with pytest.raises(ConfigError, match=advice):
-        WebBench(tmp_path, web=web)
+        WebHarness(tmp_path, web=web)
 
 
 @pytest.mark.parametrize(
@@ -143,7 +143,7 @@ def test_health_fails_at_the_disks_reserve_and_with_an_unwritable_ledger(make_we
         response = web.http.get(f"{web.origin}/healthz", auth=None)
         return response.status_code, response.text
 
-    monkeypatch.setattr(health, "FRESH_SECONDS", 0)
+    monkeypatch.setattr(monitoring, "FRESH_SECONDS", 0)
     web = make_web()
     assert (state(), web.audit("probed")) == ((200, "ok\n"), [])
 
@@ -165,7 +165,7 @@ def test_a_port_in_use_is_named(web, make_web):
 
 
 def test_stopping_does_not_wait_for_a_stalled_upload(tmp_path):
-    with WebBench(tmp_path, limits={"idle_seconds": 3600}) as web:
+    with WebHarness(tmp_path, limits={"idle_seconds": 3600}) as web:
         caller = web.begin("POST /dicom-web/studies", Content_Type=STOW, Content_Length=10**6)
         caller.sendall(b"--cut\r\n\r\n" + bytes(5000))
         wait_for(web.stored_files)
@@ -184,7 +184,7 @@ def test_a_caller_that_never_finishes_its_headers_is_dropped(make_web):
 def test_silent_callers_give_way_at_the_limit_but_busy_ones_do_not(make_web):
     web = make_web(web={"connections": 2}, limits={"idle_seconds": 3600})
     with web.connect() as oldest, web.connect():
-        assert answers(web)
+        assert is_serving(web)
         assert is_closed(oldest)
 
     upload = {"Content_Type": STOW, "Content_Length": 9, "Expect": "100-continue"}
@@ -192,8 +192,8 @@ def test_silent_callers_give_way_at_the_limit_but_busy_ones_do_not(make_web):
         assert one.recv(12) == b"HTTP/1.1 100"
         with web.begin("POST /dicom-web/studies", **upload) as other:
             assert other.recv(12) == b"HTTP/1.1 100"
-            assert not answers(web)
-    wait_for(lambda: answers(web))
+            assert not is_serving(web)
+    wait_for(lambda: is_serving(web))
 
 
 def over_https(web, trusted, own=None):
@@ -216,7 +216,7 @@ def test_https_refuses_untrusted_certificates_and_takes_renewed_ones_at_a_reload
     web = make_web(web={"tls": tls})
     renew(new)
     assert [over_https(web, old, own) for own in (old, new, None)] == [True, False, False]
-    assert not answers(web)  # in plain HTTP
+    assert not is_serving(web)  # in plain HTTP
 
     web.reload(web={"tls": tls})
 

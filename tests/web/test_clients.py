@@ -8,7 +8,7 @@ from pydicom.uid import ImplicitVRLittleEndian, RLELossless
 
 from tests.node import tiny
 from tests.peers import Orthanc
-from tests.web.serving import TOKEN, uids_of
+from tests.web.harness import TOKEN, uids_of
 
 PLUGIN = "/usr/share/orthanc/plugins/libOrthancDicomWeb.so"
 

@@ -2,7 +2,7 @@ import numpy as np
 from pydicom import uid as uids
 
 from tests.node import tiny
-from tests.web.serving import path_of
+from tests.web.harness import path_of
 
 
 def test_pixels_of_a_private_syntax_are_not_passed_off_as_little_endian(make_web, uid):

@@ -13,11 +13,11 @@ from sqlalchemy import Text, create_engine, literal, select
 
 from analyzers.dicom.part10 import Part10File
 from node.dicomweb.multipart import MultipartError, read_parts, write_parts
-from node.ledger.matching import Name, Patterns
-from node.web.access import identify
-from node.web.negotiation import parse_accept
-from node.web.query import MATCHING_KEYS, Level, QueryError, parse_query
-from tests.web.serving import STOW
+from node.ledger.matching import NameMatch, WildcardMatch
+from node.web.auth import identify
+from node.web.dicomweb.accept import parse_accept
+from node.web.dicomweb.qido import MATCHING_KEYS, QueryError, QueryLevel, parse_query
+from tests.web.harness import STOW
 
 seeded = settings(max_examples=60, derandomize=True, deadline=None, database=None)
 SQLITE = create_engine("sqlite://")
@@ -128,7 +128,7 @@ NAMES = [
 )
 def test_any_query_is_read_or_gets_the_named_error(parameters):
     with suppress(QueryError):
-        query = parse_query(Level.INSTANCE, parameters)
+        query = parse_query(QueryLevel.INSTANCE, parameters)
         assert query.criteria.keys() <= {name for name, _ in parameters}
         assert query.limit >= 0
 
@@ -137,7 +137,7 @@ def test_any_query_is_read_or_gets_the_named_error(parameters):
 @given(made_of(*"*?%_[]\\éÉ", most=3), made_of(*"%_[]\\éÉ", most=3))
 def test_a_pattern_means_the_same_in_sql_as_in_python_and_only_two_characters_are_wild(pattern, text):
     expression = "".join({"*": ".*", "?": "."}.get(each) or re.escape(each) for each in pattern)
-    exact, name = Patterns((pattern,)), Name(pattern)
+    exact, name = WildcardMatch((pattern,)), NameMatch(pattern)
     column, folded = literal(text, Text), literal(text.casefold(), Text)
 
     with SQLITE.connect() as sql:

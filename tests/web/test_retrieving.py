@@ -20,7 +20,7 @@ from pydicom.uid import (
 from node.web.dicomweb import wado
 from tests.node import tiny
 from tests.peers import wait_for
-from tests.web.serving import ANY_FRAME, AS_STORED, answers, path_of, uids_of
+from tests.web.harness import ANY_FRAME, AS_STORED, is_serving, path_of, uids_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:pydicom")
 
@@ -242,6 +242,6 @@ def test_a_reader_that_stalls_is_dropped_and_its_answer_is_unfinished(make_web, 
     web.reload(limits={"idle_seconds": 0.5}, web={"connections": 1})
 
     with web.http.stream("GET", f"/studies/{uid}") as response:
-        wait_for(lambda: answers(web))
+        wait_for(lambda: is_serving(web))
         with pytest.raises(httpx.TransportError):
             response.read()

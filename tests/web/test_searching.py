@@ -3,11 +3,11 @@ from pydicom import Dataset
 from pydicom.uid import CTImageStorage, SecondaryCaptureImageStorage
 from sqlalchemy import Engine, event
 
-from node.web import qido, query
+from node.web.dicomweb import qido as query
 from tests.filled_ledger import fill
 from tests.node import tiny
+from tests.web.harness import WebHarness
 from tests.web.searches import searches_for
-from tests.web.serving import WebBench
 
 STUDIES = {  # by the last digit of the UID
     1: ("Müller^Zoë^^", "100%", "A_1", "20240102", "0815", "Émile^Dr"),
@@ -119,7 +119,7 @@ def test_each_level_returns_its_required_attributes_and_those_asked_for(web):
 
 @pytest.mark.parametrize("path", ["/studies?", "/studies?PatientName=m*&", "/series?", "/instances?"])
 def test_pages_add_up_to_the_whole_and_all_but_the_last_say_that_there_is_more(web, path, monkeypatch):
-    monkeypatch.setattr(qido, "STUDIES_AT_ONCE", 2)
+    monkeypatch.setattr(query, "STUDIES_AT_ONCE", 2)
     whole = web.http.get(path).json()
 
     pages = [web.http.get(f"{path}limit=1&offset={offset}") for offset in range(len(whole))]
@@ -129,7 +129,7 @@ def test_pages_add_up_to_the_whole_and_all_but_the_last_say_that_there_is_more(w
 
 
 def test_results_past_the_cap_are_left_out_with_a_warning(web, monkeypatch):
-    monkeypatch.setitem(query.MAX_RESULTS, query.Level.STUDY, 3)
+    monkeypatch.setitem(query.MAX_RESULTS, query.QueryLevel.STUDY, 3)
 
     response = web.http.get("/studies?limit=99&fuzzymatching=true")
 
@@ -138,7 +138,7 @@ def test_results_past_the_cap_are_left_out_with_a_warning(web, monkeypatch):
 
 
 def test_a_search_that_would_open_too_many_files_is_refused_and_not_cut_short(web, monkeypatch):
-    monkeypatch.setattr(qido, "MAX_CANDIDATES", 5)
+    monkeypatch.setattr(query, "MAX_CANDIDATES", 5)
 
     response = web.http.get("/instances?InstanceNumber=77")
 
@@ -183,7 +183,7 @@ def count_steps(folder, studies):
         connection.connection.set_progress_handler(lambda: steps.append(1), 10)
 
     folder.mkdir()
-    with WebBench(folder) as web:
+    with WebHarness(folder) as web:
         fill(web.ledger, studies)
         event.listen(Engine, "begin", watch)
         try:

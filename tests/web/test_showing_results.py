@@ -6,7 +6,7 @@ from pydicom import dcmread
 from node.housekeeping import retention
 from node.ledger import interventions, reports
 from tests.node import tiny
-from tests.web.serving import AS_STORED, uids_of
+from tests.web.harness import AS_STORED, uids_of
 
 SCORED = (tiny.TinyScored(),)
 

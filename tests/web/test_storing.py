@@ -10,10 +10,10 @@ from dicomweb_client.web import _load_xml_dataset
 from pydicom import Dataset, config
 from pydicom.uid import generate_uid
 
-from node.web import stow
+from node.web.dicomweb import stow
 from tests.node import tiny
 from tests.peers import wait_for
-from tests.web.serving import AS_STORED, STOW, body_of, path_of
+from tests.web.harness import AS_STORED, STOW, body_of, path_of
 
 
 def receipt(content):

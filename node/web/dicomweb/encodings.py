@@ -23,7 +23,7 @@ from analyzers.dicom.part10 import (
     open_stored_file,
     to_little_endian,
 )
-from node.web.negotiation import OCTET_STREAM, Form
+from node.web.dicomweb.accept import OCTET_STREAM, Representation
 
 CONVERTED_SYNTAXES = (uid.ImplicitVRLittleEndian, uid.ExplicitVRBigEndian, uid.DeflatedExplicitVRLittleEndian)
 
@@ -95,7 +95,7 @@ FRAME_MEDIA_TYPES = {  # PS3.18 Table 8.7.3-5
     "image/jphc": (uid.HTJ2KLossless, uid.HTJ2KLosslessRPCL, uid.HTJ2K),
     "image/dicom-rle": (uid.RLELossless,),
 }
-UNCOMPRESSED = Form(OCTET_STREAM, uid.ExplicitVRLittleEndian)
+UNCOMPRESSED = Representation(OCTET_STREAM, uid.ExplicitVRLittleEndian)
 
 
 @dataclass(frozen=True)
@@ -106,15 +106,15 @@ class StoredFrames:
     frame_bits: int
 
     @property
-    def forms(self) -> list[Form]:
+    def forms(self) -> list[Representation]:
         # A private syntax may order its bytes otherwise, as GE's does.
         if self.pixels.length is not None and not uid.UID(self.syntax).is_private:
             return [UNCOMPRESSED]
         names = [name for name, syntaxes in FRAME_MEDIA_TYPES.items() if self.syntax in syntaxes]
         # A client that names no transfer syntax takes an octet stream for plain pixels.
         return [
-            *(Form(name, self.syntax) for name in names),
-            Form(OCTET_STREAM, self.syntax, is_implied=False),
+            *(Representation(name, self.syntax) for name in names),
+            Representation(OCTET_STREAM, self.syntax, is_implied=False),
         ]
 
     def read(self, stored: Part10File, index: int) -> Iterator[bytes]:

@@ -13,14 +13,20 @@ from pydicom.uid import ExplicitVRLittleEndian
 from sqlalchemy import exists, select
 
 from analyzers.dicom.part10 import CHUNK_BYTES, PIXEL_TAGS, Part10File, open_stored_file, to_little_endian
-from node.dicomweb.media_types import DICOM, DICOM_JSON
-from node.dicomweb.multipart import MULTIPART, write_parts
+from node.dicomweb.multipart import DICOM, DICOM_JSON, MULTIPART, write_parts
 from node.ledger import search
 from node.ledger.database import Transaction
 from node.ledger.search import StoredObject
 from node.ledger.tables import AuditRow
-from node.web.access import TheSite, User
+from node.web.dependencies import INSTANCE, SERIES, STUDY, PathUidsDep, SiteDep, UserDep, url_of
 from node.web.dicomweb import dicom_json
+from node.web.dicomweb.accept import (
+    AcceptDep,
+    MediaRange,
+    Representation,
+    choose_media_type,
+    choose_representation,
+)
 from node.web.dicomweb.encodings import (
     CONVERTED_SYNTAXES,
     UNCOMPRESSED,
@@ -28,8 +34,6 @@ from node.web.dicomweb.encodings import (
     as_explicit_little_endian,
     locate_frames,
 )
-from node.web.negotiation import Form, Wish, Wishes, choose_form, choose_text
-from node.web.resources import INSTANCE, SERIES, STUDY, TheTarget, url_of
 from node.wording.counts import counted
 
 AUDIT_SECONDS = 600  # one row stands for a user's reads of a series over this time
@@ -37,7 +41,7 @@ AUDIT_SECONDS = 600  # one row stands for a user's reads of a series over this t
 router = APIRouter()
 
 
-def _find(site: TheSite, user: User, target: TheTarget) -> dict[Path, StoredObject]:
+def _find(site: SiteDep, user: UserDep, target: PathUidsDep) -> dict[Path, StoredObject]:
     """Nothing is read before the audit trail holds it."""
     assert target.study
     read = (user, target.study, f"Series {target.series}" if target.series else "The whole study")
@@ -59,8 +63,10 @@ Found = Annotated[dict[Path, StoredObject], Depends(_find)]
 @router.get(STUDY)
 @router.get(SERIES)
 @router.get(INSTANCE)
-def retrieve_objects(found: Found, target: TheTarget, wishes: Wishes) -> Response:
-    chosen = {path: choose_form(wishes, _forms(path), is_single=bool(target.instance)) for path in found}
+def retrieve_objects(found: Found, target: PathUidsDep, wishes: AcceptDep) -> Response:
+    chosen = {
+        path: choose_representation(wishes, _forms(path), is_single=bool(target.instance)) for path in found
+    }
     parts = ((form, _object(path, form)) for path, (form, _) in chosen.items())
     if all(is_multipart for _, is_multipart in chosen.values()):
         return _multipart(DICOM, parts)
@@ -70,7 +76,7 @@ def retrieve_objects(found: Found, target: TheTarget, wishes: Wishes) -> Respons
 @router.get(STUDY + "/metadata")
 @router.get(SERIES + "/metadata")
 @router.get(INSTANCE + "/metadata")
-def retrieve_metadata(request: Request, found: Found, study: str, wishes: Wishes) -> Response:
+def retrieve_metadata(request: Request, found: Found, study: str, wishes: AcceptDep) -> Response:
     def described() -> Iterator[bytes]:
         for number, (path, each) in enumerate(found.items()):
             url = url_of(request, study, each.series_uid, each.sop_instance_uid)
@@ -80,11 +86,11 @@ def retrieve_metadata(request: Request, found: Found, study: str, wishes: Wishes
             yield (b"," if number else b"[") + dicom_json.dumps(attributes)
         yield b"]"
 
-    return _streamed(choose_text(wishes, [DICOM_JSON]), described())
+    return _streamed(choose_media_type(wishes, [DICOM_JSON]), described())
 
 
 @router.get(INSTANCE + "/frames/{numbers}")
-def retrieve_frames(found: Found, numbers: str, wishes: Wishes) -> Response:
+def retrieve_frames(found: Found, numbers: str, wishes: AcceptDep) -> Response:
     if not re.fullmatch(r"[1-9][0-9]{0,8}(,[1-9][0-9]{0,8})*", numbers):
         raise HTTPException(400, "Frames are numbered from 1, with commas between them.")
     (path,), indices = found, [int(number) - 1 for number in numbers.split(",")]
@@ -96,13 +102,13 @@ def retrieve_frames(found: Found, numbers: str, wishes: Wishes) -> Response:
 
 
 @router.get(INSTANCE + "/bulk/{place:path}")
-def retrieve_bulk_data(found: Found, place: str, wishes: Wishes) -> Response:
+def retrieve_bulk_data(found: Found, place: str, wishes: AcceptDep) -> Response:
     """`place` is a tag, after the tag and item number of each sequence that holds it."""
     (path,) = found
     is_pixels = place in (f"{tag:08X}" for tag in PIXEL_TAGS)
     if is_pixels and (frames := locate_frames(path)) and frames.forms != [UNCOMPRESSED]:
         return _frames(path, frames, range(frames.count), wishes)
-    form, is_multipart = choose_form(wishes, [UNCOMPRESSED], is_single=True)
+    form, is_multipart = choose_representation(wishes, [UNCOMPRESSED], is_single=True)
     parts = [(form, _bulk_data(path, place))]
     return _multipart(form.media_type, parts) if is_multipart else _single(parts)
 
@@ -112,13 +118,15 @@ def _is_audited(ledger: Transaction, user: str, study_uid: str, detail: str) -> 
     return bool(ledger.scalar(select(exists(same.where(AuditRow.at > ledger.after(-AUDIT_SECONDS))))))
 
 
-def _forms(path: Path) -> list[Form]:
+def _forms(path: Path) -> list[Representation]:
     with open_stored_file(path) as stored:
-        converted = [Form(DICOM, ExplicitVRLittleEndian)] if stored.syntax in CONVERTED_SYNTAXES else []
-        return [Form(DICOM, stored.syntax), *converted]
+        converted = (
+            [Representation(DICOM, ExplicitVRLittleEndian)] if stored.syntax in CONVERTED_SYNTAXES else []
+        )
+        return [Representation(DICOM, stored.syntax), *converted]
 
 
-def _object(path: Path, form: Form) -> Iterator[bytes]:
+def _object(path: Path, form: Representation) -> Iterator[bytes]:
     with open_stored_file(path) as stored:
         if form.syntax == stored.syntax:
             stored.file.seek(0)
@@ -127,12 +135,14 @@ def _object(path: Path, form: Form) -> Iterator[bytes]:
             yield from as_explicit_little_endian(stored)
 
 
-def _frames(path: Path, frames: StoredFrames, indices: Sequence[int], wishes: Sequence[Wish]) -> Response:
+def _frames(
+    path: Path, frames: StoredFrames, indices: Sequence[int], wishes: Sequence[MediaRange]
+) -> Response:
     def frame(index: int) -> Iterator[bytes]:
         with open_stored_file(path) as stored:
             yield from frames.read(stored, index)
 
-    form, is_multipart = choose_form(wishes, frames.forms, is_single=len(indices) == 1)
+    form, is_multipart = choose_representation(wishes, frames.forms, is_single=len(indices) == 1)
     parts = ((form, frame(index)) for index in indices)
     return _multipart(form.media_type, parts) if is_multipart else _single(parts)
 
@@ -155,13 +165,13 @@ def _in_header(stored: Part10File, place: str) -> bytes:
     raise HTTPException(404, "The object has no bulk data there.")
 
 
-def _multipart(media_type: str, parts: Iterable[tuple[Form, Iterator[bytes]]]) -> Response:
+def _multipart(media_type: str, parts: Iterable[tuple[Representation, Iterator[bytes]]]) -> Response:
     boundary = token_hex(16)
     body = write_parts(boundary, ((str(form), chunks) for form, chunks in parts))
     return _streamed(f'{MULTIPART}; type="{media_type}"; boundary={boundary}', body)
 
 
-def _single(parts: Iterable[tuple[Form, Iterator[bytes]]]) -> Response:
+def _single(parts: Iterable[tuple[Representation, Iterator[bytes]]]) -> Response:
     ((form, chunks),) = parts
     return _streamed(str(form), chunks)
 

@@ -3,12 +3,15 @@
 import hashlib
 import hmac
 import logging
+import math
+import time
 from base64 import b64decode
+from collections import deque
 from collections.abc import Mapping
-from typing import Annotated
+from dataclasses import dataclass, field
 from urllib.parse import urlencode
 
-from fastapi import Depends, Request
+from fastapi import Request
 from fastapi.responses import PlainTextResponse, RedirectResponse, Response
 from pydantic import SecretStr
 from starlette.datastructures import Headers, MutableHeaders
@@ -17,7 +20,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from analyzers.input_checks import printable
 from node.counters import REJECTED
 from node.site import Site
-from node.web.resources import ROOT
+from node.web.dependencies import DICOMWEB_ROOT
 
 log = logging.getLogger(__name__)
 
@@ -34,20 +37,7 @@ PRIVATE = {  # on every answer, unless its route says otherwise
 }
 
 
-async def _site(request: Request) -> Site:
-    site: Site = request.app.state.site
-    return site
-
-
-async def _user(request: Request) -> str:
-    return str(request.user)
-
-
-TheSite = Annotated[Site, Depends(_site)]
-User = Annotated[str, Depends(_user)]  # a name from web.tokens
-
-
-def holder_of(tokens: Mapping[str, SecretStr], token: bytes, name: bytes | None = None) -> str | None:
+def token_owner(tokens: Mapping[str, SecretStr], token: bytes, name: bytes | None = None) -> str | None:
     """Return whose token this is. The time taken tells nothing of any token or name."""
     holders = [
         holder
@@ -60,12 +50,12 @@ def holder_of(tokens: Mapping[str, SecretStr], token: bytes, name: bytes | None 
 def identify(tokens: Mapping[str, SecretStr], authorization: str) -> str | None:
     scheme, _, credentials = authorization.partition(" ")
     if scheme.lower() == "bearer":
-        return holder_of(tokens, credentials.strip().encode("latin-1"))
+        return token_owner(tokens, credentials.strip().encode("latin-1"))
     try:
         name, _, token = b64decode(credentials).partition(b":")
     except ValueError:
         return None
-    return holder_of(tokens, token, name) if scheme.lower() == "basic" else None
+    return token_owner(tokens, token, name) if scheme.lower() == "basic" else None
 
 
 def is_cross_site(headers: Headers) -> bool:
@@ -75,18 +65,18 @@ def is_cross_site(headers: Headers) -> bool:
     return "origin" in headers and headers["origin"].partition("://")[2] != headers.get("host")
 
 
-def address_of(request: Request) -> str:
+def client_address(request: Request) -> str:
     return printable(request.client.host[:64]) if request.client else ""
 
 
-def note_wrong_token(request: Request, guess: str) -> bool:
+def record_wrong_token(request: Request, guess: str) -> bool:
     """Say whether the guess is a new one."""
     REJECTED.inc()
-    log.warning("Refused a wrong token from %r.", address_of(request))
-    return bool(request.app.state.guesses.count(address_of(request), guess))
+    log.warning("Refused a wrong token from %r.", client_address(request))
+    return bool(request.app.state.login_throttle.count(client_address(request), guess))
 
 
-def wants_a_page(request: Request) -> bool:
+def wants_html(request: Request) -> bool:
     """A program with a mistyped URL must get an error, and not a page that it could take for success."""
     is_browser = "text/html" in request.headers.get("accept", "")
     is_own = request.method in SAFE_METHODS or "origin" in request.headers
@@ -99,7 +89,7 @@ def sign_in_url(request: Request) -> str:
     return SIGN_IN if onward == "/" else f"{SIGN_IN}?{urlencode({'next': onward})}"
 
 
-class Guard:
+class AuthMiddleware:
     """Middleware that sets the scope's user and session, or refuses, before any of a body is read."""
 
     def __init__(self, app: ASGIApp, site: Site) -> None:
@@ -122,12 +112,12 @@ class Guard:
         request.scope.update(session=session, user=session and session.user)
         if session or request.scope["path"] in OPEN_PATHS or request.scope["path"].startswith(STATIC):
             return None
-        if wants_a_page(request):
+        if wants_html(request):
             return RedirectResponse(sign_in_url(request), 303)
         return self._refusal_of_token(request) if "authorization" in request.headers else _challenge(request)
 
     def _refusal_of_token(self, request: Request) -> Response | None:
-        if seconds := request.app.state.guesses.wait_seconds(address_of(request)):
+        if seconds := request.app.state.login_throttle.wait_seconds(client_address(request)):
             return PlainTextResponse("Too many wrong tokens.\n", 429, {"Retry-After": str(seconds)})
         web, authorization = self._site.config.web, request.headers["authorization"]
         request.scope["user"] = identify(web.tokens if web else {}, authorization)
@@ -135,12 +125,12 @@ class Guard:
             request.scope["user"] = request.user or identify({"metrics": web.metrics_token}, authorization)
         if request.user is not None:
             return None
-        note_wrong_token(request, authorization)
+        record_wrong_token(request, authorization)
         return _challenge(request)
 
 
 def _is_for_programs(request: Request) -> bool:
-    return bool(request.scope["path"].startswith((ROOT, METRICS, HEALTH)))
+    return bool(request.scope["path"].startswith((DICOMWEB_ROOT, METRICS, HEALTH)))
 
 
 def _takes_a_cookie(request: Request) -> bool:
@@ -162,3 +152,41 @@ def _challenge(request: Request) -> Response:
 def _is_same(given: bytes, wanted: str) -> bool:
     """Compare digests, since the comparison gives away a length."""
     return hmac.compare_digest(hashlib.sha256(given).digest(), hashlib.sha256(wanted.encode()).digest())
+
+
+# MERGED: Slows the guessing of tokens, at the sign-in and in a header alike.
+
+
+FREE_ATTEMPTS = 20
+SECONDS_PER_ATTEMPT = 10.0  # once those are used up
+MOST_ADDRESSES = 10_000
+
+
+@dataclass
+class _Guesser:
+    forgiven_at: float = 0.0
+    tried: deque[bytes] = field(default_factory=lambda: deque(maxlen=FREE_ATTEMPTS))
+
+
+class LoginThrottle:
+    """For the event loop's thread alone."""
+
+    def __init__(self) -> None:
+        self._by_address: dict[str, _Guesser] = {}
+
+    def wait_seconds(self, address: str) -> int:
+        """While this is over 0, not even a right token may be told from a wrong one."""
+        owed_seconds = self._by_address.get(address, _Guesser()).forgiven_at - time.monotonic()
+        return max(0, math.ceil(owed_seconds - (FREE_ATTEMPTS - 1) * SECONDS_PER_ATTEMPT))
+
+    def count(self, address: str, guess: str) -> bool:
+        """Say whether it is new. A client that repeats an old token locks none of its neighbours out."""
+        guesser = self._by_address[address] = self._by_address.pop(address, _Guesser())
+        if len(self._by_address) > MOST_ADDRESSES:
+            del self._by_address[next(iter(self._by_address))]
+        digest = hashlib.sha256(guess.encode()).digest()
+        if digest in guesser.tried:
+            return False
+        guesser.tried.append(digest)
+        guesser.forgiven_at = max(guesser.forgiven_at, time.monotonic()) + SECONDS_PER_ATTEMPT
+        return True

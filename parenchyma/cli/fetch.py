@@ -10,7 +10,7 @@ from node.commands.ledger_access import opened
 from parenchyma.cli.common import DEFAULT_CONFIG, ConfigFile, fail
 
 if TYPE_CHECKING:
-    from node.backfill.query import Query
+    from node.backfill.source import StudyQuery
     from node.site import Site
 
 DATES = ["%Y-%m-%d", "%Y%m%d"]
@@ -58,8 +58,8 @@ def fetch(
 
 def _query(
     numbers: list[str], patients: list[str], since: datetime | None, until: datetime | None, codes: list[str]
-) -> "Query | None":
-    from node.backfill.query import Query
+) -> "StudyQuery | None":
+    from node.backfill.source import StudyQuery
 
     _check_values("--accession", numbers)
     _check_values("--patient", patients)
@@ -71,7 +71,7 @@ def _query(
     if not (numbers or patients or dates):
         return None
     modalities = frozenset(code.upper() for each in codes for code in each.replace(",", " ").split())
-    return Query(tuple(map(str.strip, numbers)), tuple(map(str.strip, patients)), dates, modalities)
+    return StudyQuery(tuple(map(str.strip, numbers)), tuple(map(str.strip, patients)), dates, modalities)
 
 
 def _check_values(option: str, values: list[str]) -> None:
@@ -88,7 +88,7 @@ def _chosen_peer(site: "Site", name: str | None) -> str:
     raise typer.BadParameter(f"Name a peer that has a port or a url: {choice}.", param_hint="--from")
 
 
-def _request(site: "Site", query: "Query", peer: str, *, send: bool, again: bool, dry_run: bool) -> None:
+def _request(site: "Site", query: "StudyQuery", peer: str, *, send: bool, again: bool, dry_run: bool) -> None:
     from analyzers.input_checks import printable
     from node.backfill.fetcher import source_for
     from node.backfill.source import FetchError

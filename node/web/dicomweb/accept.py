@@ -20,7 +20,7 @@ class NotAcceptableError(Exception):
 
 
 @dataclass(frozen=True)
-class Form:
+class Representation:
     media_type: str
     syntax: str
     is_implied: bool = True  # may be given where no transfer syntax is named
@@ -31,7 +31,7 @@ class Form:
 
 
 @dataclass(frozen=True)
-class Wish:
+class MediaRange:
     """One media range of an Accept header."""
 
     media_type: str  # of the parts, where multipart
@@ -42,18 +42,20 @@ class Wish:
         wanted = self.media_type.replace("/x-", "/")  # as earlier editions named JPEG-LS and RLE
         return wanted in (media_type, "*/*", f"{media_type.partition('/')[0]}/*")
 
-    def takes(self, form: Form) -> bool:
+    def takes(self, form: Representation) -> bool:
         is_allowed = self.syntax in ("*", form.syntax) if self.syntax else form.is_implied
         return is_allowed and self.covers(form.media_type)
 
 
-def parse_accept(header: str) -> list[Wish]:
+def parse_accept(header: str) -> list[MediaRange]:
     """Return what a header asks for, the most wanted first."""
     ranges = [MediaType.parse(text) for text in parse_http_list(header.strip() or "*/*")[:MAX_RANGES]]
     return [_wish(each) for each in sorted(ranges, key=_quality, reverse=True) if _quality(each)]
 
 
-def choose_form(wishes: Sequence[Wish], forms: Sequence[Form], *, is_single: bool) -> tuple[Form, bool]:
+def choose_representation(
+    wishes: Sequence[MediaRange], forms: Sequence[Representation], *, is_single: bool
+) -> tuple[Representation, bool]:
     """Return a form, and whether to send it as multipart. Give the stored form first."""
     for wish in wishes:
         taken = [form for form in forms if wish.takes(form) and (wish.is_multipart or is_single)]
@@ -64,7 +66,7 @@ def choose_form(wishes: Sequence[Wish], forms: Sequence[Form], *, is_single: boo
     raise NotAcceptableError(f"The node neither compresses nor decompresses. Accept {offers}.")
 
 
-def choose_text(wishes: Sequence[Wish], media_types: Sequence[str]) -> str:
+def choose_media_type(wishes: Sequence[MediaRange], media_types: Sequence[str]) -> str:
     """Choose among types such as application/dicom+json, for which older clients ask as application/json."""
     for wish in wishes:
         for media_type in media_types:
@@ -78,16 +80,16 @@ def _quality(media_range: MediaType) -> float:
     return float(text) if re.fullmatch(r"[01](\.[0-9]*)?|\.[0-9]+", text) else 1.0
 
 
-def _wish(media_range: MediaType) -> Wish:
+def _wish(media_range: MediaType) -> MediaRange:
     syntax = media_range.parameters.get("transfer-syntax")
     if media_range.name in (MULTIPART, "multipart/*", "*/*"):
-        return Wish(media_range.parameters.get("type", "*/*").lower(), syntax, is_multipart=True)
-    return Wish(media_range.name, syntax, is_multipart=False)
+        return MediaRange(media_range.parameters.get("type", "*/*").lower(), syntax, is_multipart=True)
+    return MediaRange(media_range.name, syntax, is_multipart=False)
 
 
-async def _wishes(request: Request) -> list[Wish]:
+async def _wishes(request: Request) -> list[MediaRange]:
     """A link cannot set a header, so the standard lets the query stand in for it."""
     return parse_accept(",".join(request.query_params.getlist("accept") or request.headers.getlist("accept")))
 
 
-Wishes = Annotated[list[Wish], Depends(_wishes)]
+AcceptDep = Annotated[list[MediaRange], Depends(_wishes)]

@@ -26,7 +26,7 @@ AS_STORED = 'multipart/related; type="application/dicom"; transfer-syntax=*'
 ANY_FRAME = "multipart/related; type=application/octet-stream; transfer-syntax=*"  # as OHIF asks
 
 
-class WebBench(Bench):
+class WebHarness(Bench):
     def __init__(self, folder, web=None, **settings):
         super().__init__(folder, web=WEB | (web or {}), **settings)
         self._running = ExitStack()
@@ -99,7 +99,7 @@ def uids_of(image):
     return image.StudyInstanceUID, image.SeriesInstanceUID, image.SOPInstanceUID
 
 
-def answers(web):
+def is_serving(web):
     """Say whether a new connection is served."""
     with suppress(ConnectionError), web.begin("GET /healthz") as caller:
         return caller.recv(12) == b"HTTP/1.1 200"

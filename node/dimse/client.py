@@ -1,27 +1,33 @@
 """Associations that this node asks for."""
 
+import socket
 import ssl
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from pydicom.uid import ExplicitVRLittleEndian, ImplicitVRLittleEndian
-from pynetdicom import AE, evt
+from pydicom import dcmread
+from pydicom.errors import InvalidDicomError
+from pydicom.uid import UID, ExplicitVRLittleEndian, ImplicitVRLittleEndian
+from pynetdicom import AE, build_context, evt
 from pynetdicom.association import Association
 from pynetdicom.pdu import A_ASSOCIATE_RJ
 from pynetdicom.presentation import PresentationContext
 
 from node.config.peers import DimsePeer
 from node.config.tls import Tls, explain_failure
-from node.dimse.bounds import guard_socket, hang_up
+from node.dicom_status import SendOutcome, SendStatus, outcome_of_status, unreadable_file
+from node.dimse.wire import MAX_PDU_BYTES
 from node.errors import UnreachableError
 
 CONNECT_SECONDS = 15.0
 MAX_ANSWER_BYTES = 16 * 2**20
-SYNTAXES = (ExplicitVRLittleEndian, ImplicitVRLittleEndian)
+PROPOSED_SYNTAXES = (ExplicitVRLittleEndian, ImplicitVRLittleEndian)
 
 
 @contextmanager
@@ -129,7 +135,7 @@ def _bound_answer(event: evt.Event) -> None:
     message = event.assoc.dimse.message
     parts = (message.encoded_command_set, message.data_set) if message else ()
     if sum(part.tell() for part in parts if part) > MAX_ANSWER_BYTES:
-        hang_up(event.assoc)
+        disconnect(event.assoc)
 
 
 def _keep_answers_for_the_sender(association: Association) -> None:
@@ -149,3 +155,78 @@ def _serve_reports_in_turn(association: Association) -> threading.Lock:
 
     association._serve_request = serve_in_turn  # type: ignore[method-assign,assignment]
     return serving
+
+
+# MERGED: Limits that pynetdicom lacks: it would hold any PDU in memory, and wait forever for one.
+
+
+def guard_socket(association: Association, timeout_seconds: float) -> None:
+    """Time out a peer that stalls within a PDU, and hang up on one that announces a huge one."""
+    transport = association.dul.socket
+    assert transport is not None
+    assert transport.socket is not None
+    connection = transport.socket
+    connection.settimeout(timeout_seconds)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
+    def recv(nr_bytes: int) -> bytearray:
+        if nr_bytes > 2 * MAX_PDU_BYTES:  # some peers miscount their headers
+            raise ConnectionAbortedError(f"The peer announced a PDU of {nr_bytes} bytes.")
+        received = bytearray()
+        while len(received) < nr_bytes and (part := connection.recv(nr_bytes - len(received))):
+            received += part
+        if sys.platform == "linux":  # a peer that uses Nagle's algorithm would stall on each answer
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 1)
+        return received
+
+    transport.recv = recv  # type: ignore[method-assign]
+
+
+def disconnect(association: Association) -> None:
+    """Unlike an abort, this never waits for the peer."""
+    if (transport := association.dul.socket) and (connection := transport.socket):
+        with suppress(OSError):
+            socket.socket.shutdown(connection, socket.SHUT_RDWR)  # TLS's own would go on in plain text
+
+
+# MERGED: C-STORE to one peer.
+
+
+class DimseSender:
+    def __init__(self, ae_title: str, peer: DimsePeer, timeout_seconds: float) -> None:
+        self._ae_title, self._peer, self._timeout_seconds = ae_title, peer, timeout_seconds
+        self._association: Association | None = None
+
+    @contextmanager
+    def connected(self, sop_class_uids: Iterable[str]) -> Iterator[None]:
+        """Propose these classes alone, or raise `UnreachableError`."""
+        contexts = [build_context(uid, list(PROPOSED_SYNTAXES)) for uid in dict.fromkeys(sop_class_uids)]
+        with associate(self._ae_title, self._peer, contexts, self._timeout_seconds, on_start=self._remember):
+            yield
+
+    def store(self, sop_class_uid: str, sop_instance_uid: str, path: Path) -> SendOutcome:
+        association, name = self._association, UID(sop_class_uid).name
+        assert association is not None
+        if all(context.abstract_syntax != sop_class_uid for context in association.accepted_contexts):
+            return SendOutcome(SendStatus.REFUSED, f"It does not accept {name}.", is_known_absent=True)
+        try:
+            status = association.send_c_store(dcmread(path)).get("Status")
+        except (OSError, InvalidDicomError, ValueError, AttributeError):
+            return unreadable_file(name)
+        except RuntimeError:  # the peer has just hung up
+            status = None
+        if status is None:
+            return SendOutcome(SendStatus.LATER, f"It gave no answer to {name}.")
+        return outcome_of_status(status, name)
+
+    @property
+    def is_disconnected(self) -> bool:
+        association = self._association
+        return not association or (bool(association.accepted_contexts) and not association.is_established)
+
+    def interrupt(self) -> None:
+        if self._association:
+            disconnect(self._association)
+
+    def _remember(self, association: Association) -> None:
+        self._association = association
