@@ -22,7 +22,7 @@ from benchmarks.scans import (
     Pair,
     contour_dice,
     elastix,
-    made_pair,
+    simulated_pair,
 )
 from tests.chests import results_in
 
@@ -39,7 +39,7 @@ def landmarks(board, scratch, name, pair, limit_mm, *options):
 
 def made_pairs(board, scratch):
     for name in RECIPES | SUBPLEURAL_RECIPES:
-        pair = made_pair(name)
+        pair = simulated_pair(name)
         if name in ("copd", "healthy"):
             run = landmarks(board, scratch, f"{name} pair", pair, 0.4)
         else:
@@ -60,7 +60,7 @@ def lone_phases(board, scratch):
     """With a neutral description, so that only the pixels show the breath."""
     names = list(RECIPES | SUBPLEURAL_RECIPES)
     for phase, wanted in (("inspiration", len(names)), ("expiration", 0)):
-        measured = sum(gets_density(getattr(made_pair(name), phase), scratch) for name in names)
+        measured = sum(gets_density(getattr(simulated_pair(name), phase), scratch) for name in names)
         figure, target = f"{measured} of {len(names)}", str(wanted)
         board.holds(f"Lone {phase}s that get density figures", figure, target, measured == wanted)
 

@@ -12,7 +12,7 @@ from analyzers.dicom.stacks import find_stacks, read_volume
 from analyzers.dicom.studies import find_studies
 from analyzers.phantom.files import write_series
 from benchmarks.runs import Scoreboard, analyze
-from benchmarks.scans import made_pair
+from benchmarks.scans import simulated_pair
 
 SLICES = 700
 
@@ -30,7 +30,7 @@ def reslice(pair, folder):
 
 
 def main():
-    pair = made_pair("copd")
+    pair = simulated_pair("copd")
     voxels = SLICES / len(list(pair.inspiration.iterdir()))
     with TemporaryDirectory() as scratch, Scoreboard() as board:
         # In a process of its own, since a child's peak memory starts from its parent's.

@@ -55,7 +55,7 @@ class Pair:
 POPI = Pair(CT / "popi" / "inhale", CT / "popi" / "exhale", CT / "popi" / "landmarks.csv")
 
 
-def made_pair(name):
+def simulated_pair(name):
     """Each takes two minutes and 6.5 GB to make, and is then kept."""
     if name in RECIPES:
         scan, options = CT / "lidc-0002", RECIPES[name]

@@ -5,14 +5,14 @@ from statistics import median
 from tempfile import TemporaryDirectory
 
 from benchmarks.runs import Scoreboard, analyze
-from benchmarks.scans import elastix, made_pair
+from benchmarks.scans import elastix, simulated_pair
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--device", default="auto")
-    arguments, pair = parser.parse_args(), made_pair("copd")
+    arguments, pair = parser.parse_args(), simulated_pair("copd")
     peer, runs = [], []
     with TemporaryDirectory() as scratch, Scoreboard() as board:
         for _ in range(arguments.rounds):

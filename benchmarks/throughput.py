@@ -5,7 +5,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from benchmarks.radiograph import write_full_size
-from benchmarks.scans import made_pair
+from benchmarks.scans import simulated_pair
 from benchmarks.traffic import Template, department
 from tests.peers import wait_for
 
@@ -13,7 +13,7 @@ GB = 1e9
 
 
 def templates(scratch):
-    pair = made_pair("copd")
+    pair = simulated_pair("copd")
     inspiration, expiration = sorted(pair.inspiration.iterdir()), sorted(pair.expiration.iterdir())
     write_full_size(radiograph := scratch / "radiograph.dcm")
     yield "CT pair", Template(inspiration + expiration), 4

@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Self
 
 from analyzers.protocol import Analyzer, installed_analyzers
 from node.backfill.fetcher import Fetcher
-from node.config import Config
-from node.config.reloading import without_restart
+from node.config import Config, merge_reloaded_config
 from node.delivery.courier import Courier
 from node.dimse.listener import Listener
 from node.housekeeping.retention import Housekeeper
@@ -75,7 +74,7 @@ class Node:
 
     def reload(self, config: Config) -> list[str]:
         """Put new settings in force. Return the names of those that keep their values until a restart."""
-        self.site.config, waiting = without_restart(self.site.config, config)
+        self.site.config, waiting = merge_reloaded_config(self.site.config, config)
         self._start_couriers()
         if self._dispatcher:
             self._dispatcher.publish()

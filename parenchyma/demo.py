@@ -21,10 +21,8 @@ from analyzers.models.store import OFF
 from analyzers.models.tasks import TASKS
 from analyzers.phantom.files import write_radiograph, write_study
 from node.config import Config
-from node.config.limits import Limits
-from node.config.models import Models
 from node.config.peers import DimsePeer
-from node.config.ports import Dicom
+from node.config.sections import DicomSettings, Limits, Models
 from node.dicom_status import SendStatus
 from node.dimse.client import DimseSender
 from node.errors import StartError
@@ -103,7 +101,7 @@ def _pacs(folder: Path) -> Iterator[DimsePeer]:
 def _config(data_dir: str, pacs: DimsePeer) -> Config:
     return Config(
         data_dir=Path(data_dir),
-        dicom=Dicom(host=LOOPBACK, port=0),
+        dicom=DicomSettings(host=LOOPBACK, port=0),
         peers={"pacs": pacs},
         send_to=("pacs",),
         models=Models.model_validate({task: OFF for task in TASKS if not (STARTERS / task).is_dir()}),

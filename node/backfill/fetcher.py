@@ -4,8 +4,8 @@ import logging
 import time
 
 from node.backfill.source import DimseSource, FetchError, StudySource
-from node.config.limits import MB
 from node.config.peers import WebPeer
+from node.config.values import MB
 from node.errors import UnreachableError
 from node.ledger import fetches
 from node.receiving.intake import Intake

@@ -41,12 +41,14 @@ class WebSource:
             if response.status_code != 404:  # it has lost this study, and may well have the next
                 raise_if_unavailable(self._peer, response)
             if response.status_code != 200:  # 206 is part of a study
-                raise FetchError(f"{self._peer.where} did not give the study (HTTP {response.status_code}).")
+                raise FetchError(
+                    f"{self._peer.location} did not give the study (HTTP {response.status_code})."
+                )
             try:
                 parts = read_parts(response.headers.get("Content-Type", ""), self._until_stopped(response))
                 refusals = [refusal for part in parts if (refusal := self._receive(part, study_uid))]
             except MultipartError as error:
-                raise FetchError(f"{self._peer.where} gave a broken answer. {error}") from error
+                raise FetchError(f"{self._peer.location} gave a broken answer. {error}") from error
         if refusals:
             raise FetchError(f"This node refused {counted(len(refusals), 'object')}. {refusals[0]}")
 
@@ -59,14 +61,16 @@ class WebSource:
             raise_if_unavailable(self._peer, response)
             body = read_answer(response, PAGE_BYTES, self._site.config.limits.send_seconds)
         if not response.is_success or body is None:
-            raise FetchError(f"{self._peer.where} did not finish the search (HTTP {response.status_code}).")
+            raise FetchError(
+                f"{self._peer.location} did not finish the search (HTTP {response.status_code})."
+            )
         try:
             studies = json.loads(body or "[]")
             return [
                 RemoteStudy.of(Dataset.from_json({t: s[t] for t in RETURN_TAGS if t in s})) for s in studies
             ]
         except (ValueError, TypeError, KeyError, AttributeError):
-            raise FetchError(f"{self._peer.where} gave an answer that cannot be read.") from None
+            raise FetchError(f"{self._peer.location} gave an answer that cannot be read.") from None
 
     @contextmanager
     def _get(self, path: str, *, headers: Mapping[str, str] | None = None) -> Iterator[httpx.Response]:
@@ -78,7 +82,7 @@ class WebSource:
                 try:
                     yield response
                 except httpx.RequestError:  # the next study may come whole
-                    raise FetchError(f"{self._peer.where} broke off its answer.") from None
+                    raise FetchError(f"{self._peer.location} broke off its answer.") from None
         except httpx.RequestError as error:
             raise as_unreachable_error(self._peer, error) from None
 

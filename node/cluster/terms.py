@@ -11,7 +11,7 @@ from analyzers.models.store import as_known_here
 from analyzers.product import VERSION
 from analyzers.protocol import Analyzer
 from node.config import Config
-from node.config.rules import Handling
+from node.config.rules import DeliverySettings
 from node.errors import StartError
 from node.ledger.database import Transaction
 from node.ledger.tables import ClusterRow
@@ -24,12 +24,12 @@ def terms_of(config: Config, analyzers: Sequence[Analyzer]) -> dict[str, str]:
         "the version of Parenchyma": VERSION,
         "the installed analyzers": [(each.name, each.version) for each in analyzers],
         "the time zone": (time.timezone, time.altzone),  # pages print local times
-        "rules": [rule.over(config) for rule in config.rules],
+        "rules": [rule.with_defaults(config) for rule in config.rules],
         "peers": sorted((name, peer.objects, peer.can_be_called) for name, peer in config.peers.items()),
         "limits": (limits.attempts, limits.replacements, limits.analysis_seconds),
         **{
             key: getattr(config, key)
-            for key in (*Handling.model_fields, "palette", "emphysema_hu", "trapping_hu")
+            for key in (*DeliverySettings.model_fields, "palette", "emphysema_hu", "trapping_hu")
         },
         **{f"models.{task}": _model(config, task) for task, _ in config.models},
     }

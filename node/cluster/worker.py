@@ -11,8 +11,7 @@ from pathlib import Path
 from analyzers.protocol import installed_analyzers
 from node.cluster import terms
 from node.cluster.bell import Bell
-from node.config import Config, load_config_for_worker
-from node.config.reloading import without_restart
+from node.config import Config, load_config_for_worker, merge_reloaded_config
 from node.errors import ConfigError, StartError
 from node.ledger import pairing
 from node.ledger.database import Ledger
@@ -62,7 +61,7 @@ class RemoteClaimant(Claimant):
         with suppress(StartError):
             return self._claim_under(self._site.config, only_quick)
         try:
-            config, _ = without_restart(self._site.config, load_config_for_worker(self._config_file))
+            config, _ = merge_reloaded_config(self._site.config, load_config_for_worker(self._config_file))
             return self._claim_under(config, only_quick)
         except (ConfigError, StartError) as error:
             self._object(str(error))

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any, Literal, Self, TypeVar
 
 from pydantic import Field, field_validator, model_validator
 
@@ -10,26 +10,21 @@ from analyzers.ct.thresholds import EMPHYSEMA_HU, TRAPPING_HU, Thresholds
 from analyzers.models.folder import read_card
 from analyzers.models.store import OFF, known_models
 from analyzers.protocol import Analyzer, installed_analyzers
-from node.config.cluster import BrokerUrl, LedgerUrl
 from node.config.file import read_settings
-from node.config.limits import Limits, Retention
-from node.config.mistakes import MistakeError, no_such
-from node.config.models import Models
 from node.config.peers import Peer
-from node.config.ports import Dicom, Web
-from node.config.rules import Handling, Rule
-from node.config.shapes import Key
-from node.config.values import AeTitle, Amount, LocalPath, Seconds
+from node.config.rules import DeliverySettings, Rule
+from node.config.sections import BrokerUrl, DicomSettings, LedgerUrl, Limits, Models, Retention, WebSettings
+from node.config.values import AeTitle, Amount, Key, LocalPath, Seconds, SettingError, no_such
 from node.errors import ConfigError
 
 
-class Config(Handling):
+class Config(DeliverySettings):
     ae_title: AeTitle = "PARENCHYMA"
     data_dir: LocalPath = Field(Path("data"), validate_default=True, description="the path of a folder")
     ledger: LedgerUrl | None = None
     broker: BrokerUrl | None = None
-    dicom: Dicom = Dicom()
-    web: Web | None = None
+    dicom: DicomSettings = DicomSettings()
+    web: WebSettings | None = None
     quiet_seconds: float = Field(30, ge=0, le=604_800, description="a number of seconds, up to a week")
     max_wait_seconds: Seconds = 1800
     peers: dict[str, Peer] = Field(
@@ -112,56 +107,87 @@ def chosen_models(config: Config | None) -> Mapping[str, Path | None]:
     return dict(config.models if config else Models())
 
 
-def _handlings(config: Config) -> list[tuple[Key, Handling]]:
+def _handlings(config: Config) -> list[tuple[Key, DeliverySettings]]:
     return [((), config), *((("rules", index), rule) for index, rule in enumerate(config.rules))]
 
 
-def _wrong_destinations(config: Config) -> Iterator[MistakeError]:
+def _wrong_destinations(config: Config) -> Iterator[SettingError]:
     for key, handling in _handlings(config):
         for name in handling.send_to:
             if name not in config.peers:
-                yield MistakeError((*key, "send_to"), no_such("peer", name, config.peers))
+                yield SettingError((*key, "send_to"), no_such("peer", name, config.peers))
             elif not config.peers[name].can_be_called:
                 advice = f"Results cannot be sent to {name!r} until you give that peer a port."
-                yield MistakeError((*key, "send_to"), advice)
+                yield SettingError((*key, "send_to"), advice)
 
 
-def _repeated_rule_names(config: Config) -> Iterator[MistakeError]:
+def _repeated_rule_names(config: Config) -> Iterator[SettingError]:
     names = [rule.name for rule in config.rules]
     for index, name in enumerate(names):
         if name in names[:index]:
-            yield MistakeError(("rules", index, "name"), "An earlier rule has that name. Give each its own.")
+            yield SettingError(("rules", index, "name"), "An earlier rule has that name. Give each its own.")
 
 
-def _half_a_cluster(config: Config) -> Iterator[MistakeError]:
+def _half_a_cluster(config: Config) -> Iterator[SettingError]:
     if config.broker and not config.ledger:
-        yield MistakeError(("broker",), "Remote workers need PostgreSQL. Give its URL under `ledger`.")
+        yield SettingError(("broker",), "Remote workers need PostgreSQL. Give its URL under `ledger`.")
     if not (config.workers or config.broker):
-        yield MistakeError(("workers",), "It takes a whole number, 1 or more, unless there is a broker.")
+        yield SettingError(("workers",), "It takes a whole number, 1 or more, unless there is a broker.")
 
 
-def _wrong_thresholds(config: Config) -> Iterator[MistakeError]:
+def _wrong_thresholds(config: Config) -> Iterator[SettingError]:
     """Try the emphysema threshold alone first, so that the error names the right key."""
     for key, trapping_hu in (("emphysema_hu", TRAPPING_HU), ("trapping_hu", config.trapping_hu)):
         try:
             Thresholds(config.emphysema_hu, trapping_hu)
         except ValueError as error:
-            yield MistakeError((key,), str(error))
+            yield SettingError((key,), str(error))
 
 
-def _unknown_models(config: Config) -> Iterator[MistakeError]:
+def _unknown_models(config: Config) -> Iterator[SettingError]:
     for key, handling in _handlings(config):
         if isinstance(handling.research_scores, tuple):
             chosen = [read_card(folder).name for _, folder in config.models if folder]
             known = dict.fromkeys([*chosen, *known_models()])
             for name in handling.research_scores:
                 if name not in known:
-                    yield MistakeError((*key, "research_scores"), no_such("model", name, known))
+                    yield SettingError((*key, "research_scores"), no_such("model", name, known))
 
 
-def _unknown_analyzers(config: Config, analyzers: Sequence[Analyzer] | None) -> Iterator[MistakeError]:
+def _unknown_analyzers(config: Config, analyzers: Sequence[Analyzer] | None) -> Iterator[SettingError]:
     for index, rule in enumerate(config.rules):
         known = [each.name for each in (installed_analyzers() if analyzers is None else analyzers)]
         for name in () if rule.analyzers == "all" else rule.analyzers:
             if name not in known:
-                yield MistakeError(("rules", index, "analyzers"), no_such("analyzer", name, known))
+                yield SettingError(("rules", index, "analyzers"), no_such("analyzer", name, known))
+
+
+# MERGED: Which settings a running node can take up.
+
+
+Listener = TypeVar("Listener", DicomSettings, WebSettings)
+
+
+def merge_reloaded_config(running: Config, new: Config) -> tuple[Config, list[str]]:
+    """Return the config to go on with, and the keys that keep their running values."""
+    kept = _changed(running, new, "data_dir", "ledger", "broker", "workers")
+    if (running.web is None) != (new.web is None):
+        kept["web"] = running.web
+    waiting = list(kept)
+    kept["dicom"] = _still_bound("dicom", running.dicom, new.dicom, waiting)
+    if running.web and new.web:
+        kept["web"] = _still_bound("web", running.web, new.web, waiting)
+    return new.model_copy(update=kept), waiting
+
+
+def _still_bound(name: str, running: Listener, new: Listener, waiting: list[str]) -> Listener:
+    """An open socket keeps its address, and speaks TLS or does not. Its certificates may change."""
+    kept = _changed(running, new, "host", "port")
+    if (running.tls is None) != (new.tls is None):
+        kept["tls"] = running.tls
+    waiting += [f"{name}.{key}" for key in kept]
+    return new.model_copy(update=kept)
+
+
+def _changed(running: object, new: object, *keys: str) -> dict[str, Any]:
+    return {key: getattr(running, key) for key in keys if getattr(running, key) != getattr(new, key)}

@@ -1,19 +1,135 @@
-"""YAML into a settings model, with each mistake traced to its line."""
+"""Values that the config file takes from elsewhere: `${NAME}` and `${file:PATH}`."""
 
+import os
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TypeVar
+from types import NoneType, UnionType
+from typing import Annotated, Any, TypeVar, Union, get_args, get_origin
 
 import yaml
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, SecretStr, Tag, ValidationError
+from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 
-from node.config.mistakes import MistakeError, no_such_key, without_credentials
-from node.config.references import REFERENCE, UnavailableError, look_up
-from node.config.shapes import Key, Shape
+from node.config.values import REFERENCE, Key, SettingError, no_such_key, without_credentials
 from node.errors import ConfigError
+
+
+class UnavailableError(Exception):
+    """A reference leads to no value."""
+
+
+def look_up(reference: str, beside: Path) -> str:
+    name = reference[2:-1]
+    if name.startswith("file:"):
+        return _from_file(beside / os.path.expanduser(name.removeprefix("file:").strip()))  # noqa: PTH111
+    if not re.fullmatch(r"\w+", name):  # taken as typed, it would make a token that anyone could guess
+        raise UnavailableError("Write ${NAME} for an environment variable, or ${file:PATH} for a file.")
+    if not os.environ.get(name):
+        raise UnavailableError(f"The environment variable {name} is not set. Set it.")
+    return os.environ[name]
+
+
+def _from_file(path: Path) -> str:
+    try:
+        lines = path.read_text(encoding="utf-8-sig").strip().splitlines()
+    except OSError as error:
+        raise UnavailableError(f"The file {path} cannot be read: {error.strerror}.") from None
+    except ValueError:
+        raise UnavailableError(f"The file {path} is not plain UTF-8 text. Save it as UTF-8.") from None
+    if len(lines) != 1:
+        raise UnavailableError(f"The file {path} must hold the value alone, on one line.")
+    return lines[0]
+
+
+# MERGED: What the settings' types say of each key: what lies under it, what it takes, and whether it is secret.  # noqa: E501
+
+
+@dataclass(frozen=True)
+class KeySchema:
+    annotations: tuple[Any, ...]  # a key may be of any of these types; of none, if it is unknown
+    description: str = ""
+
+    @property
+    def kinds(self) -> list[Any]:
+        return [kind for annotation in self.annotations for kind, _ in _alternatives(annotation)]
+
+    @property
+    def keys(self) -> list[str]:
+        return list(dict.fromkeys(name for kind in self.kinds for name in _fields(kind)))
+
+    @property
+    def item(self) -> "KeySchema":
+        """The shape of each item of a list, or of each value under names of the user's own."""
+        items = [get_args(kind)[get_origin(kind) is dict] for kind in self.kinds if _is_container(kind)]
+        return KeySchema(tuple(items), self.description)
+
+    @property
+    def takes(self) -> str:
+        """The end of the sentence "It takes …"."""
+        return f"the keys {', '.join(sorted(self.keys))}" if self.keys else self.description or "one value"
+
+    @property
+    def is_secret(self) -> bool:
+        return SecretStr in self.kinds
+
+    @property
+    def holds_secret(self) -> bool:
+        inner = [self.item, *map(self.under, self.keys)] if self.kinds else []
+        return self.is_secret or any(shape.holds_secret for shape in inner)
+
+    def under(self, part: str | int) -> "KeySchema":
+        found = [fields[str(part)] for fields in map(_fields, self.kinds) if part in fields]
+        if not found:
+            is_named = any(get_origin(kind) is dict for kind in self.kinds)
+            return self.item if is_named or isinstance(part, int) else KeySchema((), self.description)
+        return KeySchema(tuple(each.annotation for each in found), _description(found[0]))
+
+    def at(self, key: Key) -> "KeySchema":
+        return self.under(key[0]).at(key[1:]) if key else self
+
+    def follow(self, location: Key) -> tuple[Key, "KeySchema"]:
+        """Return the key and the shape at a pydantic error's location, which also names unions' branches."""
+        if not location:
+            return (), self
+        branches = [pair for annotation in self.annotations for pair in _alternatives(annotation)]
+        if sum(kind is not NoneType for kind, _ in branches) > 1:
+            tagged = tuple(kind for kind, tag in branches if tag == location[0])
+            return KeySchema(tagged, self.description).follow(location[1:]) if tagged else ((), self)
+        key, shape = self.under(location[0]).follow(location[1:])
+        return (location[0], *key), shape
+
+
+def _alternatives(annotation: Any, tag: str | None = None) -> Iterator[tuple[Any, str | None]]:
+    """Yield each plain type that an annotation allows, with its tag in a union."""
+    if get_origin(annotation) is Annotated:
+        inner, *notes = get_args(annotation)
+        yield from _alternatives(inner, next((note.tag for note in notes if isinstance(note, Tag)), tag))
+    elif get_origin(annotation) in (Union, UnionType):
+        for branch in get_args(annotation):
+            yield from _alternatives(branch, tag)
+    else:
+        yield annotation, tag
+
+
+def _description(setting: FieldInfo) -> str:
+    """An optional value keeps its description inside the union."""
+    branches = map(FieldInfo.from_annotation, get_args(setting.annotation))
+    return setting.description or next((each.description for each in branches if each.description), "")
+
+
+def _is_container(kind: Any) -> bool:
+    return get_origin(kind) in (dict, tuple, list, frozenset)
+
+
+def _fields(kind: Any) -> dict[str, FieldInfo]:
+    return getattr(kind, "model_fields", {})
+
+
+# MERGED: YAML into a settings model, with each mistake traced to its line.
+
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -23,13 +139,17 @@ MAX_DEPTH, MAX_VALUES = 16, 100_000  # a few aliases can stand for any number
 def read_settings(
     path: Path,
     model: type[Model],
-    check: Callable[[Model], Iterable[MistakeError]] = lambda settings: (),
+    check: Callable[[Model], Iterable[SettingError]] = lambda settings: (),
     *,
     instead: Mapping[str, object] | None = None,
     needs_secrets: bool = True,
 ) -> Model:
     """`check` finds mistakes that the model cannot. The keys of `instead` are not read from the file."""
-    document, root, instead = _Document(path, Shape((model,)), needs_secrets), _compose(path), instead or {}
+    document, root, instead = (
+        _Document(path, KeySchema((model,)), needs_secrets),
+        _compose(path),
+        instead or {},
+    )
     root.value = [(name, value) for name, value in root.value if str(name.value) not in instead]
     values = {**document.read_mapping(root, ()), **instead}
     try:
@@ -80,7 +200,7 @@ def _explain_syntax(error: yaml.MarkedYAMLError) -> str:
 @dataclass
 class _Document:
     path: Path
-    shape: Shape
+    shape: KeySchema
     needs_secrets: bool
     lines: dict[Key, int] = field(default_factory=lambda: {(): 1})
     typed: dict[Key, str] = field(default_factory=dict)  # before references are filled in
@@ -141,10 +261,10 @@ class _Document:
             return self.at(key, f"It is missing. Add it: it takes {shape.takes}.")
         if details["type"] == "value_error":
             error = details["ctx"]["error"]
-            return self.at(key + error.key if isinstance(error, MistakeError) else key, str(error))
+            return self.at(key + error.key if isinstance(error, SettingError) else key, str(error))
         return self.at(key, f"It takes {shape.takes}.")
 
-    def _explain_unknown(self, parent: Key, shape: Shape, name: str) -> str:
+    def _explain_unknown(self, parent: Key, shape: KeySchema, name: str) -> str:
         is_bare = self.typed.pop((*parent, name), None) == "" and not re.search(r"[:\s]", name)
         if is_bare and any(shape.under(key).is_secret for key in shape.keys):  # it may be the rest of one
             return self.at(parent, "A key has no value. Put 'single quotes' around a value with a comma.")

@@ -5,10 +5,8 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, Field, PlainValidator
 from pydicom.datadict import keyword_dict
 
-from node.config.mistakes import MistakeError, did_you_mean
-from node.config.values import Amount, Settings, Switch
-from node.routing.attributes import CALLER, vr_of
-from node.routing.conditions import Condition, read_condition
+from node.config.conditions import CALLER, Condition, read_condition, vr_of
+from node.config.values import Amount, SettingError, Settings, Switch, did_you_mean
 
 _DATA_SET = range(0x00080000, 0x7FE00008)  # after the file's own group, and before the pixels
 _CONDITIONS = "DICOM keywords and their values, such as {Modality: CT}"
@@ -36,7 +34,7 @@ def _read_line(keyword: str, written: object) -> Condition:
             _check_keyword(keyword)
         return read_condition(keyword, written)
     except ValueError as error:
-        raise MistakeError((keyword,), str(error)) from None
+        raise SettingError((keyword,), str(error)) from None
 
 
 def _read_conditions(lines: object) -> tuple[Condition, ...]:
@@ -58,7 +56,7 @@ Delivery = Annotated[Literal["auto", "hold"], Field(description="auto or hold")]
 Days = Annotated[Amount | Literal["never"], Field(description="a whole number of days, or never")]
 
 
-class Handling(Settings):
+class DeliverySettings(Settings):
     """What becomes of results. The top of the file says it for all, and a rule for its own."""
 
     send_to: PeerNames = ()
@@ -68,7 +66,7 @@ class Handling(Settings):
     notify_declined: Switch = False
 
 
-class Rule(Handling):
+class Rule(DeliverySettings):
     name: str = Field(pattern=r"^[^\p{Cc}]{1,64}$", description="a name of up to 64 characters")
     match: Conditions = ()
     exclude: Conditions = ()
@@ -81,7 +79,7 @@ class Rule(Handling):
     def runs(self, analyzer: str) -> bool:
         return self.analyzers == "all" or analyzer in self.analyzers
 
-    def over(self, defaults: Handling) -> "Rule":
+    def with_defaults(self, defaults: DeliverySettings) -> "Rule":
         """Return the rule with whatever it leaves unsaid taken from the top of the file."""
-        unsaid = Handling.model_fields.keys() - self.model_fields_set
+        unsaid = DeliverySettings.model_fields.keys() - self.model_fields_set
         return self.model_copy(update={key: getattr(defaults, key) for key in unsaid})

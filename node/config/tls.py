@@ -15,11 +15,11 @@ class Tls(Settings):
     key: PemFile | None = None  # unless the certificate's file holds it
     trusted: PemFile | None = None  # the authorities that may sign the other side's certificate
 
-    def for_calling(self) -> ssl.SSLContext:
+    def client_context(self) -> ssl.SSLContext:
         """Check the peer's certificate and host name, against the system's authorities if none is trusted."""
         return self._identified(ssl.create_default_context(cafile=self.trusted))
 
-    def for_listening(self) -> ssl.SSLContext:
+    def server_context(self) -> ssl.SSLContext:
         """Demand a certificate of each caller, if any authority is trusted."""
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         if self.trusted:
@@ -42,7 +42,7 @@ class Tls(Settings):
             except OSError as error:
                 raise ValueError(f"{path} cannot be read: {error.strerror}.") from error
         try:
-            self.for_listening()
+            self.server_context()
         except ssl.SSLError as error:
             raise ValueError("Give PEM files, and the certificate's own key with no password.") from error
         return self
@@ -52,7 +52,7 @@ class ListeningTls(Tls):
     certificate: PemFile
 
 
-def explain_failure(error: ssl.SSLError) -> str:
+def explain_tls_failure(error: ssl.SSLError) -> str:
     """Say why a call over TLS failed, in words that follow the peer's name."""
     if isinstance(error, ssl.SSLCertVerificationError):
         is_misnamed = "mismatch" in error.verify_message

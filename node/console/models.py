@@ -44,6 +44,6 @@ def _model(folder: Path, is_in_service: bool, config: Config) -> Model:
     card = as_known_here(read_card(folder))
     routes = [route_of(config, rule.name) for rule in config.rules] or [route_of(config, None)]
     is_sent = any(
-        route.send_to and route.lets_out(None if card.validation else card.name) for route in routes
+        route.send_to and route.may_send(None if card.validation else card.name) for route in routes
     )
     return Model(card, is_starter(folder), is_in_service, is_sent, list(facts_of(card)))

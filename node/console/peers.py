@@ -25,7 +25,9 @@ def show_peers(visit: TheVisit) -> Response:
         owed=owed,
         echoed=visit.session.take("echoed"),  # the keyboard goes on from its button
         over_web={name for name, peer in config.peers.items() if isinstance(peer, WebPeer)},
-        echoes={name: visit.session.recall("echo", name, peer.where) for name, peer in config.peers.items()},
+        echoes={
+            name: visit.session.recall("echo", name, peer.location) for name, peer in config.peers.items()
+        },
     )
 
 
@@ -34,6 +36,6 @@ def echo(visit: TheVisit, fields: Fields) -> Response:
     config, name = visit.site.config, fields.get("peer", "")
     if not (peer := config.peers.get(name)):
         raise HTTPException(404, "The config has no such peer.")
-    visit.session.keep("echo", name, peer.where, note=(probe(config, peer), datetime.now(UTC)))
+    visit.session.keep("echo", name, peer.location, note=(probe(config, peer), datetime.now(UTC)))
     visit.session.keep("echoed", note=name)
     return go_to("/peers")

@@ -6,7 +6,7 @@ from fastapi import APIRouter
 from fastapi.responses import Response
 
 from analyzers.results import Status
-from node.config.viewer import viewer_link
+from node.config.sections import viewer_link
 from node.console.actions import offered
 from node.console.visits import TheVisit, study_named
 from node.ledger import reports

@@ -8,7 +8,7 @@ from fastapi import APIRouter, Request
 from fastapi.responses import JSONResponse, Response
 
 from analyzers.dicom.part10 import UnreadableFileError
-from node.config.limits import MB
+from node.config.values import MB
 from node.console.visits import TheVisit, Visit
 from node.console.words import person
 from node.errors import NoSpaceError, RefusedError

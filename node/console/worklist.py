@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from fastapi import APIRouter, HTTPException
 from fastapi.responses import Response
 
-from node.config.limits import MB
+from node.config.values import MB
 from node.console.pages import go_to
 from node.console.selection import FILTERS, LONGEST_SEARCH, ForgottenSearchError, Selection
 from node.console.visits import Fields, TheVisit

@@ -38,7 +38,7 @@ def reporters(config: Config, calling_ae_title: str, address: str) -> list[str]:
         if isinstance(peer, DimsePeer)
         and peer.commitment
         and peer.ae_title == calling_ae_title.strip()
-        and peer.admits(address)
+        and peer.allows_address(address)
     ]
 
 

@@ -77,8 +77,8 @@ class Courier:
         while True:
             with self._ledger.read() as ledger:
                 parcels = find(ledger, self._destination)
-            unwanted = [p for p in parcels if not peer.takes(p.kind)]
-            barred = [p for p in parcels if not route_of(config, p.rule).lets_out(p.research_model)]
+            unwanted = [p for p in parcels if not peer.accepts_kind(p.kind)]
+            barred = [p for p in parcels if not route_of(config, p.rule).may_send(p.research_model)]
             if not unwanted and not barred:
                 return parcels
             with self._ledger.write() as ledger:

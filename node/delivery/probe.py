@@ -38,7 +38,7 @@ class Probe:
 def probe(config: Config, peer: DimsePeer | WebPeer) -> Probe:
     timeout_seconds = min(PROBE_SECONDS, config.limits.send_seconds)
     if not peer.can_be_called:
-        return Probe(False, f"{peer.where} has no port, so it can only call this node.")
+        return Probe(False, f"{peer.location} has no port, so it can only call this node.")
     try:
         if isinstance(peer, WebPeer):
             return _search(peer, timeout_seconds)
@@ -48,14 +48,14 @@ def probe(config: Config, peer: DimsePeer | WebPeer) -> Probe:
 
 
 def _echo(ae_title: str, peer: DimsePeer, timeout_seconds: float) -> Probe:
-    classes = [sop_class for kind, sop_class in RESULT_CLASSES.items() if peer.takes(kind)]
+    classes = [sop_class for kind, sop_class in RESULT_CLASSES.items() if peer.accepts_kind(kind)]
     classes = list(dict.fromkeys(classes + [STORAGE_COMMITMENT] * peer.commitment))
     contexts = [build_context(sop_class, list(PROPOSED_SYNTAXES)) for sop_class in (VERIFICATION, *classes)]
     with associate(ae_title, peer, contexts, timeout_seconds) as association:
         accepted = {context.abstract_syntax for context in association.accepted_contexts}
         echoes = VERIFICATION in accepted and _answers_echo(association)
     note = "answers C-ECHO" if echoes else "takes an association, but no C-ECHO"
-    return Probe(True, f"{peer.where} {note}.", {one.name: one in accepted for one in classes})
+    return Probe(True, f"{peer.location} {note}.", {one.name: one in accepted for one in classes})
 
 
 def _answers_echo(association: Association) -> bool:
@@ -76,8 +76,8 @@ def _search(peer: WebPeer, timeout_seconds: float) -> Probe:
     except httpx.RequestError as error:
         raise as_unreachable_error(peer, error) from error
     if status in (400, 403, 405, 501):  # it may be set up for storing alone
-        return Probe(True, f"{peer.where} answers, but allows no search (HTTP {status}).")
+        return Probe(True, f"{peer.location} answers, but allows no search (HTTP {status}).")
     raise_if_unavailable(peer, response)
     if not response.is_success:
-        return Probe(False, f"{peer.where} failed a search (HTTP {status}).")
-    return Probe(True, f"{peer.where} answers a search.")
+        return Probe(False, f"{peer.location} failed a search (HTTP {status}).")
+    return Probe(True, f"{peer.location} answers a search.")

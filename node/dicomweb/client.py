@@ -16,7 +16,7 @@ from pydantic import AliasPath, BaseModel, Field, ValidationError
 from pydicom.uid import UID
 
 from node.config.peers import WebPeer
-from node.config.tls import Tls, explain_failure
+from node.config.tls import Tls, explain_tls_failure
 from node.dicom_status import (
     ALREADY_STORED,
     PROCESSING_FAILURE,
@@ -42,9 +42,9 @@ def client_for(peer: WebPeer, timeout_seconds: float) -> httpx.Client:
     if peer.token:
         headers["Authorization"] = f"Bearer {peer.token.get_secret_value()}"
     try:
-        context = (peer.tls or Tls()).for_calling() if peer.is_https else _TRUSTS_NO_ONE
+        context = (peer.tls or Tls()).client_context() if peer.is_https else _TRUSTS_NO_ONE
     except OSError as error:
-        raise UnreachableError(f"{peer.where} cannot be reached: {error.strerror}.") from error
+        raise UnreachableError(f"{peer.location} cannot be reached: {error.strerror}.") from error
     return httpx.Client(
         base_url=peer.url,
         headers=headers,
@@ -62,12 +62,12 @@ def as_unreachable_error(peer: WebPeer, error: httpx.RequestError) -> Unreachabl
     while cause and not isinstance(cause, OSError):
         cause = cause.__cause__ or cause.__context__
     if isinstance(error, httpx.TimeoutException) or isinstance(cause, ConnectionRefusedError):
-        return UnreachableError(f"{peer.where} does not answer.")
+        return UnreachableError(f"{peer.location} does not answer.")
     if isinstance(cause, ssl.SSLError):
-        return UnreachableError(f"{peer.where} {explain_failure(cause)}")
+        return UnreachableError(f"{peer.location} {explain_tls_failure(cause)}")
     if isinstance(error, httpx.ConnectError) and isinstance(cause, OSError):
-        return UnreachableError(f"{peer.where} cannot be reached: {cause.strerror}.")
-    return UnreachableError(f"{peer.where} hung up. Check its url and its tls settings.")
+        return UnreachableError(f"{peer.location} cannot be reached: {cause.strerror}.")
+    return UnreachableError(f"{peer.location} hung up. Check its url and its tls settings.")
 
 
 def raise_if_unavailable(peer: WebPeer, response: httpx.Response) -> None:
@@ -85,7 +85,7 @@ def raise_if_unavailable(peer: WebPeer, response: httpx.Response) -> None:
         problem = "gave a web page, such as a login form, in place of a DICOMweb answer"
     else:
         return
-    raise UnreachableError(f"{peer.where} {problem} (HTTP {status}).")
+    raise UnreachableError(f"{peer.location} {problem} (HTTP {status}).")
 
 
 def read_answer(response: httpx.Response, limit_bytes: int, timeout_seconds: float) -> bytes | None:

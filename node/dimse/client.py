@@ -20,7 +20,7 @@ from pynetdicom.pdu import A_ASSOCIATE_RJ
 from pynetdicom.presentation import PresentationContext
 
 from node.config.peers import DimsePeer
-from node.config.tls import Tls, explain_failure
+from node.config.tls import Tls, explain_tls_failure
 from node.dicom_status import SendOutcome, SendStatus, outcome_of_status, unreadable_file
 from node.dimse.wire import MAX_PDU_BYTES
 from node.errors import UnreachableError
@@ -106,7 +106,7 @@ class _Call:
             connect = self._noting_tls_errors(ssl.SSLSocket.connect)
             recv = self._noting_tls_errors(ssl.SSLSocket.recv)
 
-        context = tls.for_calling()
+        context = tls.client_context()
         context.sslsocket_class = WatchedSocket
         return context
 
@@ -124,7 +124,7 @@ class _Call:
         if self.rejection:
             return f"rejected {self.ae_title}: {self.rejection}."
         if self.tls_error:
-            return explain_failure(self.tls_error)
+            return explain_tls_failure(self.tls_error)
         if self.was_connected and not timed_out:
             advice = "trusts this node's certificate" if self.peer.tls else "takes DICOM without TLS there"
             return f"hung up. Check that it {advice}."

@@ -41,7 +41,7 @@ class Listener:
         self._site, self._intake = site, intake
         self._callers, self._closing = Callers(), threading.Event()
         self._tls_config, tls = site.config, site.config.dicom.tls
-        self._tls = tls.for_listening() if tls else None
+        self._tls = tls.server_context() if tls else None
 
     @contextmanager
     def listening(self) -> Iterator[int]:
@@ -88,7 +88,7 @@ class Listener:
         self._tls_config = self._site.config
         try:
             if tls := self._tls_config.dicom.tls:
-                self._tls = tls.for_listening()
+                self._tls = tls.server_context()
         except OSError as error:
             log.error("The files of dicom.tls cannot be used, so the former ones stay in force: %s", error)
 

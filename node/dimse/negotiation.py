@@ -11,7 +11,8 @@ from pynetdicom.pdu import A_ASSOCIATE_AC, A_ASSOCIATE_RQ
 from pynetdicom.pdu_primitives import A_ASSOCIATE, SCP_SCU_RoleSelectionNegotiation
 from pynetdicom.presentation import PresentationContext
 
-from node.config import Config, hosts
+from node.config import Config
+from node.config import peers as hosts
 from node.config.peers import DimsePeer
 from node.dimse.client import PROPOSED_SYNTAXES
 from node.dimse.commitment import STORAGE_COMMITMENT
@@ -93,7 +94,7 @@ def find_objection(config: Config, calling: str, called: str, address: str) -> A
     ]
     if not peers:
         return AssociationRejection(UNKNOWN_CALLER, "No peer has that AE title. Add it under peers.")
-    if not any(peer.admits(address) for peer in peers):
+    if not any(peer.allows_address(address) for peer in peers):
         listed = [host for peer in peers for host in peer.hosts]
         if unknown := next(filter(hosts.cannot_be_looked_up, listed), None):
             return AssociationRejection(NOT_NOW, f"It may call again later: {unknown} cannot be looked up.")

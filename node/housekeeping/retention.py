@@ -7,7 +7,7 @@ from datetime import datetime, timedelta
 from itertools import islice
 
 from node.config import Config
-from node.config.limits import MB
+from node.config.values import MB
 from node.housekeeping.discards import remove_discards, remove_empty_folders
 from node.ledger import outstanding, removal
 from node.ledger.database import Transaction

@@ -7,7 +7,7 @@ from node.config import Config
 from node.ledger.database import Transaction
 from node.ledger.row_states import DeliveryState
 from node.ledger.tables import DeliveryRow, ObjectRow, ResultRow
-from node.routing.route import Route
+from node.routing.router import Route
 from node.work.assignments import NewResult, WrittenObject
 
 
@@ -59,10 +59,10 @@ def _predecessors(ledger: Transaction, result_id: int | None) -> Iterator[Result
 
 
 def _state(written: WrittenObject, route: Route, is_urgent: bool) -> DeliveryState:
-    if not route.lets_out(written.research_model):
+    if not route.may_send(written.research_model):
         return DeliveryState.HELD_BACK
     return DeliveryState.HELD if route.hold and not is_urgent else DeliveryState.PENDING
 
 
 def _takes(config: Config, destination: str, kind: str) -> bool:
-    return destination not in config.peers or config.peers[destination].takes(kind)
+    return destination not in config.peers or config.peers[destination].accepts_kind(kind)

@@ -133,7 +133,7 @@ def retract(
 
 def _allowed_now(rows: Sequence[ResultRow], config: Config) -> list[DeliveryRow]:
     held_back = _deliveries(rows, DeliveryState.HELD_BACK)
-    return [d for d in held_back if route_of(config, d.object.result.rule).lets_out(d.object.research_model)]
+    return [d for d in held_back if route_of(config, d.object.result.rule).may_send(d.object.research_model)]
 
 
 def _usable(study: StudyRow, report: reports.StudyReport) -> list[reports.SeriesReport]:

@@ -7,7 +7,7 @@ from sqlalchemy import ColumnElement, Exists, SQLColumnExpression, Text, cast, e
 from sqlalchemy.orm import aliased
 
 from analyzers.results import Status
-from node.config.limits import Retention
+from node.config.sections import Retention
 from node.ledger import states
 from node.ledger.database import Transaction
 from node.ledger.results import IS_IN_FORCE

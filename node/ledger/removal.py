@@ -6,7 +6,7 @@ from datetime import datetime
 
 from sqlalchemy import ColumnElement, Select, delete, func, insert, select, update
 
-from node.config.limits import Retention
+from node.config.sections import Retention
 from node.ledger import outstanding
 from node.ledger.database import Transaction
 from node.ledger.row_states import DeliveryState

@@ -12,8 +12,7 @@ from node.ledger.addressing import addressed, told_of_decline
 from node.ledger.database import Transaction
 from node.ledger.row_states import DeliveryState
 from node.ledger.tables import DeliveryRow, ObjectRow, ResultRow, SeriesRow, StudyRow
-from node.routing.route import Route
-from node.routing.router import route_of
+from node.routing.router import Route, route_of
 from node.wording.counts import counted
 from node.work.assignments import Basis, EarlierResult, History, NewResult, Outcome, Standing
 from sr_templates.notice import Tidings
@@ -155,10 +154,10 @@ def _enter(ledger: Transaction, row: ResultRow, new: NewResult, config: Config) 
 def _add_to_timeline(ledger: Transaction, study: StudyRow, row: ResultRow, new: NewResult) -> None:
     made = f"Version {new.version}, with {counted(len(new.objects), 'object')}."
     ledger.note(study, f"{row.analyzer}: {new.status}. {new.reason or new.withheld or made}")
-    if row.is_held and new.route.why_held:
-        ledger.note(study, new.route.why_held)
+    if row.is_held and new.route.hold_reason:
+        ledger.note(study, new.route.hold_reason)
     for model in dict.fromkeys(written.research_model for written in new.objects):
-        if new.route.send_to and not new.route.lets_out(model):
+        if new.route.send_to and not new.route.may_send(model):
             ledger.note(study, f"The research score of {model} is held back.")
 
 

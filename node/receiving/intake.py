@@ -12,7 +12,7 @@ from sqlalchemy.exc import OperationalError
 from analyzers.dicom.headers import Header, without_pydicom_warnings
 from analyzers.dicom.instances import Instance, make_instance
 from analyzers.dicom.part10 import UnreadableFileError, parse_file
-from node.config.limits import MB
+from node.config.values import MB
 from node.counters import RECEIVED, REFUSED
 from node.errors import InvalidUidError, NoSpaceError, RefusedError, UnreadableObjectError, WrongStudyError
 from node.ledger import fast_path, images, results

@@ -14,7 +14,7 @@ from sqlalchemy.exc import SQLAlchemyError
 
 import node.counters  # noqa: F401  (they read 0 until something happens)
 from analyzers.product import VERSION
-from node.config.limits import MB
+from node.config.values import MB
 from node.errors import NoSpaceError
 from node.ledger import vitals
 from node.ledger.database import Transaction

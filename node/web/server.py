@@ -14,7 +14,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from node.config import Config
-from node.config.ports import Web
+from node.config.sections import WebSettings
 from node.counters import REJECTED
 from node.errors import StartError
 from node.receiving.intake import Intake
@@ -143,7 +143,7 @@ def serving(site: Site, intake: Intake) -> Iterator[int]:
             thread.join()
 
 
-def _listen(web: Web) -> socket.socket:
+def _listen(web: WebSettings) -> socket.socket:
     try:
         family, *_, address = socket.getaddrinfo(web.host, web.port, type=socket.SOCK_STREAM)[0]
         listener = socket.create_server(address, family=family)
@@ -251,11 +251,11 @@ class _Server(uvicorn.Server):
         return self._tls
 
 
-def _web(config: Config) -> Web:
+def _web(config: Config) -> WebSettings:
     assert config.web  # a reload cannot take it away
     return config.web
 
 
 def _context(config: Config) -> ssl.SSLContext | None:
     tls = _web(config).tls
-    return tls.for_listening() if tls else None
+    return tls.server_context() if tls else None

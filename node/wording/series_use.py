@@ -2,7 +2,7 @@
 
 from node.config import Config
 from node.ledger.reports import SeriesReport, StudyReport
-from node.routing.router import why_not_taken
+from node.routing.router import why_not_routed
 from node.work.assignments import Standing
 
 
@@ -29,4 +29,4 @@ def _why_unused(series: SeriesReport, study: StudyReport, config: Config) -> str
     if series.sample is None:
         return "No rule took it."
     path, sender = series.sample
-    return why_not_taken(config, series.accepted_by, config.data_dir / path, sender)
+    return why_not_routed(config, series.accepted_by, config.data_dir / path, sender)

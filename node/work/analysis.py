@@ -15,7 +15,7 @@ from node.results.object_files import write_object
 from node.results.scores import score_entry
 from node.results.versions import Known, Lineage, New, Verdict, Withheld, basis_of, is_outdated
 from node.routing import router
-from node.routing.route import Route
+from node.routing.router import Route
 from node.storage import DataDirectory
 from node.work.assignments import Assignment, Basis, EarlierResult, NewResult, Outcome, Standing
 from sr_templates.header import read_header
@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 def perform(assignment: Assignment, config: Config, analyzers: Sequence[Analyzer]) -> Outcome:
     study = _read_study(assignment, config)
     senders = {config.data_dir / path: sender for path, sender in assignment.senders.items()}
-    plan = router.plan(config, analyzers, study, senders)
+    plan = router.plan_study(config, analyzers, study, senders)
     options = Options(device=config.device, models=chosen_models(config), thresholds=config.thresholds)
     families = families_of(analyzers)
     analysis = analyze(plan.study, options, analyzers=analyzers, skip=families.keys() - plan.routes.keys())

@@ -7,7 +7,7 @@ from enum import StrEnum
 from typing import Any
 
 from analyzers.results import Status
-from node.routing.route import Route
+from node.routing.router import Route
 from sr_templates.policy import Predecessor
 
 

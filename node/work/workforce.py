@@ -5,7 +5,7 @@ import threading
 
 from sqlalchemy.exc import OperationalError
 
-from node.config.limits import MB
+from node.config.values import MB
 from node.ledger import backlog, jobs
 from node.site import Site
 from node.threads import Threads

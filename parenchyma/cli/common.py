@@ -37,9 +37,9 @@ def fail(message: str) -> NoReturn:
 
 def print_what_comes_back(config: "Config") -> None:
     from analyzers.protocol import installed_analyzers
-    from node.commands.promises import what_comes_back
+    from parenchyma.cli.config_summary import summarize_config
 
-    typer.echo("\n".join(what_comes_back(config, installed_analyzers())))
+    typer.echo("\n".join(summarize_config(config, installed_analyzers())))
 
 
 # MERGED: The signals that stop or reload a long-running command.

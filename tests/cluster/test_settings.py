@@ -8,7 +8,7 @@ from pydicom.uid import generate_uid
 
 from analyzers.models.folder import CARD
 from node.cluster.terms import terms_of
-from node.config import cluster, load_config, load_config_for_ledger, load_config_for_worker
+from node.config import load_config, load_config_for_ledger, load_config_for_worker, sections
 from node.errors import ConfigError, StartError
 from node.ledger import fetches, jobs
 from node.work.claimant import Claimant
@@ -39,7 +39,7 @@ def test_a_wrong_setting_is_explained_without_its_password(tmp_path, settings, a
 
 
 def test_a_missing_extra_is_named_with_its_command(tmp_path, monkeypatch):
-    monkeypatch.setattr(cluster, "find_spec", lambda package: None)
+    monkeypatch.setattr(sections, "find_spec", lambda package: None)
     with pytest.raises(ConfigError, match=r"needs psycopg.*pip install '\.\[cluster\]'"):
         load_config(write_config(tmp_path, 1, ledger=LEDGER))
 

@@ -10,7 +10,7 @@ from pydicom import Dataset
 from pydicom.uid import KeyObjectSelectionDocumentStorage, SegmentationStorage, generate_uid
 from sqlalchemy import update
 
-from node.config.viewer import viewer_link
+from node.config.sections import viewer_link
 from node.errors import ConfigError
 from node.ledger.tables import ResultRow
 from tests.console.desk import SCORED, Desk, text_of

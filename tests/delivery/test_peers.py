@@ -24,7 +24,7 @@ def test_a_peer_is_admitted_from_any_of_its_addresses_names_and_subnets_alone(lo
     outside = ["192.0.2.70", "198.51.100.128", "2001:db8:1::9", "fe80::1%eth0"]
     assert all(map(peer.admits, [*inside, "127.0.0.1"]))
     assert not any(map(peer.admits, outside))
-    assert (peer.address, peer.where) == ("192.0.2.7", "PACS at 192.0.2.7:104")
+    assert (peer.address, peer.location) == ("192.0.2.7", "PACS at 192.0.2.7:104")
 
 
 def test_no_choice_of_objects_keeps_out_what_takes_a_result_back(load):
@@ -34,7 +34,7 @@ def test_no_choice_of_objects_keeps_out_what_takes_a_result_back(load):
 
 
 def test_tls_can_be_switched_on_and_off(load):
-    assert load(PACS | {"tls": True}).tls.for_calling().check_hostname
+    assert load(PACS | {"tls": True}).tls.client_context().check_hostname
     assert load(PACS | {"tls": False}).tls is None
 
 
@@ -49,7 +49,7 @@ def test_tls_can_be_switched_on_and_off(load):
     ],
 )
 def test_an_ordinary_dicomweb_peer_is_taken(load, peer):
-    assert load(peer).where == peer["url"]
+    assert load(peer).location == peer["url"]
 
 
 @pytest.mark.parametrize(

@@ -118,7 +118,7 @@ def test_credentials_come_from_the_config_and_go_through_no_proxy(owing, monkeyp
 
 
 def test_an_untrusted_https_server_is_sent_nothing(owing, certificates):
-    listening = Tls(certificate=certificates.server, trusted=certificates.authority).for_listening()
+    listening = Tls(certificate=certificates.server, trusted=certificates.authority).server_context()
     with serving(tls=listening) as server:
         bench = owing(pacs={"url": server.url, "token": "hunter2"})
         assert not bench.courier.deliver_next()

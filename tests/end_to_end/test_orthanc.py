@@ -8,7 +8,7 @@ import pytest
 import SimpleITK as sitk
 from pydicom import dcmread
 
-from benchmarks.scans import made_pair
+from benchmarks.scans import simulated_pair
 from tests.peers import orthanc_and_node, wait_for
 from tests.validators import validation_errors
 
@@ -24,7 +24,7 @@ CLASSES = {
 
 @pytest.fixture(scope="module", params=["copd", "subpleural"])
 def pair(shared, request):
-    return made_pair(request.param)
+    return simulated_pair(request.param)
 
 
 @pytest.fixture(scope="module")

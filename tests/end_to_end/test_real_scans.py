@@ -10,7 +10,7 @@ from analyzers.dicom.stacks import find_stacks, read_volume
 from analyzers.dicom.studies import find_studies
 from analyzers.geometry import Box
 from benchmarks.runs import analyze
-from benchmarks.scans import CT, POPI, SHARES, awkward_scan, contour_dice, made_pair
+from benchmarks.scans import CT, POPI, SHARES, awkward_scan, contour_dice, simulated_pair
 from tests.chests import StudyOnDisk, painted, results_in, sides_of
 
 pytestmark = [pytest.mark.real_scans, pytest.mark.usefixtures("shared")]
@@ -18,7 +18,7 @@ pytestmark = [pytest.mark.real_scans, pytest.mark.usefixtures("shared")]
 
 @pytest.mark.parametrize("name", ["copd", "healthy"])
 def test_a_made_pair_gives_its_known_answer(name, tmp_path):
-    pair = made_pair(name)
+    pair = simulated_pair(name)
     run, truth = analyze(tmp_path, pair.expiration, pair.inspiration, "--maps", "--no-dicom"), pair.truth
     result, found = run.results["copd_prm"], run.whole_lung("copd_prm")
     assert (run.exit_code, list(run.results)) == (0, ["copd_prm"])
@@ -54,7 +54,7 @@ def test_a_sharp_kernel_gives_the_soft_ones_emphysema():
 
 
 def test_smoothing_a_sharpened_scan_keeps_its_true_emphysema(tmp_path):
-    folder = made_pair("copd").inspiration
+    folder = simulated_pair("copd").inspiration
     ((stack,), _), soft = find_stacks(*find_studies([folder])), results_in(folder)["lung_density"]
     volume = read_volume(stack)
     hu = volume.hu.astype(np.float32)
@@ -77,7 +77,7 @@ def test_a_lone_scan_gives_its_volume_and_no_response_map():
 
 @pytest.mark.parametrize("name", ["copd", "healthy", "subpleural"])
 def test_a_lone_expiration_gets_its_volume_and_no_density(name):
-    pair = made_pair(name)
+    pair = simulated_pair(name)
     results = results_in(pair.expiration)
     assert "may not be a full inspiration" in results["lung_density"].reason
     volume_l = results["lung_volumes"].measurements["whole_lung"]["volume_l"]

@@ -8,7 +8,7 @@ import pytest
 from pydicom.uid import generate_uid
 from sqlalchemy import event, select, update
 
-from node.config.limits import MB
+from node.config.values import MB
 from node.housekeeping import discards
 from node.housekeeping.retention import Housekeeper, describe, purge
 from node.ledger import interventions, jobs, outbox, removal, reports

@@ -4,7 +4,7 @@ import pytest
 from pydicom.uid import generate_uid
 from sqlalchemy import update
 
-from node.config.limits import MB
+from node.config.values import MB
 from node.housekeeping.retention import purge
 from node.ledger import backlog, jobs, reports
 from node.ledger.row_states import FetchState

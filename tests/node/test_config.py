@@ -11,8 +11,8 @@ from pydantic import ValidationError
 from analyzers.ct.thresholds import Thresholds
 from analyzers.models.store import known_models
 from node.config import Config, load_config, load_config_for_analysis, load_config_for_ledger
+from node.config.file import KeySchema
 from node.config.peers import DimsePeer
-from node.config.shapes import Shape
 from node.config.tls import Tls
 from node.errors import ConfigError
 
@@ -121,7 +121,7 @@ def keys_under(shape, prefix=""):
 def test_the_reference_has_a_row_for_every_key_and_for_no_other():
     manual = (ROOT / "docs/config.md").read_text(encoding="utf-8")
     first_cells = re.findall(r"^\| (`.+?`) \|", manual.partition("## Keys")[2], re.MULTILINE)
-    shape = Shape((Config,))
+    shape = KeySchema((Config,))
     groups = {"dicom", "limits", "retention", "models"}
     assert set(re.findall("`(.+?)`", " ".join(first_cells))) | groups == set(keys_under(shape))
 
@@ -134,7 +134,7 @@ def test_every_key_can_say_what_it_takes():
         found = [each for name, under in inner.items() for each in silent(under, (*key, name))]
         return found if inner or shape.description or shape.is_secret else [key]
 
-    assert silent(Shape((Config,)), ()) == []
+    assert silent(KeySchema((Config,)), ()) == []
 
 
 @pytest.mark.parametrize("content", [b"hunter2", b"hunter2\n", b"\xef\xbb\xbfhunter2\r\n"])

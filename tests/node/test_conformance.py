@@ -9,7 +9,7 @@ from pynetdicom import AE, PYNETDICOM_IMPLEMENTATION_UID, build_context
 
 from node.backfill import source
 from node.backfill.source import RETURN_KEYS
-from node.config.limits import Limits
+from node.config.sections import Limits
 from node.delivery import probe
 from node.dicom_status import PROCESSING_FAILURE, REFUSALS, SendStatus, outcome_of_status
 from node.dimse import client, commitment, negotiation

@@ -10,9 +10,9 @@ from pydicom import dcmread
 
 from analyzers.cf_ild import CfIld
 from analyzers.models.folder import STARTERS, read_card
-from node.commands.promises import what_comes_back
 from node.config import Config, Models
 from node.config.peers import DimsePeer
+from parenchyma.cli.config_summary import summarize_config
 from tests.node import tiny
 from tests.node.bench import run
 
@@ -67,7 +67,9 @@ def test_results_with_scores_alone_each_get_their_own_page_and_objects(analyze, 
 
 def promise_for_a_radiograph(**settings):
     pacs = {"peers": {"pacs": DimsePeer(ae_title="PACS", host="127.0.0.1", port=1)}, "send_to": ["pacs"]}
-    (line,) = [line for line in what_comes_back(Config(**pacs | settings), [CfIld()]) if "radiograph" in line]
+    (line,) = [
+        line for line in summarize_config(Config(**pacs | settings), [CfIld()]) if "radiograph" in line
+    ]
     return line.partition(": ")[2]
 
 

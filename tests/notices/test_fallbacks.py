@@ -8,9 +8,9 @@ from sqlalchemy import update
 from analyzers.dicom.studies import find_studies
 from analyzers.pipeline import analyze
 from analyzers.protocol import preferred_analyzers
-from node.commands.promises import what_comes_back
 from node.ledger import declines, interventions
 from node.ledger.tables import ResultRow
+from parenchyma.cli.config_summary import summarize_config
 from tests.node.bench import report_of
 from tests.node.chain import CHAIN, CONTRAST, CUT, KERNELS_DIFFER, NO_EXPIRATION, Density, Pair, Volumes
 from tests.node.tiny import as_bytes, changed, make_pair, make_series
@@ -135,7 +135,7 @@ def test_the_whole_chain_follows_one_rule_and_the_summary_names_a_fallback_that_
     ward = make_ward(analyzers=CHAIN, rules=rules)
     ward.analyse(enhanced(uid))
     assert (ward.report(uid).state, ward.report(uid).reason) == ("declined", CONTRAST)
-    left_out = [line for line in what_comes_back(ward.config, CHAIN) if "leaves out" in line]
+    left_out = [line for line in summarize_config(ward.config, CHAIN) if "leaves out" in line]
     assert left_out == ["  The rule leaves out any_volumes, the fallback for any tiny series."]
 
 

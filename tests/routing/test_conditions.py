@@ -14,9 +14,9 @@ from pydicom.uid import ExplicitVRBigEndian, ExplicitVRLittleEndian, ImplicitVRL
 
 from analyzers.dicom.part10 import parse_file
 from node.config import load_config
+from node.config.conditions import read_condition
 from node.errors import ConfigError
-from node.routing.attributes import Attributes
-from node.routing.conditions import read_condition
+from node.routing.matching import Attributes
 from node.routing.router import priority_of
 from tests.dicom.resave import as_enhanced
 from tests.node import tiny
@@ -205,7 +205,7 @@ def test_a_pattern_means_what_its_regular_expression_would(pattern, value):
 def test_no_pattern_takes_exponential_time():
     """Backtracking would need about 10^60 steps, so the timeout is no measure of speed."""
     script = (
-        "from node.routing.conditions import read_condition;"
+        "from node.config.conditions import read_condition;"
         "assert not read_condition('ImageComments', '*a?' * 30 + '*b').holds(['a' * 10_000])"
     )
     subprocess.run([sys.executable, "-c", script], check=True, timeout=120)

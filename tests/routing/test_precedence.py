@@ -10,7 +10,7 @@ from analyzers.pipeline import analyze
 from analyzers.protocol import Options, installed_analyzers
 from node.config import load_config
 from node.errors import ConfigError
-from node.routing.router import plan, priority_of, route_of, why_not_taken
+from node.routing.router import plan_study, priority_of, route_of, why_not_routed
 from tests.node import tiny
 from tests.node.bench import run
 from tests.peers import LOOPBACK, write_config
@@ -56,7 +56,7 @@ def planned(tmp_path_factory, load):
 
 def plan_for(folder, config):
     (study,) = find_studies([folder])
-    return plan(config, installed_analyzers(), study, {each.path: "PACS" for each in study.instances})
+    return plan_study(config, installed_analyzers(), study, {each.path: "PACS" for each in study.instances})
 
 
 def rules_followed(made):
@@ -145,16 +145,16 @@ def test_an_old_or_undated_study_is_held(planned, age_days, is_held):
     images = pair(StudyDate="" if age_days is None else f"{date.today() - timedelta(age_days):%Y%m%d}")
     for rules in ([], [{"name": "a"}]):
         route = planned(images, *rules, hold_older_than_days=30).routes["copd_prm"]
-        assert (route.hold, bool(route.why_held)) == (is_held, is_held)
+        assert (route.hold, bool(route.hold_reason)) == (is_held, is_held)
     exempt = {"name": "a", "hold_older_than_days": "never"}
     assert not planned(images, exempt, hold_older_than_days=30).routes["copd_prm"].hold
 
 
 def test_a_rule_that_has_gone_lets_no_research_score_out(load):
     config = load({"name": "a"}, research_scores=True)
-    assert route_of(config, "a").lets_out("model")
+    assert route_of(config, "a").may_send("model")
     gone = route_of(config, "b")
-    assert (gone.lets_out("model"), gone.lets_out(None), gone.send_to) == (False, True, ())
+    assert (gone.may_send("model"), gone.may_send(None), gone.send_to) == (False, True, ())
 
 
 def test_without_rules_no_header_is_read_at_intake(load):
@@ -226,7 +226,7 @@ def test_an_image_that_was_left_says_when_the_config_would_now_take_it(load, tmp
     (tmp_path / "image").write_bytes(tiny.as_bytes(ct(2)[0]))
 
     def why(rule):
-        return why_not_taken(load({"name": "a"} | rule), CT, tmp_path / "image", "PACS")
+        return why_not_routed(load({"name": "a"} | rule), CT, tmp_path / "image", "PACS")
 
     assert (
         why({"match": {"calling_ae_title": "CT1"}})

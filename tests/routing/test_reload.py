@@ -11,8 +11,7 @@ import pytest
 import trustme
 from sqlalchemy import select
 
-from node.config import Config
-from node.config.reloading import without_restart
+from node.config import Config, merge_reloaded_config
 from node.ledger.database import Ledger
 from node.ledger.tables import AuditRow
 from tests.node import tiny
@@ -43,11 +42,11 @@ def test_what_needs_a_restart_keeps_its_value_and_the_rest_follows(tmp_path):
         web={"host": "192.0.2.1", "tokens": {"a": "new"}},
         quiet_seconds=1,
     )
-    config, waiting = without_restart(running, new)
+    config, waiting = merge_reloaded_config(running, new)
 
     assert waiting == ["data_dir", "workers", "dicom.port", "dicom.tls", "web.host", "web.tls"]
     assert config == Config(web={"tokens": {"a": "new"}, "tls": tls}, quiet_seconds=1)
-    assert without_restart(running, Config()) == (running, ["web"])
+    assert merge_reloaded_config(running, Config()) == (running, ["web"])
 
 
 @pytest.mark.slow

@@ -14,7 +14,7 @@ from PIL import Image
 from pydicom import dcmread
 
 from analyzers.phantom.files import project_radiograph, radiograph_dataset
-from node.config.viewer import viewer_link
+from node.config.sections import viewer_link
 from tests.chests import dice
 from tests.chromium import chromium
 from tests.peers import Receiver, Serve, send, system_program, wait_for, write_config

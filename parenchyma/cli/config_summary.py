@@ -9,15 +9,14 @@ from analyzers.protocol import Analyzer, preferred_analyzers
 from analyzers.results import Evidence
 from node.config import Config, chosen_models
 from node.config.peers import OBJECT_KINDS
-from node.config.rules import Handling, Rule
-from node.routing.route import Route
-from node.routing.router import route_of
+from node.config.rules import DeliverySettings, Rule
+from node.routing.router import Route, route_of
 from node.wording.counts import counted
 
 OTHER_STUDIES = "For any other study: nothing. `parenchyma studies list` says why."
 
 
-def what_comes_back(config: Config, analyzers: Sequence[Analyzer]) -> Iterator[str]:
+def summarize_config(config: Config, analyzers: Sequence[Analyzer]) -> Iterator[str]:
     cards = {task: read_card(folder) for task, folder in chosen_models(config).items() if folder}
     if not config.rules:
         yield from _results(analyzers, cards, route_of(config, None))
@@ -61,7 +60,7 @@ def _under_rule(
     else:
         yield from _results(named, cards, route)
         yield from _fallbacks_left_out(rule, analyzers)
-        yield from _fate(config, rule.over(config), route, _scored(named, cards))
+        yield from _fate(config, rule.with_defaults(config), route, _scored(named, cards))
 
 
 def _fallbacks_left_out(rule: Rule, analyzers: Sequence[Analyzer]) -> Iterator[str]:
@@ -108,10 +107,10 @@ def _score(task: Task, card: Card, route: Route) -> str:
 
 
 def _is_held_back(card: Card, route: Route) -> bool:
-    return bool(route.send_to) and card.evidence is Evidence.RESEARCH and not route.lets_out(card.name)
+    return bool(route.send_to) and card.evidence is Evidence.RESEARCH and not route.may_send(card.name)
 
 
-def _fate(config: Config, handling: Handling, route: Route, cards: Sequence[Card]) -> Iterator[str]:
+def _fate(config: Config, handling: DeliverySettings, route: Route, cards: Sequence[Card]) -> Iterator[str]:
     if not route.send_to:
         yield "Results stay in the data directory, because send_to names no peer."
         return

@@ -1,20 +1,90 @@
-"""What `check` says of files: which rule takes each series, and why."""
+"""What `check` says of each peer."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from functools import partial
 from pathlib import Path
+
+from pydantic import SecretStr
 
 from analyzers.dicom.headers import without_pydicom_warnings
 from analyzers.dicom.instances import Instance
 from analyzers.dicom.studies import Study, search_paths
 from analyzers.protocol import Analyzer
-from node.commands.promises import destinations_text
 from node.config import Config
 from node.config.peers import DimsePeer
-from node.routing.route import Route
-from node.routing.router import ONLY_WITH_ITS_SCAN, Plan, plan
-from node.routing.subjects import Subject, attributes_of, subjects_of
+from node.delivery.probe import RESULT_CLASSES, Probe, probe
+from node.errors import StartError, UnreachableError
+from node.ledger import pairing
+from node.ledger.database import Ledger
+from node.routing.matching import ImageGroup, attributes_of, subjects_of
+from node.routing.router import ONLY_WITH_ITS_SCAN, Route, RoutingPlan, plan_study
 from node.wording.counts import counted
+from parenchyma.cli.config_summary import destinations_text
+
+_FOR_RETRACTIONS = RESULT_CLASSES["rejection"].name  # no result needs it
+
+
+def check_peers(config: Config) -> tuple[list[str], bool]:
+    """Return the lines to print, and whether every peer is fit for its part."""
+    with ThreadPoolExecutor(max_workers=16) as pool:  # a silent peer takes its whole timeout
+        probes = dict(zip(config.peers, pool.map(partial(probe, config), config.peers.values()), strict=True))
+    failing = [name for name, found in probes.items() if _fails(config, name, found)]
+    lines = [line for name, found in probes.items() for line in _lines(name, found)]
+    return ["Peers", *lines, *([f"Not ready: {', '.join(failing)}."] if failing else [])], not failing
+
+
+def _fails(config: Config, name: str, found: Probe) -> bool:
+    if not found.reachable:
+        return config.peers[name].can_be_called
+    refused = {class_name for class_name, accepts in found.accepts.items() if not accepts}
+    return name in config.destinations and bool(refused - {_FOR_RETRACTIONS})
+
+
+def _lines(name: str, found: Probe) -> Iterator[str]:
+    yield f"  {name}: {found.note}"
+    for class_name, accepts in found.accepts.items():
+        remark = ", which only `studies retract` needs" if class_name == _FOR_RETRACTIONS else ""
+        yield f"    accepts {class_name}" if accepts else f"    REFUSES {class_name}{remark}"
+
+
+# MERGED: For `parenchyma check`: whether PostgreSQL and Redis answer. Nothing is created.
+
+
+def check_servers(config: Config) -> tuple[list[str], bool]:
+    """Return a line for each, and whether all is well."""
+    found = [_check_ledger(config), *([_check_broker(config.broker)] if config.broker else [])]
+    return [line for line, _ in found], all(is_well for _, is_well in found)
+
+
+def _check_ledger(config: Config) -> tuple[str, bool]:
+    try:
+        with closing(Ledger(config.data_dir, url=config.ledger)) as ledger, ledger.explaining_errors():
+            ledger.database.prepare()
+            with ledger.read() as transaction:
+                if pairing.are_both_new(transaction.connection(), config.data_dir):
+                    return f"{ledger.database.name} answers. `parenchyma serve` will set it up.", True
+                pairing.check(transaction.connection(), config.data_dir)
+            return f"{ledger.database.name} answers, and belongs with {config.data_dir}.", True
+    except StartError as error:
+        return str(error), False
+
+
+def _check_broker(url: SecretStr) -> tuple[str, bool]:
+    from node.cluster.bell import Bell  # Celery is an extra
+
+    try:
+        with closing(Bell(url)) as bell:
+            bell.ring()
+    except UnreachableError as error:
+        return str(error), False
+    return "The broker answers.", True
+
+
+# MERGED: What `check` says of files: which rule takes each series, and why.
+
 
 MAX_UNREADABLE = 5  # that are named
 
@@ -45,7 +115,7 @@ def _try_study(
     config: Config, analyzers: Sequence[Analyzer], study: Study, sender: str
 ) -> tuple[list[str], bool]:
     senders = {instance.path: sender for instance in study.instances}
-    planned = plan(config, analyzers, study, senders)
+    planned = plan_study(config, analyzers, study, senders)
     subjects = planned.subjects or subjects_of(study, (), analyzers, senders)
     usable = {name for subject in subjects if not subject.is_companion for name in subject.accepted_by}
     by_route: defaultdict[Route, list[str]] = defaultdict(list)
@@ -56,7 +126,9 @@ def _try_study(
     return [f"  Study {study.uid}", *(f"    {line}" for line in lines)], bool(by_route)
 
 
-def _series_lines(config: Config, study: Study, subjects: Sequence[Subject], planned: Plan) -> Iterator[str]:
+def _series_lines(
+    config: Config, study: Study, subjects: Sequence[ImageGroup], planned: RoutingPlan
+) -> Iterator[str]:
     by_series: defaultdict[str, list[Instance]] = defaultdict(list)
     for instance in study.instances:
         by_series[instance.series_uid].append(instance)
@@ -76,7 +148,7 @@ def _label(instances: Sequence[Instance]) -> tuple[str, str]:
     return number.zfill(12), " ".join(filter(None, words))
 
 
-def _verdict(config: Config, subject: Subject, planned: Plan) -> list[str]:
+def _verdict(config: Config, subject: ImageGroup, planned: RoutingPlan) -> list[str]:
     if not config.rules:
         return ["There are no rules, so it is taken."]
     said = [] if subject.is_companion else subject.judgement.sentences()
@@ -93,4 +165,4 @@ def _outcome(config: Config, route: Route, analyzers: Sequence[str]) -> str:
         fate = "Results stay in the data directory."
     else:
         fate = f"Results {'are held for' if route.hold else 'go to'} {destinations_text(config, route)}."
-    return f"It goes to {', '.join(analyzers)}{under}. {fate} {route.why_held or ''}".rstrip()
+    return f"It goes to {', '.join(analyzers)}{under}. {fate} {route.hold_reason or ''}".rstrip()

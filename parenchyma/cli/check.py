@@ -34,9 +34,8 @@ def check(
     or would refuse, 2 on a wrong config, and 3 if no analyzer would get any of the files.
     """
     from analyzers.protocol import installed_analyzers
-    from node.commands.peer_checks import check_peers
-    from node.commands.rule_trials import first_caller, try_rules
     from node.config import load_config_to_serve
+    from parenchyma.cli.config_checks import check_peers, first_caller, try_rules
 
     with exit_on_error():
         settings = load_config_to_serve(config)
@@ -47,7 +46,7 @@ def check(
         lines, are_well = check_peers(settings)
         _print(lines)
     if echo and settings.ledger:
-        from node.commands.server_checks import check_servers
+        from parenchyma.cli.config_checks import check_servers
 
         lines, do_answer = check_servers(settings)
         are_well &= do_answer
