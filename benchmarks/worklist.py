@@ -11,8 +11,8 @@ from sqlalchemy import update
 from benchmarks.ledger_size import SIZES, compare
 from benchmarks.runs import Scoreboard
 from node.ledger.tables import StudyRow
-from node.ledger.worklist import Place
-from tests.console.desk import Desk, listed
+from node.ledger.worklist import PageCursor
+from tests.console.harness import ConsoleHarness, listed
 from tests.filled_ledger import LAST_DAY, fill, identity
 
 KNOWN, HELD_EVERY = identity(40), 30
@@ -34,36 +34,40 @@ VIEWS = {  # a search's text, and a state
 UNINDEXED = {"Within names, common": ("*ll", ""), "Within names, absent": ("*nobody", "")}
 
 
-def prepare(desk, studies):
-    fill(desk.ledger, studies)
-    desk.now = LAST_DAY
-    with desk.ledger.write() as ledger:
+def prepare(console, studies):
+    fill(console.ledger, studies)
+    console.now = LAST_DAY
+    with console.ledger.write() as ledger:
         is_held = (studies - StudyRow.id) % HELD_EVERY == 0
         ledger.execute(update(StudyRow).where(is_held).values(state="held"))
 
 
-def seconds_to_open(urls, desk):
+def seconds_to_open(urls, console):
     began = time.perf_counter()
-    desk.page(urls[desk])
+    console.page(urls[console])
     return time.perf_counter() - began
 
 
 def timed(view, desks):
-    answers = {desk: desk.find(*view) for desk in desks}
-    ratio, times = compare(partial(seconds_to_open, {desk: a.url for desk, a in answers.items()}), desks)
+    answers = {console: console.find(*view) for console in desks}
+    ratio, times = compare(
+        partial(seconds_to_open, {console: a.url for console, a in answers.items()}), desks
+    )
     small, large = (len(listed(answer.text)) for answer in answers.values())
     return ratio, f"{times}, for {large} rows" + f" against {small}" * (small != large)
 
 
 def main():
     with ExitStack() as running, Scoreboard() as board:
-        desks = [running.enter_context(Desk(running.enter_context(TemporaryDirectory()))) for _ in SIZES]
-        for desk, studies in zip(desks, SIZES, strict=True):
-            prepare(desk, studies)
+        desks = [
+            running.enter_context(ConsoleHarness(running.enter_context(TemporaryDirectory()))) for _ in SIZES
+        ]
+        for console, studies in zip(desks, SIZES, strict=True):
+            prepare(console, studies)
         for name, view in VIEWS.items():
             ratio, times = timed(view, desks)
             board.at_most(name, ratio, 2, times)
-        page = f"/?before={Place(LAST_DAY - timedelta(days=8), 0)}"
+        page = f"/?before={PageCursor(LAST_DAY - timedelta(days=8), 0)}"
         ratio, times = compare(partial(seconds_to_open, dict.fromkeys(desks, page)), desks)
         board.at_most("The 33rd page", ratio, 2, times)
         for name, view in UNINDEXED.items():

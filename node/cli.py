@@ -6,20 +6,17 @@ from typing import Annotated
 import typer
 
 from analyzers.product import VERSION
-from node.commands.audit import audit
-from node.commands.backup import backup
-from node.commands.delete import delete
 from node.commands.evaluate import evaluate
 from node.commands.models import models
-from node.commands.move_ledger import move_ledger
-from node.commands.studies import studies
 from node.commands.train import train
-from node.commands.worker import worker
 from parenchyma.cli.analyze import analyze, demo
 from parenchyma.cli.check import check
 from parenchyma.cli.fetch import fetch
 from parenchyma.cli.init import init
+from parenchyma.cli.ledger import backup, move_ledger
 from parenchyma.cli.serve import serve
+from parenchyma.cli.studies import audit, delete, studies
+from parenchyma.cli.worker import worker
 
 # Rich's tracebacks can show local variables, and so patient details.
 app = typer.Typer(

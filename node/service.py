@@ -21,7 +21,7 @@ from node.threads import Threads
 from node.work.workforce import Workforce
 
 if TYPE_CHECKING:
-    from node.cluster.dispatcher import Dispatcher
+    from node.cluster import Dispatcher
 
 POLL_SECONDS = 0.2
 
@@ -56,7 +56,7 @@ class Node:
         self._couriers.clear()
         with ExitStack() as running:
             running.enter_context(site.data.locked())
-            running.enter_context(closing(site.ledger)).database.reserve()
+            running.enter_context(closing(site.ledger)).database.lock_for_serving()
             site.ledger.upgrade()
             site.sweep()
             self.port = running.enter_context(Listener(site, intake).listening())
@@ -109,7 +109,7 @@ class Node:
         self._threads.repeat("fetcher", fetcher.fetch_or_wait, fetcher.interrupt)
         self._start_couriers()
         if broker := self.site.config.broker:
-            from node.cluster.dispatcher import Dispatcher  # Celery is an extra
+            from node.cluster import Dispatcher  # Celery is an extra
 
             self._dispatcher = Dispatcher(self.site, broker)
             self._dispatcher.start(self._threads)

@@ -13,7 +13,7 @@ from pydicom import uid
 from sqlalchemy import func, insert, select
 
 from node.ledger.tables import SCHEMA
-from node.ledger.transfer import continue_ids
+from node.ledger.transfer import advance_id_sequences
 
 LAST_DAY = datetime(2025, 12, 31, 23, tzinfo=UTC)
 STUDIES_A_DAY, CT_EVERY, CT_SLICES = 100, 20, 100
@@ -36,7 +36,7 @@ def fill(ledger, studies):
                 for table in tables:
                     if batch := rows.waiting.pop(table.name, None):
                         connection.execute(insert(table), batch)
-        continue_ids(connection)
+        advance_id_sequences(connection)
 
 
 def identity(number):

@@ -57,7 +57,7 @@ def delete(site: Site, study_uid: str, actor: str, *, force: bool = False) -> No
         removal.erase(ledger, study, actor, overruled and f"Forced, though {overruled}.")
     remove_discards(site)
     remove_empty_folders(site.data.root, now)
-    site.ledger.erase_history()
+    site.ledger.erase_deleted_rows()
 
 
 def _overruled(ledger: Transaction, study: StudyRow, force: bool) -> list[str]:

@@ -45,7 +45,7 @@ def _by_value(states: type[StrEnum]) -> Enum:
     return Enum(states, native_enum=False, length=16, values_callable=lambda kind: [str(s) for s in kind])
 
 
-class Row(DeclarativeBase):
+class BaseRow(DeclarativeBase):
     metadata = MetaData(
         naming_convention={
             "pk": "pk_%(table_name)s",

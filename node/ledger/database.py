@@ -1,10 +1,11 @@
 """The ledger's connection, transactions and upgrades."""
 
 import logging
+import sqlite3
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from datetime import datetime, timedelta
+from contextlib import closing, contextmanager
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Protocol
 
@@ -14,13 +15,12 @@ from alembic.migration import MigrationContext
 from alembic.script import ScriptDirectory
 from alembic.util import CommandError
 from pydantic import SecretStr
-from sqlalchemy import Connection, Engine, bindparam, select, update
+from sqlalchemy import URL, Connection, Engine, bindparam, create_engine, event, or_, select, update
 from sqlalchemy.exc import DatabaseError
 from sqlalchemy.orm import Session
 
 from node.errors import StartError
 from node.ledger import pairing
-from node.ledger.sqlite import Sqlite
 from node.ledger.tables import AuditRow, ClusterRow, EventRow, StudyRow
 
 log = logging.getLogger(__name__)
@@ -69,7 +69,7 @@ class Database(Protocol):
 
     def now(self, transaction: Session) -> datetime: ...
 
-    def reserve(self) -> None:
+    def lock_for_serving(self) -> None:
         """Keep other nodes out, until it is closed."""
 
     def prepare(self) -> None:
@@ -77,7 +77,7 @@ class Database(Protocol):
 
     def check_exists(self) -> None: ...
 
-    def erase_history(self) -> None: ...
+    def erase_deleted_rows(self) -> None: ...
 
     def close(self) -> None: ...
 
@@ -89,7 +89,7 @@ class Ledger:
         self, data_dir: Path, clock: Callable[[], datetime] | None = None, *, url: SecretStr | None = None
     ) -> None:
         self.path = data_dir / pairing.SQLITE_FILE
-        self.database = _postgresql(url) if url else Sqlite(self.path)
+        self.database = _postgresql(url) if url else SqliteDatabase(self.path)
         self._data_dir, self._clock, self._is_apart = data_dir, clock, url is not None
         self._turn = threading.Lock()  # SQLite's own waiting polls, and can starve a thread
         self._is_in_doubt = False
@@ -113,7 +113,7 @@ class Ledger:
             log.info("%s", message)
 
     @contextmanager
-    def explaining_errors(self) -> Iterator[None]:
+    def translate_errors(self) -> Iterator[None]:
         try:
             yield
         except DatabaseError as error:
@@ -123,12 +123,12 @@ class Ledger:
         """Create the ledger, or bring it to this version's schema."""
         self.migrate()
         if self._is_apart:
-            with self.explaining_errors():
+            with self.translate_errors():
                 self._pair()
 
     def migrate(self) -> None:
         try:
-            with self.explaining_errors():
+            with self.translate_errors():
                 self.database.prepare()
                 with self.database.writer.begin() as connection:
                     command.upgrade(_migrations(connection), "head")
@@ -139,7 +139,7 @@ class Ledger:
     def check_schema(self) -> None:
         """For commands that run beside a node, and so must not upgrade the ledger under it."""
         self.database.check_exists()
-        with self.explaining_errors(), self.database.reader.connect() as connection:
+        with self.translate_errors(), self.database.reader.connect() as connection:
             found = MigrationContext.configure(connection).get_current_revision()
             if found != ScriptDirectory.from_config(_migrations(connection)).get_current_head():
                 state = "is of another version" if found else "is empty"
@@ -147,10 +147,10 @@ class Ledger:
             if self._is_apart:
                 pairing.check(connection, self._data_dir)
 
-    def erase_history(self) -> None:
+    def erase_deleted_rows(self) -> None:
         """Overwrite what the database still holds of deleted rows, where it can."""
         with self._turn:
-            self.database.erase_history()
+            self.database.erase_deleted_rows()
 
     def close(self) -> None:
         self.database.close()
@@ -178,12 +178,85 @@ class Ledger:
 
 
 def _postgresql(url: SecretStr) -> Database:
-    from node.ledger.postgresql import Postgresql  # psycopg is an extra
+    from node.ledger.postgresql import PostgresqlDatabase  # psycopg is an extra
 
-    return Postgresql(url)
+    return PostgresqlDatabase(url)
 
 
 def _migrations(connection: Connection) -> AlembicConfig:
     config = AlembicConfig(attributes={"connection": connection})
     config.set_main_option("script_location", "node.ledger:migrations")
     return config
+
+
+# MERGED: The ledger as a file in the data directory.
+
+
+class SqliteDatabase:
+    def __init__(self, path: Path) -> None:
+        self._path, self.name = path, str(path)
+        self.reader = create_engine(
+            URL.create("sqlite", database=str(path)),
+            connect_args={"timeout": 60, "isolation_level": None},
+            max_overflow=-1,
+            hide_parameters=True,  # errors would quote patient names
+        )
+        event.listen(self.reader, "connect", _configure_sqlite)
+        event.listen(self.reader, "begin", _begin_sqlite)
+        self.writer = self.reader.execution_options(writes=True)
+
+    def now(self, transaction: Session) -> datetime:
+        return datetime.now(UTC)
+
+    def lock_for_serving(self) -> None:
+        """The lock on the data directory covers this file."""
+
+    def prepare(self) -> None:
+        pairing.check_sqlite(self._path)
+        self._path.touch(0o600)  # SQLite gives its journal the same mode
+
+    def check_exists(self) -> None:
+        try:
+            pairing.check_sqlite(self._path)
+            self._path.stat()  # SQLite would create it
+            self.reader.connect().close()
+        except FileNotFoundError:
+            raise StartError(f"There is no ledger at {self._path}. `parenchyma serve` creates it.") from None
+        except (OSError, DatabaseError) as error:
+            raise StartError(f"{self._path} cannot be read. Run this as the node's own user.") from error
+
+    def erase_deleted_rows(self) -> None:
+        """Empty the log, which still holds the rows that were deleted."""
+        with closing(self.reader.raw_connection()) as connection:
+            connection.cursor().execute("PRAGMA wal_checkpoint(TRUNCATE)")
+
+    def close(self) -> None:
+        self.reader.dispose()
+
+
+def _configure_sqlite(connection: sqlite3.Connection, _record: object) -> None:
+    for pragma in ("journal_mode = WAL", "synchronous = FULL", "foreign_keys = ON", "secure_delete = ON"):
+        connection.execute(f"PRAGMA {pragma}")
+
+
+def _begin_sqlite(connection: Connection) -> None:
+    writes = connection.get_execution_options().get("writes")
+    connection.exec_driver_sql("BEGIN IMMEDIATE" if writes else "BEGIN")
+
+
+# MERGED: Reading the audit trail.
+
+
+def audit_entries(
+    ledger: Transaction, study: str | None, actor: str | None, since: datetime | None
+) -> Iterator[AuditRow]:
+    """Yield entries, oldest first. `study` is an accession number, or the UID of even a deleted study."""
+    query = select(AuditRow).order_by(AuditRow.at, AuditRow.id)
+    if study is not None:
+        by_accession = select(StudyRow.uid).filter_by(accession_number=study)
+        query = query.where(or_(AuditRow.study_uid == study, AuditRow.study_uid.in_(by_accession)))
+    if actor is not None:
+        query = query.filter_by(actor=actor)
+    if since is not None:
+        query = query.where(AuditRow.at >= since)
+    yield from ledger.scalars(query.execution_options(yield_per=1000))

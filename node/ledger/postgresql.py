@@ -31,7 +31,7 @@ SESSION = """
 _NOW = select(func.clock_timestamp())
 
 
-class Postgresql:
+class PostgresqlDatabase:
     def __init__(self, secret: SecretStr) -> None:
         url = make_url(secret.get_secret_value()).set(drivername="postgresql+psycopg")
         url = url.set(query={**CONNECTION, **url.query, "client_encoding": "utf8"})
@@ -47,7 +47,7 @@ class Postgresql:
         moment: datetime = transaction.connection().execute(_NOW).scalar_one()
         return moment.astimezone(UTC)
 
-    def reserve(self) -> None:
+    def lock_for_serving(self) -> None:
         """The lock belongs to the one connection that writes, so nothing is ever written without it."""
         self._is_serving = True
         self.writer.dispose()
@@ -61,7 +61,7 @@ class Postgresql:
     def check_exists(self) -> None:
         """Connecting creates nothing."""
 
-    def erase_history(self) -> None:
+    def erase_deleted_rows(self) -> None:
         """No client can overwrite the server's pages or its log."""
 
     def close(self) -> None:

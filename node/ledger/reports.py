@@ -137,7 +137,7 @@ def find(ledger: Transaction, uid_or_accession: str) -> StudyRow:
 def latest(
     ledger: Transaction, limit: int, patient_id: str | None = None, wanted: Collection[StudyState] = ()
 ) -> list[StudyReport]:
-    return [report(ledger, study) for study in worklist.latest(ledger, limit, patient_id, wanted)]
+    return [report(ledger, study) for study in worklist.latest_studies(ledger, limit, patient_id, wanted)]
 
 
 def report(ledger: Transaction, study: StudyRow) -> StudyReport:

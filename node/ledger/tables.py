@@ -7,7 +7,7 @@ from sqlalchemy import ForeignKey, Index, UniqueConstraint, false, text
 from sqlalchemy.orm import Mapped, mapped_column, relationship
 
 from analyzers.results import Status
-from node.ledger.columns import Row
+from node.ledger.columns import BaseRow
 from node.ledger.row_states import Commitment, DeliveryState, FetchState, JobState
 from node.work.assignments import Standing
 
@@ -19,7 +19,7 @@ def _one_job_a_study(name: str, where: str) -> Index:
 StudyId = Annotated[int, mapped_column(ForeignKey("studies.id", ondelete="CASCADE"), index=True)]
 
 
-class StudyRow(Row):
+class StudyRow(BaseRow):
     __tablename__ = "studies"
     __table_args__ = (Index(None, "purged_at", "last_received_at"), Index(None, "state", "last_received_at"))
 
@@ -40,7 +40,7 @@ class StudyRow(Row):
     header: Mapped[bytes | None] = mapped_column(deferred=True)  # its patient and study, for notices
 
 
-class PatientRow(Row):
+class PatientRow(BaseRow):
     """An identity that images of a study carry."""
 
     __tablename__ = "patients"
@@ -54,7 +54,7 @@ class PatientRow(Row):
     sex: Mapped[str]
 
 
-class SeriesRow(Row):
+class SeriesRow(BaseRow):
     __tablename__ = "series"
     __table_args__ = (UniqueConstraint("uid", "study_id"),)
 
@@ -68,7 +68,7 @@ class SeriesRow(Row):
     passed_over: Mapped[str | None]  # why the rules keep it from the analyzers
 
 
-class InstanceRow(Row):
+class InstanceRow(BaseRow):
     """A stored file. Two share a UID only where their pixels or geometry differ."""
 
     __tablename__ = "instances"
@@ -85,7 +85,7 @@ class InstanceRow(Row):
     received_at: Mapped[datetime]
 
 
-class JobRow(Row):
+class JobRow(BaseRow):
     __tablename__ = "jobs"
     __table_args__ = (
         Index(None, "state", "ready_at"),
@@ -115,7 +115,7 @@ class JobRow(Row):
     study: Mapped[StudyRow] = relationship()
 
 
-class ResultRow(Row):
+class ResultRow(BaseRow):
     """It names no row of an image, so its fingerprint can outlive them."""
 
     __tablename__ = "results"
@@ -155,7 +155,7 @@ class ResultRow(Row):
     )
 
 
-class ObjectRow(Row):
+class ObjectRow(BaseRow):
     __tablename__ = "objects"
 
     result_id: Mapped[int] = mapped_column(ForeignKey("results.id", ondelete="CASCADE"), index=True)
@@ -176,7 +176,7 @@ class ObjectRow(Row):
     )
 
 
-class DeliveryRow(Row):
+class DeliveryRow(BaseRow):
     """The outbox: one object for one destination."""
 
     __tablename__ = "deliveries"
@@ -201,7 +201,7 @@ class DeliveryRow(Row):
     object: Mapped[ObjectRow] = relationship(back_populates="deliveries")
 
 
-class EventRow(Row):
+class EventRow(BaseRow):
     """A study's timeline. It holds no patient details."""
 
     __tablename__ = "events"
@@ -212,7 +212,7 @@ class EventRow(Row):
     message: Mapped[str]
 
 
-class AuditRow(Row):
+class AuditRow(BaseRow):
     """Who did what. It names a study by UID alone, and so outlives it."""
 
     __tablename__ = "audit"
@@ -224,7 +224,7 @@ class AuditRow(Row):
     detail: Mapped[str]
 
 
-class FetchRow(Row):
+class FetchRow(BaseRow):
     """A study that was asked for from a peer."""
 
     __tablename__ = "fetches"
@@ -240,7 +240,7 @@ class FetchRow(Row):
     note: Mapped[str | None]  # the last error
 
 
-class ClusterRow(Row):
+class ClusterRow(BaseRow):
     """The one row of a ledger that lies apart from its data directory."""
 
     __tablename__ = "cluster"
@@ -249,7 +249,7 @@ class ClusterRow(Row):
     terms: Mapped[dict[str, Any] | None]  # that a remote worker must match
 
 
-class DiscardRow(Row):
+class DiscardRow(BaseRow):
     """A file that the ledger has let go of, until it is removed from the disk."""
 
     __tablename__ = "discards"
@@ -257,4 +257,4 @@ class DiscardRow(Row):
     path: Mapped[str]
 
 
-SCHEMA = Row.metadata  # whole only here, once every table is declared
+SCHEMA = BaseRow.metadata  # whole only here, once every table is declared

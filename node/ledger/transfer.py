@@ -25,10 +25,10 @@ def copy_rows(source: Connection, target: Connection) -> None:
         rows = source.execute(select(table).order_by(table.c.id).execution_options(yield_per=ROWS_A_BATCH))
         for batch in rows.partitions():
             target.execute(insert(table), [row._asdict() for row in batch])
-    continue_ids(target)
+    advance_id_sequences(target)
 
 
-def continue_ids(connection: Connection) -> None:
+def advance_id_sequences(connection: Connection) -> None:
     """PostgreSQL's counters take no notice of rows that came with their ids."""
     for table in _TABLES if connection.dialect.name == "postgresql" else ():
         sequence = func.pg_get_serial_sequence(table.name, "id")
@@ -41,10 +41,10 @@ def move_to_postgresql(data_dir: Path, url: SecretStr) -> int:
         source.database.check_exists()
         with DataDirectory(data_dir).locked():
             source.upgrade()
-            target.database.reserve()
+            target.database.lock_for_serving()
             target.migrate()
             studies, token = _fill(source, target)
-            source.erase_history()
+            source.erase_deleted_rows()
             source.close()
             pairing.mark(data_dir, token)
             source.path.rename(data_dir / MOVED_FILE)
@@ -53,7 +53,7 @@ def move_to_postgresql(data_dir: Path, url: SecretStr) -> int:
 
 
 def _fill(source: Ledger, target: Ledger) -> tuple[int, str]:
-    with target.explaining_errors(), source.read() as old, target.database.writer.begin() as new:
+    with target.translate_errors(), source.read() as old, target.database.writer.begin() as new:
         if pairing.holds_studies(new):
             raise StartError(f"{target.database.name} already holds studies. Name an empty database.")
         copy_rows(old.connection(), new)

@@ -11,12 +11,12 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from analyzers.dicom.part10 import DamagedFileError, FileGoneError
-from node.console.pages import error_page
-from node.console.routes import router as console
 from node.errors import InvalidUidError
 from node.receiving.intake import Intake
 from node.site import Site
 from node.web.auth import HEALTH, METRICS, AuthMiddleware, LoginThrottle, wants_html
+from node.web.console import router as console
+from node.web.console.pages import error_page
 from node.web.dependencies import DICOMWEB_ROOT, SiteDep, StalledError
 from node.web.dicomweb import qido, stow, wado
 from node.web.dicomweb.accept import NotAcceptableError

@@ -61,7 +61,7 @@ def check_servers(config: Config) -> tuple[list[str], bool]:
 
 def _check_ledger(config: Config) -> tuple[str, bool]:
     try:
-        with closing(Ledger(config.data_dir, url=config.ledger)) as ledger, ledger.explaining_errors():
+        with closing(Ledger(config.data_dir, url=config.ledger)) as ledger, ledger.translate_errors():
             ledger.database.prepare()
             with ledger.read() as transaction:
                 if pairing.are_both_new(transaction.connection(), config.data_dir):
@@ -73,10 +73,10 @@ def _check_ledger(config: Config) -> tuple[str, bool]:
 
 
 def _check_broker(url: SecretStr) -> tuple[str, bool]:
-    from node.cluster.bell import Bell  # Celery is an extra
+    from node.cluster import WakeupChannel  # Celery is an extra
 
     try:
-        with closing(Bell(url)) as bell:
+        with closing(WakeupChannel(url)) as bell:
             bell.ring()
     except UnreachableError as error:
         return str(error), False

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from node.commands.ledger_access import opened
 from parenchyma.cli.common import DEFAULT_CONFIG, ConfigFile, fail
+from parenchyma.cli.ledger import open_site
 
 if TYPE_CHECKING:
     from node.backfill.source import StudyQuery
@@ -47,7 +47,7 @@ def fetch(
     query = _query(accession or [], patient or [], since, until, modality or list(MODALITIES))
     if cancel and (query or peer or dry_run):
         raise typer.BadParameter("It ends every back-fill, so give it alone.", param_hint="--cancel")
-    with opened(config, calls_peers=bool(query)) as site:
+    with open_site(config, calls_peers=bool(query)) as site:
         if cancel:
             _cancel(site)
         elif query:

@@ -18,7 +18,7 @@ from sqlalchemy.exc import DatabaseError, OperationalError
 
 from node.errors import NoSpaceError, StartError
 from node.housekeeping.retention import Housekeeper
-from node.ledger import jobs, lookup
+from node.ledger import jobs, worklist
 from node.ledger.database import Ledger
 from node.ledger.matching import NameMatch, WildcardMatch
 from node.ledger.tables import SCHEMA, AuditRow, InstanceRow, JobRow, PatientRow, ResultRow, StudyRow
@@ -110,7 +110,10 @@ def test_odd_characters_and_numbers_are_kept_or_searched_for_without_an_error(be
         assert ledger.scalar(select(AuditRow.actor).filter_by(action="read")) == "a\ufffdb?"
         assert math.isnan(ledger.scalar(select(ResultRow.measurements))["nul\0"])
         for typed, found in (("o'br 100%_😀", [uid]), ("o%", []), ("\0", []), ("\\", [])):
-            assert ledger.scalars(select(StudyRow.uid).where(lookup.matching(ledger, typed))).all() == found
+            assert (
+                ledger.scalars(select(StudyRow.uid).where(worklist.search_clause(ledger, typed))).all()
+                == found
+            )
 
 
 @pytest.mark.parametrize(
@@ -180,7 +183,7 @@ def test_while_the_server_is_down_images_are_refused_and_no_lease_or_file_is_los
 def test_only_one_node_writes_even_with_a_copy_of_the_folder_and_after_a_restart(bench, postgresql):
     with another(bench) as first, another(bench) as second:
         for ledger in (first, second):
-            ledger.database.reserve()
+            ledger.database.lock_for_serving()
         first.upgrade()
         with pytest.raises(StartError, match="another node is serving it"):
             second.upgrade()

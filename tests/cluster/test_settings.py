@@ -7,7 +7,7 @@ import pytest
 from pydicom.uid import generate_uid
 
 from analyzers.models.folder import CARD
-from node.cluster.terms import terms_of
+from node.cluster import settings_digests
 from node.config import load_config, load_config_for_ledger, load_config_for_worker, sections
 from node.errors import ConfigError, StartError
 from node.ledger import fetches, jobs
@@ -70,11 +70,11 @@ def test_a_node_on_one_machine_imports_nothing_of_the_extra(tmp_path):
 
 def test_the_terms_differ_in_what_changes_a_result_and_in_nothing_else(tmp_path):
     def differing(analyzers=tiny.ANALYZERS, **settings):
-        terms = terms_of(load_config(write_config(tmp_path, 1, **settings)), analyzers)
+        terms = settings_digests(load_config(write_config(tmp_path, 1, **settings)), analyzers)
         return [name for name in terms if terms[name] != usual[name]]
 
     config = load_config(write_config(tmp_path, 1))
-    usual = terms_of(config, tiny.ANALYZERS)
+    usual = settings_digests(config, tiny.ANALYZERS)
     assert differing(device="cpu", data_dir="/elsewhere", workers=3, quiet_seconds=9) == []
     assert differing(rules=[{"name": "all"}], research_scores=True) == ["rules", "research_scores"]
     assert differing(emphysema_hu=-910, trapping_hu=-850) == ["emphysema_hu", "trapping_hu"]

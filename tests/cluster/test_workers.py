@@ -15,7 +15,7 @@ from pydantic import SecretStr
 from pydicom.uid import generate_uid
 from sqlalchemy import select, update
 
-from node.cluster.bell import Bell
+from node.cluster import WakeupChannel
 from node.config import load_config
 from node.errors import UnreachableError
 from node.ledger import reports
@@ -23,7 +23,7 @@ from node.ledger.database import Ledger
 from node.ledger.row_states import JobState
 from node.ledger.tables import JobRow, StudyRow
 from node.storage import DataDirectory
-from tests.cluster import held
+from tests.cluster import analyzers
 from tests.cluster.servers import PASSWORD, Redis, Worker
 from tests.faults.scripted import radiograph
 from tests.node import tiny
@@ -37,7 +37,7 @@ PATIENCE_SECONDS = 180
 class Cluster(ExitStack):
     def __init__(self, folder, url):
         super().__init__()
-        self.folder, self._url, self.environment = folder, url, held.installed(folder)
+        self.folder, self._url, self.environment = folder, url, analyzers.installed(folder)
         self.workers, self._holds = [], Path(self.environment["HOLDS"])
 
     def start(self):
@@ -113,11 +113,11 @@ def test_one_ring_wakes_a_worker_and_still_does_after_redis_has_restarted():
     def is_heard():
         with ThreadPoolExecutor() as pool, suppress(UnreachableError):
             woken = pool.submit(listener.wait, 0.5)
-            ringer.ring()
+            ringer.wake_workers()
             return woken.result()
 
     with Redis() as broker:
-        ringer, listener = (Bell(SecretStr(broker.url)) for _ in range(2))
+        ringer, listener = (WakeupChannel(SecretStr(broker.url)) for _ in range(2))
         with closing(ringer), listener.listening("test"):
             wait_for(is_heard)
             broker.crash()

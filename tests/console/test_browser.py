@@ -17,7 +17,7 @@ from pydicom.uid import SegmentationStorage, generate_uid
 from node.config import load_config
 from node.service import Node
 from tests.chromium import PATIENCE_MS, chromium
-from tests.console.desk import FORMULA_NAME, HTML_NAME, SCORED
+from tests.console.harness import FORMULA_NAME, HTML_NAME, SCORED
 from tests.filled_ledger import fill, identity
 from tests.node import tiny
 from tests.peers import LOOPBACK, Receiver, send, wait_for, write_config
@@ -130,10 +130,10 @@ def test_release_resend_rerun_and_retract_reach_the_pacs(visit, tmp_path):
                 assert note.ConceptNameCodeSequence[0].CodeValue == "113001"
 
 
-def test_the_keyboard_alone_finds_and_releases_a_study(visit, make_desk):
-    desk = make_desk(delivery="hold")
-    desk.study(PatientName="Other^Otto")
-    uid, page = desk.study(), visit(desk.origin)
+def test_the_keyboard_alone_finds_and_releases_a_study(visit, make_console):
+    console = make_console(delivery="hold")
+    console.study(PatientName="Other^Otto")
+    uid, page = console.study(), visit(console.origin)
     focused = page.locator(":focus")
 
     page.keyboard.press("Tab")
@@ -154,32 +154,32 @@ def test_the_keyboard_alone_finds_and_releases_a_study(visit, make_desk):
         expect(focused).to_have_css("outline-style", "solid")
         page.keyboard.press("Enter")
         page.wait_for_url(f"**/studies/{uid}{path}")
-    assert desk.due()
+    assert console.due()
 
 
-def test_a_refresh_keeps_the_focus_and_the_scroll_and_a_sign_out_clears_the_screen(visit, make_desk):
-    desk = make_desk()
-    fill(desk.ledger, 30)
-    page = visit(desk.origin, viewport={"width": 1280, "height": 500})
+def test_a_refresh_keeps_the_focus_and_the_scroll_and_a_sign_out_clears_the_screen(visit, make_console):
+    console = make_console()
+    fill(console.ledger, 30)
+    page = visit(console.origin, viewport={"width": 1280, "height": 500})
     link = page.locator(f"a[href$='{identity(15)['StudyInstanceUID']}']")
     link.focus()
     place = link.bounding_box()
 
-    desk.receive([tiny.dose_screen(generate_uid())])
+    console.receive([tiny.dose_screen(generate_uid())])
 
     expect(names(page).first).to_have_text("Müller, Zoë")
     expect(link).to_be_focused()
     assert link.bounding_box() == pytest.approx(place, abs=1)
 
-    desk.reload(web={"tokens": {"admin": "new"}})
+    console.reload(web={"tokens": {"admin": "new"}})
     page.wait_for_url("**/sign-in")
 
 
-def test_everything_but_upload_works_without_javascript(visit, make_desk):
-    desk = make_desk(delivery="hold")
-    desk.study()
-    desk.study(PatientName=FORMULA_NAME, PatientID="E1")
-    page = visit(desk.origin, java_script_enabled=False)
+def test_everything_but_upload_works_without_javascript(visit, make_console):
+    console = make_console(delivery="hold")
+    console.study()
+    console.study(PatientName=FORMULA_NAME, PatientID="E1")
+    page = visit(console.origin, java_script_enabled=False)
 
     page.get_by_role("searchbox").fill("e1")
     page.get_by_label("State").select_option("Needs attention")
@@ -193,22 +193,22 @@ def test_everything_but_upload_works_without_javascript(visit, make_desk):
 
     _, row = download.value.path().read_text("utf-8-sig").splitlines()
     assert row.startswith('E1,"\'=HYPERLINK(""x"")^Eve",')
-    assert desk.due()
+    assert console.due()
     expect(page.get_by_role("button", name="Sign in")).to_be_visible()
 
 
 def test_dropped_folders_and_chosen_files_are_stored_and_each_refusal_is_explained(
-    visit, make_desk, tmp_path
+    visit, make_console, tmp_path
 ):
-    desk, uid, folder = make_desk(limits={"object_mb": 1}), generate_uid(), tmp_path / "disc"
-    desk.study()
+    console, uid, folder = make_console(limits={"object_mb": 1}), generate_uid(), tmp_path / "disc"
+    console.study()
     images = [tiny.as_bytes(image) for image in tiny.make_series(uid, slices=105, PatientName=HTML_NAME)]
     unfit = {"notes.txt": b"Hello", "cut": images[0][:-9], "big": bytes(2**20 + 1), "scans.zip": b"PK"}
-    unfit["ours.dcm"] = tiny.as_bytes(desk.deliver()[0])
+    unfit["ours.dcm"] = tiny.as_bytes(console.deliver()[0])
     (folder / "inner").mkdir(parents=True)
     for name, content in [*unfit.items(), *((f"inner/{n}", image) for n, image in enumerate(images[1:]))]:
         (folder / name).write_bytes(content)
-    page = visit(desk.origin)
+    page = visit(console.origin)
     page.goto("/upload")
 
     devtools = page.context.new_cdp_session(page)
@@ -230,14 +230,14 @@ def test_dropped_folders_and_chosen_files_are_stored_and_each_refusal_is_explain
         expect(page.locator("#refused details", has_text=re.compile(rf"disc/\S*{name}"))).to_contain_text(
             reason
         )
-    assert [series.images for series in desk.report(uid).series] == [105]
-    assert ("admin", uid) in [entry[:2] for entry in desk.audit("sent")]
+    assert [series.images for series in console.report(uid).series] == [105]
+    assert ("admin", uid) in [entry[:2] for entry in console.audit("sent")]
 
 
-def test_every_page_keeps_html_as_text_and_is_legible_light_dark_and_narrow(visit, make_desk):
-    desk = make_desk(analyzers=SCORED, delivery="hold")
-    uid = desk.study(PatientName=HTML_NAME, StudyDescription="<script>alert(2)</script>")
-    page = visit(desk.origin, viewport={"width": 360, "height": 700})
+def test_every_page_keeps_html_as_text_and_is_legible_light_dark_and_narrow(visit, make_console):
+    console = make_console(analyzers=SCORED, delivery="hold")
+    uid = console.study(PatientName=HTML_NAME, StudyDescription="<script>alert(2)</script>")
+    page = visit(console.origin, viewport={"width": 360, "height": 700})
 
     for path in (
         "/",
@@ -258,18 +258,18 @@ def test_every_page_keeps_html_as_text_and_is_legible_light_dark_and_narrow(visi
             assert page.evaluate(WEAKEST_CONTRAST) >= 4.5, (path, scheme)
 
 
-def test_a_form_on_another_port_of_the_same_host_changes_nothing(browser, make_desk, tmp_path):
-    desk = make_desk(delivery="hold")
-    uid, folder = desk.study(), tmp_path / "elsewhere"
+def test_a_form_on_another_port_of_the_same_host_changes_nothing(browser, make_console, tmp_path):
+    console = make_console(delivery="hold")
+    uid, folder = console.study(), tmp_path / "elsewhere"
     folder.mkdir()
     (folder / "index.html").write_text(
-        f'<form method="post" action="{desk.origin}/studies/{uid}/release">'
-        f'<button name="seen" value="{desk.confirmation(uid, "release")["seen"]}">Win</button></form>'
+        f'<form method="post" action="{console.origin}/studies/{uid}/release">'
+        f'<button name="seen" value="{console.confirmation(uid, "release")["seen"]}">Win</button></form>'
     )
     elsewhere = ThreadingHTTPServer((LOOPBACK, 0), partial(SimpleHTTPRequestHandler, directory=folder))
     with running(elsewhere) as port, closing(browser.new_page()) as page:
         page.context.add_cookies(
-            [{"name": n, "value": v, "url": desk.origin} for n, v in desk.user.cookies.items()]
+            [{"name": n, "value": v, "url": console.origin} for n, v in console.user.cookies.items()]
         )
         page.goto(f"http://{LOOPBACK}:{port}/")
         with page.expect_response("**/release") as answer:
@@ -277,17 +277,17 @@ def test_a_form_on_another_port_of_the_same_host_changes_nothing(browser, make_d
 
         assert "parenchyma" in answer.value.request.header_value("cookie")
         assert answer.value.status == 403
-    assert desk.due() == []
+    assert console.due() == []
 
 
-def test_the_console_works_behind_a_proxy_that_ends_tls_and_says_nothing_of_it(visit, make_desk):
-    desk, tls = make_desk(delivery="hold"), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+def test_the_console_works_behind_a_proxy_that_ends_tls_and_says_nothing_of_it(visit, make_console):
+    console, tls = make_console(delivery="hold"), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     trustme.CA().issue_cert(LOOPBACK).configure_cert(tls)
-    desk.study()
+    console.study()
 
     class Relay(BaseRequestHandler):
         def handle(self):
-            with suppress(OSError), tls.wrap_socket(self.request, True) as outer, desk.connect() as inner:
+            with suppress(OSError), tls.wrap_socket(self.request, True) as outer, console.connect() as inner:
                 other = {outer: inner, inner: outer}
                 while chunk := (source := select(list(other), [], [])[0][0]).recv(2**16):
                     other[source].sendall(chunk)

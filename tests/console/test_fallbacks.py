@@ -5,51 +5,51 @@ from functools import partial
 import pytest
 from pydicom.uid import generate_uid
 
-from node.console import figures
-from tests.console.desk import Desk, listed, text_of
+from node.web.console import formatting
+from tests.console.harness import ConsoleHarness, listed, text_of
 from tests.node.chain import CHAIN, CONTRAST, CUT, KERNELS_DIFFER, NO_EXPIRATION
 from tests.node.tiny import make_series
 
 
 @pytest.fixture(scope="module")
-def desk(tmp_path_factory):
-    with Desk(tmp_path_factory.mktemp("desk"), analyzers=CHAIN) as bench:
+def console(tmp_path_factory):
+    with ConsoleHarness(tmp_path_factory.mktemp("desk"), analyzers=CHAIN) as bench:
         yield bench
 
 
-def exported(desk, uid):
-    return [row for row in desk.export() if row["study"] == uid]
+def exported(console, uid):
+    return [row for row in console.export() if row["study"] == uid]
 
 
-def test_a_study_with_figures_is_not_shown_as_declined(desk):
-    uid = desk.study(make_series, SeriesDescription="enhanced")
-    text = text_of(desk.page(f"/studies/{uid}"))
+def test_a_study_with_figures_is_not_shown_as_declined(console):
+    uid = console.study(make_series, SeriesDescription="enhanced")
+    text = text_of(console.page(f"/studies/{uid}"))
     assert f"Withheld: {CONTRAST}" in text
     assert ("declined" in text.lower(), NO_EXPIRATION in text) == (False, False)
-    assert uid not in listed(desk.find(state="declined").text)
-    assert [(row["analyzer"], row["status"]) for row in exported(desk, uid)] == [("any_volumes", "done")]
+    assert uid not in listed(console.find(state="declined").text)
+    assert [(row["analyzer"], row["status"]) for row in exported(console, uid)] == [("any_volumes", "done")]
 
 
-def test_a_declined_study_is_shown_with_the_last_fallbacks_reason_alone(desk):
-    uid = desk.study(partial(make_series, SeriesDescription="enhanced and cut"))
-    for text in map(text_of, (desk.page(f"/studies/{uid}"), desk.find(uid).text)):
+def test_a_declined_study_is_shown_with_the_last_fallbacks_reason_alone(console):
+    uid = console.study(partial(make_series, SeriesDescription="enhanced and cut"))
+    for text in map(text_of, (console.page(f"/studies/{uid}"), console.find(uid).text)):
         assert [reason in text for reason in (CUT, CONTRAST, NO_EXPIRATION)] == [True, False, False]
-    assert [(row["status"], row["reason"]) for row in exported(desk, uid)] == [("declined", CUT)]
+    assert [(row["status"], row["reason"]) for row in exported(console, uid)] == [("declined", CUT)]
 
 
-def test_a_result_keeps_its_thresholds_and_says_why_a_late_expiration_added_nothing(desk):
+def test_a_result_keeps_its_thresholds_and_says_why_a_late_expiration_added_nothing(console):
     uid = generate_uid()
-    desk.analyse(make_series(uid, ConvolutionKernel="SOFT"), emphysema_hu=-910)
-    desk.analyse(make_series(uid, 3, ConvolutionKernel="BONE"))
+    console.analyse(make_series(uid, ConvolutionKernel="SOFT"), emphysema_hu=-910)
+    console.analyse(make_series(uid, 3, ConvolutionKernel="BONE"))
 
-    text, (row,) = text_of(desk.page(f"/studies/{uid}")), exported(desk, uid)
+    text, (row,) = text_of(console.page(f"/studies/{uid}")), exported(console, uid)
 
     assert row["parameters"] == "Emphysema is at or below -910 HU"
     assert (row["parameters"] in text, KERNELS_DIFFER in text, KERNELS_DIFFER in row["notes"]) == (True,) * 3
 
 
-def test_cf_ild_is_spelled_out_on_the_models_page_and_for_a_stored_score(desk):
+def test_cf_ild_is_spelled_out_on_the_models_page_and_for_a_stored_score(console):
     meaning = "chronic fibrosing interstitial lung disease"
     entry = {"task": "cf_ild", "score": 0.5, "evidence": "research", "finding": None, "summary": ""}
-    assert [score.definition for score in figures.scores([entry], None)] == [meaning]
-    assert f"CF-ILD score ({meaning})" in text_of(desk.page("/models"))
+    assert [score.definition for score in formatting.scores([entry], None)] == [meaning]
+    assert f"CF-ILD score ({meaning})" in text_of(console.page("/models"))

@@ -19,11 +19,11 @@ def is_signed_in(client):
     return client.get("/peers", follow_redirects=False).status_code == 200
 
 
-def test_every_page_but_the_sign_in_sends_a_stranger_there(desk):
-    paths = create_app(desk.site, desk.intake).openapi()["paths"]
+def test_every_page_but_the_sign_in_sends_a_stranger_there(console):
+    paths = create_app(console.site, console.intake).openapi()["paths"]
     routes = [(method, re.sub("{.*?}", "1", path)) for path, methods in paths.items() for method in methods]
     pages = [route for route in routes if not route[1].startswith(("/dicom-web", "/metrics", "/static/"))]
-    stranger = desk.visitor()
+    stranger = console.visitor()
 
     replies = {(method, path): stranger.request(method, path) for method, path in pages}
 
@@ -36,8 +36,8 @@ def test_every_page_but_the_sign_in_sends_a_stranger_there(desk):
     }
 
 
-def test_a_sign_in_leads_on_to_the_page_that_was_wanted(desk):
-    visitor = desk.visitor()
+def test_a_sign_in_leads_on_to_the_page_that_was_wanted(console):
+    visitor = console.visitor()
     form = visitor.get("/?state=held", follow_redirects=True).text
     onward = re.search(r'name="next" value="(.*?)"', form)[1]
 
@@ -47,8 +47,8 @@ def test_a_sign_in_leads_on_to_the_page_that_was_wanted(desk):
 @pytest.mark.parametrize(
     "onward", ["//x.invalid", "/\\x.invalid", "/\t/x.invalid", "https://x.invalid", "/a\n"]
 )
-def test_a_sign_in_never_leads_to_another_site(desk, onward):
-    visitor = desk.visitor()
+def test_a_sign_in_never_leads_to_another_site(console, onward):
+    visitor = console.visitor()
 
     assert visitor.post("/sign-in", data=ADMIN | {"next": onward}).headers["Location"] == "/"
     assert visitor.get("/sign-in", params={"next": onward}).headers["Location"] == "/"
@@ -62,16 +62,16 @@ def test_a_sign_in_never_leads_to_another_site(desk, onward):
         ({"Origin": "https://proxy.invalid", "Sec-Fetch-Site": "same-origin"}, True),
     ],
 )
-def test_the_cookie_is_hidden_from_scripts_and_secure_behind_a_tls_proxy(desk, headers, is_secure):
-    response = desk.visitor(**headers).post("/sign-in", data=ADMIN)
+def test_the_cookie_is_hidden_from_scripts_and_secure_behind_a_tls_proxy(console, headers, is_secure):
+    response = console.visitor(**headers).post("/sign-in", data=ADMIN)
 
     attributes = set(response.headers["Set-Cookie"].split("; ")[1:])
     assert attributes == {"HttpOnly", "Path=/", "SameSite=lax", *["Secure"] * is_secure}
 
 
-def test_a_copy_of_the_cookie_is_useless_after_the_sign_out(desk):
-    user = desk.signed_in()
-    copy = desk.visitor()
+def test_a_copy_of_the_cookie_is_useless_after_the_sign_out(console):
+    user = console.signed_in()
+    copy = console.visitor()
     copy.cookies = dict(user.cookies)
     assert is_signed_in(copy)
 
@@ -80,122 +80,123 @@ def test_a_copy_of_the_cookie_is_useless_after_the_sign_out(desk):
     assert (is_signed_in(copy), dict(user.cookies)) == (False, {})
 
 
-def test_a_session_ends_when_its_hours_are_up(make_desk, monkeypatch):
-    desk, began = make_desk(web={"session_hours": 2}), time.time()
+def test_a_session_ends_when_its_hours_are_up(make_console, monkeypatch):
+    console, began = make_console(web={"session_hours": 2}), time.time()
 
     def is_signed_in_after(hours):
         monkeypatch.setattr(sessions, "time", SimpleNamespace(time=lambda: began + hours * 3600))
-        return is_signed_in(desk.user)
+        return is_signed_in(console.user)
 
     assert [is_signed_in_after(1.9), is_signed_in_after(2.1)] == [True, False]
 
 
-def test_a_reload_ends_the_sessions_of_a_changed_or_removed_token_alone(make_desk):
-    desk = make_desk(web={"tokens": {"admin": TOKEN, "ann": "one", "bo": "two"}})
-    users = [desk.user, desk.signed_in("ann", "one"), desk.signed_in("bo", "two")]
+def test_a_reload_ends_the_sessions_of_a_changed_or_removed_token_alone(make_console):
+    console = make_console(web={"tokens": {"admin": TOKEN, "ann": "one", "bo": "two"}})
+    users = [console.user, console.signed_in("ann", "one"), console.signed_in("bo", "two")]
 
-    desk.reload(web={"tokens": {"admin": TOKEN, "ann": "new"}})
+    console.reload(web={"tokens": {"admin": TOKEN, "ann": "new"}})
 
     assert [is_signed_in(user) for user in users] == [True, False, False]
 
 
-def test_a_session_does_not_come_back_with_its_token(make_desk):
-    desk = make_desk()
-    desk.reload(web={"tokens": {"viewer": "another"}})
-    assert desk.visitor().get("/sign-in").status_code == 200
+def test_a_session_does_not_come_back_with_its_token(make_console):
+    console = make_console()
+    console.reload(web={"tokens": {"viewer": "another"}})
+    assert console.visitor().get("/sign-in").status_code == 200
 
-    desk.reload()
+    console.reload()
 
-    assert not is_signed_in(desk.user)
+    assert not is_signed_in(console.user)
 
 
-def test_sign_ins_are_audited_and_a_token_in_the_wrong_field_is_kept_nowhere(make_desk, caplog):
-    desk = make_desk()
+def test_sign_ins_are_audited_and_a_token_in_the_wrong_field_is_kept_nowhere(make_console, caplog):
+    console = make_console()
     caplog.set_level(logging.INFO, "node")
 
     for name, token in [("viewer", TOKEN), (PLAIN_TOKEN, "viewer")]:
-        refusal = desk.visitor().post("/sign-in", data={"name": name, "token": token})
+        refusal = console.visitor().post("/sign-in", data={"name": name, "token": token})
         assert (refusal.status_code, "Set-Cookie" in refusal.headers) == (403, False)
-    desk.user.post("/sign-out")
+    console.user.post("/sign-out")
 
     where = (None, "The console, from 127.0.0.1")
-    assert desk.audit("signed-in") == desk.audit("signed-out") == [("admin", *where)]
-    assert desk.audit("refused") == [("viewer", *where), ("unknown", *where)]
+    assert console.audit("signed-in") == console.audit("signed-out") == [("admin", *where)]
+    assert console.audit("refused") == [("viewer", *where), ("unknown", *where)]
     assert PLAIN_TOKEN not in caplog.text
 
 
-def test_guessing_is_slowed_in_the_form_and_in_headers_together(make_desk, monkeypatch):
+def test_guessing_is_slowed_in_the_form_and_in_headers_together(make_console, monkeypatch):
     clock = SimpleNamespace(monotonic=lambda: 1000.0)
     monkeypatch.setattr(auth, "time", clock)
     monkeypatch.setattr(auth, "FREE_ATTEMPTS", 4)
-    desk = make_desk()
+    console = make_console()
 
     def statuses(token):
-        in_form = desk.visitor().post("/sign-in", data={"name": "admin", "token": token})
-        return in_form.status_code, desk.http.get("/studies", auth=("admin", token)).status_code
+        in_form = console.visitor().post("/sign-in", data={"name": "admin", "token": token})
+        return in_form.status_code, console.http.get("/studies", auth=("admin", token)).status_code
 
     assert [statuses("stale") for _ in range(3)] == [(403, 401)] * 3
     assert [statuses(TOKEN), statuses("other"), statuses(TOKEN)] == [(303, 200), (403, 401), (429, 429)]
-    assert is_signed_in(desk.user)
+    assert is_signed_in(console.user)
 
     clock.monotonic = lambda: 1000.0 + auth.SECONDS_PER_ATTEMPT
     assert [statuses(TOKEN), statuses("third")] == [(303, 200), (403, 429)]
 
 
-def test_an_oversized_sign_in_is_refused(desk):
-    assert desk.visitor().post("/sign-in", data={"name": "x" * 10_000}).status_code == 400
-    assert desk.visitor().post("/sign-in", files={"name": b"x"}).status_code == 400
+def test_an_oversized_sign_in_is_refused(console):
+    assert console.visitor().post("/sign-in", data={"name": "x" * 10_000}).status_code == 400
+    assert console.visitor().post("/sign-in", files={"name": b"x"}).status_code == 400
     padded = b"&" * 2**16 + f"name=viewer&token={PLAIN_TOKEN}".encode()
-    assert desk.visitor(**{"Content-Type": FORM}).post("/sign-in", content=padded).status_code == 413
+    assert console.visitor(**{"Content-Type": FORM}).post("/sign-in", content=padded).status_code == 413
 
 
-def test_callers_that_stall_in_a_sign_in_keep_no_one_out(make_desk):
-    desk = make_desk(web={"connections": 4})
+def test_callers_that_stall_in_a_sign_in_keep_no_one_out(make_console):
+    console = make_console(web={"connections": 4})
     head = f"POST /sign-in HTTP/1.1\r\nHost: node\r\nContent-Type: {FORM}\r\nContent-Length: 99\r\n"
     with ExitStack() as stalled:
         for _ in range(4):
-            caller = stalled.enter_context(desk.connect())
+            caller = stalled.enter_context(console.connect())
             caller.sendall(f"{head}Expect: 100-continue\r\n\r\n".encode())
             assert caller.recv(12) == b"HTTP/1.1 100"
-        assert is_serving(desk)
+        assert is_serving(console)
 
 
-def test_the_cookie_reads_dicomweb_but_cannot_store_there(desk):
-    uid = desk.study()
+def test_the_cookie_reads_dicomweb_but_cannot_store_there(console):
+    uid = console.study()
     viewer = {"Accept": "application/dicom+json"}
 
-    found = desk.user.get(f"/dicom-web/studies/{uid}/metadata", headers=viewer)
-    stored = desk.user.post(
+    found = console.user.get(f"/dicom-web/studies/{uid}/metadata", headers=viewer)
+    stored = console.user.post(
         "/dicom-web/studies",
         content=body_of([tiny.dose_screen(uid)]),
         headers=viewer | {"Content-Type": STOW},
     )
 
     assert (found.status_code, stored.status_code) == (200, 401)
-    assert ("admin", uid, "The whole study") in desk.audit("read")
+    assert ("admin", uid, "The whole study") in console.audit("read")
 
 
-def test_a_token_in_a_header_opens_no_page_and_a_mistyped_root_is_an_error(desk):
-    assert desk.http.get(f"{desk.origin}/peers").status_code == 403
+def test_a_token_in_a_header_opens_no_page_and_a_mistyped_root_is_an_error(console):
+    assert console.http.get(f"{console.origin}/peers").status_code == 403
     assert (
-        desk.http.post(f"{desk.origin}/dicomweb/studies", headers={"Accept": "text/html"}).status_code == 404
+        console.http.post(f"{console.origin}/dicomweb/studies", headers={"Accept": "text/html"}).status_code
+        == 404
     )
 
 
 @pytest.mark.parametrize(
     "headers", [{"Sec-Fetch-Site": "same-site"}, {"Origin": "http://127.0.0.1:1"}, {"Origin": "null"}, {}]
 )
-def test_a_post_is_refused_unless_it_comes_from_the_consoles_own_page(desk, headers):
-    user = desk.signed_in()
+def test_a_post_is_refused_unless_it_comes_from_the_consoles_own_page(console, headers):
+    user = console.signed_in()
     del user.headers["Origin"]
 
     assert user.post("/sign-out", headers=headers).status_code in (401, 403)
     assert is_signed_in(user)
 
 
-def test_no_page_may_be_cached_framed_or_run_inline_scripts(desk):
+def test_no_page_may_be_cached_framed_or_run_inline_scripts(console):
     for path in ("/", "/upload", "/peers", "/models", "/studies/1.2.3", "/nowhere"):
-        headers = desk.user.get(path).headers
+        headers = console.user.get(path).headers
         assert headers["Content-Type"].startswith("text/html")
         assert headers["Cache-Control"] == "no-store"
         assert "frame-ancestors 'none'" in headers["Content-Security-Policy"]

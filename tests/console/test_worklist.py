@@ -5,10 +5,10 @@ import pytest
 from pydicom.uid import generate_uid
 from sqlalchemy import event, update
 
-from node.console import export
-from node.ledger import lookup
+from node.ledger import worklist
 from node.ledger.tables import StudyRow
-from tests.console.desk import FORMULA_NAME, SCORED, Desk, listed, text_of
+from node.web.console import worklist as export
+from tests.console.harness import FORMULA_NAME, SCORED, ConsoleHarness, listed, text_of
 from tests.filled_ledger import LAST_DAY, fill, identity
 from tests.node import tiny
 
@@ -20,15 +20,15 @@ FAMILY, GIVEN = KNOWN["PatientName"].split("^")
 
 @pytest.fixture(scope="module")
 def filled(tmp_path_factory):
-    with Desk(tmp_path_factory.mktemp("filled")) as desk:
-        fill(desk.ledger, STUDIES)
-        yield desk
+    with ConsoleHarness(tmp_path_factory.mktemp("filled")) as console:
+        fill(console.ledger, STUDIES)
+        yield console
 
 
-def every_page(desk, page):
+def every_page(console, page):
     uids = listed(page)
     while older := re.search(r'id="older" class="button" href="(.*?)"', page):
-        uids += listed(page := desk.page(html.unescape(older[1])))
+        uids += listed(page := console.page(html.unescape(older[1])))
     return uids
 
 
@@ -53,7 +53,7 @@ def test_odd_text_finds_nothing(filled, text):
 
 @pytest.mark.parametrize("few", [0, 500])
 def test_a_common_name_gives_the_newest_first_by_either_plan(filled, monkeypatch, few):
-    monkeypatch.setattr(lookup, "FEW", few)
+    monkeypatch.setattr(worklist, "MAX_INDEXED_MATCHES", few)
     wanted = [tags["StudyInstanceUID"] for tags in ALL if tags["PatientName"].startswith("Müller")]
 
     assert len(wanted) > 5
@@ -73,16 +73,16 @@ def test_a_search_leaves_no_trace_in_a_url_or_the_audit_trail_and_ends_with_its_
     assert other.post("/export", data=dict(response.url.params)).status_code == 410
 
 
-def test_paging_gives_each_study_once_even_if_they_came_together_and_more_arrive(make_desk):
-    desk = make_desk()
-    fill(desk.ledger, 60)
-    desk.do(lambda ledger: ledger.execute(update(StudyRow).values(last_received_at=LAST_DAY)))
-    first = desk.page("/?state=done")
+def test_paging_gives_each_study_once_even_if_they_came_together_and_more_arrive(make_console):
+    console = make_console()
+    fill(console.ledger, 60)
+    console.do(lambda ledger: ledger.execute(update(StudyRow).values(last_received_at=LAST_DAY)))
+    first = console.page("/?state=done")
 
-    desk.study()
-    desk.deliver()
+    console.study()
+    console.deliver()
 
-    assert every_page(desk, first) == [tags["StudyInstanceUID"] for tags in ALL[:60]]
+    assert every_page(console, first) == [tags["StudyInstanceUID"] for tags in ALL[:60]]
 
 
 @pytest.mark.parametrize("query", ["state=lost", "before=1", f"before={'9' * 20}-1"])
@@ -90,35 +90,35 @@ def test_a_mangled_link_gets_an_error_page(filled, query):
     assert filled.user.get(f"/?{query}").status_code == 400
 
 
-def test_the_filters_and_the_glance_tell_what_needs_attention(make_desk):
-    desk = make_desk(delivery="hold")
-    assert "No study has arrived yet" in desk.page("/")
-    held, settling = desk.study(), generate_uid()
-    desk.receive(tiny.make_series(settling, slices=1))
+def test_the_filters_and_the_glance_tell_what_needs_attention(make_console):
+    console = make_console(delivery="hold")
+    assert "No study has arrived yet" in console.page("/")
+    held, settling = console.study(), generate_uid()
+    console.receive(tiny.make_series(settling, slices=1))
 
     shown = {
-        state: listed(desk.find(state=state).text) for state in ("attention", "under-way", "held", "done")
+        state: listed(console.find(state=state).text) for state in ("attention", "under-way", "held", "done")
     }
-    desk.review()
+    console.review()
 
     assert shown == {"attention": [held], "under-way": [settling], "held": [held], "done": []}
-    assert re.search("Needs attention 1 .* Under way 1 .* Taking images", text_of(desk.page("/")))
-    desk.reload(limits={"reserve_mb": 2**40})
-    assert "images are refused" in desk.page("/")
+    assert re.search("Needs attention 1 .* Under way 1 .* Taking images", text_of(console.page("/")))
+    console.reload(limits={"reserve_mb": 2**40})
+    assert "images are refused" in console.page("/")
 
 
 @pytest.mark.slow
 def test_the_worklist_takes_the_database_no_more_steps_as_the_ledger_grows(tmp_path):
     def steps_with(studies):
         (tmp_path / str(studies)).mkdir()
-        with Desk(tmp_path / str(studies)) as desk:
-            fill(desk.ledger, studies)
+        with ConsoleHarness(tmp_path / str(studies)) as console:
+            fill(console.ledger, studies)
             steps = []
-            with desk.ledger.read() as ledger:
+            with console.ledger.read() as ledger:
                 engine = ledger.get_bind()
             event.listen(engine, "checkout", lambda sqlite, *_: sqlite.set_progress_handler(count(steps), 10))
             for text, state in [("", ""), ("", "attention"), ("", "done"), (KNOWN["PatientID"], "done")]:
-                desk.find(text, state)
+                console.find(text, state)
             return len(steps)
 
     def count(steps):
@@ -127,16 +127,16 @@ def test_the_worklist_takes_the_database_no_more_steps_as_the_ledger_grows(tmp_p
     assert steps_with(1000) < 1.1 * steps_with(100)
 
 
-def test_the_export_keeps_a_formula_as_text_and_a_negative_number_as_a_number(make_desk):
-    desk = make_desk(analyzers=SCORED)
-    uid = desk.study(PatientName=FORMULA_NAME, PatientID="-2+3", AccessionNumber="@A1")
+def test_the_export_keeps_a_formula_as_text_and_a_negative_number_as_a_number(make_console):
+    console = make_console(analyzers=SCORED)
+    uid = console.study(PatientName=FORMULA_NAME, PatientID="-2+3", AccessionNumber="@A1")
 
-    (row,) = desk.export()
+    (row,) = console.export()
 
     assert (row["patient_name"], row["patient_id"]) == (f"'{FORMULA_NAME}", "'-2+3")
     assert (row["accession_number"], row["study"], row["study_date"]) == ("'@A1", uid, "2024-01-02")
     assert (row["mean_hu"], row["tiny_score"], row["tiny_evidence"]) == ("-900.0", "0.625", "research")
-    assert desk.audit("exported") == [("admin", None, "1 result, of every study")]
+    assert console.audit("exported") == [("admin", None, "1 result, of every study")]
 
 
 def test_the_export_holds_every_page_of_the_selection(filled, monkeypatch):
@@ -148,11 +148,11 @@ def test_the_export_holds_every_page_of_the_selection(filled, monkeypatch):
     assert filled.export(state="attention") == []
 
 
-def test_a_result_that_no_longer_stands_is_in_neither_the_list_nor_the_export(make_desk):
-    desk = make_desk()
-    uid = desk.study()
-    assert ("−900" in desk.page("/"), len(desk.export())) == (True, 1)
+def test_a_result_that_no_longer_stands_is_in_neither_the_list_nor_the_export(make_console):
+    console = make_console()
+    uid = console.study()
+    assert ("−900" in console.page("/"), len(console.export())) == (True, 1)
 
-    desk.receive(tiny.make_series(uid, 4, slices=1))
+    console.receive(tiny.make_series(uid, 4, slices=1))
 
-    assert ("−900" in desk.page("/"), desk.export()) == (False, [])
+    assert ("−900" in console.page("/"), console.export()) == (False, [])

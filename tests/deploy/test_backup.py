@@ -8,7 +8,8 @@ import pytest
 from pydicom import dcmread
 from pydicom.uid import generate_uid
 
-from node.housekeeping import backup, deletion, retention
+from node import backup
+from node.housekeeping import deletion, retention
 from tests.node import tiny
 from tests.node.bench import Bench, run
 

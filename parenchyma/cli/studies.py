@@ -1,15 +1,17 @@
 """`parenchyma studies`."""
 
 import getpass
+import json
 from collections.abc import Sequence
+from datetime import datetime
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from node.commands.ledger_access import Study, opened
 from node.ledger.study_states import StudyState
 from node.wording.counts import counted
 from parenchyma.cli.common import DEFAULT_CONFIG, ConfigFile, fail
+from parenchyma.cli.ledger import open_site
 from sr_templates.notice import Rejection
 
 if TYPE_CHECKING:
@@ -35,23 +37,28 @@ def list_studies(
     limit: Annotated[int, typer.Option(min=1, max=10**9, metavar="N", help="How many to list.")] = 20,
 ) -> None:
     """List the latest studies and their states, newest first."""
-    from node.commands.study_text import list_lines
     from node.ledger import reports
+    from parenchyma.cli.study_text import list_lines
 
     wanted = {*(state or ()), *(each for each in StudyState if attention and each.needs_attention)}
-    with opened(config) as site, site.ledger.read() as ledger:
+    with open_site(config) as site, site.ledger.read() as ledger:
         found = reports.latest(ledger, limit, patient, wanted)
     if_none = "No study matches." if wanted or patient else "No studies."
     typer.echo("\n".join(list_lines(found)) if found else if_none)
 
 
-@studies.command()
-def show(study: Study, config: ConfigFile = DEFAULT_CONFIG) -> None:
-    """Show a study's series, which were used or passed over and why, its results, and its timeline."""
-    from node.commands.study_text import show_lines
-    from node.ledger import reports
+StudyArgument = Annotated[
+    str, typer.Argument(metavar="STUDY", help="A Study Instance UID or an accession number.")
+]
 
-    with opened(config) as site, site.ledger.read() as ledger:
+
+@studies.command()
+def show(study: StudyArgument, config: ConfigFile = DEFAULT_CONFIG) -> None:
+    """Show a study's series, which were used or passed over and why, its results, and its timeline."""
+    from node.ledger import reports
+    from parenchyma.cli.study_text import show_lines
+
+    with open_site(config) as site, site.ledger.read() as ledger:
         report = reports.report(ledger, reports.find(ledger, study))
     typer.echo("\n".join(show_lines(report, site.config)))
 
@@ -74,7 +81,7 @@ def release(
 
     if every == bool(names):
         raise typer.BadParameter("Name studies, or give --all, but not both.")
-    with opened(config) as site:
+    with open_site(config) as site:
         with site.ledger.read() as ledger:  # a mistyped name releases nothing
             named = [reports.find(ledger, name).uid for name in names or ()]
             uids = interventions.releasable(ledger, research=research) if every else named
@@ -105,7 +112,7 @@ def _release(site: "Site", uid: str, research: bool, *, is_named: bool) -> int:
 
 @studies.command()
 def retry(
-    study: Study,
+    study: StudyArgument,
     config: ConfigFile = DEFAULT_CONFIG,
     rerun: Annotated[
         bool, typer.Option("--rerun", help="Make a new version of the results, even from the same images.")
@@ -115,7 +122,7 @@ def retry(
     from node.ledger import interventions, reports
 
     done = []
-    with opened(config) as site, site.ledger.write() as ledger:
+    with open_site(config) as site, site.ledger.write() as ledger:
         row = reports.find(ledger, study)
         if count := interventions.resend(ledger, row, getpass.getuser()):
             done.append(f"{counted(count, 'unsent object')} will be tried again.")
@@ -134,7 +141,7 @@ def _why_no_retry(report: "StudyReport") -> str:
 
 @studies.command()
 def retract(
-    study: Study,
+    study: StudyArgument,
     config: ConfigFile = DEFAULT_CONFIG,
     reason: Annotated[
         Rejection,
@@ -144,7 +151,7 @@ def retract(
     """Take a study's results back: whoever got any is sent a rejection note and a withdrawal page."""
     from node.ledger import interventions, reports
 
-    with opened(config) as site, site.ledger.write() as ledger:
+    with open_site(config) as site, site.ledger.write() as ledger:
         row = reports.find(ledger, study)
         retraction = interventions.retract(ledger, row, getpass.getuser(), reason)
         report = reports.report(ledger, row)
@@ -164,3 +171,62 @@ def _conclude(done: Sequence[str], otherwise: str) -> None:
     if not done:
         fail(otherwise)
     typer.echo("\n".join(done))
+
+
+# MERGED: `parenchyma studies delete`.
+
+
+def delete(
+    study: StudyArgument,
+    config: ConfigFile = DEFAULT_CONFIG,
+    yes: Annotated[bool, typer.Option("--yes", help="Do not ask first.")] = False,
+    force: Annotated[
+        bool, typer.Option("--force", help="Delete it even with work or delivery outstanding.")
+    ] = False,
+) -> None:
+    """Remove a study's images, results and patient details from the node. The PACS keeps its own."""
+    from node.housekeeping import deletion
+
+    with open_site(config) as site:
+        try:
+            found = deletion.preview(site, study, force=force)
+            typer.echo("\n".join(found.consequences))
+            if not yes:
+                typer.confirm("Delete it?", abort=True)
+            deletion.delete(site, found.uid, getpass.getuser(), force=force)
+        except deletion.OutstandingError as error:
+            fail(f"{error} See `parenchyma studies show`, or add --force.")
+    typer.echo("Deleted.")
+
+
+# MERGED: `parenchyma studies audit`.
+
+
+def audit(
+    study: Annotated[
+        str | None, typer.Argument(metavar="[STUDY]", help="A Study Instance UID or an accession number.")
+    ] = None,
+    config: ConfigFile = DEFAULT_CONFIG,
+    actor: Annotated[str | None, typer.Option(metavar="NAME", help="An AE title, or a user's name.")] = None,
+    since: Annotated[
+        datetime | None, typer.Option(formats=["%Y-%m-%d"], metavar="DATE", help="Such as 2024-01-31.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="One JSON object a line.")] = False,
+) -> None:
+    """Show who sent, read, released, retried or deleted what, oldest first."""
+    from analyzers.input_checks import printable
+    from node.ledger.database import audit_entries
+
+    with open_site(config) as site, site.ledger.read() as ledger:
+        row = None
+        for row in audit_entries(ledger, study, actor, since):
+            at = row.at.astimezone().isoformat(timespec="seconds")
+            if as_json:
+                entry = {"at": at, "actor": row.actor, "action": row.action, "study": row.study_uid}
+                typer.echo(json.dumps(entry | {"detail": row.detail}))
+            else:
+                line = f"{at}  {row.actor:16}  {row.action:9}  {row.study_uid or '-'}  {row.detail}"
+                typer.echo(printable(line).rstrip())
+    if row is None:
+        advice = " A deleted study is found only by its UID." if study else ""
+        typer.echo(f"No entry matches.{advice}", err=True)

@@ -24,10 +24,10 @@ def worker(
     """
     signals = SignalQueue()
     with exit_on_error():
-        from node.cluster.worker import working
+        from node.cluster import remote_worker
 
         log_to_stderr(logging.INFO)
-        with working(config, takes, processes):
+        with remote_worker(config, takes, processes):
             while signals.next() == signal.SIGHUP:
                 log.info("A worker needs no reload. It reads its file again when `serve` has new settings.")
     log.info("Stopped.")

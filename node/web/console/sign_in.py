@@ -6,10 +6,9 @@ from anyio import to_thread
 from fastapi import APIRouter, Request
 from fastapi.responses import Response
 
-from node.console.pages import go_to, page
-from node.console.visits import Fields, TheVisit
 from node.site import Site
 from node.web.auth import SIGN_IN, client_address, record_wrong_token, token_owner
+from node.web.console.pages import Fields, TheVisit, go_to, page
 from node.web.dependencies import SiteDep
 from node.wording.counts import counted
 

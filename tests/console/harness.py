@@ -17,7 +17,7 @@ HTML_NAME = "<img src=x onerror=alert(1)>^</a><b>Bobby"
 FORMULA_NAME = '=HYPERLINK("x")^Eve'
 
 
-class Desk(WebHarness):
+class ConsoleHarness(WebHarness):
     def __enter__(self):
         super().__enter__()
         self.user = self.signed_in()

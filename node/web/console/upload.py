@@ -9,11 +9,11 @@ from fastapi.responses import JSONResponse, Response
 
 from analyzers.dicom.part10 import UnreadableFileError
 from node.config.values import MB
-from node.console.visits import TheVisit, Visit
-from node.console.words import person
 from node.errors import NoSpaceError, RefusedError
 from node.ledger import images
 from node.receiving.intake import Intake
+from node.web.console.formatting import person
+from node.web.console.pages import TheVisit, Visit
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from tests.faults.scripted import Scripted, WholePair
 
 
-class Held(WholePair):
+class PausingAnalyzer(WholePair):
     """It waits while a file has its study's UID as a name, and first says which worker it works for."""
 
     def run(self, case):
@@ -28,6 +28,8 @@ class Film(Scripted):
 def installed(folder):
     environment = WholePair.installed(folder)
     (entry_points,) = folder.glob("site/*/entry_points.txt")
-    entry_points.write_text(f"[parenchyma.analyzers]\ntiny_pair = {__name__}:Held\nfilm = {__name__}:Film\n")
+    entry_points.write_text(
+        f"[parenchyma.analyzers]\ntiny_pair = {__name__}:PausingAnalyzer\nfilm = {__name__}:Film\n"
+    )
     (folder / "holds").mkdir()
     return environment | {"HOLDS": str(folder / "holds")}

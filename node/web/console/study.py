@@ -1,22 +1,33 @@
 """A study's buttons. What cannot be called back from a PACS is confirmed first, on a page of its own."""
 
 import hashlib
+from io import BytesIO
+from pathlib import Path
 from typing import NamedTuple
 
 from fastapi import APIRouter, HTTPException
 from fastapi.responses import Response
+from PIL import Image, ImageDraw
 
+from analyzers.dicom.part10 import PIXEL_TAGS, open_stored_file
+from analyzers.results import Status
 from node.config import Config
-from node.console.pages import go_to
-from node.console.visits import Fields, TheVisit, Visit, study_named
+from node.config.sections import viewer_link
 from node.ledger import interventions, reports
 from node.ledger.database import Transaction
 from node.ledger.interventions import Action
-from node.ledger.listing import as_listed
+from node.ledger.reports import ResultReport, StudyReport
+from node.ledger.study_states import StudyState
 from node.ledger.tables import StudyRow
+from node.ledger.worklist import worklist_entries
+from node.web.console.pages import Fields, TheVisit, Visit, go_to, study_named
 from node.web.dependencies import STUDY, PathUidsDep
 from node.wording.counts import counted
+from node.wording.series_use import use_of
+from node.work.assignments import Standing
 from sr_templates.notice import Rejection
+from sr_templates.pages.canvas import BRIGHT
+from sr_templates.pages.typography import Style
 
 _UNLESS_HELD = "Unless the config holds them, its results go straight to their destinations."
 
@@ -85,7 +96,7 @@ def confirm(visit: TheVisit, target: PathUidsDep, name: str) -> Response:
             action=action,
             button=BUTTONS[action],
             report=report,
-            entry=as_listed(ledger, [study])[0],
+            entry=worklist_entries(ledger, [study])[0],
             seen=_digest_of(ledger, study),
             rejections=REJECTIONS if action is Action.RETRACT else {},
         )
@@ -137,3 +148,93 @@ def _carry_out(action: Action, visit: Visit, ledger: Transaction, study: StudyRo
             retraction = interventions.retract(ledger, study, user, why)
             assert retraction
             return retraction.summary
+
+
+# MERGED: One study's page.
+
+
+_WHY_NOT = {
+    Standing.FLAGGED: "It is no longer true of the study.",
+    Standing.REPLACED: "A later version replaces it.",
+    Standing.WITHDRAWN: "It was withdrawn.",
+    Standing.RETRACTED: "An administrator retracted it.",
+    Standing.CANCELLED: "It was overtaken before it left the node.",
+    Standing.WITHHELD: "No objects were made of it.",
+}
+
+
+class Mark(NamedTuple):
+    """Why a result must not be used."""
+
+    word: str
+    why: str
+
+
+def mark_of(result: ResultReport, study: StudyReport) -> Mark | None:
+    if result.standing is not Standing.CURRENT:
+        return Mark(result.standing.capitalize(), result.note or _WHY_NOT[result.standing])
+    if not result.is_confirmed or study.state is StudyState.BLOCKED:
+        return Mark("Unconfirmed", "The study has changed since, and no analysis has confirmed this result.")
+    return None
+
+
+@router.get(STUDY)
+def show_study(visit: TheVisit, target: PathUidsDep) -> Response:
+    config = visit.site.config
+    assert config.web
+    with visit.site.ledger.read() as ledger:
+        study = study_named(ledger, target.study)
+        visit.audit_reading(study.uid)
+        report = reports.report(ledger, study)
+        marked = [(result, mark_of(result, report)) for result in report.results if not result.is_superseded]
+        done = [(result, mark) for result, mark in marked if result.status is Status.DONE]
+        return visit.page(
+            "study",
+            report=report,
+            entry=worklist_entries(ledger, [study])[0],
+            standing=[result for result, mark in done if not mark],
+            unfinished=[result for result, mark in marked if result.status is not Status.DONE and not mark],
+            past=[(result, mark) for result, mark in reversed(done) if mark],
+            series=[(series, use_of(series, report, config)) for series in report.series],
+            actions=offered(ledger, study, config),
+            viewer=viewer_link(config.web.viewer_url, study.uid, study.accession_number),
+            message=visit.session.take("message", study.uid),
+        )
+
+
+# MERGED: Report pages and Grad-CAM, as the PACS gets them. One that no longer stands says so in its pixels.  # noqa: E501
+
+
+_BAND, _BAND_HEIGHT = (176, 32, 36), 96
+_STAMP = Style(48, BRIGHT, "Semibold")
+
+
+@router.get(STUDY + "/pages/{instance}")
+def show_picture(visit: TheVisit, target: PathUidsDep) -> Response:
+    with visit.site.ledger.read() as ledger:
+        report = reports.report(ledger, study_named(ledger, target.study))
+    pages = {page.uid: (page, result) for result in report.results for page in result.pages}
+    if target.instance not in pages:
+        raise HTTPException(404, "The study has no such page, or retention has freed it.")
+    page, result = pages[target.instance]
+    visit.audit_reading(report.uid)
+    picture, file = _read(visit.site.data.root / page.path), BytesIO()
+    if mark := mark_of(result, report):
+        picture = _stamped(picture, f"{mark.word}: do not use this result")
+    picture.save(file, "PNG", compress_level=2)
+    return Response(file.getvalue(), media_type="image/png")
+
+
+def _read(path: Path) -> Image.Image:
+    with open_stored_file(path) as stored:
+        pixels = stored.bulk[PIXEL_TAGS[0]]
+        content = b"".join(stored.read(pixels, 0, pixels.length or 0))
+        return Image.frombytes("RGB", (stored.dataset.Columns, stored.dataset.Rows), content)
+
+
+def _stamped(picture: Image.Image, text: str) -> Image.Image:
+    sheet = Image.new("RGB", (picture.width, picture.height + _BAND_HEIGHT), _BAND)
+    sheet.paste(picture.convert("L"), (0, _BAND_HEIGHT))
+    centre = (sheet.width / 2, _BAND_HEIGHT / 2)
+    ImageDraw.Draw(sheet).text(centre, text, _STAMP.colour, _STAMP.font(text), anchor="mm")
+    return sheet

@@ -1,1 +1,0 @@
-"""The web console: pages rendered on the node, for whoever has signed in."""

@@ -1,0 +1,139 @@
+"""The stylesheet, the scripts and the report pages' own typeface. Anyone may fetch them."""
+
+import hashlib
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from http import HTTPStatus
+from importlib.resources import files
+from mimetypes import guess_type
+from typing import Annotated
+
+from fastapi import APIRouter, Depends, HTTPException, Request
+from fastapi.responses import HTMLResponse, RedirectResponse, Response
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from analyzers.product import VERSION
+from node.ledger.database import Transaction
+from node.ledger.tables import StudyRow
+from node.site import Site
+from node.web.auth import STATIC
+from node.web.console import formatting
+from node.web.dependencies import SiteDep
+from node.web.dicomweb.wado import AUDIT_SECONDS
+from node.web.sessions import Session
+
+_FONTS = files("weblate_fonts") / "static" / "weblate_fonts" / "source-sans" / "woff2"
+_CONTENTS = {
+    **{file.name: file.read_bytes() for file in (files("node.web.console") / "static").iterdir()},
+    **{
+        f"{weight.lower()}.woff2": (_FONTS / f"SourceSans3-{weight}.ttf.woff2").read_bytes()
+        for weight in ("Light", "Regular", "Semibold")
+    },
+}
+# It is in every asset's URL, so that a browser may keep them until an upgrade.
+_EDITION = hashlib.sha256(b"".join(content for _, content in sorted(_CONTENTS.items()))).hexdigest()[:12]
+
+router = APIRouter()
+
+
+def asset_url(name: str) -> str:
+    return f"{STATIC}{_EDITION}/{name}"
+
+
+@router.get(asset_url("{name}"))
+async def fetch_asset(name: str) -> Response:
+    if name not in _CONTENTS:
+        raise HTTPException(404)
+    headers = {"Cache-Control": "max-age=31536000, immutable"}
+    return Response(_CONTENTS[name], headers=headers, media_type=guess_type(name)[0])
+
+
+# MERGED: Templates, and the headers of every page.
+
+
+POLICY = (
+    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; font-src 'self'; "
+    "connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
+)
+
+_TEMPLATES = Environment(
+    loader=PackageLoader("node.web.console"),
+    autoescape=True,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    auto_reload=False,
+)
+_TEMPLATES.globals |= {"asset_url": asset_url, "version": VERSION, "figures": formatting}
+_TEMPLATES.filters |= formatting.FILTERS
+
+
+def page(request: Request, template: str, status: int = 200, **context: object) -> HTMLResponse:
+    session = request.scope.get("session")
+    shared = {"user": session and session.user, "ae_title": request.app.state.site.config.ae_title}
+    html = _TEMPLATES.get_template(f"{template}.html").render(shared | context)
+    return HTMLResponse(html, status, {"Content-Security-Policy": POLICY})
+
+
+def error_page(request: Request, status: int, message: str) -> HTMLResponse:
+    return page(request, "error", status, title=HTTPStatus(status).phrase, message=message)
+
+
+def go_to(path: str) -> RedirectResponse:
+    """The path has no scheme or host, so it is right behind any proxy."""
+    return RedirectResponse(path, HTTPStatus.SEE_OTHER)
+
+
+# MERGED: What a route gets from a request: who is signed in, and their form.
+
+
+FIELD_BYTES, FORM_BYTES = 4096, 2**15
+
+
+@dataclass(frozen=True)
+class Visit:
+    request: Request
+    site: Site
+    session: Session
+
+    def page(self, template: str, **context: object) -> HTMLResponse:
+        return page(self.request, template, 200, **context)
+
+    def audit(self, action: str, detail: str, study_uid: str | None = None) -> None:
+        with self.site.ledger.write() as ledger:
+            ledger.audit(self.session.user, action, study_uid, detail)
+
+    def audit_once(self, action: str, detail: str, study_uid: str | None = None) -> None:
+        """For what a live page repeats every few seconds."""
+        key = ("audited", action, detail, study_uid or "")
+        if time.time() >= (self.session.recall(*key) or 0):
+            self.audit(action, detail, study_uid)
+            self.session.keep(*key, note=time.time() + AUDIT_SECONDS)
+
+    def audit_reading(self, study_uid: str) -> None:
+        self.audit_once("read", "In the console", study_uid)
+
+
+async def visit_of(request: Request, site: SiteDep) -> Visit:
+    """A token in a header will not do: a browser would go on sending it after the sign-out."""
+    if session := request.scope["session"]:
+        return Visit(request, site, session)
+    raise HTTPException(403, "The console is for a browser that has signed in. DICOMweb is at /dicom-web.")
+
+
+async def _fields(request: Request) -> Mapping[str, str]:
+    if "transfer-encoding" in request.headers or int(request.headers.get("content-length", 0)) > FORM_BYTES:
+        raise HTTPException(413, "The form is too long, or does not state its length.")
+    form = await request.form(max_files=0, max_fields=8, max_part_size=FIELD_BYTES)
+    return {name: str(value) for name, value in form.items()}
+
+
+TheVisit = Annotated[Visit, Depends(visit_of)]
+Fields = Annotated[Mapping[str, str], Depends(_fields)]
+
+
+def study_named(ledger: Transaction, uid: str | None) -> StudyRow:
+    if uid and (study := ledger.find_study(uid)):
+        return study
+    raise HTTPException(404, "The node holds no such study. It may have been deleted.")
