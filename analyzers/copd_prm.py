@@ -19,6 +19,6 @@ class CopdPrm:
         return is_axial_ct(instance)
 
     def run(self, case: Case) -> list[Result]:
-        from analyzers.ct.paired import analyse_pair
+        from analyzers.ct.pair_analysis import analyze_pair
 
-        return [analyse_pair(self, case)]
+        return [analyze_pair(self, case)]

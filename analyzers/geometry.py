@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import ceil, prod
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -36,7 +37,7 @@ class Box(NamedTuple):
         return cls.around_indices([np.flatnonzero(profile).tolist() for profile in profiles])
 
 
-def most_central(mask: Mask) -> NDArray[np.intp]:
+def voxel_nearest_centroid(mask: Mask) -> NDArray[np.intp]:
     """Return the index of the voxel of a mask that is nearest to its centroid."""
     voxels = np.argwhere(mask)
     return np.asarray(voxels[np.square(voxels - voxels.mean(0)).sum(1).argmin()])
@@ -111,3 +112,39 @@ class PlaneOrder:
     def to_stored(self, planes: NDArray[np.generic]) -> NDArray[np.generic]:
         unflipped = np.flip(planes, self.flipped_axes)
         return unflipped.swapaxes(-1, -2) if self.transposed else unflipped
+
+
+# MERGED: A CT scan in memory, and the files it came from.
+
+
+# Voxels outside the reconstructed field. Below any real value, so no threshold for lung may include it.
+PADDING_HU = -2048
+
+
+@dataclass(frozen=True, slots=True)
+class Frame:
+    """One stored slice: a whole file, or a frame of an enhanced one."""
+
+    path: Path
+    sop_class_uid: str
+    sop_instance_uid: str
+    number: int | None  # from 1, in a multi-frame file
+    position_lps_mm: Triple  # ImagePositionPatient
+
+
+@dataclass(frozen=True)
+class Source:
+    """A scan that a result was made from. A NIfTI file has its name as `uid`, and no frames."""
+
+    uid: str
+    label: str  # 'series 2 "Thorax"'
+    acquisition: str = ""  # "1.25 mm, STANDARD"
+    frames: tuple[Frame | None, ...] = ()  # one for each z of the grid; None where a slice is missing
+    image_orientation: tuple[float, ...] = (1, 0, 0, 0, 1, 0)  # ImageOrientationPatient
+
+
+@dataclass(frozen=True)
+class Volume:
+    hu: Hounsfield
+    grid: Grid
+    source: Source

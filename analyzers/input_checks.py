@@ -5,8 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from analyzers.geometry import Hounsfield
-from analyzers.volumes import PADDING_HU
+from analyzers.geometry import PADDING_HU, Hounsfield
 
 MAX_HEADER_BYTES = 64 * 2**20
 MAX_MATRIX = 4096

@@ -20,6 +20,6 @@ class LungDensity:
         return is_axial_ct(instance) or instance.modality == "SEG"
 
     def run(self, case: Case) -> list[Result]:
-        from analyzers.ct.single import analyse_single
+        from analyzers.ct.single_analysis import analyze_density
 
-        return [analyse_single(self, case)]
+        return [analyze_density(self, case)]

@@ -14,6 +14,6 @@ class LungVolumes(LungDensity):
     fallback_for: str | None = "lung_density"
 
     def run(self, case: Case) -> list[Result]:
-        from analyzers.ct.volumes_only import analyse_volumes
+        from analyzers.ct.single_analysis import analyze_volumes
 
-        return [analyse_volumes(self, case)]
+        return [analyze_volumes(self, case)]

@@ -10,10 +10,10 @@ from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any, Protocol, TypeVar, cast
 
-from analyzers.ct.thresholds import Thresholds
 from analyzers.dicom.instances import Instance
 from analyzers.dicom.studies import Study
 from analyzers.results import Result
+from analyzers.thresholds import Thresholds
 
 T = TypeVar("T")
 

@@ -8,8 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from analyzers.geometry import Floats, Grid, Hounsfield, Labels
-from analyzers.volumes import Source, Volume
+from analyzers.geometry import Floats, Grid, Hounsfield, Labels, Source, Volume
 
 PRIVATE_SCHEME = "99PARENCHYMA"
 

@@ -14,11 +14,10 @@ from scipy.spatial.transform import Rotation
 
 from analyzers import volume_headers
 from analyzers.errors import UnfitInputError
-from analyzers.geometry import Grid
+from analyzers.geometry import PADDING_HU, Grid, Source, Volume
 from analyzers.input_checks import MAX_PADDING_HU, has_hounsfield_scale
 from analyzers.results import VoxelMap
 from analyzers.volume_headers import Affine, check_size, unreadable_error, with_square_axes
-from analyzers.volumes import PADDING_HU, Source, Volume
 
 _ITK_READERS = {volume_headers.NRRD: "NrrdImageIO", volume_headers.METAIMAGE: "MetaImageIO"}
 

@@ -8,7 +8,7 @@ import torch
 from pydicom import dcmread
 
 from analyzers.ct import measures
-from analyzers.ct.mechanics import deformation_indices
+from analyzers.ct.prm import deformation_indices
 from analyzers.phantom.files import write_study
 from analyzers.phantom.pair import PhantomSpec, make_pair
 from analyzers.results import Status

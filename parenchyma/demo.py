@@ -13,7 +13,7 @@ from pynetdicom import AE, AllStoragePresentationContexts, evt
 from rich.console import Console
 from rich.table import Table
 
-from analyzers.ct.measures import IN_ORDER
+from analyzers.ct.measures import REPORT_ORDER
 from analyzers.dicom.instances import read_instance
 from analyzers.geometry import Triple
 from analyzers.models.folder import STARTERS
@@ -159,7 +159,7 @@ def _saved(page: Dataset, path: Path) -> Path:
 
 def _found_against_planted(found: Figures, planted: Figures) -> Table:
     table = figures_table("Found (planted)", SIDES.values())
-    for measure in IN_ORDER:
+    for measure in REPORT_ORDER:
         if measure.key in planted["whole_lung"]:
             cells = (
                 f"{measure.format(found[region][measure.key])} "

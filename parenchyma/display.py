@@ -11,7 +11,7 @@ from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.table import Column, Table
 from rich.text import Text
 
-from analyzers.ct.measures import IN_ORDER, low_attenuation, place_in_reports
+from analyzers.ct.measures import REPORT_ORDER, low_attenuation, report_position
 from analyzers.output import JsonObject
 from analyzers.results import Evidence, Measure, Status
 from node.wording.counts import counted
@@ -92,7 +92,7 @@ def _show_pages(result: JsonObject, out: Path) -> None:
 def _show_figures(measured: Mapping[str, Mapping[str, float]]) -> None:
     regions = {title: measured[key] for key, title in SIDES.items() if key in measured}
     measures = {key: _measure_of(key) for values in regions.values() for key in values}
-    reported = sorted((each for each in measures.values() if each and each.code), key=place_in_reports)
+    reported = sorted((each for each in measures.values() if each and each.code), key=report_position)
     table = figures_table("", regions)
     for measure in reported:
         table.add_row(measure.label, *_cells(regions, measure.key, measure.format))
@@ -105,7 +105,7 @@ def _show_figures(measured: Mapping[str, Mapping[str, float]]) -> None:
 
 def _measure_of(key: str) -> Measure | None:
     """Return None for a measure of another package's analyzer, of which a record holds only the key."""
-    known = next((measure for measure in IN_ORDER if measure.key == key), None)
+    known = next((measure for measure in REPORT_ORDER if measure.key == key), None)
     custom = re.fullmatch(r"laa(\d+)_pct", key)
     return known or (low_attenuation(-int(custom[1])) if custom else None)
 

@@ -4,9 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from analyzers.geometry import PlaneOrder
+from analyzers.geometry import PlaneOrder, Volume
 from analyzers.results import Measure, Region
-from analyzers.volumes import Volume
 from sr_templates import codes
 from sr_templates import content_items as content
 from sr_templates.content_items import CONTAINS, CONTEXT, MODIFIER

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from analyzers.volumes import Frame, Source
+from analyzers.geometry import Frame, Source
 from sr_templates.encoding import Item, Value, item
 from sr_templates.notice import SentObject
 from sr_templates.rendering import RenderedObject

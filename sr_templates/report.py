@@ -9,8 +9,8 @@ from functools import cached_property
 from math import isfinite
 from typing import NamedTuple
 
+from analyzers.geometry import Source
 from analyzers.results import Findings, Measure, Result, Score
-from analyzers.volumes import Source
 from sr_templates import score_words
 from sr_templates.encoding import Attributes, plain
 from sr_templates.header import Header

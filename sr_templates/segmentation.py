@@ -8,9 +8,8 @@ import numpy as np
 from pydicom.tag import Tag
 from pydicom.uid import SegmentationStorage
 
-from analyzers.geometry import PlaneOrder
+from analyzers.geometry import PlaneOrder, Source, Volume
 from analyzers.results import LabelMap, Segment
-from analyzers.volumes import Source, Volume
 from sr_templates import codes
 from sr_templates.bit_planes import BitPlane, bit_planes, pixel_stream
 from sr_templates.colours import dicom_cielab

@@ -8,8 +8,8 @@ from pydicom.uid import generate_uid
 
 from analyzers.dicom.studies import find_studies
 from analyzers.geometry import Box
-from analyzers.lungs.chest import Chest
-from analyzers.lungs.segmentation import find_lungs, sides_at_full_size
+from analyzers.lungs.coarse import CoarseChest
+from analyzers.lungs.segmentation import find_lungs, sides_at_full_resolution
 from analyzers.phantom.files import write_series
 from analyzers.pipeline import analyze
 from analyzers.protocol import Options
@@ -41,7 +41,7 @@ def ball(volume, centre_zyx, radius_mm):
 
 
 def sides_of(volume):
-    return sides_at_full_size(find_lungs(Chest.of(volume, CPU)), volume)
+    return sides_at_full_resolution(find_lungs(CoarseChest.of(volume, CPU)), volume)
 
 
 def dice(one, other):

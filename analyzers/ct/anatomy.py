@@ -12,8 +12,15 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from analyzers.geometry import Box, Floats, Grid, Mask
-from analyzers.lungs.chest import AIR_BELOW_HU, Chest
-from analyzers.lungs.morphology import VOXEL_MM, dilate, erode, filled_by_slice, pieces_of
+from analyzers.lungs.coarse import (
+    AIR_BELOW_HU,
+    VOXEL_MM,
+    CoarseChest,
+    dilate,
+    erode,
+    filled_by_slice,
+    pieces_of,
+)
 from analyzers.lungs.segmentation import LEFT, RIGHT, Lungs
 from analyzers.resampling import resample_labels
 
@@ -43,14 +50,14 @@ ADVICE = "Check how the file was converted."
 class _Thorax:
     """A sparse copy of the chest, whatever its orientation."""
 
-    chest: Chest  # at its full resolution
+    chest: CoarseChest  # at its full resolution
     hu: Floats
     tissue: Mask
     air: Mask
     lungs: Mask
 
     @classmethod
-    def of(cls, whole: Chest) -> "_Thorax":
+    def of(cls, whole: CoarseChest) -> "_Thorax":
         """The lung finder assumes the header's orientation, so here the lungs are found without it."""
         chest = whole.crop(Box.around(whole.body))
         hu = chest.hu[SPARSE].copy()
@@ -95,7 +102,7 @@ class _Thorax:
         return np.asarray((voxels - self.lung_voxels.mean(0)) / self.lung_voxels.std(0))
 
 
-def why_misread(chest: Chest, lungs: Lungs | None, grid: Grid) -> str | None:
+def why_misread(chest: CoarseChest, lungs: Lungs | None, grid: Grid) -> str | None:
     """Return why the header contradicts the anatomy, or None if it does not or the scan cannot show it."""
     error = None
     if chest.body.any():
@@ -109,7 +116,7 @@ def why_misread(chest: Chest, lungs: Lungs | None, grid: Grid) -> str | None:
     return error and f"the voxel size in the header, {voxel} mm, {error}. {ADVICE}"
 
 
-def mirror_warning(chest: Chest, lungs: Lungs | None) -> str | None:
+def mirror_warning(chest: CoarseChest, lungs: Lungs | None) -> str | None:
     """Return a warning if both the heart and the descending aorta lie on the right."""
     if lungs is None:
         return None
@@ -250,7 +257,7 @@ def _header_error(grid: Grid) -> str | None:
     return None
 
 
-def _rib_spacing_mm(chest: Chest, low: Vector, high: Vector) -> float:
+def _rib_spacing_mm(chest: CoarseChest, low: Vector, high: Vector) -> float:
     """Return the main period along z of the bone behind the lungs, given their corners. NaN if none."""
     z, y, x = (low + (high - low) * np.array([(0, 0.65, 0.25), (1, 1, 0.75)])).astype(int).T
     edges = np.diff(chest.hu[z[0] : z[1], y[0] :: 2, x[0] : x[1] : 2].clip(50, 300), axis=0)

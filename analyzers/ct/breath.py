@@ -8,7 +8,7 @@ import numpy as np
 from scipy import ndimage
 
 from analyzers.geometry import Mask
-from analyzers.lungs.morphology import VOXEL_MM, erode
+from analyzers.lungs.coarse import VOXEL_MM, erode
 from analyzers.lungs.parts import divide_into_thirds
 from analyzers.lungs.segmentation import LEFT, RIGHT, Lungs
 

@@ -9,13 +9,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from analyzers.ct.faults import Fault, Gravity
-from analyzers.geometry import Grid, Hounsfield, Labels, Mask
-from analyzers.lungs.chest import Chest
-from analyzers.lungs.morphology import VOXEL_ML, dilate, erode
+from analyzers.ct.issues import ScanIssue, Severity
+from analyzers.geometry import PADDING_HU, Grid, Hounsfield, Labels, Mask, Volume
+from analyzers.lungs.coarse import VOXEL_ML, CoarseChest, dilate, erode
 from analyzers.lungs.segmentation import Lungs
-from analyzers.registration.tissue import AIR_HU
-from analyzers.volumes import PADDING_HU, Volume
+from analyzers.registration.images import AIR_HU
 
 NOTABLE_OFFSET_HU, AIR_TOLERANCE_HU, LARGEST_CORRECTION_HU = 10, 20, 100
 HIGHEST_TRACHEA_HU = -920  # scatter raises it 15 to 50 HU above room air, and more in a large patient
@@ -34,7 +32,7 @@ class Calibration:
     step_hu: float  # between the values that occur in the lungs
 
     @classmethod
-    def of(cls, volume: Volume, whole: Chest, lungs: Lungs) -> "Calibration":
+    def of(cls, volume: Volume, whole: CoarseChest, lungs: Lungs) -> "Calibration":
         room, trachea, lung = (
             _values_at(mask, grid, volume)
             for mask, grid in (
@@ -79,28 +77,30 @@ class Calibration:
         airs_hu = [hu for hu in (self.room_air_hu, self.trachea_hu) if hu is not None]
         return min(airs_hu, default=CLIPPED_FLOOR_HU) <= self.lowest_hu + 1 and not is_usual_floor
 
-    def faults(self) -> Iterator[Fault]:
+    def faults(self) -> Iterator[ScanIssue]:
         original = "Use the scanner's original images."
         air = f"air measures {_hu(self.air_hu)}, not −1000"
         if self.is_clipped or self.highest_hu < CLIPPED_CEILING_HU:
             at_hu = self.lowest_hu if self.is_clipped else self.highest_hu
-            yield Fault(Gravity.DEFECT, f"the densities are clipped at {_hu(at_hu)}", original)
+            yield ScanIssue(Severity.DEFECT, f"the densities are clipped at {_hu(at_hu)}", original)
         elif abs(self.offset_hu) > LARGEST_CORRECTION_HU or (self.offset_hu and self.room_air_hu is None):
-            yield Fault(Gravity.LIMIT, f"{air}, so densities are unreliable", "Check the calibration.")
+            yield ScanIssue(Severity.LIMIT, f"{air}, so densities are unreliable", "Check the calibration.")
         elif self.offset_hu:
             corrected = f"{air}, so all densities were corrected by {_hu(self.offset_hu, '+')}"
-            yield Fault(Gravity.WARNING, corrected, "Check the calibration.")
+            yield ScanIssue(Severity.WARNING, corrected, "Check the calibration.")
         elif self.room_air_hu is None:
-            yield Fault(Gravity.WARNING, "no room air is in view, so the calibration could not be checked")
+            yield ScanIssue(
+                Severity.WARNING, "no room air is in view, so the calibration could not be checked"
+            )
         elif abs(self.air_hu - AIR_HU) > NOTABLE_OFFSET_HU:
-            yield Fault(
-                Gravity.WARNING, f"{air}, which was not corrected and shifts the low-attenuation figures"
+            yield ScanIssue(
+                Severity.WARNING, f"{air}, which was not corrected and shifts the low-attenuation figures"
             )
         steps = f"densities are stored in steps of {self.step_hu:.0f} HU"
         if self.step_hu > COARSEST_STEP_HU:
-            yield Fault(Gravity.LIMIT, f"{steps}, which is too coarse for a threshold", original)
+            yield ScanIssue(Severity.LIMIT, f"{steps}, which is too coarse for a threshold", original)
         elif self.step_hu > 1:
-            yield Fault(Gravity.NOTE, f"{steps}, so the histogram was interpolated", in_summary=False)
+            yield ScanIssue(Severity.NOTE, f"{steps}, so the histogram was interpolated", in_summary=False)
 
     def shifted(self, volume: Volume) -> Volume:
         if not self.offset_hu:
@@ -130,7 +130,7 @@ class Calibration:
         return replace(volume, hu=hu)
 
 
-def _room_air(chest: Chest) -> Mask:
+def _room_air(chest: CoarseChest) -> Mask:
     """Return the air in front of the patient, if the scan shows enough of it."""
     behind_skin = np.logical_or.accumulate(chest.body, 1)
     in_front = ~dilate(behind_skin, 4) & behind_skin[:, -1:] & (chest.hu < -800)

@@ -13,11 +13,10 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 from scipy import ndimage
 
-from analyzers.geometry import Box, Hounsfield, Labels
-from analyzers.lungs.morphology import VOXEL_MM
+from analyzers.geometry import Box, Hounsfield, Labels, Volume
+from analyzers.lungs.coarse import VOXEL_MM
 from analyzers.lungs.segmentation import Lungs
 from analyzers.resampling import SLAB_SLICES, interpolation_matrix
-from analyzers.volumes import Volume
 
 PATCH_MM, PATCHES = 22.0, 500
 VESSEL_BAND_PER_MM, DETAIL_BAND_PER_MM = (0.06, 0.16), (0.3, 0.45)

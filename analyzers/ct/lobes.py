@@ -7,17 +7,16 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from analyzers.ct.faults import Fault, Gravity
+from analyzers.ct.issues import ScanIssue, Severity
 from analyzers.ct.phases import Phase
 from analyzers.dicom.instances import Instance
 from analyzers.dicom.stacks import Stack
 from analyzers.errors import UnfitInputError
-from analyzers.geometry import Labels
+from analyzers.geometry import Labels, Source
 from analyzers.lungs.parts import LOBES, fill_lungs
 from analyzers.lungs.segmentation import LEFT, RIGHT
 from analyzers.protocol import Case
 from analyzers.resampling import resample_labels
-from analyzers.volumes import Source
 
 LEAST_OVERLAP = 0.85
 SMALLEST_LOBE_SHARE = 0.01
@@ -36,7 +35,7 @@ Foreign = NDArray[np.uint16]  # another program's labels, on the inspiratory gri
 class Lobes:
     labels: Labels | None = None
     inputs: Mapping[str, Source] = field(default_factory=dict)
-    faults: tuple[Fault, ...] = ()
+    faults: tuple[ScanIssue, ...] = ()
 
 
 def find_lobes(case: Case, stack: Stack, inspiration: Phase) -> Lobes:
@@ -50,7 +49,9 @@ def find_lobes(case: Case, stack: Stack, inspiration: Phase) -> Lobes:
                 if (labels := _from_seg(instance, stack, inspiration)) is not None:
                     return Lobes(labels, {"lobes": _source_of(instance)})
             except UnfitInputError as error:
-                faults.append(Fault(Gravity.WARNING, "lobes are not reported", str(error), in_summary=False))
+                faults.append(
+                    ScanIssue(Severity.WARNING, "lobes are not reported", str(error), in_summary=False)
+                )
         return Lobes(faults=tuple(faults[:1]))
 
 

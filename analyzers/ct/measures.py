@@ -1,7 +1,7 @@
 """The numbers that the CT analyzers report. docs/ct.md defines each."""
 
-from analyzers.ct.thresholds import EMPHYSEMA_HU, MILD_EMPHYSEMA_HU
 from analyzers.results import PRIVATE_SCHEME, Code, Measure, Unit
+from analyzers.thresholds import EMPHYSEMA_HU, MILD_EMPHYSEMA_HU
 
 PERCENT = Unit(Code("%", "UCUM", "%"), "%", 1)
 LITRES = Unit(Code("l", "UCUM", "l"), "L", 2)
@@ -134,13 +134,13 @@ FOLDING = Measure(
     "folded_pct", "Folding", PERCENT, _private("REG-FOLDED", "Registration: folded lung"), at_most=0.1
 )
 
-IN_ORDER = (
+REPORT_ORDER = (
     *PRM_SHARES, PARENCHYMAL_DISEASE, VOLUME, INSPIRATORY_VOLUME, EXPIRATORY_VOLUME, LAA950, LAA910, PERC15,
     MEAN_DENSITY, HAA, LAA856, DENSITY_RATIO, SAMPLE_LAA856, SAMPLE_DENSITY_RATIO, EXCLUDED,
     *PRM_SHARES_OF_EXPIRATION, TLC, FRC, JACOBIAN, ADI, SRI, AIR_CHANGE,
 )  # fmt: skip
 
 
-def place_in_reports(measure: Measure) -> int:
+def report_position(measure: Measure) -> int:
     """The low-attenuation area at a user's own threshold goes beside LAA-950."""
-    return IN_ORDER.index(measure if measure in IN_ORDER else LAA950)
+    return REPORT_ORDER.index(measure if measure in REPORT_ORDER else LAA950)

@@ -7,16 +7,15 @@ from typing import TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from analyzers.ct.faults import Fault, Gravity
+from analyzers.ct.issues import ScanIssue, Severity
 from analyzers.ct.kernels import Texture, smoothed
-from analyzers.ct.scans import INSPIRATION, Scan
-from analyzers.ct.selection import Choice
-from analyzers.ct.thresholds import EMPHYSEMA_HU, TRAPPING_HU
+from analyzers.ct.scans import INSPIRATION, ChestScan
+from analyzers.ct.selection import ScanChoice
 from analyzers.devices import choose_device
-from analyzers.geometry import Box, Labels, Mask
-from analyzers.lungs.segmentation import sides_at_full_size
+from analyzers.geometry import Box, Labels, Mask, Volume
+from analyzers.lungs.segmentation import sides_at_full_resolution
 from analyzers.protocol import Case
-from analyzers.volumes import Volume
+from analyzers.thresholds import EMPHYSEMA_HU, TRAPPING_HU
 
 T = TypeVar("T", bound=np.generic)
 
@@ -25,7 +24,7 @@ T = TypeVar("T", bound=np.generic)
 class Phase:
     volume: Volume
     sides: Labels
-    faults: tuple[Fault, ...] = ()  # what was done to the scan
+    faults: tuple[ScanIssue, ...] = ()  # what was done to the scan
 
     @property
     def notes(self) -> tuple[str, ...]:
@@ -56,7 +55,7 @@ class Phase:
         return labels
 
 
-def prepare(choice: Choice, role: str, case: Case) -> Phase:
+def prepare(choice: ScanChoice, role: str, case: Case) -> Phase:
     scan = choice.scans[role]
     phase = with_lungs(scan, role, case)
     with case.stage("segment"):
@@ -67,16 +66,16 @@ def prepare(choice: Choice, role: str, case: Case) -> Phase:
         return with_soft_kernel(phase, role, kernel, scan.texture, case)
 
 
-def with_lungs(scan: Scan, role: str, case: Case) -> Phase:
+def with_lungs(scan: ChestScan, role: str, case: Case) -> Phase:
     with case.stage("read"):
         volume = scan.calibration.shifted(scan.read())
     with case.stage("segment"):
         if (mask_path := case.options.masks.get(role)) is None:
-            return Phase(volume, sides_at_full_size(scan.lungs, volume))
+            return Phase(volume, sides_at_full_resolution(scan.lungs, volume))
         from analyzers.lungs.supplied import supplied_sides  # SimpleITK is slow to import
 
         supplied = f"the lungs of {volume.source.label} come from the mask {mask_path.name}"
-        note = Fault(Gravity.NOTE, supplied, in_summary=False)
+        note = ScanIssue(Severity.NOTE, supplied, in_summary=False)
         return Phase(volume, supplied_sides(mask_path, volume, scan.lungs), (note,))
 
 
@@ -87,8 +86,8 @@ def with_soft_kernel(phase: Phase, role: str, kernel: Texture, noise: Texture, c
     softer = smoothed(phase.volume, phase.sides, blur_mm, choose_device(case.options.device))
     threshold_hu = EMPHYSEMA_HU if role == INSPIRATION else TRAPPING_HU
     before_pct = 100 * np.mean(phase.lung_voxels(phase.volume.hu) <= threshold_hu)
-    note = Fault(
-        Gravity.NOTE,
+    note = ScanIssue(
+        Severity.NOTE,
         f"the {'inspiratory' if role == INSPIRATION else 'expiratory'} images were smoothed, because they "
         f"{'have a sharp kernel' if kernel.is_sharp else 'are noisy'}",
         f"A Gaussian of {blur_mm:g} mm matched them to a soft kernel. "

@@ -10,10 +10,8 @@ import numpy as np
 from scipy import ndimage
 
 from analyzers.geometry import Box, Floats, Mask
-from analyzers.lungs.chest import Chest
-from analyzers.lungs.cores import GAS_BELOW_HU
-from analyzers.lungs.morphology import VOXEL_ML, VOXEL_MM, dilate, erode, opened, pieces_of
-from analyzers.lungs.segmentation import Lungs
+from analyzers.lungs.coarse import VOXEL_ML, VOXEL_MM, CoarseChest, dilate, erode, opened, pieces_of
+from analyzers.lungs.segmentation import GAS_BELOW_HU, Lungs
 
 LEAST_PLEURAL_AIR_ML, LEAST_PIECE_ML = 70, 25
 PURE_AIR_HU, PUREST_AIR_HU = -995, -997
@@ -26,7 +24,7 @@ LARGEST_BULLA_RADIUS_MM = 120
 _WINDOW = 15  # voxels
 
 
-def without_pleural_air(whole: Chest, lungs: Lungs, offset_hu: int) -> Lungs:
+def without_pleural_air(whole: CoarseChest, lungs: Lungs, offset_hu: int) -> Lungs:
     """Return the lungs with any pleural air taken out of the mask, and its volume recorded."""
     hu, mask = lungs.chest.hu + offset_hu, lungs.mask
     # Scatter raises air inside a large patient, and the trachea shows by how much.
@@ -43,7 +41,7 @@ def without_pleural_air(whole: Chest, lungs: Lungs, offset_hu: int) -> Lungs:
     return replace(lungs, sides=lungs.sides * ~air, pleural_air_ml=air_ml)
 
 
-def _gas_beside_ml(whole: Chest, lungs: Lungs) -> float:
+def _gas_beside_ml(whole: CoarseChest, lungs: Lungs) -> float:
     """Return the gas around a lung that has collapsed so far that the lung finder left both out."""
     start = whole.grid.to_index_zyx(lungs.chest.grid.origin_lps_mm).round().astype(int)
     box = Box(*(slice(first, first + count) for first, count in zip(start, lungs.sides.shape, strict=True)))

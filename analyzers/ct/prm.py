@@ -1,24 +1,25 @@
 """The parametric response map: each inspiratory lung voxel, classed by its density in both phases."""
 
 from dataclasses import dataclass
+from math import pi
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from analyzers.ct.thresholds import PRM_CEILING_HU, STANDARD_THRESHOLDS, Thresholds
-from analyzers.geometry import Floats, Grid, Hounsfield, Labels, Mask
-from analyzers.registration.aligned import AlignedPair
-from analyzers.registration.tissue import sample
+from analyzers.ct import measures
+from analyzers.geometry import Floats, Grid, Hounsfield, Labels, Mask, Volume
+from analyzers.registration.images import AlignedPair, sample
 from analyzers.resampling import SLAB_SLICES, apply_per_axis, resampling_matrices
-from analyzers.volumes import Volume
+from analyzers.results import Measure
+from analyzers.thresholds import PRM_CEILING_HU, STANDARD_THRESHOLDS, Thresholds
 
-CLASSES = 5
-EXCLUDED, NORMAL, FSAD, EMPHYSEMA, UNCLASSIFIED = range(CLASSES)
+CLASS_COUNT = 5
+EXCLUDED, NORMAL, FSAD, EMPHYSEMA, UNCLASSIFIED = range(CLASS_COUNT)
 
 
 @dataclass(frozen=True)
-class Response:
+class ResponseMap:
     """One value for each lung voxel."""
 
     inspiration_hu: Hounsfield
@@ -69,7 +70,7 @@ def map_response(
     expiration: Volume,
     aligned: AlignedPair,
     thresholds: Thresholds = STANDARD_THRESHOLDS,
-) -> Response:
+) -> ResponseMap:
     """Warp expiration onto the inspiration's own voxels: averaging them would change the percentages."""
     deformation, device = aligned.deformation.into(expiration.grid), aligned.gradient.device
     filtered = _filtered(expiration.hu, device)
@@ -87,7 +88,7 @@ def map_response(
     inhaled_hu, exhaled_hu, ratios, classes = (
         torch.cat(each).cpu().numpy() for each in zip(*slabs, strict=True)
     )
-    return Response(inhaled_hu, exhaled_hu, ratios, classes, thresholds)
+    return ResponseMap(inhaled_hu, exhaled_hu, ratios, classes, thresholds)
 
 
 def warp_expiration(expiration: Volume, onto: Grid, aligned: AlignedPair) -> Hounsfield:
@@ -115,3 +116,33 @@ def _filtered(hu: Hounsfield, device: torch.device) -> Tensor:
 
 def _median(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
     return a.minimum(b).maximum(a.maximum(b).minimum(c))
+
+
+# MERGED: How each piece of lung deforms and empties (Ho et al. 2021, after Amelon et al. 2011).
+
+
+LEAST_STRETCH = 0.02  # keeps a voxel that is about to fold finite
+
+
+def deformation_indices(gradient: Tensor) -> dict[Measure, Tensor]:
+    """Return J, ADI and SRI for (n, 3, 3) gradients of the map from inspiration to expiration."""
+    # On the CPU, which takes a tenth of a second: cuSOLVER limits the size of a batch.
+    squared: Tensor = torch.linalg.eigvalsh((gradient @ gradient.mT).cpu()).to(gradient.device)
+    # The least shrinking on expiration is the least stretch on inspiration, so the order reverses.
+    most, middle, least = squared.clamp(min=LEAST_STRETCH**2).rsqrt().unbind(-1)
+    rod, slab = (most - middle) / middle, (middle - least) / least
+    return {
+        measures.JACOBIAN: most * middle * least,
+        measures.ADI: torch.hypot(rod, slab),
+        measures.SRI: torch.atan2(rod, slab) / (pi / 2),
+    }
+
+
+def local_mechanics(aligned: AlignedPair) -> dict[Measure, Tensor]:
+    """Return each measure at the voxels of `aligned.in_lung`."""
+    lung = aligned.in_lung
+    inhaled_air, exhaled_air = (
+        (1 - each.tissue[lung]).clamp(0, 1) for each in (aligned.inspiration, aligned.expiration)
+    )
+    air_change = inhaled_air - exhaled_air * aligned.volume_ratio[lung]
+    return deformation_indices(aligned.gradient[:, :, lung].movedim(2, 0)) | {measures.AIR_CHANGE: air_change}

@@ -1,25 +1,107 @@
-"""A look at every CT stack of a study: its lungs, its texture and its faults."""
+"""The series of a study that may be chest scans, from DICOM or from image files."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import lru_cache, partial
+from math import prod
+from pathlib import Path
+
+import numpy as np
 
 from analyzers.ct.anatomy import why_misread
 from analyzers.ct.calibration import Calibration
-from analyzers.ct.faults import Fault, Gravity
-from analyzers.ct.fitness import UNENCLOSED_LUNG_ML, faults_of, is_spaced, pleural_air_faults
-from analyzers.ct.input_series import InputSeries, input_series
+from analyzers.ct.fitness import (
+    FIELD_EDGE,
+    UNENCLOSED_LUNG_ML,
+    faults_of,
+    is_spaced,
+    pleural_air_faults,
+    unenclosed_lung_ml,
+)
+from analyzers.ct.issues import ScanIssue, Severity
 from analyzers.ct.kernels import Texture
 from analyzers.ct.pleural_air import without_pleural_air
-from analyzers.ct.signs import FIELD_EDGE, unenclosed_lung_ml
 from analyzers.devices import choose_device
 from analyzers.dicom.instances import CT_CLASSES
-from analyzers.dicom.stacks import Stack
+from analyzers.dicom.stacks import Stack, find_stacks, read_volume
+from analyzers.dicom.studies import Study
 from analyzers.errors import NotApplicableError, UnfitInputError
-from analyzers.lungs.chest import Chest
-from analyzers.lungs.segmentation import Lungs, find_lungs
+from analyzers.geometry import Volume
+from analyzers.lungs.coarse import CoarseChest
+from analyzers.lungs.segmentation import Lungs, find_lungs, sides_at_full_resolution
 from analyzers.protocol import Case
-from analyzers.volumes import Volume
+
+_LUNG_TIP_CM2 = 4  # a smaller cut loses too little lung to matter, and gets only a warning
+
+
+@dataclass(frozen=True)
+class InputSeries:
+    stack: Stack
+    role: str | None
+    read: Callable[[], Volume]
+
+
+def input_series(case: Case, passed_over: dict[str, str]) -> Iterator[InputSeries]:
+    with case.stage("read"):
+        stacks, read = (
+            _nifti_stacks(case.study) if case.study.volume_files else _dicom_stacks(case, passed_over)
+        )
+    roles = {_index_of(name, stacks): role for role, name in case.options.series.items()}
+    for index, stack in enumerate(stacks):
+        if not roles or index in roles:
+            yield InputSeries(stack, roles.get(index), partial(read, index))
+        else:
+            passed_over.setdefault(stack.source.uid, "Other series were asked for.")
+
+
+def _dicom_stacks(case: Case, passed_over: dict[str, str]) -> tuple[list[Stack], Callable[[int], Volume]]:
+    study = case.study
+    # Without an excluded inspiration to compare it with, an expiration could pass for one.
+    stacks, others = find_stacks(replace(study, instances=study.instances + study.excluded))
+    passed_over |= others
+    # The last two stay in memory, so the usual pair is read only once.
+    return stacks, lru_cache(maxsize=2)(lambda index: _read_stack(stacks[index], case.options.device))
+
+
+def _read_stack(stack: Stack, device: str) -> Volume:
+    """A series may change its reconstruction below the chest, which does no harm, so look at the lungs."""
+    volume = read_volume(stack)
+    if not stack.changes or (lungs := find_lungs(CoarseChest.of(volume, choose_device(device)))) is None:
+        return volume
+    sides, pixel_cm2 = sides_at_full_resolution(lungs, volume), prod(stack.grid.spacing_zyx_mm[1:]) / 100
+    for change in stack.changes:
+        if np.count_nonzero(sides[change.z]) * pixel_cm2 > _LUNG_TIP_CM2:
+            raise UnfitInputError(
+                f"The {change.what} changes within the lungs. Reconstruct the whole chest with one setting."
+            )
+    return volume
+
+
+def _nifti_stacks(study: Study) -> tuple[list[Stack], Callable[[int], Volume]]:
+    from analyzers.volume_files import read_scan  # SimpleITK is slow to import
+
+    volumes = list(map(read_scan, study.volume_files))
+    stacks = [Stack(each.source, each.grid, thickness_mm=max(each.grid.spacing_zyx_mm)) for each in volumes]
+    return stacks, volumes.__getitem__
+
+
+def _index_of(name: str, stacks: list[Stack]) -> int:
+    matches = [
+        index
+        for index, stack in enumerate(stacks)
+        if str(Path(name)) in (stack.source.uid, str(stack.series_number))
+        or name.casefold() == stack.description.casefold()
+    ]
+    if len(matches) != 1:
+        on_offer = ", ".join(stack.source.label for stack in stacks) or "none"
+        count = len(matches) or "No"
+        raise UnfitInputError(f'{count} axial CT series match "{name}". This study has: {on_offer}.')
+    return matches[0]
+
+
+# MERGED: A look at every CT stack of a study: its lungs, its texture and its faults.
+
 
 INSPIRATION, EXPIRATION = "inspiration", "expiration"
 LEAST_LUNG_L = 0.25  # sinuses hold less
@@ -28,7 +110,7 @@ LARGEST_SCAN_MM = (2_500, 1_000)
 
 
 @dataclass(frozen=True, eq=False)
-class Scan:
+class ChestScan:
     """A stack that shows lungs. Its voxels are read again on demand: a study may hold a dozen stacks."""
 
     stack: Stack
@@ -36,13 +118,13 @@ class Scan:
     lungs: Lungs
     texture: Texture
     calibration: Calibration
-    faults: list[Fault]
+    faults: list[ScanIssue]
     read: Callable[[], Volume]
 
     @property
     def is_whole(self) -> bool:
         """Whether its lung volume can be compared with another scan's."""
-        return not any(fault.gravity is Gravity.DEFECT and fault.affects_volume for fault in self.faults)
+        return not any(fault.gravity is Severity.DEFECT and fault.affects_volume for fault in self.faults)
 
     @property
     def posture(self) -> str:
@@ -57,7 +139,7 @@ class Scan:
 
 @dataclass
 class ChestScans:
-    scans: list[Scan] = field(default_factory=list)
+    scans: list[ChestScan] = field(default_factory=list)
     unreadable: list[str] = field(default_factory=list)  # why each stack that may show lungs gives none
     passed_over: dict[str, str] = field(default_factory=dict)
 
@@ -85,7 +167,7 @@ def chest_scans(case: Case) -> ChestScans:
     return found
 
 
-def _with_shared_pleural_air(scans: list[Scan]) -> list[Scan]:
+def _with_shared_pleural_air(scans: list[ChestScan]) -> list[ChestScan]:
     """Pleural air is the patient's, so it rules out density in a series that shows it less clearly too."""
     faults = [fault for scan in scans for fault in pleural_air_faults(scan.stack, scan.lungs)][:1]
     return [
@@ -109,7 +191,7 @@ def require_chest_scans(case: Case) -> ChestScans:
     raise NotApplicableError(" ".join(["No series of this study is an axial CT of the lungs.", *whys[:3]]))
 
 
-def _examine(offer: InputSeries, case: Case) -> Scan | None:
+def _examine(offer: InputSeries, case: Case) -> ChestScan | None:
     length_mm, *widths_mm = offer.stack.grid.extent_zyx_mm
     if offer.stack.defect and length_mm < SMALLEST_CHEST_MM[0] and max(widths_mm) < SMALLEST_CHEST_MM[1]:
         return None  # a head CT, with its usual gantry tilt
@@ -119,7 +201,7 @@ def _examine(offer: InputSeries, case: Case) -> Scan | None:
     with case.stage("read"):
         volume = offer.read()
     with case.stage("segment"):
-        chest = Chest.of(volume, choose_device(case.options.device))
+        chest = CoarseChest.of(volume, choose_device(case.options.device))
         lungs = find_lungs(chest)
         if not is_spaced(offer.stack) and (why := why_misread(chest, lungs, volume.grid)):
             raise UnfitInputError(_capitalised(why))
@@ -132,6 +214,6 @@ def _examine(offer: InputSeries, case: Case) -> Scan | None:
         texture, faults = Texture.of(volume, lungs), faults_of(offer.stack, chest, lungs, calibration)
     if any(instance.series_uid == offer.stack.source.uid for instance in case.study.excluded):
         excluded = f"the site's routing rules exclude {offer.stack.source.label}"
-        faults.insert(0, Fault(Gravity.LIMIT, excluded, affects_volume=True))
+        faults.insert(0, ScanIssue(Severity.LIMIT, excluded, affects_volume=True))
     faults.sort(key=lambda fault: -fault.gravity)
-    return Scan(offer.stack, offer.role, lungs, texture, calibration, faults, offer.read)
+    return ChestScan(offer.stack, offer.role, lungs, texture, calibration, faults, offer.read)

@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 
-from analyzers.ct.pair_measures import MeasuredPair
 from analyzers.ct.phases import Phase
+from analyzers.ct.registered_pair import MeasuredPair
 from analyzers.inputs.cells import PlacedInput
 from analyzers.inputs.pair import pair_input
 from analyzers.inputs.volume import volume_input

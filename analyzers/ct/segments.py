@@ -1,8 +1,8 @@
 """The labels of the CT analyzers' maps, with their codes and colours."""
 
 from analyzers.ct import measures
-from analyzers.ct.thresholds import STANDARD_THRESHOLDS, Thresholds
 from analyzers.results import PRIVATE_SCHEME, Code, Segment
+from analyzers.thresholds import STANDARD_THRESHOLDS, Thresholds
 
 _ANATOMY = Code("91723000", "SCT", "Anatomical Structure")
 _TISSUE = Code("85756007", "SCT", "Tissue")

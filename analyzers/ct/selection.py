@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from itertools import permutations
 
 from analyzers.ct.breath import denser_quarter_hu, says_expiration, says_inspiration, sign_of_expiration
-from analyzers.ct.faults import Fault, Gravity
 from analyzers.ct.fitness import ROUNDING, THICK_MM, THICKEST_MM, is_spaced, slice_mm
-from analyzers.ct.scans import EXPIRATION, INSPIRATION, ChestScans, Scan
+from analyzers.ct.issues import ScanIssue, Severity
+from analyzers.ct.scans import EXPIRATION, INSPIRATION, ChestScan, ChestScans
 from analyzers.errors import UnfitInputError
 
 SAME_BREATH_PCT, LEAST_CHANGE_PCT, GOOD_CHANGE_PCT = 3, 10, 25
@@ -20,27 +20,27 @@ _POSTURES = {"S": "supine", "P": "prone", "DL": "on the left side", "DR": "on th
 
 
 @dataclass(frozen=True)
-class Choice:
-    scans: Mapping[str, Scan]  # by role
+class ScanChoice:
+    scans: Mapping[str, ChestScan]  # by role
     passed_over: Mapping[str, str]
-    faults: Sequence[Fault]  # none of which stands in the way
+    faults: Sequence[ScanIssue]  # none of which stands in the way
 
     @property
     def warnings(self) -> tuple[str, ...]:
-        return tuple(fault.sentence for fault in self.faults if fault.gravity is Gravity.WARNING)
+        return tuple(fault.sentence for fault in self.faults if fault.gravity is Severity.WARNING)
 
     @property
     def lifted_limits(self) -> tuple[str, ...]:
-        return tuple(fault.caveat for fault in self.faults if fault.gravity is Gravity.LIMIT)
+        return tuple(fault.caveat for fault in self.faults if fault.gravity is Severity.LIMIT)
 
 
 @dataclass(frozen=True)
 class _Candidate:
-    scans: Mapping[str, Scan]
-    faults: Sequence[Fault]
+    scans: Mapping[str, ChestScan]
+    faults: Sequence[ScanIssue]
 
 
-def choose_pair(found: ChestScans, *, force: bool) -> Choice:
+def choose_pair(found: ChestScans, *, force: bool) -> ScanChoice:
     candidates = [
         _Candidate(
             {INSPIRATION: full, EXPIRATION: empty},
@@ -54,11 +54,11 @@ def choose_pair(found: ChestScans, *, force: bool) -> Choice:
     return _choose(candidates, found, force)
 
 
-def choose_inspiration(found: ChestScans, *, force: bool) -> Choice:
+def choose_inspiration(found: ChestScans, *, force: bool) -> ScanChoice:
     return _choose(_inspirations(found), found, force)
 
 
-def choose_for_volumes(found: ChestScans, *, force: bool) -> tuple[Choice, list[Fault]]:
+def choose_for_volumes(found: ChestScans, *, force: bool) -> tuple[ScanChoice, list[ScanIssue]]:
     """Return the fullest whole scan, and the faults that rule out its density figures."""
     candidates = _inspirations(found)
     choice = _choose(
@@ -72,13 +72,13 @@ def choose_for_volumes(found: ChestScans, *, force: bool) -> tuple[Choice, list[
         sign_of_expiration(scan.lungs, scan.stack.description) or says_expiration(scan.stack.description)
     ):
         raise UnfitInputError(found.unreadable[0], choice.passed_over)  # that may be the inspiration
-    against_density = [f for f in faults if f.gravity >= Gravity.LIMIT and not f.affects_volume]
+    against_density = [f for f in faults if f.gravity >= Severity.LIMIT and not f.affects_volume]
     # What a reader must act on: a defect, and the series that may be the true inspiration.
-    warnings = [fault for fault in against_density if fault.gravity is Gravity.DEFECT]
+    warnings = [fault for fault in against_density if fault.gravity is Severity.DEFECT]
     if any(fault.doubts_breath for fault in against_density):
         others = (fault for other in found.scans if other is not scan for fault in other.faults[:1])
-        warnings += [fault for fault in others if fault.affects_volume and fault.gravity >= Gravity.LIMIT]
-    shown = [replace(fault, gravity=Gravity.WARNING, in_summary=False) for fault in warnings]
+        warnings += [fault for fault in others if fault.affects_volume and fault.gravity >= Severity.LIMIT]
+    shown = [replace(fault, gravity=Severity.WARNING, in_summary=False) for fault in warnings]
     return replace(choice, faults=[*shown, *choice.faults]), against_density
 
 
@@ -95,11 +95,11 @@ def _inspirations(found: ChestScans) -> list[_Candidate]:
     return candidates
 
 
-def change_pct(full: Scan, empty: Scan) -> float:
+def change_pct(full: ChestScan, empty: ChestScan) -> float:
     return 100 * (1 - empty.lungs.volume_l / full.lungs.volume_l)
 
 
-def is_known_inspiration(scan: Scan, scans: Sequence[Scan]) -> bool:
+def is_known_inspiration(scan: ChestScan, scans: Sequence[ChestScan]) -> bool:
     """Whether the study holds a whole scan of clearly smaller lungs."""
     return any(other.is_whole and change_pct(scan, other) >= GOOD_CHANGE_PCT for other in scans)
 
@@ -117,11 +117,11 @@ def may_hold_a_pair(found: ChestScans) -> bool:
     )
 
 
-def _fullest(scan: Scan, scans: Sequence[Scan]) -> Scan:
+def _fullest(scan: ChestScan, scans: Sequence[ChestScan]) -> ChestScan:
     return max((other for other in scans if other.posture == scan.posture), key=lambda s: s.lungs.volume_l)
 
 
-def _is_exhaled(scan: Scan, scans: Sequence[Scan]) -> bool:
+def _is_exhaled(scan: ChestScan, scans: Sequence[ChestScan]) -> bool:
     """Judge against every scan, fit or not and in any position, unless a researcher has named this one."""
     return scan.role is None and any(change_pct(other, scan) >= EXHALED_PCT for other in scans)
 
@@ -129,65 +129,65 @@ def _is_exhaled(scan: Scan, scans: Sequence[Scan]) -> bool:
 def _why_no_pair(found: ChestScans) -> str:
     if found.unreadable:
         return " ".join(found.unreadable[:2])
-    if defects := [f.sentence for scan in found.scans for f in scan.faults if f.gravity is Gravity.DEFECT]:
+    if defects := [f.sentence for scan in found.scans for f in scan.faults if f.gravity is Severity.DEFECT]:
         return defects[0]
     if len(found.scans) == 1:
         return NO_SECOND_PHASE
     return f"{NO_SECOND_PHASE} All of its chest series show the same lung volume."
 
 
-def _pair_faults(full: Scan, empty: Scan) -> Iterator[Fault]:
+def _pair_faults(full: ChestScan, empty: ChestScan) -> Iterator[ScanIssue]:
     both = f"{full.stack.source.label} and {empty.stack.source.label}"
     if full.posture and empty.posture and full.posture != empty.posture:
         postures = " and ".join(_POSTURES.get(scan.posture, scan.posture) for scan in (full, empty))
-        yield Fault(
-            Gravity.DEFECT, f"the patient lay {postures}", "The position must be the same.", series=both
+        yield ScanIssue(
+            Severity.DEFECT, f"the patient lay {postures}", "The position must be the same.", series=both
         )
     same_kernel = "Reconstruct both with the same soft kernel."
     if full.kernel and empty.kernel and full.kernel != empty.kernel:
         kernels = f"the kernels differ ({full.kernel}, {empty.kernel}), which shifts the class percentages"
-        yield Fault(Gravity.LIMIT, kernels, same_kernel, series=both)
+        yield ScanIssue(Severity.LIMIT, kernels, same_kernel, series=both)
     elif not (full.kernel and empty.kernel) and full.texture.is_sharp != empty.texture.is_sharp:
         kernels = "of the two kernels one is sharp and one soft, which shifts the class percentages"
-        yield Fault(Gravity.LIMIT, kernels, same_kernel, series=both)
+        yield ScanIssue(Severity.LIMIT, kernels, same_kernel, series=both)
     for scan in (full, empty):
         if is_spaced(scan.stack) and slice_mm(scan.stack) >= SAMPLED_FROM_MM:
             spaced = f"slices lie {slice_mm(scan.stack):.3g} mm apart, which is too far for a response map"
-            yield Fault(Gravity.DEFECT, spaced, series=scan.stack.source.label)
+            yield ScanIssue(Severity.DEFECT, spaced, series=scan.stack.source.label)
     yield from _effort_faults(change_pct(full, empty))
 
 
-def _effort_faults(fall_pct: float) -> Iterator[Fault]:
+def _effort_faults(fall_pct: float) -> Iterator[ScanIssue]:
     weak = (
         f"lung volume falls by only {fall_pct:.0f} % on expiration, and a poor effort looks like air trapping"
     )
     if fall_pct < 0:
-        yield Fault(
-            Gravity.DEFECT, "the lungs are larger in the series named as the expiration", "Swap the two."
+        yield ScanIssue(
+            Severity.DEFECT, "the lungs are larger in the series named as the expiration", "Swap the two."
         )
     elif fall_pct < LEAST_CHANGE_PCT:
-        gravity = Gravity.DEFECT if fall_pct < SAME_BREATH_PCT else Gravity.LIMIT
-        yield Fault(gravity, weak, f"A fall of {LEAST_CHANGE_PCT} % is needed.")
+        gravity = Severity.DEFECT if fall_pct < SAME_BREATH_PCT else Severity.LIMIT
+        yield ScanIssue(gravity, weak, f"A fall of {LEAST_CHANGE_PCT} % is needed.")
     elif fall_pct < GOOD_CHANGE_PCT:
-        yield Fault(Gravity.WARNING, weak)
+        yield ScanIssue(Severity.WARNING, weak)
 
 
-def _depth_faults(scan: Scan, scans: Sequence[Scan]) -> Iterator[Fault]:
+def _depth_faults(scan: ChestScan, scans: Sequence[ChestScan]) -> Iterator[ScanIssue]:
     """Of a scan that is known to be fuller than another."""
     label = scan.stack.source.label
     if _is_exhaled(scan, scans):
         smaller = "the lungs are far smaller than in another series"
-        yield Fault(Gravity.LIMIT, smaller, doubts_breath=True, series=label)
+        yield ScanIssue(Severity.LIMIT, smaller, doubts_breath=True, series=label)
     elif sign := sign_of_expiration(scan.lungs, scan.stack.description):
-        yield Fault(Gravity.WARNING, f"the inspiration may be shallow ({sign})", series=label)
+        yield ScanIssue(Severity.WARNING, f"the inspiration may be shallow ({sign})", series=label)
 
 
-def _breath_faults(scan: Scan, found: ChestScans) -> Iterator[Fault]:
+def _breath_faults(scan: ChestScan, found: ChestScans) -> Iterator[ScanIssue]:
     if is_known_inspiration(scan, found.scans):
         yield from _depth_faults(scan, found.scans)
     elif sign := sign_of_expiration(scan.lungs, scan.stack.description) or _doubt(scan, found):
-        yield Fault(
-            Gravity.LIMIT,
+        yield ScanIssue(
+            Severity.LIMIT,
             f"the breath may not be a full inspiration ({sign})",
             "Lung density depends on the depth of the breath.",
             doubts_breath=True,
@@ -195,7 +195,7 @@ def _breath_faults(scan: Scan, found: ChestScans) -> Iterator[Fault]:
         )
 
 
-def _doubt(scan: Scan, found: ChestScans) -> str | None:
+def _doubt(scan: ChestScan, found: ChestScans) -> str | None:
     """Obstructed lungs may look inspiratory on expiration, so the rest of the study counts too."""
     if scan.role or says_inspiration(scan.stack.description):
         return None
@@ -211,7 +211,7 @@ def _doubt(scan: Scan, found: ChestScans) -> str | None:
     return None
 
 
-def _choose(candidates: Sequence[_Candidate], found: ChestScans, force: bool) -> Choice:
+def _choose(candidates: Sequence[_Candidate], found: ChestScans, force: bool) -> ScanChoice:
     best = min(candidates, key=lambda candidate: _rank(candidate, found.scans))
     faults = list(dict.fromkeys(best.faults))
     passed_over = found.passed_over | {
@@ -220,22 +220,22 @@ def _choose(candidates: Sequence[_Candidate], found: ChestScans, force: bool) ->
     for scan in best.scans.values():
         passed_over.pop(scan.stack.source.uid, None)  # another part of its series may have been passed over
     defects, limits = (
-        [f.sentence for f in faults if f.gravity is g] for g in (Gravity.DEFECT, Gravity.LIMIT)
+        [f.sentence for f in faults if f.gravity is g] for g in (Severity.DEFECT, Severity.LIMIT)
     )
     if reasons := defects[:1] or ([] if force else limits):
         raise UnfitInputError(" ".join(reasons), passed_over)
-    return Choice(best.scans, passed_over, faults)
+    return ScanChoice(best.scans, passed_over, faults)
 
 
-def _rank(candidate: _Candidate, scans: Sequence[Scan]) -> tuple[float, ...]:
+def _rank(candidate: _Candidate, scans: Sequence[ChestScan]) -> tuple[float, ...]:
     """Lower is better, and earlier terms weigh more."""
     chosen = list(candidate.scans.values())
     full, last = chosen[0], chosen[-1]
     gravities = [fault.gravity for fault in candidate.faults]
     same_kernel = [scan.texture.sharpness() for scan in scans if scan.kernel == full.kernel]
     return (
-        gravities.count(Gravity.DEFECT),
-        gravities.count(Gravity.LIMIT),
+        gravities.count(Severity.DEFECT),
+        gravities.count(Severity.LIMIT),
         not full.lungs.pleural_air_ml,  # a series that shows pleural air has it out of its volumes
         change_pct(_fullest(full, scans), full) >= SHALLOWER_PCT,
         full.posture not in ("S", ""),
@@ -249,8 +249,8 @@ def _rank(candidate: _Candidate, scans: Sequence[Scan]) -> tuple[float, ...]:
     )
 
 
-def _why_not(scan: Scan, best: _Candidate) -> str:
-    if scan.faults and scan.faults[0].gravity > Gravity.WARNING:
+def _why_not(scan: ChestScan, best: _Candidate) -> str:
+    if scan.faults and scan.faults[0].gravity > Severity.WARNING:
         return scan.faults[0].sentence
     rival = min(best.scans.values(), key=lambda chosen: abs(change_pct(chosen, scan)))
     label = rival.stack.source.label

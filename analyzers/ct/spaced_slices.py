@@ -8,25 +8,24 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import ndimage
 
-from analyzers.ct import measures, signs
+from analyzers.ct import fitness, measures
 from analyzers.ct.breath import says_expiration, says_inspiration
 from analyzers.ct.calibration import Calibration
-from analyzers.ct.faults import Fault, Gravity
 from analyzers.ct.fitness import CUT_FROM_CM2, ENHANCED_BLOOD_HU, ROUNDING, THICKEST_MM
+from analyzers.ct.issues import ScanIssue, Severity
 from analyzers.ct.kernels import Texture
 from analyzers.ct.phases import Phase, with_soft_kernel
-from analyzers.ct.scans import EXPIRATION, LARGEST_SCAN_MM, Scan
+from analyzers.ct.scans import EXPIRATION, LARGEST_SCAN_MM, ChestScan
 from analyzers.ct.selection import GOOD_CHANGE_PCT, LEAST_CHANGE_PCT
-from analyzers.ct.thresholds import TRAPPING_HU
 from analyzers.devices import choose_device
 from analyzers.dicom.stacks import Stack, find_spaced_stacks, is_axial_ct, read_volume
 from analyzers.errors import UnfitInputError
-from analyzers.geometry import Box, Floats, Grid
-from analyzers.lungs.chest import Chest
-from analyzers.lungs.segmentation import LEFT, RIGHT, Lungs, find_lungs, sides_at_full_size
+from analyzers.geometry import Box, Floats, Grid, Volume
+from analyzers.lungs.coarse import CoarseChest
+from analyzers.lungs.segmentation import LEFT, RIGHT, Lungs, find_lungs, sides_at_full_resolution
 from analyzers.protocol import Case
 from analyzers.results import Measure, SecondScan
-from analyzers.volumes import Volume
+from analyzers.thresholds import TRAPPING_HU
 
 LEAST_SLICES = 3
 LEAST_AREA_CM2 = 20  # of lung in a slice
@@ -43,7 +42,7 @@ Indices = NDArray[np.intp]
 class AirTrappingSample:
     values: dict[str, dict[Measure, float]] = field(default_factory=dict)  # by region
     slices: SecondScan | None = None
-    faults: Sequence[Fault] = ()
+    faults: Sequence[ScanIssue] = ()
 
     @property
     def summary(self) -> str:
@@ -56,7 +55,7 @@ class AirTrappingSample:
         )
 
 
-def sample_air_trapping(scan: Scan, inspiration: Phase, case: Case) -> AirTrappingSample:
+def sample_air_trapping(scan: ChestScan, inspiration: Phase, case: Case) -> AirTrappingSample:
     """Use the first fit series. An unfit one gets a warning only if it is described as an expiration."""
     faults = []
     for stack in [] if case.options.series else find_spaced_stacks(case.study, LEAST_SLICES):
@@ -68,11 +67,11 @@ def sample_air_trapping(scan: Scan, inspiration: Phase, case: Case) -> AirTrappi
         except UnfitInputError as error:
             if says_expiration(stack.description):
                 unused = f"air trapping was not measured on {stack.source.label}"
-                faults.append(Fault(Gravity.WARNING, unused, str(error), in_summary=False))
+                faults.append(ScanIssue(Severity.WARNING, unused, str(error), in_summary=False))
     return AirTrappingSample(faults=faults[:1] or list(_too_few_slices(case)))
 
 
-def _too_few_slices(case: Case) -> Iterator[Fault]:
+def _too_few_slices(case: Case) -> Iterator[ScanIssue]:
     counts = Counter(
         instance.series_uid
         for instance in filter(is_axial_ct, case.study.instances)
@@ -81,20 +80,20 @@ def _too_few_slices(case: Case) -> Iterator[Fault]:
     )
     if counts and max(counts.values()) < LEAST_SLICES:
         remedy = f"It needs {LEAST_SLICES} or more expiratory slices in one series."
-        yield Fault(Gravity.WARNING, "air trapping was not measured", remedy, in_summary=False)
+        yield ScanIssue(Severity.WARNING, "air trapping was not measured", remedy, in_summary=False)
 
 
-def _measure(stack: Stack, scan: Scan, inspiration: Phase, case: Case) -> AirTrappingSample:
+def _measure(stack: Stack, scan: ChestScan, inspiration: Phase, case: Case) -> AirTrappingSample:
     _check_header(stack, scan)
     slices = read_volume(stack)
     filled, planes = _filled(slices)
-    chest = Chest.of(filled, choose_device(case.options.device))
+    chest = CoarseChest.of(filled, choose_device(case.options.device))
     lungs = _checked(find_lungs(chest))
     calibration = Calibration.of(filled, chest, lungs)
     faults = [replace(fault, series=stack.source.label) for fault in calibration.faults()]
-    if grave := [fault for fault in faults if fault.gravity >= Gravity.LIMIT]:
+    if grave := [fault for fault in faults if fault.gravity >= Severity.LIMIT]:
         raise UnfitInputError(grave[0].sentence)
-    sides = sides_at_full_size(lungs, filled)[planes]
+    sides = sides_at_full_resolution(lungs, filled)[planes]
     slices = calibration.with_fine_steps(calibration.shifted(slices), sides)
     areas_cm2 = np.count_nonzero(sides, (1, 2)) * np.prod(slices.grid.spacing_zyx_mm[1:]) / 100
     if len(used := np.flatnonzero(areas_cm2 > LEAST_AREA_CM2)) < LEAST_SLICES:
@@ -125,7 +124,7 @@ def _measure(stack: Stack, scan: Scan, inspiration: Phase, case: Case) -> AirTra
     )
 
 
-def _check_header(stack: Stack, scan: Scan) -> None:
+def _check_header(stack: Stack, scan: ChestScan) -> None:
     if stack.is_lossy:
         raise UnfitInputError("Lossy compression has altered its densities.")
     if (stack.thickness_mm or 0) > THICKEST_MM * ROUNDING:
@@ -134,12 +133,12 @@ def _check_header(stack: Stack, scan: Scan) -> None:
         raise UnfitInputError("The patient lay in another position than for the inspiration.")
 
 
-def _effort(fall_pct: float, stack: Stack) -> Iterator[Fault]:
+def _effort(fall_pct: float, stack: Stack) -> Iterator[ScanIssue]:
     if fall_pct < LEAST_CHANGE_PCT:
         raise UnfitInputError("Its lungs are hardly denser than on inspiration, as after a poor effort.")
     if fall_pct < GOOD_CHANGE_PCT:
         weak = f"the sampled lung empties by only {fall_pct:.0f} %, and a poor effort looks like air trapping"
-        yield Fault(Gravity.WARNING, weak, series=stack.source.label)
+        yield ScanIssue(Severity.WARNING, weak, series=stack.source.label)
 
 
 def _filled(slices: Volume) -> tuple[Volume, Indices]:
@@ -160,9 +159,9 @@ def _filled(slices: Volume) -> tuple[Volume, Indices]:
 def _checked(lungs: Lungs | None) -> Lungs:
     if lungs is None:
         raise UnfitInputError("No lungs were found in it.")
-    if signs.cut_areas_cm2(lungs)[signs.FIELD_EDGE] >= CUT_FROM_CM2[Gravity.DEFECT]:
-        raise UnfitInputError(f"The lungs are cut by the {signs.FIELD_EDGE}.")
-    if signs.blood_pool_hu(lungs) > ENHANCED_BLOOD_HU:
+    if fitness.cut_areas_cm2(lungs)[fitness.FIELD_EDGE] >= CUT_FROM_CM2[Severity.DEFECT]:
+        raise UnfitInputError(f"The lungs are cut by the {fitness.FIELD_EDGE}.")
+    if fitness.blood_pool_hu(lungs) > ENHANCED_BLOOD_HU:
         raise UnfitInputError("It was scanned with intravenous contrast.")
     return lungs
 

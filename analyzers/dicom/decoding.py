@@ -23,9 +23,8 @@ from analyzers.dicom.instances import Encoding, Instance, Slice
 from analyzers.dicom.part10 import PixelLocation, inflate
 from analyzers.dicom.paths import file_message
 from analyzers.errors import UnfitInputError
-from analyzers.geometry import Hounsfield, Mask
+from analyzers.geometry import PADDING_HU, Hounsfield, Mask
 from analyzers.input_checks import MAX_PADDING_HU, why_too_large
-from analyzers.volumes import PADDING_HU
 
 PixelWords = NDArray[np.uint16]
 Shape = tuple[int, int, int]  # rows, columns, samples

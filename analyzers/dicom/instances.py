@@ -10,9 +10,8 @@ from analyzers.dicom.age import read_age_years
 from analyzers.dicom.headers import Header, interned, without_pydicom_warnings
 from analyzers.dicom.part10 import CUT_SHORT, ParsedFile, PixelLocation, UnreadableFileError, parse_file
 from analyzers.dicom.paths import file_message
-from analyzers.geometry import Triple
+from analyzers.geometry import Frame, Triple
 from analyzers.product import MANUFACTURER, MODEL_NAME
-from analyzers.volumes import Frame
 
 # Later groups win: a converted file's leftovers come first.
 _FUNCTIONAL_GROUPS = (

@@ -11,9 +11,8 @@ from numpy.typing import ArrayLike, NDArray
 
 from analyzers.dicom.instances import Plane
 from analyzers.dicom.passes import MIN_SLICES, Heights, SliceImage, coinciding, find_difference, grid_axes
-from analyzers.geometry import Grid, PlaneOrder, Triple
+from analyzers.geometry import Frame, Grid, PlaneOrder, Triple
 from analyzers.input_checks import MAX_SLICES, why_too_large
-from analyzers.volumes import Frame
 
 Millimetres = NDArray[np.float64]
 

@@ -15,8 +15,7 @@ from numpy.typing import NDArray
 from analyzers.dicom.decoding import read_ct_frames, to_hounsfield
 from analyzers.dicom.instances import Instance, Plane, Slice
 from analyzers.errors import UnfitInputError
-from analyzers.geometry import PlaneOrder, Triple
-from analyzers.volumes import Frame
+from analyzers.geometry import Frame, PlaneOrder, Triple
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -26,9 +26,8 @@ from analyzers.dicom.passes import MIN_SLICES, DuplicateFinder, Heights, SliceIm
 from analyzers.dicom.paths import file_message
 from analyzers.dicom.studies import Study
 from analyzers.errors import UnfitInputError
-from analyzers.geometry import Grid, Hounsfield, PlaneOrder
+from analyzers.geometry import Grid, Hounsfield, PlaneOrder, Source, Volume
 from analyzers.input_checks import why_densities_are_implausible, why_too_large
-from analyzers.volumes import Source, Volume
 
 _MIN_SPACED_STEP_MM = 5.5
 _MAX_VOLUME_STEP_MM = 9  # the spaced slices of an HRCT lie 10 mm or more apart

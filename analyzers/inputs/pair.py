@@ -8,9 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from analyzers.ct import measures, prm
-from analyzers.ct.alignment import align
-from analyzers.ct.pair_measures import MeasuredPair, class_shares
 from analyzers.ct.phases import prepare
+from analyzers.ct.registered_pair import MeasuredPair, align, class_percentages
 from analyzers.ct.scans import EXPIRATION, INSPIRATION
 from analyzers.ct.selection import choose_pair
 from analyzers.dicom.studies import is_volume_file
@@ -75,7 +74,7 @@ def _read_prm(path: Path) -> tuple[Labels, Grid]:
 
     values, grid = read_values(path)
     if (
-        not (values.min() == 0 < values.max() < prm.CLASSES)
+        not (values.min() == 0 < values.max() < prm.CLASS_COUNT)
         or ((labels := values.astype(np.uint8)) != values).any()
     ):
         raise UnfitInputError(
@@ -92,5 +91,7 @@ def _spread(lung_voxels: NDArray[T], in_lung: Mask) -> NDArray[T]:
 
 
 def _shares(classes: Labels) -> dict[str, float]:
-    shares = class_shares(np.bincount(classes, minlength=prm.CLASSES).astype(float), measures.PRM_SHARES)
+    shares = class_percentages(
+        np.bincount(classes, minlength=prm.CLASS_COUNT).astype(float), measures.PRM_SHARES
+    )
     return {measure.key: float(shares[measure]) for measure in (measures.FSAD, measures.EMPHYSEMA)}

@@ -5,12 +5,11 @@ from pathlib import Path
 import numpy as np
 
 from analyzers.errors import UnfitInputError
-from analyzers.geometry import Labels
+from analyzers.geometry import PADDING_HU, Labels, Volume
 from analyzers.lungs.parts import fill_lungs
 from analyzers.lungs.segmentation import LEFT, RIGHT, Lungs
 from analyzers.resampling import resample_labels
 from analyzers.volume_files import read_labels
-from analyzers.volumes import PADDING_HU, Volume
 
 
 def supplied_sides(path: Path, volume: Volume, found: Lungs) -> Labels:

@@ -17,8 +17,7 @@ from pydicom.uid import (
 from pydicom.valuerep import format_number_as_ds
 from scipy import ndimage
 
-from analyzers.geometry import Floats
-from analyzers.volumes import PADDING_HU, Volume
+from analyzers.geometry import PADDING_HU, Floats, Volume
 
 if TYPE_CHECKING:
     from analyzers.phantom.pair import PhantomPair

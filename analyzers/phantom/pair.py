@@ -9,12 +9,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import pad
 
-from analyzers.geometry import Labels, Mask, Triple
+from analyzers.geometry import Labels, Mask, Source, Triple, Volume
 from analyzers.phantom.anatomy import AIR_HU, BLOOD_HU, TRACHEA, Thorax, paint_body, shape_thorax, table_hu
 from analyzers.phantom.breathing import RECESS_LIFT, SLAB, Breath, breathe
 from analyzers.phantom.lattice import Lattice
 from analyzers.phantom.lung_tissue import Trees, choose_lobules, grow_trees, parenchyma_hu
-from analyzers.volumes import Source, Volume
 
 KERNEL_MM = 0.45  # the standard deviation of the scanner's blur
 VESSEL_SHARE = 0.035  # of the lung's volume on inspiration

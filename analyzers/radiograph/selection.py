@@ -13,13 +13,12 @@ from analyzers.dicom.part10 import UnreadableFileError, parse_file
 from analyzers.dicom.paths import file_message
 from analyzers.dicom.studies import Study
 from analyzers.errors import NotApplicableError, UnfitInputError
-from analyzers.geometry import Floats
+from analyzers.geometry import Floats, Source
 from analyzers.radiograph.check import Sight, Subject
 from analyzers.radiograph.fitness import broken_limits, doubts, why_unscorable
 from analyzers.radiograph.kinds import may_be_radiograph, says_radiograph
 from analyzers.radiograph.reading import Radiograph, describe_pixels, read_radiograph
 from analyzers.radiograph.tags import Claims, read_claims
-from analyzers.volumes import Source
 
 MAX_RADIOGRAPHS = 64  # in a study; a skeletal survey has about 30
 

@@ -6,10 +6,10 @@ from typing import Any, Literal, Self, TypeVar
 
 from pydantic import Field, field_validator, model_validator
 
-from analyzers.ct.thresholds import EMPHYSEMA_HU, TRAPPING_HU, Thresholds
 from analyzers.models.folder import read_card
 from analyzers.models.store import OFF, known_models
 from analyzers.protocol import Analyzer, installed_analyzers
+from analyzers.thresholds import EMPHYSEMA_HU, TRAPPING_HU, Thresholds
 from node.config.file import read_settings
 from node.config.peers import Peer
 from node.config.rules import DeliverySettings, Rule

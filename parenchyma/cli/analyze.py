@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 
-from analyzers.ct.thresholds import EMPHYSEMA_HU, TRAPPING_HU, Thresholds
+from analyzers.thresholds import EMPHYSEMA_HU, TRAPPING_HU, Thresholds
 from parenchyma.cli.common import Device, exit_on_error
 
 if TYPE_CHECKING:

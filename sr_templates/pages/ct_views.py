@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageFilter
 
-from analyzers.geometry import Box, Grid, Labels, most_central
+from analyzers.geometry import Box, Grid, Labels, voxel_nearest_centroid
 from analyzers.results import Findings, LabelMap, VoxelMap
 from sr_templates.pages.canvas import BRIGHT, CAPTION, Canvas, Column
 from sr_templates.pages.heat import CONTOURS, contoured, heated
@@ -51,7 +51,7 @@ class _Scene:
     @classmethod
     def of(cls, findings: Findings, label_map: LabelMap, heat: VoxelMap) -> "_Scene":
         # Many voxels may be equally hot, as in a map that is cold all over.
-        grid, heat_peak = findings.reference.grid, most_central(heat.values == heat.values.max())
+        grid, heat_peak = findings.reference.grid, voxel_nearest_centroid(heat.values == heat.values.max())
         peak = grid.to_index_zyx(heat.grid.to_lps_mm(heat_peak)).round().astype(np.intp)
         peak = peak.clip(0, np.subtract(grid.shape_zyx, 1))
         spans = zip(labelled_box(label_map.labels), peak.tolist(), strict=True)

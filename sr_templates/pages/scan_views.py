@@ -7,9 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from analyzers.geometry import Box, Labels
+from analyzers.geometry import Box, Labels, Volume
 from analyzers.results import Findings, SecondScan, Segment
-from analyzers.volumes import Volume
 from sr_templates.pages.canvas import Canvas, Column
 from sr_templates.pages.overlay import STRONG_TINT, coloured, labelled_box, lung_window
 from sr_templates.pages.panels import GUTTER, STRIP, draw_panel

@@ -5,9 +5,9 @@ import json
 
 import pytest
 
-from analyzers.ct.thresholds import Thresholds
 from analyzers.dicom.studies import find_studies
 from analyzers.protocol import Options
+from analyzers.thresholds import Thresholds
 from parenchyma import cohort
 from parenchyma.cohort import StudyFolder, StudyRecord, write_tables
 from parenchyma.display import show_record

@@ -3,7 +3,7 @@
 import pytest
 from typer.testing import CliRunner
 
-from analyzers.ct.thresholds import Thresholds
+from analyzers.thresholds import Thresholds
 from node.cli import app
 
 

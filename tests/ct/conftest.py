@@ -6,9 +6,9 @@ from analyzers.ct.calibration import Calibration
 from analyzers.ct.fitness import faults_of
 from analyzers.ct.kernels import Texture
 from analyzers.ct.pleural_air import without_pleural_air
-from analyzers.ct.scans import Scan
+from analyzers.ct.scans import ChestScan
 from analyzers.dicom.stacks import Stack
-from analyzers.lungs.chest import Chest
+from analyzers.lungs.coarse import CoarseChest
 from analyzers.lungs.segmentation import find_lungs
 from tests.chests import CPU, StudyOnDisk, results_in
 
@@ -20,7 +20,7 @@ def examine():
 
     def examined(volume, **header):
         if id(volume.hu) not in seen:
-            chest = Chest.of(volume, CPU)
+            chest = CoarseChest.of(volume, CPU)
             calibration = Calibration.of(volume, chest, lungs := find_lungs(chest))
             lungs = without_pleural_air(chest, lungs, calibration.offset_hu)
             seen[id(volume.hu)] = volume, chest, lungs, Texture.of(volume, lungs), calibration
@@ -34,7 +34,7 @@ def examine():
         }
         stack = Stack(**(usual | header))
         faults = faults_of(stack, chest, lungs, calibration)
-        return Scan(stack, None, lungs, texture, calibration, faults, lambda: volume)
+        return ChestScan(stack, None, lungs, texture, calibration, faults, lambda: volume)
 
     return examined
 

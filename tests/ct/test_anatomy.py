@@ -8,7 +8,7 @@ import SimpleITK as sitk
 from analyzers.ct.anatomy import mirror_warning, why_misread
 from analyzers.dicom.stacks import find_stacks, read_volume
 from analyzers.dicom.studies import Study, find_studies
-from analyzers.lungs.chest import Chest
+from analyzers.lungs.coarse import CoarseChest
 from analyzers.lungs.segmentation import find_lungs
 from analyzers.pipeline import analyze
 from analyzers.protocol import Options
@@ -32,12 +32,12 @@ def stretched(volume, factors_zyx):
 
 def verdict(volume, *, with_lungs=False):
     """Finding the lungs is slow, and the check must also work where the finder fails."""
-    chest = Chest.of(volume, CPU)
+    chest = CoarseChest.of(volume, CPU)
     return why_misread(chest, find_lungs(chest) if with_lungs else None, volume.grid)
 
 
 def warning(volume):
-    chest = Chest.of(volume, CPU)
+    chest = CoarseChest.of(volume, CPU)
     return mirror_warning(chest, find_lungs(chest))
 
 
@@ -119,7 +119,7 @@ def test_a_default_header_on_a_scanners_matrix_is_declined_though_the_lungs_are_
     hu = phantom.inspiration.hu.repeat(2, 0).repeat(2, 1).repeat(2, 2)
     hu = np.pad(hu, [(0, 0), *((0, 512 - count) for count in hu.shape[1:])], constant_values=-1000)
     grid = replace(phantom.inspiration.grid, shape_zyx=hu.shape, spacing_zyx_mm=(1.0, 1.0, 1.0))
-    chest = Chest.of(replace(phantom.inspiration, hu=hu, grid=grid), CPU)
+    chest = CoarseChest.of(replace(phantom.inspiration, hu=hu, grid=grid), CPU)
     assert why_misread(chest, None, grid) is None
     assert "converter's default" in why_misread(chest, None, replace(grid, origin_lps_mm=(0, 0, 0)))
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from analyzers.ct.calibration import Calibration
-from analyzers.ct.faults import Gravity
+from analyzers.ct.issues import Severity
 from analyzers.dicom.studies import Study
 from analyzers.pipeline import analyze
 from analyzers.results import Status, VoxelMap
@@ -42,14 +42,14 @@ def test_a_clipped_nifti_file_gets_its_volume_and_no_emphysema_figure(phantom, l
     [
         pytest.param(-995, -930, -1024, 3000, 0, [], id="scatter in a large patient"),
         pytest.param(-960, -995, -1024, 3000, 0, [], id="a blanket over the patient"),
-        pytest.param(None, -960, -1024, 3000, 0, [Gravity.WARNING], id="a tight field of view"),
+        pytest.param(None, -960, -1024, 3000, 0, [Severity.WARNING], id="a tight field of view"),
         pytest.param(-1000, -975, -1000, 400, 0, [], id="clipped to -1000..400"),
-        pytest.param(None, -1000, -1000, 400, 0, [Gravity.DEFECT], id="all air clipped at -1000"),
-        pytest.param(-985, -960, -1024, 3000, 0, [Gravity.WARNING], id="too small an offset to correct"),
-        pytest.param(-970, -945, -1024, 3000, -30, [Gravity.WARNING], id="an offset"),
-        pytest.param(None, -890, -1024, 3000, -110, [Gravity.LIMIT], id="an offset without room air"),
-        pytest.param(-1024, -1005, -1024, 3000, 0, [Gravity.DEFECT], id="air below the stored range"),
-        pytest.param(-1000, -975, -1024, 0, 0, [Gravity.DEFECT], id="clipped below the density of blood"),
+        pytest.param(None, -1000, -1000, 400, 0, [Severity.DEFECT], id="all air clipped at -1000"),
+        pytest.param(-985, -960, -1024, 3000, 0, [Severity.WARNING], id="too small an offset to correct"),
+        pytest.param(-970, -945, -1024, 3000, -30, [Severity.WARNING], id="an offset"),
+        pytest.param(None, -890, -1024, 3000, -110, [Severity.LIMIT], id="an offset without room air"),
+        pytest.param(-1024, -1005, -1024, 3000, 0, [Severity.DEFECT], id="air below the stored range"),
+        pytest.param(-1000, -975, -1024, 0, 0, [Severity.DEFECT], id="clipped below the density of blood"),
     ],
 )
 def test_what_the_air_shows(room_air_hu, trachea_hu, lowest_hu, highest_hu, offset_hu, gravities):

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from scipy import ndimage
 
-from analyzers.ct.thresholds import Thresholds
 from analyzers.results import Status
+from analyzers.thresholds import Thresholds
 from tests.chests import StudyOnDisk, cropped, dice, results_in
 
 SHARES = ("normal_pct", "fsad_pct", "emphysema_pct", "unclassified_pct")

@@ -5,13 +5,13 @@ import pytest
 from scipy import ndimage
 
 from analyzers.ct.breath import sign_of_expiration
-from analyzers.ct.faults import Gravity
+from analyzers.ct.issues import Severity
 from analyzers.ct.kernels import smoothed
-from analyzers.lungs.chest import Chest
-from analyzers.volumes import PADDING_HU
+from analyzers.geometry import PADDING_HU
+from analyzers.lungs.coarse import CoarseChest
 from tests.chests import CPU, cropped, painted
 
-NOTE, WARNING, LIMIT, DEFECT = Gravity
+NOTE, WARNING, LIMIT, DEFECT = Severity
 
 
 def assert_gravest(scan, gravity, words):
@@ -123,7 +123,7 @@ def test_a_sabre_sheath_trachea_is_no_fault_and_no_sign_of_expiration(phantom, e
 
 
 def test_a_patient_wider_than_the_field_of_view_is_no_fault(phantom, examine):
-    outside = ~Chest.of(phantom.inspiration, CPU).body.any(0)
+    outside = ~CoarseChest.of(phantom.inspiration, CPU).body.any(0)
     rows = np.flatnonzero(phantom.lungs.any((0, 2)))
     flanks = outside & np.isin(np.arange(len(outside)), rows[15:-5])[:, None]
     assert examine(painted(phantom.inspiration, flanks, -100, 40)).faults == []

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from analyzers.ct.thresholds import Thresholds
+from analyzers.thresholds import Thresholds
 from tests.chests import StudyOnDisk, cropped, results_in
 from tests.dicom import resave
 

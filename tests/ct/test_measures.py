@@ -6,12 +6,11 @@ import torch
 from scipy import ndimage
 from scipy.spatial.transform import Rotation
 
-from analyzers.ct import density, measures, prm
-from analyzers.ct.mechanics import deformation_indices, local_mechanics
+from analyzers.ct import measures, prm, region_measures
+from analyzers.ct.prm import deformation_indices, local_mechanics
 from analyzers.geometry import Grid
-from analyzers.registration.aligned import AlignedPair
+from analyzers.registration.images import AlignedPair, TissueImage
 from analyzers.registration.spline import Deformation, knots_mm
-from analyzers.registration.tissue import TissueImage
 
 
 @pytest.mark.parametrize(
@@ -38,13 +37,13 @@ def test_the_median_is_scipys():
 
 def counts_of(voxels_by_hu):
     hu = np.repeat(np.array(list(voxels_by_hu), np.int16), list(voxels_by_hu.values()))
-    return np.bincount(density.bins_of(hu), minlength=len(density.HU))
+    return np.bincount(region_measures.bins_of(hu), minlength=len(region_measures.HU))
 
 
 def test_inspiratory_measures_of_a_known_histogram():
     counts = counts_of({-1020: 4, -950: 6, -949: 5, -800: 75, -600: 3, -250: 2, -249: 4, 100: 1})
     air_voxels = 4 + (6 * 1005 + 5 * 1004 + 75 * 855 + 3 * 655 + 2 * 305 + 4 * 304) / 1055
-    assert density.inspiratory_measures(counts, voxel_ml=20) == pytest.approx(
+    assert region_measures.inspiratory_measures(counts, voxel_ml=20) == pytest.approx(
         {
             measures.INSPIRATORY_VOLUME: 2,
             measures.LAA950: 10,
@@ -58,7 +57,7 @@ def test_inspiratory_measures_of_a_known_histogram():
 
 
 def test_expiratory_measures_of_a_known_histogram():
-    found = density.expiratory_measures(counts_of({-856: 1, -855: 1, 55: 2}), voxel_ml=500)
+    found = region_measures.expiratory_measures(counts_of({-856: 1, -855: 1, 55: 2}), voxel_ml=500)
     assert found == pytest.approx(
         {measures.EXPIRATORY_VOLUME: 2, measures.LAA856: 25, measures.FRC: 0.5 * 1821 / 1055}
     )

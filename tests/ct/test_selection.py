@@ -7,7 +7,7 @@ from analyzers.ct.breath import says_expiration
 from analyzers.ct.scans import ChestScans
 from analyzers.ct.selection import choose_inspiration, choose_pair
 from analyzers.errors import UnfitInputError
-from analyzers.volumes import Source
+from analyzers.geometry import Source
 
 
 @pytest.fixture(scope="module")

@@ -1,8 +1,8 @@
 import pytest
 
 from analyzers.ct import measures, segments
-from analyzers.ct.faults import Fault, Gravity
-from analyzers.ct.summary import distribution, with_caveats
+from analyzers.ct.issues import ScanIssue, Severity
+from analyzers.ct.reporting import distribution, with_caveats
 from analyzers.results import Region
 
 
@@ -34,9 +34,9 @@ def test_only_a_large_difference_is_reported(right_pct, left_pct, expected):
 
 def test_caveats_come_once_each_with_the_gravest_first():
     faults = [
-        Fault(Gravity.NOTE, "it was smoothed", series="series 2"),
-        Fault(Gravity.NOTE, "it was smoothed", series="series 3"),
-        Fault(Gravity.WARNING, "the age is unknown", in_summary=False),
-        Fault(Gravity.LIMIT, "it is lossy", "Send the original."),
+        ScanIssue(Severity.NOTE, "it was smoothed", series="series 2"),
+        ScanIssue(Severity.NOTE, "it was smoothed", series="series 3"),
+        ScanIssue(Severity.WARNING, "the age is unknown", in_summary=False),
+        ScanIssue(Severity.LIMIT, "it is lossy", "Send the original."),
     ]
     assert with_caveats("Figures.", faults) == "Figures. Caveats: it is lossy; it was smoothed."

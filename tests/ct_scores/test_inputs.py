@@ -5,7 +5,7 @@ import torch
 
 from analyzers.ct import measures
 from analyzers.errors import UnfitInputError
-from analyzers.geometry import Grid
+from analyzers.geometry import Grid, Source, Volume
 from analyzers.inputs.cells import lung_input
 from analyzers.inputs.pair import load_pair, measure_pair, pair_input
 from analyzers.inputs.volume import load_volume, volume_input
@@ -14,7 +14,6 @@ from analyzers.phantom.files import write_series
 from analyzers.protocol import Options
 from analyzers.results import VoxelMap
 from analyzers.volume_files import write_map
-from analyzers.volumes import Source, Volume
 
 
 def spec(kind, **more):

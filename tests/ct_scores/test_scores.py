@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from analyzers.ct import prm
-from analyzers.ct.pair_measures import MeasuredPair
 from analyzers.ct.phases import Phase
+from analyzers.ct.registered_pair import MeasuredPair
 from analyzers.ct.scores import pair_inputs, with_scores
 from analyzers.dicom.instances import Patient
 from analyzers.dicom.studies import Study, find_studies
@@ -31,7 +31,7 @@ def pair(phantom):
     """The phantom's true PRM, without the wait for a registration."""
     inspiration = Phase(phantom.inspiration, phantom.lungs)
     hu, classes = map(inspiration.lung_voxels, (phantom.inspiration.hu, phantom.prm))
-    return MeasuredPair(inspiration, None, None, prm.Response(hu, hu, None, classes), {})
+    return MeasuredPair(inspiration, None, None, prm.ResponseMap(hu, hu, None, classes), {})
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from analyzers.errors import UnfitInputError
-from analyzers.volumes import PADDING_HU
+from analyzers.geometry import PADDING_HU
 from tests.dicom.resave import as_enhanced, rescaled, save
 from tests.dicom.scans import assert_is_the_clean_scan, densities, series, stack_in, volume_in
 

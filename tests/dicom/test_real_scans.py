@@ -6,7 +6,7 @@ import SimpleITK
 
 from analyzers.dicom.stacks import find_stacks, read_volume
 from analyzers.dicom.studies import search_paths
-from analyzers.volumes import PADDING_HU
+from analyzers.geometry import PADDING_HU
 from tests.dicom.scans import stack_in
 
 pytestmark = [pytest.mark.real_scans, pytest.mark.filterwarnings("error")]

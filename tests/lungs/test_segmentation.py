@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from scipy import ndimage
 
-from analyzers.lungs.chest import Chest
+from analyzers.geometry import PADDING_HU
+from analyzers.lungs.coarse import CoarseChest
 from analyzers.lungs.parts import divide_into_thirds
 from analyzers.lungs.segmentation import LEFT, RIGHT, find_lungs
-from analyzers.volumes import PADDING_HU
 from tests.chests import CPU, axes_mm, ball, dice, painted, sides_of
 
 
@@ -93,7 +93,7 @@ def test_padding_is_never_lung(phantom):
 
 @pytest.mark.parametrize("hu", [-1000, 40])
 def test_a_scan_of_nothing_has_no_lungs(phantom, hu):
-    assert find_lungs(Chest.of(painted(phantom.inspiration, True, hu), CPU)) is None
+    assert find_lungs(CoarseChest.of(painted(phantom.inspiration, True, hu), CPU)) is None
 
 
 def test_thirds_are_equal_in_volume_and_run_from_the_apex(phantom):

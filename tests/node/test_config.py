@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import ValidationError
 
-from analyzers.ct.thresholds import Thresholds
 from analyzers.models.store import known_models
+from analyzers.thresholds import Thresholds
 from node.config import Config, load_config, load_config_for_analysis, load_config_for_ledger
 from node.config.file import KeySchema
 from node.config.peers import DimsePeer

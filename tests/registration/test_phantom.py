@@ -9,10 +9,8 @@ from scipy import ndimage
 
 from analyzers.ct.prm import map_response
 from analyzers.phantom.pair import SMALL, make_pair
-from analyzers.registration.aligned import AlignedPair
-from analyzers.registration.fitting import register
-from analyzers.registration.levels import levels_for
-from analyzers.registration.tissue import TissueImage
+from analyzers.registration.images import AlignedPair, TissueImage
+from analyzers.registration.optimizer import levels_for, register
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="There is no CUDA GPU.")
 

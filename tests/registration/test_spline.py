@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from analyzers.geometry import Grid
+from analyzers.registration.images import sample
 from analyzers.registration.spline import Deformation, determinant, knots_mm
-from analyzers.registration.tissue import sample
 
 DOMAIN = Grid((21, 17, 25), (3.0, 3.0, 3.0), (-40.0, 10.0, 200.0))
 SHEAR = torch.tensor([[0.8, 0.1, 0.0], [0.0, 0.9, 0.2], [0.05, 0.0, 1.1]])
@@ -49,7 +49,7 @@ def test_sampling_interpolates_at_millimetres_from_the_origin():
 
 def test_the_torch_core_imports_without_dicom_libraries_or_scipy():
     absent = ["pydicom", "highdicom", "pynetdicom", "SimpleITK", "scipy", "skimage"]
-    core = "analyzers.registration.fitting, analyzers.ct.prm, analyzers.ct.mechanics"
+    core = "analyzers.registration.optimizer, analyzers.ct.prm"
     subprocess.run(
         [sys.executable, "-c", f"import sys; sys.modules |= dict.fromkeys({absent}); import {core}"],
         check=True,

@@ -6,7 +6,7 @@ import numpy as np
 from pydicom import dcmread
 
 from analyzers.ct import measures, segments
-from analyzers.geometry import Grid
+from analyzers.geometry import Frame, Grid, Source, Volume
 from analyzers.phantom.files import write_series
 from analyzers.results import (
     DensityBand,
@@ -19,7 +19,6 @@ from analyzers.results import (
     SecondScan,
     Status,
 )
-from analyzers.volumes import Frame, Source, Volume
 
 EDGES_HU = np.arange(-1030, -499, 10, dtype=np.float32)
 SINGLE_EDGES_HU = np.arange(-1030, -229, 10, dtype=np.float32)

@@ -7,9 +7,9 @@ from pydicom import Dataset
 from pydicom.dataset import FileMetaDataset
 from pydicom.uid import DigitalXRayImageStorageForPresentation, ExplicitVRLittleEndian, generate_uid
 
+from analyzers.geometry import Frame, Source
 from analyzers.models.tasks import TASKS
 from analyzers.results import Attention2d, Evidence, Result, Score, Status, Verdict, VoxelMap
-from analyzers.volumes import Frame, Source
 
 CHECKSUM = "0123456789abcdef" * 4
 BASIS = "Trained on 200 simulated chests."

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 
 
-class Gravity(IntEnum):
+class Severity(IntEnum):
     NOTE = 0  # something that was done to the scan
     WARNING = 1
     LIMIT = 2  # withholds the figure, unless forced
@@ -12,10 +12,10 @@ class Gravity(IntEnum):
 
 
 @dataclass(frozen=True)
-class Fault:
+class ScanIssue:
     """Every fault bears on density and the response map. Some bear on volumes too."""
 
-    gravity: Gravity
+    gravity: Severity
     finding: str  # a clause that also reads as a caveat: "slices are 6 mm thick, which hides emphysema"
     remedy: str = ""  # a sentence that says what to change
     affects_volume: bool = False

@@ -5,23 +5,35 @@ from dataclasses import replace
 
 import numpy as np
 
-from analyzers.ct import density, measures, segments
+from analyzers.ct import measures, region_measures, segments
+from analyzers.ct.issues import ScanIssue
 from analyzers.ct.lobes import find_lobes
-from analyzers.ct.outcome import (
+from analyzers.ct.phases import Phase, prepare, with_lungs
+from analyzers.ct.region_measures import (
+    LungDivision,
+    as_voxel_maps,
+    density_tally,
+    divisions_of,
+    measure_regions,
+)
+from analyzers.ct.reporting import (
+    OUTSIDE_THE_MASK,
+    distribution,
     finished,
     histogram_bins,
     histogram_edges_hu,
     why_no_response_map,
 )
-from analyzers.ct.phases import Phase, prepare
-from analyzers.ct.regions import Division, as_voxel_maps, density_tally, divisions_of, measure_regions
-from analyzers.ct.scans import EXPIRATION, INSPIRATION, ChestScans, Scan, require_chest_scans
+from analyzers.ct.scans import EXPIRATION, INSPIRATION, ChestScan, ChestScans, require_chest_scans
 from analyzers.ct.scores import inspiration_inputs, with_scores
-from analyzers.ct.selection import choose_inspiration, is_known_inspiration
+from analyzers.ct.selection import (
+    choose_for_volumes,
+    choose_inspiration,
+    is_known_inspiration,
+    may_hold_a_pair,
+)
 from analyzers.ct.spaced_slices import AirTrappingSample, sample_air_trapping
-from analyzers.ct.summary import distribution
-from analyzers.ct.thresholds import HIGH_ATTENUATION_HU, Thresholds
-from analyzers.geometry import Hounsfield
+from analyzers.geometry import Grid, Hounsfield
 from analyzers.protocol import Analyzer, Case
 from analyzers.results import (
     DensityBand,
@@ -33,11 +45,12 @@ from analyzers.results import (
     Region,
     Result,
 )
+from analyzers.thresholds import HIGH_ATTENUATION_HU, Thresholds
 
 HISTOGRAM_HIGHEST_HU = -200  # a little past the high-attenuation range
 
 
-def analyse_single(analyzer: Analyzer, case: Case) -> Result:
+def analyze_density(analyzer: Analyzer, case: Case) -> Result:
     found = require_chest_scans(case)
     choice = choose_inspiration(found, force=case.options.force)
     scan, inspiration = choice.scans[INSPIRATION], prepare(choice, INSPIRATION, case)
@@ -62,7 +75,7 @@ def analyse_single(analyzer: Analyzer, case: Case) -> Result:
     return with_scores(result, inspiration_inputs(inspiration), case)
 
 
-def _notes(scan: Scan, found: ChestScans, sample: AirTrappingSample, case: Case) -> Iterator[str]:
+def _notes(scan: ChestScan, found: ChestScans, sample: AirTrappingSample, case: Case) -> Iterator[str]:
     if sample.slices:
         yield "The expiratory slices are spaced, so air trapping is a sample, and there is no response map."
         return
@@ -71,7 +84,7 @@ def _notes(scan: Scan, found: ChestScans, sample: AirTrappingSample, case: Case)
     yield from why_no_response_map(found, case)
 
 
-def _measure(inspiration: Phase, divisions: Sequence[Division], thresholds: Thresholds) -> Findings:
+def _measure(inspiration: Phase, divisions: Sequence[LungDivision], thresholds: Thresholds) -> Findings:
     hu, emphysema_hu = inspiration.lung_voxels(inspiration.volume.hu), thresholds.emphysema_hu
     regions = [region for division in divisions for region in _regions(inspiration, division, emphysema_hu)]
     classes = np.full(hu.shape, segments.OTHER_LUNG, np.uint8)
@@ -98,12 +111,12 @@ def _measure(inspiration: Phase, divisions: Sequence[Division], thresholds: Thre
     )
 
 
-def _regions(inspiration: Phase, division: Division, emphysema_hu: int) -> list[Region]:
+def _regions(inspiration: Phase, division: LungDivision, emphysema_hu: int) -> list[Region]:
     grid, tally = inspiration.volume.grid, density_tally(inspiration, division.label_map.labels)
     return measure_regions(
         division.label_map,
         grid,
-        lambda segment: density.inspiratory_measures(tally[segment], grid.voxel_ml, emphysema_hu),
+        lambda segment: region_measures.inspiratory_measures(tally[segment], grid.voxel_ml, emphysema_hu),
     )
 
 
@@ -134,3 +147,64 @@ def _summary(regions: Sequence[Region], emphysema_hu: int) -> str:
         f"and a 15th percentile density of {perc15}."
     )
     return " ".join([figures, *distribution(regions, {low: "Low-attenuation lung"})])
+
+
+# MERGED: Lung volumes alone, with the reason that density is withheld.
+
+
+def analyze_volumes(analyzer: Analyzer, case: Case) -> Result:
+    found = require_chest_scans(case)
+    choice, against_density = choose_for_volumes(found, force=case.options.force)
+    scan = choice.scans[INSPIRATION]
+    phase = with_lungs(scan, INSPIRATION, case)
+    lobes = find_lobes(case, scan.stack, phase)
+    with case.stage("measure"):
+        label_maps = tuple(map(_without_thirds, divisions_of(phase, lobes.labels)))
+        regions = [
+            region for label_map in label_maps for region in _volume_regions(label_map, phase.volume.grid)
+        ]
+    remedies = [fault.sentence for fault in against_density if fault.sentence not in choice.warnings]
+    is_doubtful = any(fault.doubts_breath for fault in against_density)
+    assumed = [] if is_doubtful or is_known_inspiration(scan, found.scans) else ["Inspiration assumed."]
+    findings = Findings(
+        title="Lung volumes",
+        summary=_volume_summary(regions, against_density, may_hold_a_pair(found)),
+        reference=phase.volume,
+        regions=tuple(regions),
+        label_maps=label_maps,
+        notes=(
+            *(remedies if against_density else why_no_response_map(found, case)),
+            *assumed,
+            OUTSIDE_THE_MASK,
+        ),
+        maps=as_voxel_maps(label_maps, phase.volume.grid) if case.options.maps else {},
+    )
+    if is_doubtful:
+        choice = replace(choice, scans={"scan": scan})  # so that no page calls it the inspiration
+    return finished(analyzer, choice, findings, [*phase.faults, *lobes.faults], lobes.inputs)
+
+
+def _without_thirds(division: LungDivision) -> LabelMap:
+    """Thirds are of equal volume by definition, so they would say nothing here."""
+    kept = tuple(segment for segment in division.label_map.segments if segment not in segments.THIRDS)
+    return replace(division.label_map, segments=kept)
+
+
+def _volume_regions(label_map: LabelMap, grid: Grid) -> list[Region]:
+    labels = label_map.labels
+    counts = np.bincount(labels[labels > 0], minlength=256)
+    return measure_regions(
+        label_map,
+        grid,
+        lambda segment: {measures.VOLUME: counts[list(segment.labels)].sum() * grid.voxel_ml / 1000},
+    )
+
+
+def _volume_summary(regions: Sequence[Region], against_density: Sequence[ScanIssue], has_pair: bool) -> str:
+    litres = {each.segment.key: measures.VOLUME.format(each.values[measures.VOLUME]) for each in regions}
+    sides = [f"{side} {litres[f'{side}_lung']}" for side in ("right", "left") if f"{side}_lung" in litres]
+    breath = " at the breath scanned" if any(fault.doubts_breath for fault in against_density) else ""
+    volumes = f"Aerated lung volume{breath} is {litres['whole_lung']} ({', '.join(sides)})."
+    withheld = "The response map and density figures" if has_pair else "Emphysema and density figures"
+    reasons = ", and because ".join(fault.finding for fault in against_density)
+    return f"{volumes} {withheld} are withheld because {reasons}." if reasons else volumes

@@ -6,18 +6,21 @@ from dataclasses import replace
 import numpy as np
 
 from analyzers.ct import measures, segments
-from analyzers.ct.alignment import align
 from analyzers.ct.lobes import find_lobes
-from analyzers.ct.outcome import finished, histogram_bins, histogram_edges_hu
-from analyzers.ct.pair_measures import MeasuredPair
 from analyzers.ct.phases import prepare
-from analyzers.ct.prm import Response
-from analyzers.ct.regions import Division, divisions_of
+from analyzers.ct.prm import ResponseMap
+from analyzers.ct.region_measures import LungDivision, divisions_of
+from analyzers.ct.registered_pair import MeasuredPair, align
+from analyzers.ct.reporting import (
+    changed_thresholds,
+    distribution,
+    finished,
+    histogram_bins,
+    histogram_edges_hu,
+)
 from analyzers.ct.scans import EXPIRATION, INSPIRATION, require_chest_scans
 from analyzers.ct.scores import pair_inputs, with_scores
 from analyzers.ct.selection import choose_pair
-from analyzers.ct.summary import changed_thresholds, distribution
-from analyzers.ct.thresholds import PRM_CEILING_HU
 from analyzers.protocol import Analyzer, Case
 from analyzers.results import (
     Findings,
@@ -29,9 +32,10 @@ from analyzers.results import (
     Result,
     SecondScan,
 )
+from analyzers.thresholds import PRM_CEILING_HU
 
 
-def analyse_pair(analyzer: Analyzer, case: Case) -> Result:
+def analyze_pair(analyzer: Analyzer, case: Case) -> Result:
     choice = choose_pair(require_chest_scans(case), force=case.options.force)
     inspiration, expiration = (prepare(choice, role, case) for role in (INSPIRATION, EXPIRATION))
     lobes = find_lobes(case, choice.scans[INSPIRATION].stack, inspiration)
@@ -45,7 +49,9 @@ def analyse_pair(analyzer: Analyzer, case: Case) -> Result:
     return with_scores(finished(analyzer, choice, findings, faults, lobes.inputs), pair_inputs(pair), case)
 
 
-def _findings(pair: MeasuredPair, divisions: Sequence[Division], quality: dict[Measure, float]) -> Findings:
+def _findings(
+    pair: MeasuredPair, divisions: Sequence[LungDivision], quality: dict[Measure, float]
+) -> Findings:
     regions = [region for division in divisions for region in pair.regions(division)]
     labels, thresholds = pair.inspiration.as_labels(pair.response.classes), pair.response.thresholds
     diseases = {measures.EMPHYSEMA: "Emphysema", measures.FSAD: "Small airways disease"}
@@ -76,7 +82,7 @@ def _summary(whole: Region) -> str:
     )
 
 
-def _joint_histogram(response: Response) -> Histogram:
+def _joint_histogram(response: ResponseMap) -> Histogram:
     edges_hu, thresholds = histogram_edges_hu(PRM_CEILING_HU), response.thresholds
     size = len(edges_hu)
     inhaled, exhaled = (

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import grid_sample, pad
 
-from analyzers.geometry import Box, Grid, Labels
+from analyzers.geometry import Box, Grid, Labels, Volume
+from analyzers.registration.spline import Deformation, determinant
 from analyzers.resampling import resample, resample_scan
-from analyzers.volumes import Volume
 
 AIR_HU, TISSUE_HU = -1000.0, 55.0
 FINEST_MM = 1.5
@@ -56,3 +56,61 @@ def sample(image: Tensor, grid: Grid, places_mm: Tensor) -> Tensor:
     batches = image.expand(SAMPLING_BATCHES, 1, *image.shape)
     points = xyz.reshape(SAMPLING_BATCHES, 1, 1, -1, 3)
     return grid_sample(batches, points, padding_mode="border", align_corners=True).flatten()[:count]
+
+
+# MERGED: A registered pair on one coarse grid: for judging the match, and for mechanics.
+
+
+VOXEL_MM = 3.0
+VESSEL_SCALE_MM = 5.0
+
+
+@dataclass(frozen=True)
+class AlignedPair:
+    deformation: Deformation
+    inspiration: TissueImage
+    expiration: TissueImage  # warped onto the inspiration's grid
+    gradient: Tensor  # (3, 3, z, y, x)
+    volume_ratio: Tensor  # expiratory over inspiratory
+
+    @classmethod
+    def of(cls, inspiration: TissueImage, expiration: TissueImage, deformation: Deformation) -> "AlignedPair":
+        fixed, moving = _coarse(inspiration), _coarse(expiration)
+        places_mm = deformation.places_mm(fixed.grid).flatten(1)
+        tissue, lung = (
+            sample(image, moving.grid, places_mm).view(fixed.grid.shape_zyx)
+            for image in (moving.tissue, moving.lung)
+        )
+        gradient = deformation.gradient(fixed.grid)
+        return cls(deformation, fixed, TissueImage(tissue, lung, fixed.grid), gradient, determinant(gradient))
+
+    @property
+    def grid(self) -> Grid:
+        return self.inspiration.grid
+
+    @property
+    def in_lung(self) -> Tensor:
+        return self.inspiration.lung > 0.5
+
+    def folded_pct(self) -> float:
+        return 100 * float((self.volume_ratio[self.in_lung] <= 0).float().mean())
+
+    def lung_dice(self) -> float:
+        fixed, warped = self.in_lung, self.expiration.lung > 0.5
+        return 2 * int((fixed & warped).sum()) / int(fixed.sum() + warped.sum())
+
+    def vessel_correlation(self) -> float:
+        """Correlate fine detail deep in the lungs, where matching outlines earns nothing."""
+        deep = self._blurred(self.inspiration.lung) > 0.97
+        details = [
+            (each.tissue - self._blurred(each.tissue))[deep] for each in (self.inspiration, self.expiration)
+        ]
+        return float(torch.corrcoef(torch.stack(details))[0, 1].nan_to_num())
+
+    def _blurred(self, values: Tensor) -> Tensor:
+        return resample(values, self.grid, self.grid, VESSEL_SCALE_MM)
+
+
+def _coarse(image: TissueImage) -> TissueImage:
+    tissue, lung = (image.coarsen(values, VOXEL_MM) for values in (image.tissue, image.lung))
+    return TissueImage(tissue, lung, image.grid.with_spacing(VOXEL_MM))
