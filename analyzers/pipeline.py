@@ -2,8 +2,9 @@
 
 import logging
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from analyzers.dicom.image_kinds import why_not_axial, why_not_ct
 from analyzers.dicom.studies import Study
@@ -87,3 +88,25 @@ def _run(analyzer: Analyzer, case: Case) -> list[Result]:
         results = [Result(analyzer.name, analyzer.version, Status.FAILED, reason=reason)]
     seconds = {**case.seconds, "total": time.perf_counter() - start}
     return [replace(result, seconds=seconds) for result in results]
+
+
+# MERGED: Which of a study's declines people are shown.
+#
+# An analyzer's decline is superseded once a fallback has answered. If the fallback gave figures, its notes  # noqa: E501
+# say what was withheld. If it declined too, its reason is the one to act on, as it needs least of the images.  # noqa: E501
+
+
+class AnalyzerStatus(NamedTuple):
+    analyzer: str
+    family: str
+    status: Status
+
+
+def superseded_declines(answers: Sequence[AnalyzerStatus]) -> Iterator[bool]:
+    """Say of each answer of one analysis, in the order that they ran, whether it is a superseded decline."""
+    for place, answer in enumerate(answers):
+        yield answer.status == Status.DECLINED and any(
+            other_place > place or other.status != Status.DECLINED
+            for other_place, other in enumerate(answers)
+            if other.family == answer.family and other.analyzer != answer.analyzer
+        )

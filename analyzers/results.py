@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -202,3 +202,15 @@ class Result:
             region.segment.key: {measure.key: value for measure, value in region.values.items()}
             for region in (self.findings.regions if self.findings else ())
         }
+
+
+def score_entry(score: Score) -> dict[str, Any]:
+    """A score as in result.json. Only a validated model says whether its finding is present."""
+    return {
+        "model": score.model,
+        "task": score.task,
+        "evidence": str(score.evidence),
+        "score": round(float(score.value), 4),
+        "finding": bool(score.verdict.is_present) if score.verdict else None,
+        "checksum": score.checksum,
+    }

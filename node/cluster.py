@@ -22,18 +22,17 @@ from analyzers.models.folder import ModelError, read_card
 from analyzers.models.store import as_known_here
 from analyzers.product import VERSION
 from analyzers.protocol import Analyzer, installed_analyzers
+from node.assignments import Assignment
 from node.config import Config, load_config_for_worker, merge_reloaded_config
 from node.config.rules import DeliverySettings
 from node.errors import ConfigError, StartError, UnreachableError
-from node.ledger import backlog, pairing
+from node.ledger import pairing, queues
 from node.ledger.database import Ledger, Transaction
 from node.ledger.tables import ClusterRow
-from node.site import Site
-from node.threads import Threads
-from node.work.assignments import Assignment
-from node.work.claimant import Claimant
-from node.work.pool import WorkerPool
-from node.work.takes import Takes
+from node.lifecycle import JobClass
+from node.site import Site, Threads
+from node.workers.scheduler import WorkerPool
+from node.workers.supervisor import JobClaimer
 
 # MERGED: The broker's one message, "there is work". It goes to every worker, and has no arguments.
 
@@ -175,7 +174,7 @@ class Dispatcher:
     def _ring_or_wait(self) -> None:
         """It rings for as long as any job waits, so no one message matters."""
         with self._site.ledger.read() as ledger:
-            has_work = backlog.has_work(ledger)
+            has_work = queues.has_work(ledger)
         if has_work:
             self._ring()
         self._site.stopping.wait(PAUSE_SECONDS if self._has_warned else RING_SECONDS)
@@ -210,7 +209,7 @@ STOP_SECONDS = 0.2
 
 
 @contextmanager
-def remote_worker(config_file: Path, takes: Takes, processes: int) -> Iterator[None]:
+def remote_worker(config_file: Path, job_class: JobClass, processes: int) -> Iterator[None]:
     config = load_config_for_worker(config_file)
     assert config.broker
     with (
@@ -221,18 +220,18 @@ def remote_worker(config_file: Path, takes: Takes, processes: int) -> Iterator[N
         ledger.check_schema()
         with ledger.translate_errors(), ledger.read() as transaction:
             check_digests(transaction, settings_digests(config, site.analyzers))
-        claimant = RemoteClaimant(site, config_file, bell, takes, processes)
-        with bell.listening(claimant.name), Threads(site.stopping) as threads:
-            WorkerPool(site, claimant).start(threads)
-            log.info("Working as %s, taking %s.", claimant.name, takes)
+        claimer = RemoteClaimant(site, config_file, bell, job_class, processes)
+        with bell.listening(claimer.name), Threads(site.stopping) as threads:
+            WorkerPool(site, claimer).start(threads)
+            log.info("Working as %s, taking %s.", claimer.name, job_class)
             yield
 
 
-class RemoteClaimant(Claimant):
+class RemoteClaimant(JobClaimer):
     def __init__(
-        self, site: Site, config_file: Path, bell: WakeupChannel, takes: Takes, processes: int
+        self, site: Site, config_file: Path, bell: WakeupChannel, job_class: JobClass, processes: int
     ) -> None:
-        super().__init__(site, f"{os.getpid()}@{socket.gethostname()}", takes, processes)
+        super().__init__(site, f"{os.getpid()}@{socket.gethostname()}", job_class, processes)
         self._config_file, self._bell = config_file, bell
         self._objection: str | None = None
 

@@ -8,17 +8,16 @@ from typing import TYPE_CHECKING, Self
 from analyzers.protocol import Analyzer, installed_analyzers
 from node.backfill.fetcher import Fetcher
 from node.config import Config, merge_reloaded_config
-from node.delivery.courier import Courier
+from node.delivery.notice_worker import NoticeWorker
+from node.delivery.worker import DeliveryWorker
 from node.dimse.listener import Listener
-from node.housekeeping.retention import Housekeeper
+from node.intake.receiving import Intake
 from node.ledger import jobs, outbox, reports
 from node.ledger.database import Ledger
 from node.ledger.reports import StudyReport
-from node.receiving.intake import Intake
-from node.results.clerk import Clerk
-from node.site import Site
-from node.threads import Threads
-from node.work.workforce import Workforce
+from node.retention import RetentionWorker
+from node.site import Site, Threads
+from node.workers.scheduler import Scheduler
 
 if TYPE_CHECKING:
     from node.cluster import Dispatcher
@@ -102,9 +101,9 @@ class Node:
         return report
 
     def _start_threads(self, intake: Intake) -> None:
-        Workforce(self.site, warm_up=self._warm_up).start(self._threads)
-        self._threads.repeat("clerk", Clerk(self.site).review_or_wait)
-        self._threads.repeat("housekeeper", Housekeeper(self.site).tidy_and_rest)
+        Scheduler(self.site, warm_up=self._warm_up).start(self._threads)
+        self._threads.repeat("clerk", NoticeWorker(self.site).review_or_wait)
+        self._threads.repeat("housekeeper", RetentionWorker(self.site).tidy_and_rest)
         fetcher = Fetcher(self.site, intake)
         self._threads.repeat("fetcher", fetcher.fetch_or_wait, fetcher.interrupt)
         self._start_couriers()
@@ -118,8 +117,8 @@ class Node:
         """One for every peer: a withdrawal goes to whoever holds the result, whatever the rules say now."""
         destinations = {name for name, peer in self.site.config.peers.items() if peer.can_be_called}
         with self.site.ledger.read() as ledger:
-            destinations.update(outbox.owed_destinations(ledger))
+            destinations.update(outbox.pending_destinations(ledger))
         for destination in destinations - self._couriers:
-            courier = Courier(destination, self.site)
-            self._threads.repeat("courier", courier.deliver_or_wait, courier.interrupt)
+            delivery_worker = DeliveryWorker(destination, self.site)
+            self._threads.repeat("courier", delivery_worker.deliver_or_wait, delivery_worker.interrupt)
             self._couriers.add(destination)

@@ -1,7 +1,11 @@
 """What the parts of a running node share."""
 
+import logging
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+
+from sqlalchemy.exc import OperationalError
 
 from analyzers.protocol import Analyzer
 from node.config import Config
@@ -18,9 +22,9 @@ class Site:
         self.stopping = threading.Event()
 
     @property
-    def settling(self) -> jobs.Settling:
+    def settling(self) -> jobs.QuietTimes:
         needed = {analyzer.name: analyzer.series_needed for analyzer in self.analyzers}
-        return jobs.Settling(self.config.quiet_seconds, self.config.max_wait_seconds, needed)
+        return jobs.QuietTimes(self.config.quiet_seconds, self.config.max_wait_seconds, needed)
 
     def sweep(self) -> None:
         """At the start, when only a worker on another machine can still be writing."""
@@ -38,3 +42,43 @@ class Site:
             return any(
                 uses(ledger, name) for uses in (images.is_stored, jobs.has_committed, results.is_object_file)
             )
+
+
+# MERGED: The node's background loops.
+
+
+log = logging.getLogger(__name__)
+
+PAUSE_AFTER_ERROR_SECONDS = 5.0
+
+
+class Threads(ExitStack):
+    """Leaving the `with` block sets `stopping`, and waits for each loop to end."""
+
+    def __init__(self, stopping: threading.Event) -> None:
+        super().__init__()
+        self._stopping = stopping
+
+    def repeat(self, name: str, step: Callable[[], None], wake: Callable[[], None] = lambda: None) -> None:
+        """Run `step` in a thread, again and again. `wake` ends any wait of its that `stopping` does not."""
+        thread = threading.Thread(target=self._loop, args=(name, step), name=name, daemon=True)
+        thread.start()
+        self.callback(self._stop, thread, wake)
+
+    def _loop(self, name: str, step: Callable[[], None]) -> None:
+        while not self._stopping.is_set():
+            try:
+                step()
+            except OperationalError as error:
+                log.warning("The %s waits, since the ledger cannot be used: %s.", name, error.orig)
+                self._stopping.wait(PAUSE_AFTER_ERROR_SECONDS)
+            except Exception:  # such as a full disk: the ledger is unharmed, so go on
+                log.exception("The %s met an error, and will try again", name)
+                self._stopping.wait(PAUSE_AFTER_ERROR_SECONDS)
+
+    def _stop(self, thread: threading.Thread, wake: Callable[[], None]) -> None:
+        self._stopping.set()
+        thread.join(1)  # time for an answer that is on its way
+        while thread.is_alive():
+            wake()
+            thread.join(0.1)

@@ -14,13 +14,11 @@ from analyzers.dicom.studies import Study
 from analyzers.models.folder import chosen_folder, read_card
 from analyzers.models.tasks import TASKS
 from analyzers.output import DECIMALS, JsonObject, as_csv, region_rows, write_atomically
-from analyzers.pipeline import analyze
+from analyzers.pipeline import AnalyzerStatus, analyze, superseded_declines
 from analyzers.product import VERSION
 from analyzers.protocol import Options, families_of, installed_analyzers
-from analyzers.results import Result, Status
+from analyzers.results import Result, Status, score_entry
 from analyzers.volume_headers import with_data_file
-from node.results.declines import Answer, superseded
-from node.results.scores import score_entry
 from sr_templates.policy import Policy
 from sr_templates.score_words import summary
 
@@ -47,8 +45,12 @@ class StudyRecord:
         """All but the declines that a fallback has answered, which only result.json keeps."""
         families = families_of(installed_analyzers())
         outcomes = ((str(result["analyzer"]), result["status"]) for result in self.results)
-        answers = [Answer(name, families.get(name, name), status) for name, status in outcomes]
-        return [r for r, is_hidden in zip(self.results, superseded(answers), strict=True) if not is_hidden]
+        answers = [AnalyzerStatus(name, families.get(name, name), status) for name, status in outcomes]
+        return [
+            r
+            for r, is_hidden in zip(self.results, superseded_declines(answers), strict=True)
+            if not is_hidden
+        ]
 
     def has(self, status: Status) -> bool:
         return any(result["status"] == status for result in self.results)

@@ -27,8 +27,8 @@ from node.dicom_status import SendStatus
 from node.dimse.client import DimseSender
 from node.errors import StartError
 from node.ledger.reports import StudyReport
-from node.ledger.study_states import StudyState
-from node.logs import log_to_stderr
+from node.lifecycle import StudyState
+from node.monitoring import log_to_stderr
 from node.service import Node
 from parenchyma.display import SIDES, figures_table, print_line, spinner
 

@@ -14,7 +14,7 @@ from rich.text import Text
 from analyzers.ct.measures import REPORT_ORDER, low_attenuation, report_position
 from analyzers.output import JsonObject
 from analyzers.results import Evidence, Measure, Status
-from node.wording.counts import counted
+from node.wording import counted
 from parenchyma.cohort import StudyRecord
 
 MOST_FILES_NAMED = 5

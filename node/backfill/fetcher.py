@@ -7,8 +7,8 @@ from node.backfill.source import DimseSource, FetchError, StudySource
 from node.config.peers import WebPeer
 from node.config.values import MB
 from node.errors import UnreachableError
+from node.intake.receiving import Intake
 from node.ledger import fetches
-from node.receiving.intake import Intake
 from node.site import Site
 
 log = logging.getLogger(__name__)

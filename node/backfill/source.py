@@ -17,7 +17,7 @@ from node.config.peers import DimsePeer
 from node.dicom_status import DESTINATION_UNKNOWN, SUCCESS
 from node.dimse.client import PROPOSED_SYNTAXES, associate, disconnect
 from node.errors import UnreachableError
-from node.wording.counts import counted
+from node.wording import counted
 
 RETURN_KEYS = ("StudyInstanceUID", "AccessionNumber", "PatientID", "StudyDate", "ModalitiesInStudy")
 

@@ -14,9 +14,9 @@ from node.config.peers import WebPeer
 from node.dicomweb.client import as_unreachable_error, client_for, raise_if_unavailable, read_answer
 from node.dicomweb.multipart import MultipartError, read_parts
 from node.errors import NoSpaceError, RefusedError
-from node.receiving.intake import Intake
+from node.intake.receiving import Intake
 from node.site import Site
-from node.wording.counts import counted
+from node.wording import counted
 
 PAGE_STUDIES, PAGE_BYTES = 200, 16 * 2**20
 AS_STORED = 'multipart/related; type="application/dicom"; transfer-syntax=*'

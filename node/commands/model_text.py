@@ -10,11 +10,11 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from analyzers.models.card import Card
+from analyzers.models.description import describe_card
 from analyzers.models.folder import ModelError, read_card, read_weights
 from analyzers.models.store import as_known_here, default_model, is_starter, known_models
 from analyzers.models.tasks import TASKS
 from node.config import Config, chosen_models
-from node.wording.model_facts import facts_of
 from parenchyma.display import literal_text, print_line
 
 
@@ -58,7 +58,7 @@ def show_card(folder: Path) -> None:
     card = as_known_here(read_card(folder))
     read_weights(folder, card)
     table = Table(Column(style="dim"), Column(overflow="fold"), box=None, show_header=False, pad_edge=False)
-    for title, text in facts_of(card):
+    for title, text in describe_card(card):
         if text:
             table.add_row(title, literal_text(text))
     print_line(card.name, "bold")

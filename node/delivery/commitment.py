@@ -17,7 +17,7 @@ from node.dimse.client import associate, disconnect
 from node.dimse.commitment import CommitmentReport, UnreadableReportError
 from node.errors import UnreachableError
 from node.ledger import commitments
-from node.ledger.outbox import Parcel
+from node.ledger.outbox import OutboxItem
 from node.site import Site
 
 log = logging.getLogger(__name__)
@@ -25,12 +25,12 @@ log = logging.getLogger(__name__)
 LINGER_SECONDS = 1.0  # for a report on the association that asked for it
 
 
-def take_report(site: Site, calling_ae_title: str, address: str, information: Dataset) -> int:
+def record_commitment_report(site: Site, calling_ae_title: str, address: str, information: Dataset) -> int:
     """Record an N-EVENT-REPORT that came to the listener, and return the status to answer it with."""
-    return _record(site, reporters(site.config, calling_ae_title, address), information)
+    return _record(site, peers_reporting_as(site.config, calling_ae_title, address), information)
 
 
-def reporters(config: Config, calling_ae_title: str, address: str) -> list[str]:
+def peers_reporting_as(config: Config, calling_ae_title: str, address: str) -> list[str]:
     """Name the peers that a caller may report for."""
     return [
         name
@@ -42,7 +42,7 @@ def reporters(config: Config, calling_ae_title: str, address: str) -> list[str]:
     ]
 
 
-class CommitmentUser:
+class CommitmentRequester:
     def __init__(self, destination: str, site: Site) -> None:
         self._destination, self._site, self._ledger = destination, site, site.ledger
         self._association: Association | None = None
@@ -54,51 +54,51 @@ class CommitmentUser:
     def ask_next(self) -> bool:
         """See to one result whose commitment is due, and say whether there was one."""
         with self._ledger.read() as ledger:
-            parcels = commitments.next_awaited(ledger, self._destination)
-        if not parcels:
+            items = commitments.next_awaited(ledger, self._destination)
+        if not items:
             return False
         config = self._site.config
         peer = config.peers.get(self._destination)
         with self._ledger.write() as ledger:
             if not (isinstance(peer, DimsePeer) and peer.commitment):
-                commitments.give_up(ledger, parcels, "The config no longer asks for its commitment.")
+                commitments.give_up(ledger, items, "The config no longer asks for its commitment.")
                 return True
-            if commitments.give_up_on_exhausted(ledger, parcels):
+            if commitments.give_up_on_exhausted(ledger, items):
                 return True
         try:
-            self._ask(config, peer, parcels)
+            self._ask(config, peer, items)
         except UnreachableError as error:
-            self._note_unasked(parcels, str(error))
+            self._note_unasked(items, str(error))
             return False
         return True
 
-    def _ask(self, config: Config, peer: DimsePeer, parcels: Sequence[Parcel]) -> None:
+    def _ask(self, config: Config, peer: DimsePeer, items: Sequence[OutboxItem]) -> None:
         contexts, handlers = [commitment.context()], [(evt.EVT_N_EVENT_REPORT, self._on_report)]
         seconds = config.limits.send_seconds
         with associate(config.ae_title, peer, contexts, seconds, handlers, self._remember) as association:
             if association.accepted_contexts:
-                self._request(association, parcels)
+                self._request(association, items)
             else:
                 with self._ledger.write() as ledger:
-                    commitments.give_up(ledger, parcels, "It does not offer storage commitment.")
+                    commitments.give_up(ledger, items, "It does not offer storage commitment.")
 
-    def _request(self, association: Association, parcels: Sequence[Parcel]) -> None:
+    def _request(self, association: Association, items: Sequence[OutboxItem]) -> None:
         transaction_uid = generate_uid(None)
         with self._ledger.write() as ledger:
-            commitments.mark_requested(ledger, parcels, transaction_uid)
-        objects = [(parcel.sop_class_uid, parcel.sop_instance_uid) for parcel in parcels]
+            commitments.mark_requested(ledger, items, transaction_uid)
+        objects = [(item.sop_class_uid, item.sop_instance_uid) for item in items]
         status = commitment.request(association, transaction_uid, objects)
         if status == SUCCESS:
-            self._linger(association, parcels[0])
+            self._linger(association, items[0])
         else:
             answer = "no answer" if status is None else f"status 0x{status:04X}"
-            self._note_unasked(parcels, f"It gave {answer} when asked for commitment.")
+            self._note_unasked(items, f"It gave {answer} when asked for commitment.")
 
-    def _linger(self, association: Association, parcel: Parcel) -> None:
+    def _linger(self, association: Association, item: OutboxItem) -> None:
         deadline = time.monotonic() + LINGER_SECONDS
         while association.is_established and time.monotonic() < deadline:
             with self._ledger.read() as ledger:
-                if not commitments.is_awaited(ledger, parcel):
+                if not commitments.is_awaited(ledger, item):
                     return
             if self._site.stopping.wait(0.05):
                 return
@@ -109,11 +109,11 @@ class CommitmentUser:
     def _on_report(self, event: evt.Event) -> tuple[int, None]:
         return _record(self._site, [self._destination], event.event_information), None
 
-    def _note_unasked(self, parcels: Sequence[Parcel], why: str) -> None:
+    def _note_unasked(self, items: Sequence[OutboxItem], why: str) -> None:
         if not self._site.stopping.is_set():
             log.warning("%s: storage commitment will be asked for again. %s", self._destination, why)
             with self._ledger.write() as ledger:
-                commitments.note_unasked(ledger, parcels, why)
+                commitments.note_unasked(ledger, items, why)
 
 
 def _record(site: Site, destinations: Collection[str], information: Dataset) -> int:

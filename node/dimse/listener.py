@@ -17,8 +17,7 @@ from pydicom.filereader import read_dataset
 from pydicom.uid import UID
 from pynetdicom.presentation import NonPatientObjectPresentationContexts, PresentationContext
 
-from node.counters import REFUSED, REJECTED
-from node.delivery.commitment import reporters, take_report
+from node.delivery.commitment import peers_reporting_as, record_commitment_report
 from node.dicom_status import PROCESSING_FAILURE, REFUSALS, SUCCESS, UNRECOGNISED_OPERATION
 from node.dimse import negotiation
 from node.dimse import wire as messages
@@ -26,7 +25,8 @@ from node.dimse.commitment import STORAGE_COMMITMENT
 from node.dimse.negotiation import VERIFICATION, AssociationRejection, AssociationRequest, read_proposal
 from node.dimse.wire import Command, DroppedError, HungUpError, Pdu, Request, Wire, at_most, file_header
 from node.errors import RefusedError, StartError
-from node.receiving.intake import Intake, check_uid
+from node.intake.receiving import Intake, check_uid
+from node.monitoring import REFUSED, REJECTED
 from node.site import Site
 
 log = logging.getLogger(__name__)
@@ -239,7 +239,7 @@ class Acceptor:
 
     def _serve(self) -> Pdu:
         """Accept, and answer requests. Return the PDU that ends the association."""
-        may_report = bool(reporters(self._site.config, self._caller, self._address))
+        may_report = bool(peers_reporting_as(self._site.config, self._caller, self._address))
         answers = negotiation.agree(self._proposal, may_report=may_report)
         self._wire.send(negotiation.acceptance(self._proposal, answers))
         contexts = {context.context_id: context for context in negotiation.accepted(answers)}
@@ -310,7 +310,7 @@ class Services:
         if request.command == Command.N_EVENT_REPORT and sop_class == STORAGE_COMMITMENT:
             encoded = BytesIO(at_most(MAX_REPORT_BYTES, request.data_set))
             report = read_dataset(encoded, syntax.is_implicit_VR, is_little_endian=True)
-            return take_report(self.site, self.calling_ae_title, self.address, report)
+            return record_commitment_report(self.site, self.calling_ae_title, self.address, report)
         return UNRECOGNISED_OPERATION
 
     def _store(self, request: Request, syntax: UID) -> int:

@@ -9,8 +9,7 @@ from sqlalchemy import JSON, BigInteger, DateTime, Dialect, Enum, Integer, MetaD
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
 from analyzers.results import Status
-from node.ledger.row_states import Commitment, DeliveryState, FetchState, JobState
-from node.work.assignments import Standing
+from node.lifecycle import CommitmentState, DeliveryState, FetchState, JobState, ResultState
 
 
 class UtcTime(TypeDecorator[datetime]):
@@ -63,7 +62,7 @@ class BaseRow(DeclarativeBase):
         list[dict[str, Any]]: _JSON,
         **{
             states: _by_value(states)
-            for states in (JobState, DeliveryState, Commitment, FetchState, Standing, Status)
+            for states in (JobState, DeliveryState, CommitmentState, FetchState, ResultState, Status)
         },
     }
 

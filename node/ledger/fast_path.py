@@ -10,11 +10,11 @@ from sqlalchemy import Row, and_, bindparam, exists, insert, or_, select, update
 from sqlalchemy.orm import aliased
 
 from analyzers.dicom.instances import Patient
-from node.ledger.arrivals import Arrival
 from node.ledger.database import Transaction
-from node.ledger.row_states import JobState
-from node.ledger.series import HAS_FILES
+from node.ledger.images import ReceivedImage
+from node.ledger.jobs import HAS_FILES
 from node.ledger.tables import InstanceRow, JobRow, ObjectRow, PatientRow, SeriesRow, StudyRow
+from node.lifecycle import JobState
 
 _TWIN, _ANY_JOB = aliased(SeriesRow), aliased(JobRow)
 _IS_UNUSUAL = or_(
@@ -44,7 +44,7 @@ _TOUCH_STUDY = (
 _RESTART_TIMER = update(JobRow).filter_by(id=bindparam("job"))
 
 
-def record(ledger: Transaction, arrival: Arrival, max_wait_seconds: float) -> bool:
+def record(ledger: Transaction, arrival: ReceivedImage, max_wait_seconds: float) -> bool:
     """Enter an image if it is of the usual kind, and say whether it was."""
     instance, execute, now = arrival.instance, ledger.connection().execute, ledger.now
     if (study := execute(_STUDY, {"study": instance.study_uid}).scalar()) is None:
@@ -63,7 +63,7 @@ def record(ledger: Transaction, arrival: Arrival, max_wait_seconds: float) -> bo
     return True
 
 
-def _adds_nothing(arrival: Arrival, known: Row[*tuple[Any, ...]]) -> bool:
+def _adds_nothing(arrival: ReceivedImage, known: Row[*tuple[Any, ...]]) -> bool:
     """Say whether the rows of its patient, series and job can stay as they are."""
     priority = arrival.priority
     needs_a_job = arrival.accepted_by and (known.priority is not None or known.has_had_a_job)

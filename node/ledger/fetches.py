@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from sqlalchemy import exists, func, select, update
 
 from node.ledger.database import Transaction
-from node.ledger.row_states import LIVE_JOB_STATES, FetchState, JobState
 from node.ledger.tables import FetchRow, JobRow, StudyRow
+from node.lifecycle import LIVE_JOB_STATES, FetchState, JobState
 
 IN_FLIGHT = 2  # one being analysed, and the next ready for it
 RETRY_SECONDS = 60.0

@@ -1,22 +1,36 @@
-"""The queue: a job settles, is claimed under a lease, and ends."""
+"""Which of a study's series a result may be made from."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from secrets import token_hex
 
-from sqlalchemy import ColumnElement, exists, select, update
+from sqlalchemy import ColumnElement, Select, bindparam, exists, select, update
+from sqlalchemy.orm import aliased
 
+from node.assignments import Assignment, JobOutcome
 from node.config import Config
 from node.errors import LeaseLostError
-from node.ledger import attempts, backlog, fetches, results, series
+from node.ledger import fetches, queues, results
 from node.ledger.database import Transaction
-from node.ledger.row_states import LIVE_JOB_STATES, JobState
 from node.ledger.tables import InstanceRow, JobRow, ResultRow, SeriesRow, StudyRow
+from node.lifecycle import LIVE_JOB_STATES, WAITING_JOB_STATES, JobClass, JobState, ResultState
 from node.storage import new_name
-from node.wording.counts import counted
-from node.work.assignments import Assignment, Outcome, Standing
-from node.work.takes import Takes
+from node.wording import counted
+
+_FILE = aliased(InstanceRow)
+HAS_FILES = exists().where(_FILE.series_id == SeriesRow.id)
+
+
+def usable_series(study_id: int) -> Select[SeriesRow]:
+    """Not one that retention has freed, nor one that has partly moved to another study."""
+    return select(SeriesRow).where(
+        SeriesRow.study_id == study_id, HAS_FILES, ~HAS_FILES.where(_FILE.is_left_behind)
+    )
+
+
+# MERGED: The queue: a job settles, is claimed under a lease, and ends.
+
 
 LEASE_SECONDS = 60.0
 LONE_SERIES_FACTOR = 10
@@ -26,7 +40,7 @@ LOCAL_WORKERS = (LOCAL_WORKER, LOCAL_WORKER + QUICK_SUFFIX)  # they die with the
 
 
 @dataclass(frozen=True)
-class Settling:
+class QuietTimes:
     quiet_seconds: float
     max_wait_seconds: float
     series_needed: Mapping[str, int]  # by analyzer
@@ -37,24 +51,24 @@ class Settling:
         return self.quiet_seconds * (LONE_SERIES_FACTOR if incomplete else 1)
 
 
-AT_ONCE = Settling(0, 0, {})
+AT_ONCE = QuietTimes(0, 0, {})
 
 
 def schedule(
-    ledger: Transaction, study: StudyRow, settling: Settling, *, rerun: bool = False, asked: bool = False
+    ledger: Transaction, study: StudyRow, settling: QuietTimes, *, rerun: bool = False, asked: bool = False
 ) -> None:
     """Note that a study has changed: its results wait to be confirmed, and its quiet timer starts again.
 
     A study that an administrator `asked` for gets a job even if no rule took its images.
     """
-    stored = ledger.scalars(series.usable(study.id)).all()
+    stored = ledger.scalars(usable_series(study.id)).all()
     inputs, taken = _inputs(stored), _taken(stored)
-    job = attempts.waiting_job(ledger, study)
+    job = waiting_job(ledger, study)
     study.revision, study.changed_at = study.revision + 1, ledger.now
     is_wanted = taken or (inputs and (asked or job)) or (stored and _has_results_to_confirm(ledger, study))
     if study.conflict or not is_wanted:
         if job:
-            attempts.end(ledger, job, JobState.CANCELLED)
+            end(ledger, job, JobState.CANCELLED)
         return
     job = job or _new_job(ledger, study)
     job.state = JobState.SETTLING
@@ -69,36 +83,36 @@ def schedule(
 def cancel(ledger: Transaction, study: StudyRow, states: Sequence[JobState] = LIVE_JOB_STATES) -> None:
     live = JobRow.state.in_(states)
     for job in ledger.scalars(select(JobRow).filter_by(study_id=study.id).where(live)).all():
-        attempts.end(ledger, job, JobState.CANCELLED)
+        end(ledger, job, JobState.CANCELLED)
 
 
 def advance(ledger: Transaction, max_attempts: int) -> None:
     """Queue the studies that have settled, and take back the jobs whose leases have run out."""
-    for job in _jobs(ledger, backlog.has_settled(ledger.now)):
+    for job in _jobs(ledger, queues.has_settled(ledger.now)):
         job.state, job.study.changed_at = JobState.QUEUED, ledger.now
-    for job in _jobs(ledger, backlog.has_lapsed(ledger.now)):
+    for job in _jobs(ledger, queues.has_lapsed(ledger.now)):
         if job.worker in LOCAL_WORKERS:  # the node watches these, so it is the node that stood still
-            attempts.interrupt(ledger, job, "The node stood still, or could not write its ledger.")
+            interrupt(ledger, job, "The node stood still, or could not write its ledger.")
         else:
-            attempts.lose(ledger, job, "Its worker stopped answering.", max_attempts)
+            lose(ledger, job, "Its worker stopped answering.", max_attempts)
 
 
-def postpone(ledger: Transaction, settling: Settling) -> None:
+def postpone(ledger: Transaction, settling: QuietTimes) -> None:
     """Start the quiet timers of CTs again, within the longest wait: silence says nothing while we refuse."""
     for job in _jobs(ledger, JobRow.state == JobState.SETTLING, ~JobRow.is_quick):
         _start_timer(ledger, job, settling)
 
 
-def resume(ledger: Transaction, settling: Settling) -> None:
+def resume(ledger: Transaction, settling: QuietTimes) -> None:
     """At start: senders were cut off, so timers begin again; the jobs of the node's own workers are free."""
     for job in _jobs(ledger, JobRow.state == JobState.SETTLING):
-        inputs = _inputs(ledger.scalars(series.usable(job.study_id)).all())
+        inputs = _inputs(ledger.scalars(usable_series(job.study_id)).all())
         job.opened_at, job.quiet_seconds = ledger.now, settling.quiet_for(inputs)
         _start_timer(ledger, job, settling)
     for job in _jobs(ledger, JobRow.state == JobState.QUEUED, JobRow.interruptions > 0):
-        attempts.start_probation(ledger, job)
+        start_probation(ledger, job)
     for job in _jobs(ledger, JobRow.state == JobState.RUNNING, JobRow.worker.in_(LOCAL_WORKERS)):
-        attempts.interrupt(ledger, job, "The node was killed.")
+        interrupt(ledger, job, "The node was killed.")
 
 
 def extend_leases(ledger: Transaction) -> None:
@@ -108,10 +122,10 @@ def extend_leases(ledger: Transaction) -> None:
 
 
 def claim(
-    ledger: Transaction, worker: str, *, only_quick: bool = False, takes: Takes = Takes.ALL
+    ledger: Transaction, worker: str, *, only_quick: bool = False, job_class: JobClass = JobClass.ALL
 ) -> Assignment | None:
     """Take the most urgent job. The attempt counts now, so a job that kills its worker cannot run forever."""
-    job = ledger.scalar(backlog.in_order(ledger, only_quick=only_quick, takes=takes).limit(1))
+    job = ledger.scalar(queues.in_order(ledger, only_quick=only_quick, job_class=job_class).limit(1))
     if job is None:
         return None
     lease, folder = token_hex(16), new_name("results")
@@ -132,29 +146,31 @@ def renew(ledger: Transaction, assignment: Assignment) -> None:
     _held(ledger, assignment).lease_ends_at = ledger.after(LEASE_SECONDS)
 
 
-def commit(ledger: Transaction, assignment: Assignment, outcome: Outcome, config: Config) -> None:
+def commit(ledger: Transaction, assignment: Assignment, outcome: JobOutcome, config: Config) -> None:
     """Record results, their objects and their deliveries together."""
     job = _held(ledger, assignment)
     assert job.revision is not None
     results.record(ledger, job.study, job.revision, outcome, config)
-    attempts.end(ledger, job, JobState.DONE, outcome.reason)
+    end(ledger, job, JobState.DONE, outcome.reason)
     if outcome.reason:
         ledger.note(job.study, f"Not analysed. {outcome.reason}")
 
 
 def fail(ledger: Transaction, assignment: Assignment, reason: str, max_attempts: int) -> None:
-    attempts.lose(ledger, _held(ledger, assignment), reason, max_attempts)
+    lose(ledger, _held(ledger, assignment), reason, max_attempts)
 
 
 def is_last_attempt(ledger: Transaction, assignment: Assignment, max_attempts: int) -> bool:
     return _held(ledger, assignment).attempts >= max_attempts
 
 
-def hand_back(ledger: Transaction, assignment: Assignment, reason: str, *, goes_last: bool = False) -> None:
+def requeue_uncounted(
+    ledger: Transaction, assignment: Assignment, reason: str, *, goes_last: bool = False
+) -> None:
     """Return a job that is not to blame, at no cost."""
     job = _held(ledger, assignment)
     job.ready_at = ledger.now if goes_last else job.ready_at
-    attempts.refund(ledger, job, reason)
+    refund(ledger, job, reason)
 
 
 def has_committed(ledger: Transaction, folder: str) -> bool:
@@ -181,20 +197,22 @@ def _new_job(ledger: Transaction, study: StudyRow) -> JobRow:
 
 
 def _senders(ledger: Transaction, study: StudyRow) -> dict[str, str]:
-    is_usable = InstanceRow.series_id.in_(series.usable(study.id).with_only_columns(SeriesRow.id))
+    is_usable = InstanceRow.series_id.in_(usable_series(study.id).with_only_columns(SeriesRow.id))
     images = select(InstanceRow.path, InstanceRow.sender).where(is_usable).order_by(InstanceRow.id)
     return dict(ledger.execute(images).all())
 
 
 def _has_results_to_confirm(ledger: Transaction, study: StudyRow) -> bool:
     """Those of a running job count: they will be of an earlier revision."""
-    stands = ResultRow.standing.in_((Standing.CURRENT, Standing.FLAGGED)) & ResultRow.version.is_not(None)
+    stands = ResultRow.standing.in_((ResultState.CURRENT, ResultState.FLAGGED)) & ResultRow.version.is_not(
+        None
+    )
     made = exists().where(ResultRow.study_id == study.id, stands)
     coming = exists().where(JobRow.study_id == study.id, JobRow.state == JobState.RUNNING)
     return bool(ledger.scalar(select(made | coming)))
 
 
-def _start_timer(ledger: Transaction, job: JobRow, settling: Settling) -> None:
+def _start_timer(ledger: Transaction, job: JobRow, settling: QuietTimes) -> None:
     deadline = job.opened_at + timedelta(seconds=settling.max_wait_seconds)
     job.ready_at = min(ledger.after(job.quiet_seconds), deadline)
 
@@ -208,3 +226,68 @@ def _held(ledger: Transaction, assignment: Assignment) -> JobRow:
     if job is None or job.state is not JobState.RUNNING or job.lease != assignment.lease:
         raise LeaseLostError(f"Job {assignment.job_id} was cancelled, or given to another worker.")
     return job
+
+
+# MERGED: How an attempt at a job ends short of a result, and who pays for it.
+
+
+# How long the node must stay up without a job, after each death under it. A node that dies often, whatever
+# it does, never sits these out. One that dies only under this job does, and so fails it in the end.
+PROBATION_SECONDS = (0, 0, 1, 4, 16, 64, 256)
+
+_WAITING_JOB = (
+    select(JobRow).filter_by(study_id=bindparam("study_id")).where(JobRow.state.in_(WAITING_JOB_STATES))
+)
+
+
+def waiting_job(ledger: Transaction, study: StudyRow) -> JobRow | None:
+    return ledger.scalar(_WAITING_JOB, {"study_id": study.id})
+
+
+def lose(ledger: Transaction, job: JobRow, reason: str, max_attempts: int) -> None:
+    """Its worker failed, and the study may be the cause."""
+    ledger.note(job.study, f"Attempt {job.attempts} of {max_attempts} failed. {reason}")
+    if job.attempts >= max_attempts:
+        end(ledger, job, JobState.FAILED, reason)
+    else:
+        job.ready_at = ledger.now  # behind the others, or a study that hangs would stop them thrice over
+        _requeue(ledger, job)
+
+
+def interrupt(ledger: Transaction, job: JobRow, reason: str) -> None:
+    """The whole node failed, which is seldom a study's doing."""
+    job.interruptions += 1
+    if job.interruptions <= len(PROBATION_SECONDS):
+        start_probation(ledger, job)
+        refund(ledger, job, reason)
+        return
+    reason = f"The node went down {job.interruptions} times while it analysed this study, and ran without it."
+    ledger.note(job.study, f"The analysis is given up. {reason}")
+    end(ledger, job, JobState.FAILED, reason)
+
+
+def start_probation(ledger: Transaction, job: JobRow) -> None:
+    if pause_seconds := PROBATION_SECONDS[job.interruptions - 1]:
+        job.ready_at = ledger.after(pause_seconds)
+
+
+def refund(ledger: Transaction, job: JobRow, reason: str) -> None:
+    job.attempts -= 1
+    ledger.note(job.study, f"The analysis will start again. {reason}")
+    _requeue(ledger, job)
+
+
+def end(ledger: Transaction, job: JobRow, state: JobState, reason: str | None = None) -> None:
+    job.state, job.reason, job.ended_at = state, reason, ledger.now
+    job.lease = job.lease_ends_at = None
+    job.study.changed_at = ledger.now
+
+
+def _requeue(ledger: Transaction, job: JobRow) -> None:
+    if newer := waiting_job(ledger, job.study):
+        newer.rerun |= job.rerun
+        newer.interruptions = job.interruptions
+        end(ledger, job, JobState.CANCELLED)
+    else:
+        job.state, job.lease, job.lease_ends_at = JobState.QUEUED, None, None
+        job.study.changed_at = ledger.now

@@ -8,11 +8,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from analyzers.results import Status
-from node.ledger import declines
-from node.ledger.row_states import DeliveryState
+from node.ledger import results as declines
 from node.ledger.tables import DeliveryRow, ObjectRow, ResultRow
-from node.results.versions import LIMIT_REACHED
-from node.work.assignments import Standing
+from node.lifecycle import DeliveryState, ResultState
+from node.workers.versions import LIMIT_REACHED
 from sr_templates.notice import Notice, Rejection, SentObject, Tidings
 
 MOST_DECLINED_PAGES = 3  # for one study and destination, however often its reason changes
@@ -21,7 +20,7 @@ _WAITING = (DeliveryState.PENDING, DeliveryState.PARKED, DeliveryState.HELD)
 
 
 @dataclass(frozen=True)
-class Owed:
+class OwedNotice:
     notice: Notice
     destinations: tuple[str, ...]
     is_held: bool = False
@@ -35,7 +34,7 @@ class Holdings:
     revision: int
     job_reason: str | None  # why the last job gave no result, in words for a page
 
-    def owed(self) -> list[Owed]:
+    def owed(self) -> list[OwedNotice]:
         """Destinations that are owed the same notice share one object."""
         shared: defaultdict[tuple[Notice, bool], list[str]] = defaultdict(list)
         for destination in self._destinations():
@@ -45,7 +44,7 @@ class Holdings:
                 shared[declined, any(row.is_held for row in self._declined())].append(destination)
             for rejection in self._rejections(destination):
                 shared[rejection, False].append(destination)
-        return [Owed(notice, tuple(to), is_held) for (notice, is_held), to in shared.items()]
+        return [OwedNotice(notice, tuple(to), is_held) for (notice, is_held), to in shared.items()]
 
     def _destinations(self) -> list[str]:
         holders = {delivery.destination for row in self.rows for delivery in deliveries_of(row)}
@@ -53,7 +52,7 @@ class Holdings:
 
     def _withdrawal(self, destination: str) -> Notice | None:
         told = self._told(Tidings.WITHDRAWAL, destination)
-        fallen = [row for row in self.rows if not row.notice and row.standing is not Standing.CURRENT]
+        fallen = [row for row in self.rows if not row.notice and row.standing is not ResultState.CURRENT]
         unmarked = [
             held
             for row in fallen
@@ -68,20 +67,20 @@ class Holdings:
     def _is_replaced(self, held: ObjectRow, destination: str) -> bool:
         """Measurements replace measurements, and a score the score of its task."""
         latest = self._latest(held.result)
-        return latest.standing is Standing.CURRENT and any(
+        return latest.standing is ResultState.CURRENT and any(
             successor.task == held.task and self._reaches(successor, destination, [DeliveryState.PENDING])
             for successor in latest.objects
         )
 
     def _latest(self, row: ResultRow) -> ResultRow:
         successors = [
-            s for s in self.rows if s.replaces_id == row.id and s.standing is not Standing.CANCELLED
+            s for s in self.rows if s.replaces_id == row.id and s.standing is not ResultState.CANCELLED
         ]
         return self._latest(successors[-1]) if successors else row
 
     def _why(self, row: ResultRow) -> Iterator[str]:
         latest = self._latest(row)
-        if latest.standing is Standing.CURRENT:
+        if latest.standing is ResultState.CURRENT:
             yield f"There is a version {latest.version} of the result, and it brings nothing in their place."
             return
         yield from filter(None, [latest.note])
@@ -90,7 +89,7 @@ class Holdings:
 
     def _why_no_result(self, withdrawn: ResultRow) -> Iterator[str]:
         latest = [row for row in self.rows if row.revision == self.revision and not row.notice]
-        yield from declines.reasons(self.rows, self.revision, [withdrawn])
+        yield from declines.decline_reasons(self.rows, self.revision, [withdrawn])
         yield from (LIMIT_REACHED for row in latest if row.note == LIMIT_REACHED)
         yield from (ANALYSIS_FAILED for row in latest if row.status is Status.FAILED)
         yield from filter(None, [self.job_reason])
@@ -107,7 +106,7 @@ class Holdings:
     def _declined(self) -> list[ResultRow]:
         """Return the last job's refusals, unless the study has a result or a failure."""
         results = [row for row in self.rows if not row.notice]
-        stands = (Standing.CURRENT, Standing.WITHHELD)
+        stands = (ResultState.CURRENT, ResultState.WITHHELD)
         if any(row.status is not Status.DECLINED and row.standing in stands for row in results):
             return []
         return [row for row in results if row.status is Status.DECLINED and row.revision == self.revision]
@@ -116,7 +115,7 @@ class Holdings:
         declined = self._declined()
         if not any(destination in (row.notify or ()) for row in declined):
             return None
-        reasons = tuple(declines.reasons(declined, self.revision))
+        reasons = tuple(declines.decline_reasons(declined, self.revision))
         pages = self._notices(Tidings.DECLINED, destination) + self._notices(Tidings.WITHDRAWAL, destination)
         said = " ".join(page.reason or "" for page in pages)
         if all(reason in said for reason in reasons) or len(pages) >= MOST_DECLINED_PAGES:

@@ -10,15 +10,15 @@ from typing import Any
 from sqlalchemy import func, select
 
 from analyzers.results import Status
+from node.assignments import notes_of
+from node.config import Config
 from node.errors import UnknownStudyError
-from node.ledger import declines, fetches, results, states, worklist
+from node.ledger import fetches, results, study_state, worklist
 from node.ledger.database import Transaction
 from node.ledger.notices import deliveries_of
-from node.ledger.row_states import Commitment, DeliveryState
-from node.ledger.study_states import StudyState
 from node.ledger.tables import EventRow, InstanceRow, ObjectRow, PatientRow, ResultRow, SeriesRow, StudyRow
-from node.results.legend import notes_of
-from node.work.assignments import Standing
+from node.lifecycle import CommitmentState, DeliveryState, ResultState, StudyState
+from node.routing.router import why_not_routed
 from sr_templates.notice import Tidings
 from sr_templates.rendering import AXIAL
 
@@ -46,7 +46,7 @@ class SeriesReport:
 class DeliveryReport:
     destination: str
     state: DeliveryState
-    commitment: Commitment | None
+    commitment: CommitmentState | None
     note: str | None
     objects: int
 
@@ -68,7 +68,7 @@ class ResultReport:
     rule: str | None
     status: Status
     reason: str | None
-    standing: Standing
+    standing: ResultState
     note: str | None
     version: int | None
     is_confirmed: bool  # for the study as it is now
@@ -100,7 +100,7 @@ class NoticeReport:
 
 
 @dataclass(frozen=True)
-class Event:
+class TimelineEntry:
     at: datetime
     actor: str
     message: str
@@ -120,7 +120,7 @@ class StudyReport:
     series: tuple[SeriesReport, ...]
     results: tuple[ResultReport, ...]  # oldest first
     notices: tuple[NoticeReport, ...]
-    events: tuple[Event, ...]
+    events: tuple[TimelineEntry, ...]
 
 
 def find(ledger: Transaction, uid_or_accession: str) -> StudyRow:
@@ -142,11 +142,11 @@ def latest(
 
 def report(ledger: Transaction, study: StudyRow) -> StudyReport:
     rows = results.of_study(ledger, study)
-    superseded = declines.superseded_ids(rows)
+    superseded = results.superseded_ids(rows)
     found = tuple(_result(row, row.id in superseded) for row in rows if not row.notice)
     events = ledger.scalars(select(EventRow).filter_by(study_id=study.id).order_by(EventRow.id)).all()
     patient_ids = ledger.scalars(select(PatientRow.patient_id).filter_by(study_id=study.id).distinct()).all()
-    state, reason = states.state_of(ledger, study)
+    state, reason = study_state.state_of(ledger, study)
     series, fetch = _series(ledger, study), fetches.of_study(ledger, study)
     return StudyReport(
         uid=study.uid,
@@ -161,12 +161,12 @@ def report(ledger: Transaction, study: StudyRow) -> StudyReport:
         series=series,
         results=found,
         notices=tuple(_notice(row, Tidings(row.notice)) for row in rows if row.notice),
-        events=tuple(Event(event.at, event.actor, event.message) for event in events),
+        events=tuple(TimelineEntry(event.at, event.actor, event.message) for event in events),
     )
 
 
 def _held_back_advice(found: Sequence[ResultReport]) -> str | None:
-    current = (result for result in found if result.standing is Standing.CURRENT)
+    current = (result for result in found if result.standing is ResultState.CURRENT)
     if not (models := ", ".join(model for result in current for model in result.held_back)):
         return None
     return (
@@ -239,3 +239,32 @@ def _deliveries(row: ResultRow) -> tuple[DeliveryReport, ...]:
     in_order = sorted(deliveries_of(row), key=lambda delivery: (delivery.destination, delivery.state))
     counts = Counter((d.destination, d.state, d.commitment, d.note) for d in in_order)
     return tuple(DeliveryReport(*kind, count) for kind, count in counts.items())
+
+
+# MERGED: Which of a study's series were used, and why the others were passed over.
+
+
+def describe_use(series: SeriesReport, study: StudyReport, config: Config) -> str:
+    current = [result for result in study.results if result.standing is ResultState.CURRENT]
+    roles = [
+        f"used by {result.analyzer} as {role}"
+        for result in current
+        for role, source in result.inputs.items()
+        if source["uid"] == series.uid
+    ]
+    reasons = [result.passed_over[series.uid] for result in current if series.uid in result.passed_over]
+    if roles or reasons:
+        return "; ".join(roles) or f"passed over: {reasons[-1]}"
+    why = _why_unused(series, study, config)
+    return f"passed over: {why}" if why else ""
+
+
+def _why_unused(series: SeriesReport, study: StudyReport, config: Config) -> str | None:
+    if not series.accepted_by:
+        return "no analyzer takes images of this kind"
+    if series.passed_over or series.is_taken or study.results:
+        return series.passed_over
+    if series.sample is None:
+        return "No rule took it."
+    path, sender = series.sample
+    return why_not_routed(config, series.accepted_by, config.data_dir / path, sender)

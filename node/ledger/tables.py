@@ -8,8 +8,7 @@ from sqlalchemy.orm import Mapped, mapped_column, relationship
 
 from analyzers.results import Status
 from node.ledger.columns import BaseRow
-from node.ledger.row_states import Commitment, DeliveryState, FetchState, JobState
-from node.work.assignments import Standing
+from node.lifecycle import CommitmentState, DeliveryState, FetchState, JobState, ResultState
 
 
 def _one_job_a_study(name: str, where: str) -> Index:
@@ -129,7 +128,7 @@ class ResultRow(BaseRow):
     fingerprint: Mapped[str]
     status: Mapped[Status]
     reason: Mapped[str | None]
-    standing: Mapped[Standing]
+    standing: Mapped[ResultState]
     note: Mapped[str | None]  # why it is not current
     revision: Mapped[int]  # the study's when last confirmed: it is sent only while the two agree
     version: Mapped[int | None]  # if it has objects
@@ -194,7 +193,9 @@ class DeliveryRow(BaseRow):
     offered_at: Mapped[datetime | None]  # from then on, the destination may hold it
     sent_at: Mapped[datetime | None]
     note: Mapped[str | None]  # the last error or warning
-    commitment: Mapped[Commitment | None]  # where the peer is asked for it; `due_at` then says when to ask
+    commitment: Mapped[
+        CommitmentState | None
+    ]  # where the peer is asked for it; `due_at` then says when to ask
     commitment_requests: Mapped[int] = mapped_column(default=0, server_default="0")
     transaction_uid: Mapped[str | None]  # of the latest request
 

@@ -10,12 +10,12 @@ from typing import NamedTuple, Self, TypeVar
 
 from sqlalchemy import and_, exists, or_, select, union_all
 
-from node.ledger import states
+from node.ledger import study_state
 from node.ledger.database import Transaction
 from node.ledger.matching import Clause, Column, WildcardMatch
-from node.ledger.results import IS_IN_FORCE
-from node.ledger.study_states import StudyState
+from node.ledger.results import IS_UP_TO_DATE
 from node.ledger.tables import PatientRow, ResultRow, SeriesRow, StudyRow
+from node.lifecycle import StudyState
 
 _MOMENT = "%Y%m%d%H%M%S%f"
 _NEWEST_FIRST = select(StudyRow).order_by(StudyRow.last_received_at.desc(), StudyRow.id.desc())
@@ -70,7 +70,7 @@ def latest_studies(
 def _now_in(
     ledger: Transaction, wanted: Collection[StudyState], studies: Iterable[StudyRow]
 ) -> Iterator[StudyRow]:
-    return (study for study in studies if not wanted or states.state_of(ledger, study)[0] in wanted)
+    return (study for study in studies if not wanted or study_state.state_of(ledger, study)[0] in wanted)
 
 
 def _newest_first(studies: Iterable[StudyRow]) -> list[StudyRow]:
@@ -116,7 +116,9 @@ def _fits(column: Column, pattern: str) -> Clause:
 # MERGED: Studies as a list shows them: whose they are, their state, and the results that stand.
 
 
-IS_VALID_RESULT = ResultRow.study.has(IS_IN_FORCE & ResultRow.notice.is_(None) & StudyRow.conflict.is_(None))
+IS_VALID_RESULT = ResultRow.study.has(
+    IS_UP_TO_DATE & ResultRow.notice.is_(None) & StudyRow.conflict.is_(None)
+)
 _PLAIN = (StudyState.DONE, StudyState.HELD)
 
 Member = TypeVar("Member", PatientRow, ResultRow, SeriesRow)
@@ -161,9 +163,9 @@ def _fullness(patient: PatientRow) -> int:
     return len(patient.patient_id + patient.name + patient.birth_date + patient.sex)
 
 
-def _state(ledger: Transaction, study: StudyRow) -> states.Explained:
+def _state(ledger: Transaction, study: StudyRow) -> study_state.Explained:
     """Most studies are done or held, and their results say all that a list needs."""
     if study.state and not study.changed_at and study.state in _PLAIN:
         return StudyState(study.state), None
-    state, reason = states.state_of(ledger, study)
+    state, reason = study_state.state_of(ledger, study)
     return state, None if state in _PLAIN else reason

@@ -12,7 +12,7 @@ from starlette.requests import ClientDisconnect
 
 from analyzers.dicom.part10 import DamagedFileError, FileGoneError
 from node.errors import InvalidUidError
-from node.receiving.intake import Intake
+from node.intake.receiving import Intake
 from node.site import Site
 from node.web.auth import HEALTH, METRICS, AuthMiddleware, LoginThrottle, wants_html
 from node.web.console import router as console

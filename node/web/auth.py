@@ -18,7 +18,7 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from analyzers.input_checks import printable
-from node.counters import REJECTED
+from node.monitoring import REJECTED
 from node.site import Site
 from node.web.dependencies import DICOMWEB_ROOT
 

@@ -4,7 +4,7 @@ from typing import Annotated, NamedTuple
 
 from fastapi import Depends, Request
 
-from node.receiving.intake import check_uid
+from node.intake.receiving import check_uid
 from node.site import Site
 
 DICOMWEB_ROOT = "/dicom-web"

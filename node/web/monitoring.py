@@ -12,16 +12,15 @@ from prometheus_client.registry import Collector
 from sqlalchemy import func, select
 from sqlalchemy.exc import SQLAlchemyError
 
-import node.counters  # noqa: F401  (they read 0 until something happens)
+import node.monitoring  # noqa: F401  (they read 0 until something happens)
 from analyzers.product import VERSION
 from node.config.values import MB
 from node.errors import NoSpaceError
-from node.ledger import vitals
+from node.intake.receiving import Intake
+from node.ledger import queues
 from node.ledger.database import Transaction
-from node.ledger.row_states import FetchState
-from node.ledger.study_states import StudyState
 from node.ledger.tables import AuditRow, FetchRow, StudyRow
-from node.receiving.intake import Intake
+from node.lifecycle import FetchState, StudyState
 from node.site import Site
 
 FRESH_SECONDS = 1.0  # so that callers with no token cannot keep the ledger busy
@@ -96,12 +95,12 @@ def _states(ledger: Transaction) -> Iterator[Metric]:
 
 
 def _queue_wait(ledger: Transaction) -> Metric:
-    waited_seconds = vitals.queue_wait_seconds(ledger)
+    waited_seconds = queues.queue_wait_seconds(ledger)
     return _gauge("queue_wait_seconds", "The longest that new work has waited for a worker.", waited_seconds)
 
 
 def _outbox(ledger: Transaction, peers: Iterable[str]) -> Iterator[Metric]:
-    owed = dict.fromkeys(peers, vitals.Owed()) | vitals.owed(ledger)
+    owed = dict.fromkeys(peers, queues.OutboxStats()) | queues.outbox_stats(ledger)
     objects = {destination: each.objects for destination, each in owed.items()}
     yield _gauges("outbox_objects", "Objects that are owed.", "destination", objects)
     ages = {destination: each.oldest_seconds for destination, each in owed.items()}

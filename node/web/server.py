@@ -15,9 +15,9 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from node.config import Config
 from node.config.sections import WebSettings
-from node.counters import REJECTED
 from node.errors import StartError
-from node.receiving.intake import Intake
+from node.intake.receiving import Intake
+from node.monitoring import REJECTED
 from node.site import Site
 from node.web.app import create_app
 from node.web.dependencies import StalledError

@@ -21,7 +21,7 @@ from node.ledger import pairing
 from node.ledger.database import Ledger
 from node.routing.matching import ImageGroup, attributes_of, subjects_of
 from node.routing.router import ONLY_WITH_ITS_SCAN, Route, RoutingPlan, plan_study
-from node.wording.counts import counted
+from node.wording import counted
 from parenchyma.cli.config_summary import destinations_text
 
 _FOR_RETRACTIONS = RESULT_CLASSES["rejection"].name  # no result needs it

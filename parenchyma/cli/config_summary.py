@@ -11,7 +11,7 @@ from node.config import Config, chosen_models
 from node.config.peers import OBJECT_KINDS
 from node.config.rules import DeliverySettings, Rule
 from node.routing.router import Route, route_of
-from node.wording.counts import counted
+from node.wording import counted
 
 OTHER_STUDIES = "For any other study: nothing. `parenchyma studies list` says why."
 

@@ -93,8 +93,8 @@ def _request(site: "Site", query: "StudyQuery", peer: str, *, send: bool, again:
     from node.backfill.fetcher import source_for
     from node.backfill.source import FetchError
     from node.errors import UnreachableError
+    from node.intake.receiving import Intake
     from node.ledger import fetches
-    from node.receiving.intake import Intake
 
     try:
         matches = query.ask(source_for(peer, site, Intake(site)))

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from node.errors import ConfigError
-from node.wording.counts import counted
+from node.wording import counted
 from parenchyma.cli.common import DEFAULT_CONFIG, ConfigFile, exit_on_error, fail
 
 if TYPE_CHECKING:

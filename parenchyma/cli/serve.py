@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from node.errors import ConfigError
-from node.logs import log_to_stderr
+from node.monitoring import log_to_stderr
 from parenchyma.cli.common import (
     DEFAULT_CONFIG,
     ConfigFile,
@@ -46,10 +46,10 @@ def serve(config: ConfigFile = DEFAULT_CONFIG) -> None:
 
 
 def _log_addresses(node: "Node") -> None:
-    from node.housekeeping.retention import describe
+    from node.retention import describe_retention
 
     config = node.site.config
-    log.info("Process %d. Data directory: %s. %s", os.getpid(), config.data_dir, describe(config))
+    log.info("Process %d. Data directory: %s. %s", os.getpid(), config.data_dir, describe_retention(config))
     if web := config.web:
         host = f"[{web.host}]" if ":" in web.host else web.host
         log.info("Web: %s://%s:%d", "https" if web.tls else "http", host, node.web_port)

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from node.ledger.study_states import StudyState
-from node.wording.counts import counted
+from node.lifecycle import StudyState
+from node.wording import counted
 from parenchyma.cli.common import DEFAULT_CONFIG, ConfigFile, fail
 from parenchyma.cli.ledger import open_site
 from sr_templates.notice import Rejection
@@ -77,14 +77,14 @@ def release(
     ] = False,
 ) -> None:
     """Send the results that `delivery: hold` or a back-fill kept back."""
-    from node.ledger import interventions, reports
+    from node.ledger import admin_actions, reports
 
     if every == bool(names):
         raise typer.BadParameter("Name studies, or give --all, but not both.")
     with open_site(config) as site:
         with site.ledger.read() as ledger:  # a mistyped name releases nothing
             named = [reports.find(ledger, name).uid for name in names or ()]
-            uids = interventions.releasable(ledger, research=research) if every else named
+            uids = admin_actions.releasable(ledger, research=research) if every else named
         counts = [_release(site, uid, research, is_named=not every) for uid in dict.fromkeys(uids)]
     if every and not any(counts):
         fail("Nothing to release.")
@@ -97,14 +97,14 @@ def release(
 
 def _release(site: "Site", uid: str, research: bool, *, is_named: bool) -> int:
     """Each study has its own transaction, so that a long list never keeps images waiting."""
-    from node.ledger import interventions, reports
+    from node.ledger import admin_actions, reports
 
     with site.ledger.write() as ledger:
         study = reports.find(ledger, uid)
         if research:
-            count = interventions.release_research(ledger, study, getpass.getuser(), site.config)
+            count = admin_actions.release_research(ledger, study, getpass.getuser(), site.config)
         else:
-            count = interventions.release(ledger, study, getpass.getuser())
+            count = admin_actions.release(ledger, study, getpass.getuser())
         if is_named and not count:
             typer.echo(_nothing_to("release", reports.report(ledger, study)), err=True)
     return count
@@ -119,14 +119,14 @@ def retry(
     ] = False,
 ) -> None:
     """Send a study's parked objects again. Analyse it again if it failed, or if no rule took it."""
-    from node.ledger import interventions, reports
+    from node.ledger import admin_actions, reports
 
     done = []
     with open_site(config) as site, site.ledger.write() as ledger:
         row = reports.find(ledger, study)
-        if count := interventions.resend(ledger, row, getpass.getuser()):
+        if count := admin_actions.resend(ledger, row, getpass.getuser()):
             done.append(f"{counted(count, 'unsent object')} will be tried again.")
-        if interventions.reanalyse(ledger, row, getpass.getuser(), rerun=rerun):
+        if admin_actions.reanalyse(ledger, row, getpass.getuser(), rerun=rerun):
             done.append("The study will be analysed again.")
         report = reports.report(ledger, row)
     _conclude(done, _why_no_retry(report))
@@ -149,11 +149,11 @@ def retract(
     ] = Rejection.SAFETY,
 ) -> None:
     """Take a study's results back: whoever got any is sent a rejection note and a withdrawal page."""
-    from node.ledger import interventions, reports
+    from node.ledger import admin_actions, reports
 
     with open_site(config) as site, site.ledger.write() as ledger:
         row = reports.find(ledger, study)
-        retraction = interventions.retract(ledger, row, getpass.getuser(), reason)
+        retraction = admin_actions.retract(ledger, row, getpass.getuser(), reason)
         report = reports.report(ledger, row)
     done = [retraction.summary] if retraction else []
     if retraction and retraction.destinations:
@@ -185,16 +185,16 @@ def delete(
     ] = False,
 ) -> None:
     """Remove a study's images, results and patient details from the node. The PACS keeps its own."""
-    from node.housekeeping import deletion
+    from node import retention
 
     with open_site(config) as site:
         try:
-            found = deletion.preview(site, study, force=force)
+            found = retention.preview_deletion(site, study, force=force)
             typer.echo("\n".join(found.consequences))
             if not yes:
                 typer.confirm("Delete it?", abort=True)
-            deletion.delete(site, found.uid, getpass.getuser(), force=force)
-        except deletion.OutstandingError as error:
+            retention.delete_study(site, found.uid, getpass.getuser(), force=force)
+        except retention.UnfinishedStudyError as error:
             fail(f"{error} See `parenchyma studies show`, or add --force.")
     typer.echo("Deleted.")
 

@@ -7,17 +7,22 @@ from pathlib import Path
 
 from analyzers.input_checks import printable
 from node.config import Config
-from node.ledger.reports import DeliveryReport, NoticeReport, ResultReport, SeriesReport, StudyReport
-from node.ledger.row_states import Commitment
-from node.wording.counts import counted
-from node.wording.series_use import use_of
-from node.work.assignments import Standing
+from node.ledger.reports import (
+    DeliveryReport,
+    NoticeReport,
+    ResultReport,
+    SeriesReport,
+    StudyReport,
+    describe_use,
+)
+from node.lifecycle import CommitmentState, ResultState
+from node.wording import counted
 
 _COMMITMENTS = {
     None: "",
-    Commitment.AWAITED: ", commitment awaited",
-    Commitment.COMMITTED: ", committed",
-    Commitment.UNCONFIRMED: ", commitment unconfirmed",
+    CommitmentState.AWAITED: ", commitment awaited",
+    CommitmentState.COMMITTED: ", committed",
+    CommitmentState.UNCONFIRMED: ", commitment unconfirmed",
 }
 
 
@@ -52,13 +57,13 @@ def _facts(study: StudyReport) -> Iterator[tuple[str, str]]:
 
 
 def _series_row(series: SeriesReport, study: StudyReport, config: Config) -> tuple[str, ...]:
-    images, use = counted(series.images, "image"), use_of(series, study, config)
+    images, use = counted(series.images, "image"), describe_use(series, study, config)
     return "", series.number, series.modality, series.description, images, use
 
 
 def _result_lines(result: ResultReport, data_dir: Path) -> Iterator[str]:
     version = f", version {result.version}" if result.version else ""
-    standing = "" if result.standing is Standing.CURRENT else f", {result.standing}"
+    standing = "" if result.standing is ResultState.CURRENT else f", {result.standing}"
     yield f"{result.analyzer}{version}: {result.status}{standing}"
     if result.rule:
         yield f"  Rule: {result.rule}"

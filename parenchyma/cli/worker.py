@@ -6,8 +6,8 @@ from typing import Annotated
 
 import typer
 
-from node.logs import log_to_stderr
-from node.work.takes import Takes
+from node.lifecycle import JobClass
+from node.monitoring import log_to_stderr
 from parenchyma.cli.common import DEFAULT_CONFIG, ConfigFile, SignalQueue, exit_on_error
 
 log = logging.getLogger(__name__)
@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 def worker(
     config: ConfigFile = DEFAULT_CONFIG,
-    takes: Annotated[Takes, typer.Option(help="Which studies this machine analyses.")] = Takes.ALL,
+    takes: Annotated[JobClass, typer.Option(help="Which studies this machine analyses.")] = JobClass.ALL,
     processes: Annotated[int, typer.Option(min=1, help="Studies analysed at once.")] = 1,
 ) -> None:
     """Analyse studies for a `serve` on another machine. The config names the `ledger` and the `broker`.

@@ -9,8 +9,8 @@ from pydicom.uid import generate_uid
 from node.backfill import web_source
 from node.backfill.fetcher import Fetcher
 from node.dimse.listener import Listener
-from node.housekeeping.retention import purge
 from node.ledger import fetches, jobs
+from node.retention import purge
 from tests.node import tiny
 from tests.node.bench import Bench, run
 from tests.peers import LOOPBACK, Orthanc, Serve, free_port, wait_for, write_config

@@ -17,14 +17,14 @@ from sqlalchemy import func, insert, select, text, update
 from sqlalchemy.exc import DatabaseError, OperationalError
 
 from node.errors import NoSpaceError, StartError
-from node.housekeeping.retention import Housekeeper
+from node.intake.receiving import Intake
 from node.ledger import jobs, worklist
 from node.ledger.database import Ledger
 from node.ledger.matching import NameMatch, WildcardMatch
 from node.ledger.tables import SCHEMA, AuditRow, InstanceRow, JobRow, PatientRow, ResultRow, StudyRow
-from node.receiving.intake import Intake
+from node.retention import RetentionWorker
 from node.site import Site
-from node.work.workforce import Workforce
+from node.workers.scheduler import Scheduler
 from tests.cluster.servers import PASSWORD
 from tests.node import tiny
 from tests.node.bench import Bench, run
@@ -161,7 +161,7 @@ def test_an_id_too_long_for_an_index_is_refused_and_leaves_no_file(bench, uid):
 
 def test_while_the_server_is_down_images_are_refused_and_no_lease_or_file_is_lost(bench, postgresql, uid):
     bench.receive(tiny.make_pair(uid))
-    (workforce := Workforce(bench.site)).advance()
+    (workforce := Scheduler(bench.site)).advance()
     assignment, image = bench.claim(worker="far away"), tiny.dose_screen(generate_uid())
     postgresql.crash()
     try:
@@ -175,7 +175,7 @@ def test_while_the_server_is_down_images_are_refused_and_no_lease_or_file_is_los
     assert workforce.advance()
     bench.finish(assignment)
     bench.receive([image])
-    Housekeeper(bench.site).tidy()
+    RetentionWorker(bench.site).tidy()
     assert len(bench.stored_files()) == 2 * tiny.SLICES + 1
     assert list(bench.site.data.scratch.iterdir()) == []
 

@@ -11,8 +11,8 @@ from node.cluster import settings_digests
 from node.config import load_config, load_config_for_ledger, load_config_for_worker, sections
 from node.errors import ConfigError, StartError
 from node.ledger import fetches, jobs
-from node.work.claimant import Claimant
-from node.work.takes import Takes
+from node.lifecycle import JobClass
+from node.workers.supervisor import JobClaimer
 from tests.faults.scripted import Scripted, ct, radiograph
 from tests.node import tiny
 from tests.peers import write_config
@@ -97,10 +97,10 @@ def test_a_worker_for_ct_and_one_for_radiographs_leave_no_job_and_keep_the_order
                 bench.do(fetches.request, [uid], "pacs", "admin", send=False)
                 bench.do(fetches.begin, uid)
             bench.receive(kind(uid, order))
-    bench.do(jobs.hand_back, bench.claim(), "It was claimed only to move the clock.")
-    for takes, kind in ((Takes.CT, "ct"), (Takes.RADIOGRAPHS, "radiograph")):
-        claimant = Claimant(bench.site, "far away", takes, 1)
-        taken = [names[each.study_uid] for each in iter(lambda p=claimant: p.claim(only_quick=False), None)]
+    bench.do(jobs.requeue_uncounted, bench.claim(), "It was claimed only to move the clock.")
+    for takes, kind in ((JobClass.CT, "ct"), (JobClass.RADIOGRAPHS, "radiograph")):
+        claimer = JobClaimer(bench.site, "far away", takes, 1)
+        taken = [names[each.study_uid] for each in iter(lambda p=claimer: p.claim(only_quick=False), None)]
         assert taken == [f"urgent {kind}", f"usual {kind}", f"back-fill {kind}"]
 
 

@@ -20,8 +20,8 @@ from node.config import load_config
 from node.errors import UnreachableError
 from node.ledger import reports
 from node.ledger.database import Ledger
-from node.ledger.row_states import JobState
 from node.ledger.tables import JobRow, StudyRow
+from node.lifecycle import JobState
 from node.storage import DataDirectory
 from tests.cluster import analyzers
 from tests.cluster.servers import PASSWORD, Redis, Worker

@@ -8,7 +8,7 @@ import re
 import httpx
 from pydicom.uid import generate_uid
 
-from node.results.clerk import Clerk
+from node.delivery.notice_worker import NoticeWorker
 from tests.node import tiny
 from tests.web.harness import TOKEN, WebHarness
 
@@ -42,7 +42,7 @@ class ConsoleHarness(WebHarness):
         return uid
 
     def review(self):
-        Clerk(self.site).review()
+        NoticeWorker(self.site).review()
 
     def page(self, path):
         response = self.user.get(path)

@@ -125,7 +125,7 @@ def test_a_destination_that_is_down_shows_in_the_glance_and_its_study_can_be_res
     uid = console.study()
     assert "resend" not in console.buttons(uid)
 
-    console.courier.deliver_next()
+    console.delivery_worker.deliver_next()
     console.now += timedelta(minutes=20)
 
     assert re.search(r"pacs is \d+ min behind", console.page("/"))

@@ -4,10 +4,10 @@ import pytest
 from pydicom import Dataset
 from pynetdicom import AE, build_role, evt
 
-from node.delivery.commitment import take_report
-from node.delivery.courier import Courier
+from node.delivery.commitment import record_commitment_report
+from node.delivery.worker import DeliveryWorker
 from node.dimse.commitment import STORAGE_COMMITMENT, WELL_KNOWN_INSTANCE, context
-from node.ledger import interventions, results
+from node.ledger import admin_actions, results
 from node.ledger.commitments import MAX_RESENDS, REPORT_WAITS_SECONDS
 from node.service import Node
 from tests.delivery.outboxes import STUDY, dimse, uids
@@ -68,13 +68,13 @@ def bench(owing, archive, monkeypatch):
     """Its result is stored, and commitment has been asked for once."""
     monkeypatch.setattr("node.delivery.commitment.LINGER_SECONDS", 0)
     bench = owing(pacs=dimse(archive.port, commitment=True))
-    assert bench.courier.deliver_next()
-    assert bench.courier.commitment.ask_next()
+    assert bench.delivery_worker.deliver_next()
+    assert bench.delivery_worker.commitment.ask_next()
     return bench
 
 
 def tell(bench, report, ae_title="PACS", address=LOOPBACK):
-    return take_report(bench.site, ae_title, address, report)
+    return record_commitment_report(bench.site, ae_title, address, report)
 
 
 @pytest.mark.slow
@@ -82,7 +82,7 @@ def test_orthanc_commits_on_a_new_association_and_gets_again_what_it_lost(owing,
     with Orthanc(tmp_path / "orthanc") as orthanc:
         orthanc.add_node(port)
         bench = owing(pacs=dimse(orthanc.dicom_port, ae_title="ORTHANC", commitment=True))
-        assert bench.courier.deliver_next()
+        assert bench.delivery_worker.deliver_next()
         orthanc.call("DELETE", f"/instances/{orthanc.call('GET', '/instances')[0]}")
 
         with Node(bench.edited(dicom={"port": port}), tiny.ANALYZERS):
@@ -95,7 +95,7 @@ def test_a_report_on_the_same_association_is_taken_and_answered(owing, monkeypat
     monkeypatch.setattr("node.delivery.commitment.LINGER_SECONDS", 60)
     with Archive(reports_at_once=True) as archive:
         bench = owing(pacs=dimse(archive.port, commitment=True))
-        bench.courier.deliver_or_wait()
+        bench.delivery_worker.deliver_or_wait()
         assert wait_for(lambda: archive.statuses) == [0]
     assert bench.deliveries("commitment") == {"committed"}
 
@@ -125,15 +125,15 @@ def test_what_stays_missing_is_sent_a_few_times_and_then_parked(bench, archive):
     for _ in range(MAX_RESENDS + 1):
         assert tell(bench, report_on(archive.requests[-1], [lost])) == 0
         bench.pass_time(minutes=1)
-        bench.courier.deliver_next()
-        bench.courier.commitment.ask_next()
+        bench.delivery_worker.deliver_next()
+        bench.delivery_worker.commitment.ask_next()
     assert uids(archive.stored) == [lost] * MAX_RESENDS + bench.objects()
     report = bench.report(STUDY)
     assert (report.state, report.reason) == ("parked", "It would not commit to keeping it (0x0112).")
 
-    assert bench.do(lambda ledger: interventions.resend(ledger, ledger.find_study(STUDY), "admin")) == 1
-    bench.courier.deliver_next()
-    bench.courier.commitment.ask_next()
+    assert bench.do(lambda ledger: admin_actions.resend(ledger, ledger.find_study(STUDY), "admin")) == 1
+    bench.delivery_worker.deliver_next()
+    bench.delivery_worker.commitment.ask_next()
     tell(bench, report_on(archive.requests[-1]))
     assert bench.deliveries("commitment") == {"committed"}
 
@@ -141,10 +141,10 @@ def test_what_stays_missing_is_sent_a_few_times_and_then_parked(bench, archive):
 def test_a_report_that_never_comes_is_asked_for_again_and_a_very_late_one_still_counts(bench, archive):
     for seconds in REPORT_WAITS_SECONDS:
         bench.pass_time(seconds=seconds - 1)
-        assert not bench.courier.commitment.ask_next()
+        assert not bench.delivery_worker.commitment.ask_next()
         assert bench.deliveries("commitment") == {"awaited"}
         bench.pass_time(seconds=1)
-        assert Courier("pacs", bench.site).commitment.ask_next()  # it remembers nothing itself
+        assert DeliveryWorker("pacs", bench.site).commitment.ask_next()  # it remembers nothing itself
     assert len({request.TransactionUID for request in archive.requests}) == len(REPORT_WAITS_SECONDS)
     assert (bench.deliveries("state"), bench.deliveries("commitment")) == ({"sent"}, {"unconfirmed"})
     assert "No report came after 5 requests" in bench.timeline()
@@ -155,7 +155,7 @@ def test_a_report_that_never_comes_is_asked_for_again_and_a_very_late_one_still_
 
 def test_a_stale_failure_another_callers_word_and_a_malformed_report_change_nothing(bench, archive):
     bench.pass_time(minutes=1)
-    bench.courier.commitment.ask_next()
+    bench.delivery_worker.commitment.ask_next()
     stale, latest = archive.requests
     tell(bench, report_on(stale, bench.objects()))
     tell(bench, report_on(latest), ae_title="SCANNER")
@@ -182,12 +182,12 @@ def test_the_wait_outlasts_an_outage_and_ends_once_the_config_stops_asking(bench
     bench.reload(peers={"pacs": dimse(port, commitment=True)})
     for _ in REPORT_WAITS_SECONDS:
         bench.pass_time(days=1)
-        assert not bench.courier.commitment.ask_next()
+        assert not bench.delivery_worker.commitment.ask_next()
     assert bench.deliveries("commitment") == {"awaited"}
 
     bench.reload(peers={"pacs": dimse(port)})
     bench.pass_time(minutes=1)
-    bench.courier.commitment.ask_next()
+    bench.delivery_worker.commitment.ask_next()
     assert bench.deliveries("commitment") == {"unconfirmed"}
 
 
@@ -195,5 +195,5 @@ def test_the_wait_outlasts_an_outage_and_ends_once_the_config_stops_asking(bench
 def test_nothing_is_awaited_of_a_peer_that_is_not_asked_or_does_not_offer_it(owing, is_asked, commitment):
     with Receiver() as pacs:
         bench = owing(pacs=dimse(pacs.port, commitment=is_asked))
-        bench.courier.deliver_or_wait()
+        bench.delivery_worker.deliver_or_wait()
     assert (bench.report(STUDY).state, bench.deliveries("commitment")) == ("done", {commitment})

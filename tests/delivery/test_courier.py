@@ -62,8 +62,8 @@ def test_a_former_destination_gets_only_what_takes_a_result_back(owing):
             lambda ledger: ledger.execute(update(ObjectRow).filter_by(kind="sr").values(kind="rejection"))
         )
         bench.reload(send_to=[])
-        assert bench.courier.deliver_next()
-        assert not bench.courier.deliver_next()
+        assert bench.delivery_worker.deliver_next()
+        assert not bench.delivery_worker.deliver_next()
     assert [dataset.Modality for dataset in pacs.received] == ["SR"]
     assert "no longer a destination" in bench.report(STUDY).reason
 
@@ -72,14 +72,14 @@ def test_a_rejected_association_is_noted_with_the_peers_reason(owing):
     with Receiver() as pacs:
         pacs._ae.require_calling_aet = ["OTHER"]
         bench = owing(pacs=dimse(pacs.port))
-        assert not bench.courier.deliver_next()
+        assert not bench.delivery_worker.deliver_next()
     assert bench.report(STUDY).reason.endswith("rejected PARENCHYMA: Calling AE title not recognised.")
 
 
 def test_a_reload_stops_a_result_that_is_under_way(owing):
     with Receiver(answer=lambda dataset: bench.reload(send_to=[]) or 0) as pacs:
         bench = owing(pacs=dimse(pacs.port))
-        bench.courier.deliver_next()
+        bench.delivery_worker.deliver_next()
     assert (len(pacs.stored), bench.deliveries("state")) == (1, {"sent", "pending"})
 
 
@@ -88,7 +88,7 @@ def test_a_kind_that_a_peer_has_stopped_taking_is_no_longer_owed(owing):
         bench = owing(pacs=dimse(pacs.port))
         accepts = probe(bench.config, bench.config.peers["pacs"]).accepts
         bench.reload(peers={"pacs": dimse(pacs.port, objects=["sr", "capture"])})
-        bench.courier.deliver_next()
+        bench.delivery_worker.deliver_next()
     assert [name for name, is_accepted in accepts.items() if not is_accepted] == ["Segmentation Storage"]
     assert {dataset.Modality for dataset in pacs.stored} == {"SR", "OT"}
     assert bench.report(STUDY).state == "done"
@@ -108,7 +108,7 @@ def test_each_object_is_offered_before_it_leaves_with_one_commit(owing):
     with Receiver(answer=lambda dataset: in_step.append(offered() == uids(pacs.received)) or 0) as pacs:
         bench = owing(pacs=dimse(pacs.port))
         event.listen(bench.ledger.database.writer, "commit", commits.append)
-        bench.courier.deliver_next()
+        bench.delivery_worker.deliver_next()
     assert in_step == [True] * len(bench.objects())
     assert len(commits) == len(bench.objects()) + 2
 
@@ -116,22 +116,22 @@ def test_each_object_is_offered_before_it_leaves_with_one_commit(owing):
 def test_an_object_that_was_refused_does_not_count_as_held_there(owing):
     with Receiver(answer=lambda dataset: 0xA700) as pacs:
         bench = owing(pacs=dimse(pacs.port))
-        bench.courier.deliver_next()
+        bench.delivery_worker.deliver_next()
     assert (uids(pacs.received), bench.deliveries("offered_at")) == (bench.objects(), {None})
 
 
 def test_an_answer_about_a_deleted_study_is_not_booked_to_the_next_one(owing, port):
     bench = owing(pacs=dimse(port))
-    parcels = bench.due()
+    items = bench.due()
     bench.do(lambda ledger: ledger.execute(delete(StudyRow)))
     bench.analyse(tiny.make_pair("2.25.2"))
-    assert bench.due()[0].delivery_id == parcels[0].delivery_id
+    assert bench.due()[0].delivery_id == items[0].delivery_id
 
-    assert not bench.do(outbox.offer, parcels[0])
-    bench.do(outbox.mark_sent, parcels[0])
-    bench.do(outbox.park, parcels[1], "refused")
-    bench.do(outbox.hold_back, parcels)
-    bench.do(outbox.note_unreachable, parcels, "down")
+    assert not bench.do(outbox.offer, items[0])
+    bench.do(outbox.mark_sent, items[0])
+    bench.do(outbox.park, items[1], "refused")
+    bench.do(outbox.hold_back, items)
+    bench.do(outbox.note_unreachable, items, "down")
     assert (bench.deliveries("state"), bench.deliveries("note")) == ({"pending"}, {None})
 
 

@@ -72,7 +72,7 @@ def test_orthanc_stores_a_result_exactly_as_it_was_written(owing, tmp_path):
     with Orthanc(tmp_path / "orthanc", {"Plugins": [str(PLUGIN)]}) as orthanc:
         bench = owing(pacs={"url": f"http://{LOOPBACK}:{orthanc.http_port}/dicom-web/"})
         assert probe(bench.config, bench.config.peers["pacs"]).note.endswith("answers a search.")
-        assert bench.courier.deliver_next()
+        assert bench.delivery_worker.deliver_next()
         files = [orthanc.call("GET", f"/instances/{one}/file") for one in orthanc.call("GET", "/instances")]
     assert sorted(files) == sorted(
         path.read_bytes() for path in bench.config.data_dir.glob("results/**/*.dcm")
@@ -92,10 +92,10 @@ def test_orthanc_takes_the_right_password_alone(owing, tmp_path):
     bench = owing(pacs=peer | {"password": "wrong"})
     orthanc._is_up = lambda: "401" in probe(bench.config, bench.config.peers["pacs"]).note
     with orthanc:
-        assert not bench.courier.deliver_next()
+        assert not bench.delivery_worker.deliver_next()
         assert "refused this node's credentials (HTTP 401)" in bench.report(STUDY).reason
         bench.reload(peers={"pacs": peer | {"password": "hunter2"}})
-        assert bench.courier.deliver_next()
+        assert bench.delivery_worker.deliver_next()
     assert bench.report(STUDY).state == "done"
 
 
@@ -112,7 +112,7 @@ def test_credentials_come_from_the_config_and_go_through_no_proxy(owing, monkeyp
         monkeypatch.setenv("http_proxy", proxy.url)
         monkeypatch.setenv("no_proxy", "")
         bench = owing(pacs={"url": server.url} | credentials)
-        assert bench.courier.deliver_next()
+        assert bench.delivery_worker.deliver_next()
     assert set(server.requests) == {("/dicom-web/studies", header)}
     assert (uids(server.received), proxy.received) == (bench.objects(), [])
 
@@ -121,18 +121,18 @@ def test_an_untrusted_https_server_is_sent_nothing(owing, certificates):
     listening = Tls(certificate=certificates.server, trusted=certificates.authority).server_context()
     with serving(tls=listening) as server:
         bench = owing(pacs={"url": server.url, "token": "hunter2"})
-        assert not bench.courier.deliver_next()
+        assert not bench.delivery_worker.deliver_next()
         assert "has a certificate that this node does not trust" in bench.report(STUDY).reason
         assert (server.requests, bench.deliveries("offered_at")) == ([], {None})
 
         bench.reload(peers={"pacs": {"url": server.url, "tls": certificates.tls()}})
-        assert bench.courier.deliver_next()
+        assert bench.delivery_worker.deliver_next()
     assert uids(server.received) == bench.objects()
 
 
 def test_a_server_that_is_down_is_offered_nothing(owing, port):
     bench = owing(pacs={"url": f"http://{LOOPBACK}:{port}"})
-    assert not bench.courier.deliver_next()
+    assert not bench.delivery_worker.deliver_next()
     assert bench.report(STUDY).reason == f"http://{LOOPBACK}:{port} does not answer."
     assert bench.deliveries("offered_at") == {None}
     assert not probe(bench.config, bench.config.peers["pacs"]).reachable
@@ -152,20 +152,20 @@ def test_a_fault_of_the_whole_service_costs_one_request_and_no_attempt(owing):
         ]
         for status, headers, note in faults:
             server.answer = lambda dataset, status=status, headers=headers: (status, headers, b"Zoe")
-            assert not bench.courier.deliver_next()
+            assert not bench.delivery_worker.deliver_next()
             assert note in bench.report(STUDY).reason
         assert (len(server.requests), elsewhere.requests) == (len(faults), [])
         assert (bench.deliveries("state"), bench.deliveries("attempts")) == ({"pending"}, {0})
 
         server.answer = stored
-        assert bench.courier.deliver_next()
+        assert bench.delivery_worker.deliver_next()
     assert bench.report(STUDY).state == "done"
 
 
 def test_an_object_that_is_too_large_is_parked_while_the_rest_is_sent(owing):
     with serving(lambda dataset: (413, {}, b"") if dataset.Modality == "SEG" else stored(dataset)) as server:
         bench = owing(pacs={"url": server.url})
-        bench.courier.deliver_next()
+        bench.delivery_worker.deliver_next()
     assert bench.deliveries("state") == {"sent", "parked"}
     assert bench.report(STUDY).reason == "It refused Segmentation Storage as too large (HTTP 413)."
 
@@ -176,7 +176,7 @@ def test_an_answer_past_the_limit_is_not_read(owing):
 
     with serving(padded) as server:
         bench = owing(pacs={"url": server.url})
-        bench.courier.deliver_next()
+        bench.delivery_worker.deliver_next()
     assert (bench.deliveries("state"), bench.deliveries("attempts")) == ({"pending"}, {1})
 
 
@@ -185,14 +185,14 @@ def test_a_silent_server_is_left_and_the_object_is_kept(owing, send_seconds):
     left = threading.Event()
     with serving(lambda dataset: left.wait(100) and stored(dataset)) as server:
         bench = owing(pacs={"url": server.url}, limits={"send_seconds": send_seconds})
-        courier = threading.Thread(target=wait_for, args=(bench.courier.deliver_next,))
-        courier.start()
+        delivery_worker = threading.Thread(target=wait_for, args=(bench.delivery_worker.deliver_next,))
+        delivery_worker.start()
         wait_for(lambda: server.received)
         if send_seconds > 1:
-            bench.courier.interrupt()
-        courier.join(30)
+            bench.delivery_worker.interrupt()
+        delivery_worker.join(30)
         left.set()
-        assert not courier.is_alive()
+        assert not delivery_worker.is_alive()
     assert (len(server.received), bench.deliveries("state")) == (1, {"pending"})
 
 

@@ -31,7 +31,7 @@ def storescp(certificates, tmp_path_factory):
 def test_dcmtk_gets_a_result_over_tls_with_a_client_certificate(owing, storescp, certificates):
     port, folder = storescp
     bench = owing(pacs=dimse(port, tls=certificates.tls()))
-    assert bench.courier.deliver_next()
+    assert bench.delivery_worker.deliver_next()
     assert uids(map(dcmread, folder.iterdir())) == bench.objects()
 
     found = probe(bench.config, bench.config.peers["pacs"])
@@ -51,7 +51,7 @@ def test_dcmtk_gets_a_result_over_tls_with_a_client_certificate(owing, storescp,
 )
 def test_nothing_is_offered_unless_each_side_trusts_the_other(owing, storescp, certificates, settings, note):
     bench = owing(pacs=dimse(storescp[0], **settings(certificates)))
-    assert not bench.courier.deliver_next()
+    assert not bench.delivery_worker.deliver_next()
     assert note in bench.report(STUDY).reason
     assert (bench.deliveries("state"), bench.deliveries("offered_at")) == ({"pending"}, {None})
 
@@ -68,9 +68,9 @@ def test_orthanc_gets_a_result_over_tls_once_it_trusts_the_node(owing, certifica
         orthanc.add_node(1)
         peer = dimse(orthanc.dicom_port, ae_title="ORTHANC")
         bench = owing(pacs=peer | {"tls": certificates.tls(certificate=certificates.stranger)})
-        assert not bench.courier.deliver_next()
+        assert not bench.delivery_worker.deliver_next()
         assert orthanc.study_uids() == []
 
         bench.reload(peers={"pacs": peer | {"tls": certificates.tls()}})
-        assert bench.courier.deliver_next()
+        assert bench.delivery_worker.deliver_next()
         assert uids(map(orthanc.download, orthanc.call("GET", "/instances"))) == bench.objects()

@@ -8,8 +8,7 @@ import pytest
 from pydicom import dcmread
 from pydicom.uid import generate_uid
 
-from node import backup
-from node.housekeeping import deletion, retention
+from node import backup, retention
 from tests.node import tiny
 from tests.node.bench import Bench, run
 
@@ -56,7 +55,7 @@ def test_a_study_that_is_deleted_or_corrected_during_the_copy_leaves_it_whole(be
     def copy_one_and_change_all(*arguments):
         monkeypatch.setattr(backup, "_copy_file", copy_file)
         was_copied = copy_file(*arguments)
-        deletion.delete(bench.site, deleted[0].StudyInstanceUID, "admin", force=True)
+        retention.delete_study(bench.site, deleted[0].StudyInstanceUID, "admin", force=True)
         bench.receive(tiny.changed(corrected, PatientID="RIGHT"))
         return was_copied
 

@@ -12,7 +12,7 @@ from pydicom.uid import generate_uid
 
 from node.config import load_config_to_serve
 from node.config.sections import Limits
-from node.counters import REJECTED
+from node.monitoring import REJECTED
 from node.web.server import serving
 from tests.deploy.tools import DEPLOY, ROOT, compose, output_of, services_with_gpu
 from tests.node import tiny

@@ -6,11 +6,11 @@ from sqlalchemy import select
 from typer.testing import CliRunner
 
 from node.cli import app
+from node.delivery.notice_worker import NoticeWorker
 from node.errors import LeaseLostError, UnknownStudyError
-from node.ledger import interventions, jobs, outbox, reports
-from node.ledger.row_states import FetchState
+from node.ledger import admin_actions, jobs, outbox, reports
 from node.ledger.tables import AuditRow, FetchRow
-from node.results.clerk import Clerk
+from node.lifecycle import FetchState
 from tests.node import tiny
 
 
@@ -83,23 +83,23 @@ def test_a_study_under_analysis_goes_only_by_force_and_its_worker_commits_nothin
 
 def test_an_object_in_flight_at_a_forced_deletion_is_not_taken_for_the_next_studys(bench, uid):
     bench.analyse(tiny.make_pair(uid))
-    parcels = bench.due()
-    assert bench.do(outbox.offer, parcels[0])
+    items = bench.due()
+    assert bench.do(outbox.offer, items[0])
     assert delete(bench, uid, "--yes", "--force").exit_code == 0
     bench.analyse(tiny.make_pair(generate_uid()))
 
-    bench.do(outbox.mark_sent, parcels[0])
+    bench.do(outbox.mark_sent, items[0])
 
-    assert not bench.do(outbox.offer, parcels[1])
-    assert len(bench.deliver()) == len(parcels)
+    assert not bench.do(outbox.offer, items[1])
+    assert len(bench.deliver()) == len(items)
 
 
 def test_a_retracted_study_goes_only_once_its_destinations_have_been_told(bench, uid):
     bench.analyse(tiny.make_pair(uid))
     bench.deliver()
-    bench.do(lambda ledger: interventions.retract(ledger, reports.find(ledger, uid), "admin"))
+    bench.do(lambda ledger: admin_actions.retract(ledger, reports.find(ledger, uid), "admin"))
     assert "a notice has yet to be made" in delete(bench, uid, "--yes").stderr
-    Clerk(bench.site).review()
+    NoticeWorker(bench.site).review()
     assert "yet to be delivered" in delete(bench, uid, "--yes").stderr
     bench.deliver()
 

@@ -8,12 +8,12 @@ import pytest
 from pydicom.uid import generate_uid
 from sqlalchemy import event, select, update
 
+from node import retention
 from node.config.values import MB
-from node.housekeeping import discards
-from node.housekeeping.retention import Housekeeper, describe, purge
-from node.ledger import interventions, jobs, outbox, removal, reports
-from node.ledger.row_states import Commitment, FetchState
+from node.ledger import admin_actions, jobs, outbox, removal, reports
 from node.ledger.tables import AuditRow, DeliveryRow, FetchRow, InstanceRow, ObjectRow, StudyRow
+from node.lifecycle import CommitmentState, FetchState
+from node.retention import RetentionWorker, describe_retention, purge
 from tests.node import tiny
 
 
@@ -61,14 +61,14 @@ def leave_free(bench, megabytes):
 
 def tidy(bench, **later):
     bench.now += timedelta(**later)
-    return Housekeeper(bench.site).tidy()
+    return RetentionWorker(bench.site).tidy()
 
 
 def test_by_default_nothing_is_freed_while_there_is_room(bench, uid):
     finish(bench, uid)
     leave_free(bench, 4097)
     assert tidy(bench, days=3650) == 0
-    assert describe(bench.config).endswith("studies when less than 4096 MB of disk is free.")
+    assert describe_retention(bench.config).endswith("studies when less than 4096 MB of disk is free.")
 
 
 def test_age_frees_files_and_folders_and_keeps_the_story(make_bench, uid):
@@ -95,7 +95,7 @@ def test_the_folder_that_intake_is_writing_in_stays(bench, uid):
     bench.receive([tiny.dose_screen(uid)])
     (file,) = bench.stored_files()
     assert purge(bench.site, uid)
-    discards.remove_empty_folders(bench.config.data_dir, bench.now)
+    retention.remove_empty_folders(bench.config.data_dir, bench.now)
     assert list(file.parent.iterdir()) == []
 
 
@@ -105,7 +105,7 @@ def _analysed(bench, uid):
 
 def _queued(bench, uid):
     bench.receive(tiny.make_pair(uid))
-    bench.do(jobs.hand_back, bench.claim(), "Stopped.")
+    bench.do(jobs.requeue_uncounted, bench.claim(), "Stopped.")
 
 
 def _running(bench, uid):
@@ -134,12 +134,12 @@ def _flagged(bench, uid):
 
 def _retracted(bench, uid):
     finish(bench, uid)
-    bench.do(lambda ledger: interventions.retract(ledger, reports.find(ledger, uid), "admin"))
+    bench.do(lambda ledger: admin_actions.retract(ledger, reports.find(ledger, uid), "admin"))
 
 
 def _uncommitted(bench, uid):
     finish(bench, uid)
-    bench.do(lambda ledger: ledger.execute(update(DeliveryRow).values(commitment=Commitment.AWAITED)))
+    bench.do(lambda ledger: ledger.execute(update(DeliveryRow).values(commitment=CommitmentState.AWAITED)))
 
 
 def _being_fetched(bench, uid):
@@ -188,7 +188,7 @@ def test_neither_age_nor_a_full_disk_frees_a_study_with_anything_outstanding(
 
 def test_a_failure_that_a_retry_mended_no_longer_keeps_the_study(bench, uid):
     _failed(bench, uid)
-    bench.do(lambda ledger: interventions.reanalyse(ledger, reports.find(ledger, uid), "admin", rerun=False))
+    bench.do(lambda ledger: admin_actions.reanalyse(ledger, reports.find(ledger, uid), "admin", rerun=False))
     bench.analyse()
     bench.deliver()
     assert purge(bench.site, uid)
@@ -258,7 +258,7 @@ def test_a_disk_that_something_else_filled_costs_no_study_and_is_reported_once(m
     bench = make_bench(limits={"reserve_mb": 10})
     ignored_studies(bench, 5)
     leave_free(bench, 1)
-    housekeeper = Housekeeper(bench.site)
+    housekeeper = RetentionWorker(bench.site)
     with caplog.at_level(logging.WARNING):
         assert (housekeeper.tidy(), housekeeper.tidy()) == (0, 0)
     assert caplog.text.count("would not help") == 1

@@ -4,14 +4,14 @@ import pytest
 from pydicom.uid import generate_uid
 from sqlalchemy import update
 
+from node.assignments import JobOutcome
 from node.config.values import MB
-from node.housekeeping.retention import purge
-from node.ledger import backlog, jobs, reports
-from node.ledger.row_states import FetchState
+from node.ledger import jobs, queues, reports
 from node.ledger.tables import FetchRow, SeriesRow
-from node.work.analysis import perform
-from node.work.assignments import Outcome
-from node.work.workforce import Workforce
+from node.lifecycle import FetchState
+from node.retention import purge
+from node.workers.analysis import run_job
+from node.workers.scheduler import Scheduler
 from tests.faults.scripted import Scripted, ct, radiograph
 from tests.node import tiny
 
@@ -100,12 +100,12 @@ def test_one_new_ct_displaces_one_back_fill_and_none_while_a_worker_is_free(queu
     for _ in range(2):
         arrive(queue, ct, back_fill=True)
     first, _ = queue.claim(0, LOCAL), queue.claim(0, LOCAL)
-    assert not queue.do(backlog.is_new_ct_stuck, LOCAL, 2)
+    assert not queue.do(queues.is_new_ct_stuck, LOCAL, 2)
     arrive(queue, ct)
-    assert not queue.do(backlog.is_new_ct_stuck, LOCAL, 3)
-    assert queue.do(backlog.is_new_ct_stuck, LOCAL, 2)
-    queue.do(jobs.hand_back, first, "It gives way.")
-    assert not queue.do(backlog.is_new_ct_stuck, LOCAL, 2)
+    assert not queue.do(queues.is_new_ct_stuck, LOCAL, 3)
+    assert queue.do(queues.is_new_ct_stuck, LOCAL, 2)
+    queue.do(jobs.requeue_uncounted, first, "It gives way.")
+    assert not queue.do(queues.is_new_ct_stuck, LOCAL, 2)
 
 
 def test_a_study_that_failed_an_attempt_waits_behind_the_others(queue):
@@ -153,17 +153,17 @@ def test_a_start_sweeps_its_dead_workers_folder_and_leaves_another_machines(benc
     bench.receive(tiny.make_pair(uid))
     assignment = bench.claim(worker=worker)
     with bench.site.data.tentative(assignment.folder, lambda folder: True):
-        perform(assignment, bench.config, bench.analyzers)
+        run_job(assignment, bench.config, bench.analyzers)
         bench.site.sweep()
     restart(bench)
     assert (bench.config.data_dir / assignment.folder).exists() == survives
     if survives:
-        bench.do(jobs.commit, assignment, Outcome(), bench.config)
+        bench.do(jobs.commit, assignment, JobOutcome(), bench.config)
 
 
 def test_a_ct_does_not_settle_while_its_other_images_would_be_refused(make_bench, uid):
     bench = make_bench(analyzers=[Scripted()], limits={"reserve_mb": 10}, max_wait_seconds=1000)
-    workforce, quick = Workforce(bench.site), generate_uid()
+    workforce, quick = Scheduler(bench.site), generate_uid()
 
     def states(after_seconds, free_mb):
         bench.now += timedelta(seconds=after_seconds)

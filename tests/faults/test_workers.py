@@ -13,11 +13,11 @@ from sqlalchemy import event
 
 from node.config import load_config
 from node.errors import StartError
-from node.ledger import backlog, jobs
-from node.ledger.row_states import FetchState
+from node.ledger import jobs, queues
 from node.ledger.tables import FetchRow
+from node.lifecycle import FetchState
 from node.service import Node
-from node.work import supervisor
+from node.workers import supervisor
 from tests.faults.scripted import Scripted, ct, radiograph
 from tests.node import tiny
 from tests.peers import send, wait_for, write_config
@@ -129,8 +129,8 @@ def test_a_running_node_frees_what_is_finished_and_not_what_is_under_way(start, 
 
 def test_an_idle_node_takes_no_write_lock(start, monkeypatch):
     node, statements, polls = start(), [], []
-    has_work = backlog.has_work
-    monkeypatch.setattr(backlog, "has_work", lambda *a, **k: polls.append(1) or has_work(*a, **k))
+    has_work = queues.has_work
+    monkeypatch.setattr(queues, "has_work", lambda *a, **k: polls.append(1) or has_work(*a, **k))
     with node.site.ledger.read() as ledger:
         event.listen(ledger.get_bind(), "before_cursor_execute", lambda *call: statements.append(call[2]))
     wait_for(lambda: len(polls) >= 4)

@@ -5,10 +5,9 @@ from pydicom import dcmread
 from pydicom.uid import generate_uid
 from sqlalchemy import select
 
-from node.housekeeping.deletion import delete
-from node.housekeeping.retention import purge
+from node.intake import duplicates
 from node.ledger.tables import PatientRow, SeriesRow, StudyRow
-from node.receiving import resends
+from node.retention import delete_study, purge
 from tests.node.bench import report_of
 from tests.node.tiny import PATIENT, SLICES, changed, dose_screen, make_pair, make_series
 
@@ -102,18 +101,18 @@ def test_a_duplicate_keeps_retention_from_a_study_in_the_middle_of_its_resend(be
 
 @pytest.mark.parametrize("moment", [pytest.param("before", marks=pytest.mark.slow), "after"])
 @pytest.mark.parametrize(
-    "free", [purge, lambda site, uid: delete(site, uid, "admin")], ids=["purge", "delete"]
+    "free", [purge, lambda site, uid: delete_study(site, uid, "admin")], ids=["purge", "delete"]
 )
 @pytest.mark.parametrize("is_moved", [False, True], ids=["duplicate", "moved"])
 def test_a_resend_is_kept_if_its_copy_goes_during_the_comparison(
     bench, uid, pair, monkeypatch, moment, free, is_moved
 ):
-    def compare_and_lose(*arguments, compare=resends.likeness, **options):
+    def compare_and_lose(*arguments, compare=duplicates.likeness, **options):
         found = compare(*arguments, **options)
         free(bench.site, uid)
         return found if moment == "after" else compare(*arguments, **options)
 
-    monkeypatch.setattr(resends, "likeness", compare_and_lose)
+    monkeypatch.setattr(duplicates, "likeness", compare_and_lose)
     (resent,) = changed(pair[:1], StudyInstanceUID=generate_uid() if is_moved else uid)
     bench.receive([resent])
     assert [dcmread(path).SOPInstanceUID for path in bench.stored_files()] == [resent.SOPInstanceUID]

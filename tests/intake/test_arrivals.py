@@ -12,9 +12,9 @@ from pydicom.sr.codedict import codes
 from pydicom.uid import ImplicitVRLittleEndian, KeyObjectSelectionDocumentStorage, RLELossless, generate_uid
 from sqlalchemy import select
 
+from node.intake import duplicates, receiving
 from node.ledger import fast_path
 from node.ledger.tables import AuditRow, EventRow, InstanceRow, JobRow, PatientRow, SeriesRow, StudyRow
-from node.receiving import decoder_process, intake, resends
 from tests.intake.callers import reload
 from tests.node.bench import Bench, report_of
 from tests.node.tiny import SLICES, as_bytes, changed, dose_screen, make_pair, make_series
@@ -47,7 +47,7 @@ def test_the_short_way_leaves_the_ledger_as_the_long_way_does(tmp_path, monkeypa
         bench, chance, names = Bench(folder, rules=rules, max_wait_seconds=350), random.Random(seed), count()
         bench.now = start = start or bench.now
         monkeypatch.setattr(fast_path, "record", way)
-        monkeypatch.setattr(intake, "new_name", lambda *_, names=names: f"images/{next(names)}")
+        monkeypatch.setattr(receiving, "new_name", lambda *_, names=names: f"images/{next(names)}")
         ledgers.append([])
         for file in files:
             bench.now += timedelta(seconds=chance.randrange(20))
@@ -194,7 +194,7 @@ def test_a_codec_that_crashes_on_a_resend_costs_neither_the_node_nor_the_image(
     bench.receive([first, second])
     for image in (first, second):
         image.compress(RLELossless, generate_instance_uid=False)
-    monkeypatch.setattr(resends, "decode_alike", decoder_process.Decoder().decode_alike)
+    monkeypatch.setattr(duplicates, "decode_alike", duplicates.Decoder().decode_alike)
     (tmp_path / "imagecodecs.py").write_text(CRASHING_CODECS)
     monkeypatch.syspath_prepend(tmp_path)  # for the processes that start from now on
 

@@ -7,13 +7,13 @@ from typer.testing import CliRunner
 
 from node.cli import app
 from node.config import load_config
-from node.delivery.courier import Courier
+from node.delivery.worker import DeliveryWorker
+from node.intake.receiving import Intake
 from node.ledger import jobs, outbox, reports
 from node.ledger.database import Ledger
-from node.receiving.intake import Intake
 from node.site import Site
 from node.storage import DataDirectory
-from node.work.analysis import perform
+from node.workers.analysis import run_job
 from tests.node import tiny
 from tests.peers import write_config
 
@@ -28,7 +28,7 @@ class Bench:
             self.ledger.upgrade()
         self.site = Site(self.config, analyzers, self.ledger)
         self.intake, self.stopping = Intake(self.site), self.site.stopping
-        self.courier = Courier("pacs", self.site)
+        self.delivery_worker = DeliveryWorker("pacs", self.site)
 
     def do(self, action, *arguments, **options):
         with self.ledger.write() as ledger:
@@ -45,23 +45,23 @@ class Bench:
 
     def finish(self, assignment, **settings):
         config = self.config.model_copy(update=settings)
-        self.do(jobs.commit, assignment, perform(assignment, config, self.analyzers), config)
+        self.do(jobs.commit, assignment, run_job(assignment, config, self.analyzers), config)
 
     def analyse(self, images=(), **settings):
         self.receive(images)
         self.finish(self.claim(), **settings)
 
     def due(self):
-        return self.do(outbox.next_parcels, "pacs")
+        return self.do(outbox.next_items, "pacs")
 
     def deliver(self):
         """Empty the outbox as a courier would, without a network. Return the objects."""
         sent = []
-        while parcels := self.due():
-            for parcel in parcels:
-                assert self.do(outbox.offer, parcel)
-                sent.append(dcmread(self.config.data_dir / parcel.path))
-                self.do(outbox.mark_sent, parcel)
+        while items := self.due():
+            for item in items:
+                assert self.do(outbox.offer, item)
+                sent.append(dcmread(self.config.data_dir / item.path))
+                self.do(outbox.mark_sent, item)
         return sent
 
     def report(self, study_uid):

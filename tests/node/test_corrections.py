@@ -9,10 +9,9 @@ from pydicom.datadict import keyword_dict
 from pydicom.uid import DigitalXRayImageStorageForPresentation, ImplicitVRLittleEndian, generate_uid
 
 from analyzers import radiograph
-from analyzers.dicom import age
+from analyzers.dicom import age, correction_tags
 from node.errors import LeaseLostError
 from node.ledger import jobs, reports
-from node.receiving import corrections
 from sr_templates import header
 from tests.node.bench import report_of
 from tests.node.tiny import PATIENT, SLICES, changed, make_pair, make_series
@@ -149,6 +148,10 @@ def test_every_tag_that_radiographs_or_result_objects_read_is_compared():
     paths = [*Path(radiograph.__file__).parent.glob("*.py"), Path(age.__file__)]
     source = "".join(path.read_text() for path in paths)
     read = {*re.findall(r"""["'](\w+)["']""", source), *header._READ} & keyword_dict.keys()
-    compared = {*corrections.COPIED_TO_RESULTS, *corrections.READ_OF_RADIOGRAPHS, *corrections.READ_OF_ITEMS}
+    compared = {
+        *correction_tags.COPIED_TO_RESULTS,
+        *correction_tags.READ_OF_RADIOGRAPHS,
+        *correction_tags.READ_OF_ITEMS,
+    }
     patient = {"PatientName", "PatientID", "IssuerOfPatientID", "PatientBirthDate", "PatientSex"}
     assert read - compared - patient == {"StudyInstanceUID", "SOPClassUID", "LossyImageCompression"}

@@ -11,15 +11,15 @@ from pydicom.uid import (
 )
 
 from node.errors import LeaseLostError
-from node.housekeeping.retention import purge
-from node.ledger import interventions, jobs, outbox
-from node.work.analysis import perform
+from node.ledger import admin_actions, jobs, outbox
+from node.retention import purge
+from node.workers.analysis import run_job
 from tests.node.bench import report_of
 from tests.node.tiny import ANALYZERS, SLICES, TinySingle, changed, dose_screen, make_pair, make_series
 
 
 def rerun(ledger, uid):
-    return interventions.reanalyse(ledger, ledger.find_study(uid), "admin", rerun=True)
+    return admin_actions.reanalyse(ledger, ledger.find_study(uid), "admin", rerun=True)
 
 
 def predecessor_of(report):
@@ -63,7 +63,7 @@ def test_a_failed_analysis_can_be_retried(bench, uid, monkeypatch):
 
     monkeypatch.setenv("TINY_IS_MENDED", "1")
     assert bench.do(
-        lambda ledger: interventions.reanalyse(ledger, ledger.find_study(uid), "admin", rerun=False)
+        lambda ledger: admin_actions.reanalyse(ledger, ledger.find_study(uid), "admin", rerun=False)
     )
     bench.finish(bench.claim(0))
     assert [result.status for result in bench.report(uid).results] == ["done"]
@@ -80,7 +80,7 @@ def test_a_job_sees_a_frozen_list_of_images_and_its_result_waits_if_more_arrive_
 
     bench.analyse()
 
-    assert {bench.config.data_dir / parcel.path for parcel in bench.due()} == files
+    assert {bench.config.data_dir / item.path for item in bench.due()} == files
 
 
 def test_a_result_that_late_slices_overtake_is_cancelled_and_never_seen(bench, uid):
@@ -159,16 +159,16 @@ def test_objects_are_rendered_once_enter_the_outbox_with_their_result_and_are_re
 
     bench.receive(make_pair(uid))
     assignment = bench.claim()
-    outcome = perform(assignment, bench.config, bench.analyzers)
+    outcome = run_job(assignment, bench.config, bench.analyzers)
     with pytest.raises(SystemExit):
         bench.do(commit_and_die)
     assert (bench.versions(uid), bench.due()) == ([], [])
 
     bench.do(jobs.commit, assignment, outcome, bench.config)
-    first_try = [dcmread(bench.config.data_dir / parcel.path) for parcel in bench.due()]
-    for parcel in bench.due():
-        bench.do(outbox.offer, parcel)
-        bench.do(outbox.defer, parcel, "The PACS is full.")
+    first_try = [dcmread(bench.config.data_dir / item.path) for item in bench.due()]
+    for item in bench.due():
+        bench.do(outbox.offer, item)
+        bench.do(outbox.defer, item, "The PACS is full.")
     assert bench.claim() is None
     assert bench.deliver() == first_try != []
     assert all(dataset.SOPInstanceUID.startswith("2.25.") for dataset in first_try)
@@ -245,7 +245,7 @@ def test_a_patient_merge_cancels_unsent_results_and_the_running_job(bench, uid):
     bench.receive(changed(pair, PatientName="Other^Name"))
 
     assert bench.versions(uid) == [("tiny_pair", 1, "cancelled")]
-    assert bench.do(lambda ledger: interventions.release(ledger, ledger.find_study(uid), "admin")) == 0
+    assert bench.do(lambda ledger: admin_actions.release(ledger, ledger.find_study(uid), "admin")) == 0
     with pytest.raises(LeaseLostError):
         bench.do(jobs.renew, running)
 

@@ -7,10 +7,10 @@ from pydicom.uid import DigitalXRayImageStorageForPresentation, generate_uid
 from sqlalchemy import text
 
 from analyzers.cf_ild import CfIld
+from node.assignments import JobOutcome
 from node.errors import LeaseLostError, StartError
 from node.ledger import jobs
 from node.ledger.tables import SCHEMA
-from node.work.assignments import Outcome
 from tests.node.tiny import SLICES, TinyPair, dose_screen, make_pair, make_series
 
 
@@ -91,8 +91,8 @@ def test_only_the_holder_of_a_lease_commits(bench, uid):
     second = bench.claim(jobs.LEASE_SECONDS)
 
     with pytest.raises(LeaseLostError):
-        bench.do(jobs.commit, first, Outcome(reason="First."), bench.config)
-    bench.do(jobs.commit, second, Outcome(reason="Second."), bench.config)
+        bench.do(jobs.commit, first, JobOutcome(reason="First."), bench.config)
+    bench.do(jobs.commit, second, JobOutcome(reason="Second."), bench.config)
     assert bench.report(uid).reason == "Second."
 
 
@@ -113,7 +113,7 @@ def test_a_job_whose_workers_vanish_fails_after_three_claims(bench, uid):
 def test_a_job_that_is_handed_back_loses_no_attempt(bench, uid):
     bench.receive(make_pair(uid))
     for _ in range(5):
-        bench.do(jobs.hand_back, bench.claim(), "Stopped.")
+        bench.do(jobs.requeue_uncounted, bench.claim(), "Stopped.")
     assert bench.claim()
     assert bench.report(uid).events[-1].message.endswith("(attempt 1).")
 

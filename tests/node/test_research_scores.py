@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from node.delivery.courier import Courier
+from node.delivery.worker import DeliveryWorker
 from tests.node import tiny
 from tests.node.bench import run
 from tests.peers import write_config
@@ -22,9 +22,9 @@ def start(make_bench, pacs):
     )
 
 
-def arriving(courier, pacs):
+def arriving(delivery_worker, pacs):
     pacs.stored.clear()
-    while courier.deliver_next():
+    while delivery_worker.deliver_next():
         pass
     return {dataset.SeriesDescription for dataset in pacs.stored}
 
@@ -44,15 +44,15 @@ def test_a_research_score_is_sent_if_all_are_allowed_or_its_model_is_named(
     config = bench.config.model_copy(update={"research_scores": allowed})
 
     bench.site.config = config
-    courier = Courier("pacs", bench.site)
-    assert arriving(courier, pacs) == MEASUREMENTS | VALIDATED | research
+    delivery_worker = DeliveryWorker("pacs", bench.site)
+    assert arriving(delivery_worker, pacs) == MEASUREMENTS | VALIDATED | research
     assert ("held back" in (bench.report(uid).reason or "")) == (not research)
 
 
 def test_by_default_it_is_held_back_and_doing_as_the_ledger_says_sends_it(start, pacs, uid):
     bench = start()
     bench.analyse(tiny.make_pair(uid))
-    assert arriving(bench.courier, pacs) == MEASUREMENTS | VALIDATED
+    assert arriving(bench.delivery_worker, pacs) == MEASUREMENTS | VALIDATED
     advice = (
         r"done.* held back.* research_scores to true or \[trial\].* `parenchyma studies release --research`"
     )
@@ -66,10 +66,10 @@ def test_by_default_it_is_held_back_and_doing_as_the_ledger_says_sends_it(start,
     assert "set research_scores" in refused.output
 
     bench = start(research_scores=True)
-    assert arriving(bench.courier, pacs) == set()  # a change of config sends no backlog
+    assert arriving(bench.delivery_worker, pacs) == set()  # a change of config sends no backlog
     assert studies(bench, "release", "--research", uid).exit_code == 0
     bench.claim()  # time passes
-    assert arriving(bench.courier, pacs) == RESEARCH
+    assert arriving(bench.delivery_worker, pacs) == RESEARCH
     assert (bench.report(uid).state, bench.report(uid).reason) == ("done", None)
 
 
@@ -82,7 +82,7 @@ def test_a_plain_release_or_retry_never_lets_one_out(start, pacs, uid, when_made
     for command in ("retry", "release", "retry", "release"):
         studies(bench, command, uid)
         bench.claim()
-        arrived |= arriving(bench.courier, pacs)
+        arrived |= arriving(bench.delivery_worker, pacs)
     assert arrived == MEASUREMENTS | VALIDATED
     assert bench.report(uid).results[0].held_back == ("trial",)
 
@@ -93,7 +93,7 @@ def test_the_running_node_decides_and_not_a_config_file_edited_since(start, pacs
     write_config(tmp_path, pacs.port, research_scores=True)
     assert studies(bench, "release", "--research", uid).exit_code == 0
 
-    assert (arriving(bench.courier, pacs), pacs.proposed) == (set(), [])
+    assert (arriving(bench.delivery_worker, pacs), pacs.proposed) == (set(), [])
     report = bench.report(uid)
     assert report.state == "held"
     assert "restart the node" in report.reason

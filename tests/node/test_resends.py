@@ -1,7 +1,7 @@
 import pytest
 
 from analyzers.dicom.instances import read_instance
-from node.receiving.resends import is_same_image
+from node.intake.duplicates import is_same_image
 from tests.dicom import resave
 
 

@@ -5,7 +5,7 @@ from alembic.config import Config
 from pydicom.uid import generate_uid
 from sqlalchemy import MetaData, create_engine, select, text
 
-from node.ledger import interventions, reports
+from node.ledger import admin_actions, reports
 from node.ledger.tables import PatientRow
 from tests.node import tiny
 
@@ -53,7 +53,7 @@ def test_every_study_keeps_its_state_and_its_work_goes_on(make_bench):
     }
     bench.analyse()
     assert {dataset.StudyInstanceUID for dataset in bench.deliver()} == {pending, settling}
-    bench.do(lambda ledger: interventions.release(ledger, reports.find(ledger, held), "admin"))
+    bench.do(lambda ledger: admin_actions.release(ledger, reports.find(ledger, held), "admin"))
     assert {dataset.StudyInstanceUID for dataset in bench.deliver()} == {held}
     bench.analyse(tiny.changed(pair, AccessionNumber="CORRECTED"))
     assert bench.versions(sent)[-1][1] == 2

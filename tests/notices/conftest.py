@@ -3,7 +3,7 @@ from PIL import Image
 from pydicom.uid import generate_uid
 
 from sr_templates import captures, render, render_notice
-from tests.notices.ward import Ward
+from tests.notices.harness import NoticeHarness
 
 
 @pytest.fixture
@@ -22,18 +22,18 @@ def blank_pages(monkeypatch):
 
 
 @pytest.fixture
-def make_ward(tmp_path, blank_pages):
-    wards = []
+def make_harness(tmp_path, blank_pages):
+    harnesses = []
 
     def make(**settings):
-        wards.append(Ward(tmp_path, **settings))
-        return wards[-1]
+        harnesses.append(NoticeHarness(tmp_path, **settings))
+        return harnesses[-1]
 
     yield make
-    for ward in wards:
-        ward.ledger.close()
+    for harness in harnesses:
+        harness.ledger.close()
 
 
 @pytest.fixture
-def ward(make_ward):
-    return make_ward()
+def harness(make_harness):
+    return make_harness()

@@ -9,10 +9,10 @@ import pytest
 from pydicom.uid import generate_uid
 
 from node.errors import LeaseLostError
-from node.housekeeping.retention import purge
-from node.ledger import interventions, jobs
+from node.ledger import admin_actions, jobs
+from node.retention import purge
 from tests.node import tiny
-from tests.notices.ward import DECLINED, DESTINATIONS, REJECTION, WITHDRAWAL, rejected_by, withdrawn_by
+from tests.notices.harness import DECLINED, DESTINATIONS, REJECTION, WITHDRAWAL, rejected_by, withdrawn_by
 
 STEPS = 70
 WEIGHTS = {
@@ -25,8 +25,8 @@ WEIGHTS = {
 class Hospital:
     """It knows the truth: the images of each series as the PACS now has them."""
 
-    def __init__(self, ward, seed):
-        self.ward, self.random = ward, random.Random(seed)
+    def __init__(self, harness, seed):
+        self.harness, self.random = harness, random.Random(seed)
         self.patients = {generate_uid(): f"P{number}" for number in range(2)}
         self.series, self.unscanned, self.on_the_way, self.running = [], [], deque(), []
         self.reruns, self.has_lost_an_answer = set(), False
@@ -78,50 +78,50 @@ class Hospital:
 
     def trickle(self):
         for _ in range(min(len(self.on_the_way), self.random.choice([1, tiny.SLICES, 99]))):
-            self.ward.receive([self.on_the_way.popleft()])
+            self.harness.receive([self.on_the_way.popleft()])
 
     def claim(self):
-        self.running += filter(None, [self.ward.claim(self.random.choice([31, 301]))])
+        self.running += filter(None, [self.harness.claim(self.random.choice([31, 301]))])
 
     def commit(self):
         if self.running:
             with suppress(LeaseLostError, FileNotFoundError):  # a correction took the job, or its files
-                self.ward.finish(self.running.pop())
+                self.harness.finish(self.running.pop())
 
     def crash(self):
         if self.running:
             with suppress(LeaseLostError):
-                self.ward.do(jobs.fail, self.running.pop(), "The worker died.", self.random.choice([1, 3]))
+                self.harness.do(jobs.fail, self.running.pop(), "The worker died.", self.random.choice([1, 3]))
 
     def review(self):
-        self.ward.review(self.random.choice([0, 31]))
+        self.harness.review(self.random.choice([0, 31]))
 
     def send(self):
         most, is_answered = self.random.choice([1, 3, None]), self.random.random() < 0.9
         self.has_lost_an_answer |= not is_answered
-        self.ward.send(self.random.choice(DESTINATIONS), most=most, is_answered=is_answered)
+        self.harness.send(self.random.choice(DESTINATIONS), most=most, is_answered=is_answered)
 
     def run_through(self):
         """As on a quiet day, so that there are delivered results to go wrong."""
         self.catch_up()
-        self.ward.send(self.random.choice(DESTINATIONS))
+        self.harness.send(self.random.choice(DESTINATIONS))
 
     def retract(self):
-        self.act(interventions.retract)
+        self.act(admin_actions.retract)
 
     def rerun(self):
-        self.reruns.add(self.act(interventions.reanalyse, rerun=True))
+        self.reruns.add(self.act(admin_actions.reanalyse, rerun=True))
 
     def release(self):
-        self.act(interventions.release)
-        self.act(interventions.release_research, self.ward.config)
+        self.act(admin_actions.release)
+        self.act(admin_actions.release_research, self.harness.config)
 
     def purge(self):
-        purge(self.ward.site, self.any_study())
+        purge(self.harness.site, self.any_study())
 
     def reload(self):
         choose = self.random.choice
-        self.ward.reload(
+        self.harness.reload(
             send_to=choose([DESTINATIONS, DESTINATIONS[:1], DESTINATIONS[1:]]),
             delivery=choose(["auto", "auto", "hold"]),
             research_scores=choose([True, False]),
@@ -131,16 +131,16 @@ class Hospital:
         for _ in range(2):
             self.catch_up()
             for destination in DESTINATIONS:
-                self.ward.send(destination)
+                self.harness.send(destination)
 
     def catch_up(self):
         while self.on_the_way:
             self.trickle()
         while self.running:
             self.commit()
-        while assignment := self.ward.claim(301):
-            self.ward.finish(assignment)
-        self.ward.review()
+        while assignment := self.harness.claim(301):
+            self.harness.finish(assignment)
+        self.harness.review()
 
     def any_study(self):
         return self.random.choice(list(self.patients))
@@ -159,7 +159,7 @@ class Hospital:
                 action(ledger, study, "admin", *arguments, **options)
             return study and study.id
 
-        return self.ward.do(on_any)
+        return self.harness.do(on_any)
 
 
 def version_of(dataset):
@@ -172,11 +172,11 @@ def part_of(dataset):
 
 def check(hospital, destination):
     """Return how many of the destination's results were found in each condition."""
-    ward, held = hospital.ward, list(hospital.ward.held[destination].values())
+    harness, held = hospital.harness, list(hospital.harness.held[destination].values())
     results = [d for d in held if d.SeriesDescription not in (WITHDRAWAL, DECLINED, REJECTION)]
     withdrawn = {uid for d in held if d.SeriesDescription == WITHDRAWAL for uid in withdrawn_by(d)}
     rejected = {uid for d in held if d.SeriesDescription == REJECTION for uid in rejected_by(d)}
-    rows = ward.results_by_object()
+    rows = harness.results_by_object()
     standing = [d for d in results if rows[d.SOPInstanceUID].standing == "current"]
     found = Counter()
     for dataset in results:
@@ -203,7 +203,7 @@ def check(hospital, destination):
 
 def check_none_was_made_twice(hospital):
     """The same images give a further version only if someone asks, or the last one was withdrawn."""
-    rows = {row.id: row for row in hospital.ward.results_by_object().values()}
+    rows = {row.id: row for row in hospital.harness.results_by_object().values()}
     pages = {row.study_id for row in rows.values() if row.notice == "withdrawal" and row.offered_at}
     for row in rows.values():
         if row.replaces_id and row.study_id not in pages | hospital.reruns:
@@ -218,8 +218,8 @@ def check_is_true(hospital, dataset, row):
 
 
 @pytest.mark.parametrize("seed", [1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 6))])
-def test_at_rest_every_result_that_a_destination_holds_is_current_replaced_or_withdrawn(make_ward, seed):
-    hospital = Hospital(make_ward(send_to=DESTINATIONS, research_scores=True, notify_declined=True), seed)
+def test_at_rest_every_result_that_a_destination_holds_is_current_replaced_or_withdrawn(make_harness, seed):
+    hospital = Hospital(make_harness(send_to=DESTINATIONS, research_scores=True, notify_declined=True), seed)
     found = Counter()
     hospital.open()
     for _ in range(2):
@@ -231,7 +231,7 @@ def test_at_rest_every_result_that_a_destination_holds_is_current_replaced_or_wi
 
     check_none_was_made_twice(hospital)
     assert found
-    assert all(hospital.ward.told(destination) == [] for destination in DESTINATIONS)
-    for uid, state in hospital.ward.stored_states().items():
-        assert state == hospital.ward.report(uid).state
-        assert hospital.ward.report(uid).state.is_final
+    assert all(hospital.harness.told(destination) == [] for destination in DESTINATIONS)
+    for uid, state in hospital.harness.stored_states().items():
+        assert state == hospital.harness.report(uid).state
+        assert hospital.harness.report(uid).state.is_final

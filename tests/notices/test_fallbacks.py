@@ -8,18 +8,19 @@ from sqlalchemy import update
 from analyzers.dicom.studies import find_studies
 from analyzers.pipeline import analyze
 from analyzers.protocol import preferred_analyzers
-from node.ledger import declines, interventions
+from node.ledger import admin_actions
+from node.ledger import results as declines
 from node.ledger.tables import ResultRow
 from parenchyma.cli.config_summary import summarize_config
 from tests.node.bench import report_of
 from tests.node.chain import CHAIN, CONTRAST, CUT, KERNELS_DIFFER, NO_EXPIRATION, Density, Pair, Volumes
 from tests.node.tiny import as_bytes, changed, make_pair, make_series
-from tests.notices.ward import DECLINED, WITHDRAWAL, descriptions
+from tests.notices.harness import DECLINED, WITHDRAWAL, descriptions
 
 
 @pytest.fixture
-def ward(make_ward):
-    return make_ward(analyzers=CHAIN, notify_declined=True)
+def harness(make_harness):
+    return make_harness(analyzers=CHAIN, notify_declined=True)
 
 
 @pytest.fixture
@@ -36,9 +37,9 @@ def enhanced(uid, number=2):
     return make_series(uid, number, SeriesDescription="enhanced")
 
 
-def rerun(ward, uid):
-    assert ward.act(interventions.reanalyse, uid, rerun=True)
-    ward.analyse()
+def rerun(harness, uid):
+    assert harness.act(admin_actions.reanalyse, uid, rerun=True)
+    harness.analyse()
 
 
 @pytest.mark.parametrize(
@@ -91,11 +92,11 @@ def test_the_reason_for_no_result_is_about_the_images_that_came(study_of, uid, a
     assert (analysis.results, analysis.reason) == ((), reason)
 
 
-def test_each_fuller_result_replaces_the_last_as_a_new_version(ward, uid):
+def test_each_fuller_result_replaces_the_last_as_a_new_version(harness, uid):
     for images in (enhanced(uid), make_series(uid, 3), make_series(uid, 4)):
-        ward.analyse(images)
-        sent = ward.told()
-    assert ward.versions(uid) == [
+        harness.analyse(images)
+        sent = harness.told()
+    assert harness.versions(uid) == [
         ("any_volumes", 1, "replaced"),
         ("density", 2, "replaced"),
         ("pair", 3, "current"),
@@ -103,104 +104,112 @@ def test_each_fuller_result_replaces_the_last_as_a_new_version(ward, uid):
     assert all(text.endswith("(Version 3, replaces 2)") for text in descriptions(sent))
 
 
-def test_a_fallback_replaces_a_result_only_once_its_analyzer_declines_the_same_images(ward, uid):
-    ward.analyse(make_series(uid))
-    first = report_of(ward.told())
-    ward.analyse(enhanced(uid, 3))
-    assert (ward.told(), ward.versions(uid)) == ([], [("density", 1, "current")])
+def test_a_fallback_replaces_a_result_only_once_its_analyzer_declines_the_same_images(harness, uid):
+    harness.analyse(make_series(uid))
+    first = report_of(harness.told())
+    harness.analyse(enhanced(uid, 3))
+    assert (harness.told(), harness.versions(uid)) == ([], [("density", 1, "current")])
 
-    ward.analyse(make_series(uid, 4, SeriesDescription="enhanced and fuller"))
+    harness.analyse(make_series(uid, 4, SeriesDescription="enhanced and fuller"))
 
-    (series,) = report_of(ward.told()).PredecessorDocumentsSequence[0].ReferencedSeriesSequence
+    (series,) = report_of(harness.told()).PredecessorDocumentsSequence[0].ReferencedSeriesSequence
     assert series.SeriesInstanceUID == first.SeriesInstanceUID
-    assert ward.versions(uid) == [("density", 1, "replaced"), ("any_volumes", 2, "current")]
+    assert harness.versions(uid) == [("density", 1, "replaced"), ("any_volumes", 2, "current")]
 
 
-def test_a_rule_that_drops_the_middle_analyzer_does_not_displace_its_result(make_ward, uid):
-    ward = make_ward(analyzers=CHAIN)
-    ward.analyse(make_series(uid))
-    ward.told()
-    later = make_ward(analyzers=CHAIN, rules=[{"name": "ends", "analyzers": ["pair", "any_volumes"]}])
-    later.now = ward.now
+def test_a_rule_that_drops_the_middle_analyzer_does_not_displace_its_result(make_harness, uid):
+    harness = make_harness(analyzers=CHAIN)
+    harness.analyse(make_series(uid))
+    harness.told()
+    later = make_harness(analyzers=CHAIN, rules=[{"name": "ends", "analyzers": ["pair", "any_volumes"]}])
+    later.now = harness.now
     rerun(later, uid)
     assert later.told() == []
     assert later.versions(uid) == [("density", 1, "current"), ("any_volumes", None, "withheld")]
 
 
-def test_the_whole_chain_follows_one_rule_and_the_summary_names_a_fallback_that_is_left_out(make_ward, uid):
+def test_the_whole_chain_follows_one_rule_and_the_summary_names_a_fallback_that_is_left_out(
+    make_harness, uid
+):
     rules = [
         {"name": "old", "analyzers": ["pair", "density"]},
         {"name": "rest", "analyzers": ["any_volumes"]},
     ]
-    ward = make_ward(analyzers=CHAIN, rules=rules)
-    ward.analyse(enhanced(uid))
-    assert (ward.report(uid).state, ward.report(uid).reason) == ("declined", CONTRAST)
-    left_out = [line for line in summarize_config(ward.config, CHAIN) if "leaves out" in line]
+    harness = make_harness(analyzers=CHAIN, rules=rules)
+    harness.analyse(enhanced(uid))
+    assert (harness.report(uid).state, harness.report(uid).reason) == ("declined", CONTRAST)
+    left_out = [line for line in summarize_config(harness.config, CHAIN) if "leaves out" in line]
     assert left_out == ["  The rule leaves out any_volumes, the fallback for any tiny series."]
 
 
-def test_a_result_stored_under_the_middle_analyzers_name_is_still_replaced(ward, uid):
-    ward.analyse(enhanced(uid))
-    ward.told()
-    ward.do(lambda ledger: ledger.execute(update(ResultRow).filter_by(version=1).values(family="density")))
-    ward.analyse(make_series(uid, 3))
-    ward.told()
-    assert ward.versions(uid) == [("any_volumes", 1, "replaced"), ("density", 2, "current")]
+def test_a_result_stored_under_the_middle_analyzers_name_is_still_replaced(harness, uid):
+    harness.analyse(enhanced(uid))
+    harness.told()
+    harness.do(lambda ledger: ledger.execute(update(ResultRow).filter_by(version=1).values(family="density")))
+    harness.analyse(make_series(uid, 3))
+    harness.told()
+    assert harness.versions(uid) == [("any_volumes", 1, "replaced"), ("density", 2, "current")]
 
 
-def test_a_study_with_figures_reads_as_declined_in_neither_the_commands_nor_the_log(ward, uid, caplog):
+def test_a_study_with_figures_reads_as_declined_in_neither_the_commands_nor_the_log(harness, uid, caplog):
     caplog.set_level(logging.INFO, "node")
-    ward.analyse(enhanced(uid))
-    assert DECLINED not in descriptions(ward.told())
-    shown = ward.studies("show", uid).output
-    ward.act(interventions.retract, uid)
+    harness.analyse(enhanced(uid))
+    assert DECLINED not in descriptions(harness.told())
+    shown = harness.studies("show", uid).output
+    harness.act(admin_actions.retract, uid)
 
     assert f"Withheld: {CONTRAST}" in shown
     assert "any_volumes: done" in caplog.text
-    said = shown + ward.studies("show", uid).output + ward.studies("list").output + caplog.text
+    said = shown + harness.studies("show", uid).output + harness.studies("list").output + caplog.text
     assert ("declined" in said, NO_EXPIRATION in said) == (False, False)
 
 
-def test_the_last_fallbacks_reason_heads_a_declined_study_and_its_page(ward, uid):
-    ward.analyse(make_series(uid, SeriesDescription="enhanced and cut"))
-    (page,) = ward.told()
+def test_the_last_fallbacks_reason_heads_a_declined_study_and_its_page(harness, uid):
+    harness.analyse(make_series(uid, SeriesDescription="enhanced and cut"))
+    (page,) = harness.told()
     assert page.ImageComments.splitlines() == ["This study was not analysed.", CUT]
-    assert (ward.report(uid).state, ward.report(uid).reason) == ("declined", CUT)
-    shown = ward.studies("show", uid).output
+    assert (harness.report(uid).state, harness.report(uid).reason) == ("declined", CUT)
+    shown = harness.studies("show", uid).output
     assert (NO_EXPIRATION in shown, CONTRAST in shown) == (False, False)
 
 
-def test_a_late_unfit_expiration_is_explained_beside_the_result_that_stands(ward, uid):
-    ward.analyse(make_series(uid, ConvolutionKernel="SOFT"))
-    ward.analyse(make_series(uid, 3, ConvolutionKernel="BONE"))
-    (result,) = [result for result in ward.report(uid).results if not result.is_superseded]
+def test_a_late_unfit_expiration_is_explained_beside_the_result_that_stands(harness, uid):
+    harness.analyse(make_series(uid, ConvolutionKernel="SOFT"))
+    harness.analyse(make_series(uid, 3, ConvolutionKernel="BONE"))
+    (result,) = [result for result in harness.report(uid).results if not result.is_superseded]
     assert result.notes[-1] == f"From a later analysis: Withheld: {KERNELS_DIFFER}"
 
 
-def test_a_withdrawal_gives_the_reason_of_the_withdrawn_results_analyzer(ward, uid):
+def test_a_withdrawal_gives_the_reason_of_the_withdrawn_results_analyzer(harness, uid):
     expiration = make_series(uid, 3, ConvolutionKernel="SOFT")
-    ward.analyse(make_series(uid, ConvolutionKernel="SOFT") + expiration)
-    ward.told()
-    ward.analyse(changed(expiration, ConvolutionKernel="BONE"))
-    (page,) = ward.told()
+    harness.analyse(make_series(uid, ConvolutionKernel="SOFT") + expiration)
+    harness.told()
+    harness.analyse(changed(expiration, ConvolutionKernel="BONE"))
+    (page,) = harness.told()
     assert (page.SeriesDescription, KERNELS_DIFFER in page.ImageComments) == (WITHDRAWAL, True)
-    assert KERNELS_DIFFER in ward.report(uid).reason
+    assert KERNELS_DIFFER in harness.report(uid).reason
 
 
-def test_a_page_that_gave_every_reason_is_not_sent_again_and_a_rerun_replaces_it(make_ward, uid, monkeypatch):
+def test_a_page_that_gave_every_reason_is_not_sent_again_and_a_rerun_replaces_it(
+    make_harness, uid, monkeypatch
+):
     """Version 0.1.0 had no third analyzer, and put the reasons of both others on the page."""
-    old = make_ward(analyzers=CHAIN[:2], notify_declined=True)
+    old = make_harness(analyzers=CHAIN[:2], notify_declined=True)
     with monkeypatch.context() as patched:
         patched.setattr(declines, "superseded_ids", lambda rows: set())
         old.analyse(enhanced(uid))
         (page,) = old.told()
     assert page.ImageComments.splitlines()[1:] == [NO_EXPIRATION, CONTRAST]
 
-    ward = make_ward(analyzers=CHAIN, notify_declined=True)
-    ward.now = old.now
-    assert (ward.told(), ward.report(uid).state, ward.report(uid).reason) == ([], "declined", CONTRAST)
-    rerun(ward, uid)
+    harness = make_harness(analyzers=CHAIN, notify_declined=True)
+    harness.now = old.now
+    assert (harness.told(), harness.report(uid).state, harness.report(uid).reason) == (
+        [],
+        "declined",
+        CONTRAST,
+    )
+    rerun(harness, uid)
 
-    comments = [each.ImageComments for each in ward.told() if each.Modality != "SR"]
+    comments = [each.ImageComments for each in harness.told() if each.Modality != "SR"]
     assert {'Replaces the "Not analysed" page of' in comment for comment in comments} == {True}
-    assert (ward.report(uid).state, ward.versions(uid)) == ("done", [("any_volumes", 1, "current")])
+    assert (harness.report(uid).state, harness.versions(uid)) == ("done", [("any_volumes", 1, "current")])

@@ -4,10 +4,10 @@ import pytest
 from pydicom import dcmread
 
 from node.errors import LeaseLostError
-from node.housekeeping.retention import purge
-from node.ledger import interventions, jobs
+from node.ledger import admin_actions, jobs
+from node.retention import purge
 from tests.node import tiny
-from tests.notices.ward import (
+from tests.notices.harness import (
     DESTINATIONS,
     REJECTION,
     WITHDRAWAL,
@@ -30,74 +30,74 @@ def uids(objects):
     [((), "113037"), (("--reason", "quality"), "113001"), (("--reason", "worklist"), "113038")],
 )
 @pytest.mark.slow
-def test_each_destination_gets_a_note_and_a_page_for_just_what_it_got(make_ward, uid, options, code):
-    ward = make_ward(send_to=DESTINATIONS)
-    pair, first = ward.delivered_pair(uid)
-    ward.correct(pair, "SOFT")
-    got = {"pacs": first + ward.told(), "archive": ward.send("archive", most=2)}
+def test_each_destination_gets_a_note_and_a_page_for_just_what_it_got(make_harness, uid, options, code):
+    harness = make_harness(send_to=DESTINATIONS)
+    pair, first = harness.delivered_pair(uid)
+    harness.correct(pair, "SOFT")
+    got = {"pacs": first + harness.told(), "archive": harness.send("archive", most=2)}
 
-    said = ward.studies("retract", uid, *options).output
+    said = harness.studies("retract", uid, *options).output
     assert f"Retracted {len(got['pacs'])} objects from archive, pacs." in said
     for destination, objects in got.items():
-        note, page = sorted(ward.told(destination), key=lambda dataset: dataset.Modality)
+        note, page = sorted(harness.told(destination), key=lambda dataset: dataset.Modality)
         assert (note.ConceptNameCodeSequence[0].CodeValue, rejected_by(note)) == (code, uids(objects))
         assert withdrawn_by(page) == series_uids(objects)
-    assert ward.report(uid).state == "retracted"
-    assert (ward.studies("retract", uid).exit_code, ward.told()) == (1, [])
+    assert harness.report(uid).state == "retracted"
+    assert (harness.studies("retract", uid).exit_code, harness.told()) == (1, [])
 
 
-def test_it_works_after_retention_which_then_frees_the_notices_too(ward, uid):
-    _, first = ward.delivered_pair(uid)
-    assert purge(ward.site, uid)
-    assert ward.studies("retract", uid).exit_code == 0
+def test_it_works_after_retention_which_then_frees_the_notices_too(harness, uid):
+    _, first = harness.delivered_pair(uid)
+    assert purge(harness.site, uid)
+    assert harness.studies("retract", uid).exit_code == 0
 
-    page, note = ward.told()
+    page, note = harness.told()
     assert (rejected_by(note), page.PatientName) == (uids(first), tiny.PATIENT["PatientName"])
-    assert purge(ward.site, uid)
-    assert list(ward.config.data_dir.rglob("*.dcm")) == []
+    assert purge(harness.site, uid)
+    assert list(harness.config.data_dir.rglob("*.dcm")) == []
 
 
 @pytest.mark.parametrize("delivery", ["auto", "hold"])
 @pytest.mark.slow
-def test_the_same_images_bring_nothing_back_until_a_rerun(make_ward, uid, delivery):
-    ward = make_ward(delivery=delivery)
-    pair, first = ward.delivered_pair(uid)
-    ward.act(interventions.retract, uid)
-    assert descriptions(ward.told()) == ([WITHDRAWAL, REJECTION] if first else [])
-    assert purge(ward.site, uid)
+def test_the_same_images_bring_nothing_back_until_a_rerun(make_harness, uid, delivery):
+    harness = make_harness(delivery=delivery)
+    pair, first = harness.delivered_pair(uid)
+    harness.act(admin_actions.retract, uid)
+    assert descriptions(harness.told()) == ([WITHDRAWAL, REJECTION] if first else [])
+    assert purge(harness.site, uid)
 
-    ward.reload(delivery="auto")
+    harness.reload(delivery="auto")
     for images in (pair[: tiny.SLICES], pair, ordered(pair[-1:], "SOFT")):
-        ward.analyse(images)
-        assert (ward.told(), ward.report(uid).state) == ([], "retracted")
-    assert ward.studies("release", uid).exit_code == ward.studies("retry", uid).exit_code == 1
+        harness.analyse(images)
+        assert (harness.told(), harness.report(uid).state) == ([], "retracted")
+    assert harness.studies("release", uid).exit_code == harness.studies("retry", uid).exit_code == 1
 
-    assert ward.studies("retry", uid, "--rerun").exit_code == 0
-    ward.analyse()
-    assert {"Version 2" in title for title in descriptions(ward.told())} == {bool(first)}
-    assert ward.report(uid).state == "done"
+    assert harness.studies("retry", uid, "--rerun").exit_code == 0
+    harness.analyse()
+    assert {"Version 2" in title for title in descriptions(harness.told())} == {bool(first)}
+    assert harness.report(uid).state == "done"
 
 
 @pytest.mark.slow
-def test_it_stops_an_analysis_that_would_bring_the_result_back(ward, uid):
-    ward.delivered_pair(uid)
-    ward.act(interventions.reanalyse, uid, rerun=True)
-    running = ward.claim()
-    ward.act(interventions.retract, uid)
+def test_it_stops_an_analysis_that_would_bring_the_result_back(harness, uid):
+    harness.delivered_pair(uid)
+    harness.act(admin_actions.reanalyse, uid, rerun=True)
+    running = harness.claim()
+    harness.act(admin_actions.retract, uid)
     with pytest.raises(LeaseLostError):
-        ward.do(jobs.renew, running)
+        harness.do(jobs.renew, running)
 
 
 @pytest.mark.slow
-def test_it_waits_while_the_images_disagree_on_the_patient(ward, uid):
-    ward.delivered_pair(uid)
+def test_it_waits_while_the_images_disagree_on_the_patient(harness, uid):
+    harness.delivered_pair(uid)
     stray = tiny.dose_screen(uid)
-    ward.receive(tiny.changed([stray], PatientID="OTHER"))
-    assert "once the study's images agree" in ward.studies("retract", uid).output
-    assert ward.told() == []
+    harness.receive(tiny.changed([stray], PatientID="OTHER"))
+    assert "once the study's images agree" in harness.studies("retract", uid).output
+    assert harness.told() == []
 
-    ward.analyse([stray])
-    assert descriptions(ward.told()) == [WITHDRAWAL, REJECTION]
+    harness.analyse([stray])
+    assert descriptions(harness.told()) == [WITHDRAWAL, REJECTION]
 
 
 @pytest.mark.slow
@@ -131,11 +131,15 @@ def test_orthanc_files_valid_notices_in_the_study_and_routing_them_back_starts_n
 
 
 @pytest.mark.slow
-def test_a_not_analysed_page_is_rejected_or_cancelled_and_not_made_again(make_ward, uid):
-    ward = make_ward(send_to=DESTINATIONS, notify_declined=True)
-    ward.analyse(ordered(tiny.make_series(uid), "UNFIT"))
-    page = ward.told()
-    ward.act(interventions.retract, uid)
+def test_a_not_analysed_page_is_rejected_or_cancelled_and_not_made_again(make_harness, uid):
+    harness = make_harness(send_to=DESTINATIONS, notify_declined=True)
+    harness.analyse(ordered(tiny.make_series(uid), "UNFIT"))
+    page = harness.told()
+    harness.act(admin_actions.retract, uid)
 
-    (note,) = ward.told()
-    assert (rejected_by(note), ward.told("archive"), ward.report(uid).state) == (uids(page), [], "declined")
+    (note,) = harness.told()
+    assert (rejected_by(note), harness.told("archive"), harness.report(uid).state) == (
+        uids(page),
+        [],
+        "declined",
+    )

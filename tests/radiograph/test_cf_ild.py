@@ -13,8 +13,9 @@ from analyzers.dicom.studies import find_studies
 from analyzers.phantom.files import write_radiograph
 from analyzers.pipeline import analyze
 from analyzers.results import Status
-from node.results.versions import Known, Lineage, New, basis_of
-from node.work.assignments import EarlierResult, Standing
+from node.assignments import EarlierResult
+from node.lifecycle import ResultState
+from node.workers.versions import Known, Lineage, New, basis_of
 from tests.radiograph.films import CAPTURE, MONOCHROME1, chest_of, film, study_of
 
 UNLABELLED = {"BodyPartExamined": None, "AnatomicRegionSequence": None, "SeriesDescription": None}
@@ -149,7 +150,7 @@ def test_the_pa_is_scored_and_the_rest_of_its_study_passed_over(picture, lateral
 def test_a_late_second_frontal_gets_its_own_result_and_replaces_nothing(picture, run):
     first = run(image := film(picture))
     basis = basis_of(first.results[0], first.study, "cf_ild")
-    earlier = EarlierResult(1, basis, Standing.CURRENT, True, 1, None, {})
+    earlier = EarlierResult(1, basis, ResultState.CURRENT, True, 1, None, {})
     both = run(film(picture**2, SeriesInstanceUID=image.SeriesInstanceUID))
     lineage = Lineage([earlier], frozenset(each.sop_instance_uid for each in both.study.instances), 3)
     bases = [basis_of(result, both.study, "cf_ild") for result in both.results]

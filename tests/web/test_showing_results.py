@@ -3,8 +3,8 @@
 import pytest
 from pydicom import dcmread
 
-from node.housekeeping import retention
-from node.ledger import interventions, reports
+from node import retention
+from node.ledger import admin_actions, reports
 from tests.node import tiny
 from tests.web.harness import AS_STORED, uids_of
 
@@ -47,7 +47,7 @@ def test_a_result_is_hidden_while_held_while_unconfirmed_and_once_retracted(make
     web.analyse(tiny.make_pair(uid))
     assert shown(web, uid) == set()
 
-    act(web, interventions.release, uid)
+    act(web, admin_actions.release, uid)
     objects = delivered(web)
     assert shown(web, uid) == objects
 
@@ -56,7 +56,7 @@ def test_a_result_is_hidden_while_held_while_unconfirmed_and_once_retracted(make
     web.analyse()
     assert shown(web, uid) == objects
 
-    act(web, interventions.retract, uid)
+    act(web, admin_actions.retract, uid)
     assert shown(web, uid) == set()
 
 
@@ -66,7 +66,7 @@ def test_a_held_result_is_hidden_even_with_no_destination(make_web, uid):
     web.analyse(tiny.make_pair(uid))
     assert shown(web, uid) == set()
 
-    act(web, interventions.release, uid)
+    act(web, admin_actions.release, uid)
     assert shown(web, uid)
 
 
@@ -78,7 +78,7 @@ def test_a_research_score_is_shown_only_once_released_and_only_while_the_config_
 
     web.reload(research_scores=True)
     assert shown(web, uid) == measurements
-    act(web, interventions.release_research, uid, web.site.config)
+    act(web, admin_actions.release_research, uid, web.site.config)
     assert shown(web, uid) == measurements | delivered(web)
 
     web.reload(research_scores=False)

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 from analyzers.input_checks import printable
 from analyzers.models.tasks import TASKS
 from analyzers.results import Evidence
-from node.ledger.study_states import StudyState
-from node.results.legend import Legend, MeasureWords
-from node.wording.counts import counted
+from node.assignments import Legend, MeasureWords
+from node.lifecycle import StudyState
+from node.wording import counted
 from sr_templates.person import SEXES, dicom_date, written_name
 
 MEANINGS = {

@@ -9,16 +9,16 @@ from fastapi import APIRouter, HTTPException
 from fastapi.responses import Response
 
 from analyzers.models.card import Card
+from analyzers.models.description import describe_card
 from analyzers.models.folder import ModelError, read_card
 from analyzers.models.store import as_known_here, is_starter, known_models
 from analyzers.models.tasks import TASKS
 from node.config import Config, chosen_models
 from node.config.peers import WebPeer
 from node.delivery.probe import probe
-from node.ledger import vitals
+from node.ledger import queues
 from node.routing.router import route_of
 from node.web.console.pages import Fields, TheVisit, go_to
-from node.wording.model_facts import facts_of
 
 router = APIRouter()
 
@@ -27,7 +27,7 @@ router = APIRouter()
 def show_peers(visit: TheVisit) -> Response:
     config = visit.site.config
     with visit.site.ledger.read() as ledger:
-        owed = vitals.owed(ledger)
+        owed = queues.outbox_stats(ledger)
     return visit.page(
         "peers",
         config=config,
@@ -80,4 +80,4 @@ def _model(folder: Path, is_in_service: bool, config: Config) -> ModelEntry:
     is_sent = any(
         route.send_to and route.may_send(None if card.validation else card.name) for route in routes
     )
-    return ModelEntry(card, is_starter(folder), is_in_service, is_sent, list(facts_of(card)))
+    return ModelEntry(card, is_starter(folder), is_in_service, is_sent, list(describe_card(card)))

@@ -10,7 +10,7 @@ from node.site import Site
 from node.web.auth import SIGN_IN, client_address, record_wrong_token, token_owner
 from node.web.console.pages import Fields, TheVisit, go_to, page
 from node.web.dependencies import SiteDep
-from node.wording.counts import counted
+from node.wording import counted
 
 router = APIRouter()
 

@@ -13,18 +13,16 @@ from analyzers.dicom.part10 import PIXEL_TAGS, open_stored_file
 from analyzers.results import Status
 from node.config import Config
 from node.config.sections import viewer_link
-from node.ledger import interventions, reports
+from node.ledger import admin_actions, reports
+from node.ledger.admin_actions import Action
 from node.ledger.database import Transaction
-from node.ledger.interventions import Action
-from node.ledger.reports import ResultReport, StudyReport
-from node.ledger.study_states import StudyState
+from node.ledger.reports import ResultReport, StudyReport, describe_use
 from node.ledger.tables import StudyRow
 from node.ledger.worklist import worklist_entries
+from node.lifecycle import ResultState, StudyState
 from node.web.console.pages import Fields, TheVisit, Visit, go_to, study_named
 from node.web.dependencies import STUDY, PathUidsDep
-from node.wording.counts import counted
-from node.wording.series_use import use_of
-from node.work.assignments import Standing
+from node.wording import counted
 from sr_templates.notice import Rejection
 from sr_templates.pages.canvas import BRIGHT
 from sr_templates.pages.typography import Style
@@ -79,7 +77,7 @@ class Message(NamedTuple):
 
 
 def offered(ledger: Transaction, study: StudyRow, config: Config) -> dict[Action, Button]:
-    return {action: BUTTONS[action] for action in interventions.possible(ledger, study, config)}
+    return {action: BUTTONS[action] for action in admin_actions.available_actions(ledger, study, config)}
 
 
 @router.get(STUDY + "/{name}")
@@ -134,18 +132,18 @@ def _carry_out(action: Action, visit: Visit, ledger: Transaction, study: StudyRo
     user = visit.session.user
     match action:
         case Action.RELEASE:
-            return f"Released {counted(interventions.release(ledger, study, user), 'object')}."
+            return f"Released {counted(admin_actions.release(ledger, study, user), 'object')}."
         case Action.RELEASE_RESEARCH:
-            count = interventions.release_research(ledger, study, user, visit.site.config)
+            count = admin_actions.release_research(ledger, study, user, visit.site.config)
             return f"Released {counted(count, 'object')} of research scores."
         case Action.RESEND:
-            count = interventions.resend(ledger, study, user)
+            count = admin_actions.resend(ledger, study, user)
             return f"{counted(count, 'unsent object')} will be tried again."
         case Action.ANALYSE | Action.RERUN:
-            interventions.reanalyse(ledger, study, user, rerun=action is Action.RERUN)
+            admin_actions.reanalyse(ledger, study, user, rerun=action is Action.RERUN)
             return "The study will be analysed again."
         case Action.RETRACT:
-            retraction = interventions.retract(ledger, study, user, why)
+            retraction = admin_actions.retract(ledger, study, user, why)
             assert retraction
             return retraction.summary
 
@@ -154,12 +152,12 @@ def _carry_out(action: Action, visit: Visit, ledger: Transaction, study: StudyRo
 
 
 _WHY_NOT = {
-    Standing.FLAGGED: "It is no longer true of the study.",
-    Standing.REPLACED: "A later version replaces it.",
-    Standing.WITHDRAWN: "It was withdrawn.",
-    Standing.RETRACTED: "An administrator retracted it.",
-    Standing.CANCELLED: "It was overtaken before it left the node.",
-    Standing.WITHHELD: "No objects were made of it.",
+    ResultState.FLAGGED: "It is no longer true of the study.",
+    ResultState.REPLACED: "A later version replaces it.",
+    ResultState.WITHDRAWN: "It was withdrawn.",
+    ResultState.RETRACTED: "An administrator retracted it.",
+    ResultState.CANCELLED: "It was overtaken before it left the node.",
+    ResultState.WITHHELD: "No objects were made of it.",
 }
 
 
@@ -171,7 +169,7 @@ class Mark(NamedTuple):
 
 
 def mark_of(result: ResultReport, study: StudyReport) -> Mark | None:
-    if result.standing is not Standing.CURRENT:
+    if result.standing is not ResultState.CURRENT:
         return Mark(result.standing.capitalize(), result.note or _WHY_NOT[result.standing])
     if not result.is_confirmed or study.state is StudyState.BLOCKED:
         return Mark("Unconfirmed", "The study has changed since, and no analysis has confirmed this result.")
@@ -195,7 +193,7 @@ def show_study(visit: TheVisit, target: PathUidsDep) -> Response:
             standing=[result for result, mark in done if not mark],
             unfinished=[result for result, mark in marked if result.status is not Status.DONE and not mark],
             past=[(result, mark) for result, mark in reversed(done) if mark],
-            series=[(series, use_of(series, report, config)) for series in report.series],
+            series=[(series, describe_use(series, report, config)) for series in report.series],
             actions=offered(ledger, study, config),
             viewer=viewer_link(config.web.viewer_url, study.uid, study.accession_number),
             message=visit.session.take("message", study.uid),

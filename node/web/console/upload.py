@@ -10,8 +10,8 @@ from fastapi.responses import JSONResponse, Response
 from analyzers.dicom.part10 import UnreadableFileError
 from node.config.values import MB
 from node.errors import NoSpaceError, RefusedError
+from node.intake.receiving import Intake
 from node.ledger import images
-from node.receiving.intake import Intake
 from node.web.console.formatting import person
 from node.web.console.pages import TheVisit, Visit
 

@@ -14,17 +14,17 @@ from sqlalchemy import select
 
 from analyzers.input_checks import printable
 from analyzers.output import DECIMALS, as_csv, region_rows
+from node.assignments import notes_of
 from node.config.values import MB
-from node.ledger import declines, vitals, worklist
+from node.ledger import queues, results, worklist
 from node.ledger.database import Ledger, Transaction
-from node.ledger.study_states import StudyState
 from node.ledger.tables import ResultRow, StudyRow
 from node.ledger.worklist import IS_VALID_RESULT, PageCursor, WorklistEntry, worklist_entries
-from node.results.legend import notes_of
+from node.lifecycle import StudyState
 from node.site import Site
 from node.web.console.pages import Fields, TheVisit, go_to
 from node.web.sessions import Session
-from node.wording.counts import counted
+from node.wording import counted
 from sr_templates.person import dicom_date
 
 LONGEST_SEARCH = 200
@@ -98,7 +98,7 @@ class Glance:
     under_way: int
     queue_wait_seconds: float
     received: int
-    owed: dict[str, vitals.Owed]
+    owed: dict[str, queues.OutboxStats]
     free_bytes: int
     reserve_bytes: int
 
@@ -139,11 +139,11 @@ def _place(before: str) -> PageCursor | None:
 
 def _glance(ledger: Transaction, site: Site) -> Glance:
     return Glance(
-        attention=vitals.count_in(ledger, FILTERS["attention"], MOST_COUNTED),
-        under_way=vitals.count_in(ledger, FILTERS["under-way"], MOST_COUNTED),
-        queue_wait_seconds=vitals.queue_wait_seconds(ledger),
-        received=vitals.count_received(ledger, DAY_SECONDS),
-        owed=vitals.owed(ledger),
+        attention=queues.count_studies(ledger, FILTERS["attention"], MOST_COUNTED),
+        under_way=queues.count_studies(ledger, FILTERS["under-way"], MOST_COUNTED),
+        queue_wait_seconds=queues.queue_wait_seconds(ledger),
+        received=queues.count_received(ledger, DAY_SECONDS),
+        owed=queues.outbox_stats(ledger),
         free_bytes=site.data.free_bytes(),
         reserve_bytes=site.config.limits.reserve_mb * MB,
     )
@@ -174,7 +174,7 @@ class _Survey:
         self.batches.append(study_ids)
         skimmed = select(ResultRow.id, ResultRow.measurements, ResultRow.scores, ResultRow.inputs)
         skimmed = skimmed.where(ResultRow.study_id.in_(study_ids), IS_VALID_RESULT)
-        superseded = declines.superseded_in(ledger, study_ids)
+        superseded = results.superseded_in(ledger, study_ids)
         for result_id, measurements, scores, inputs in ledger.execute(skimmed):
             if result_id in superseded:
                 continue

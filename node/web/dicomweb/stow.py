@@ -20,7 +20,7 @@ from analyzers.input_checks import printable
 from node.dicom_status import CANNOT_UNDERSTAND, OUT_OF_RESOURCES, PROCESSING_FAILURE, REFUSALS
 from node.dicomweb.multipart import DICOM, DICOM_JSON, MULTIPART, MediaType, MultipartError, read_parts
 from node.errors import RefusedError, WrongStudyError
-from node.receiving.intake import Intake
+from node.intake.receiving import Intake
 from node.web.dependencies import STUDY, PathUidsDep, SiteDep, StalledError, UserDep, url_of
 from node.web.dicomweb import dicom_json
 from node.web.dicomweb.accept import AcceptDep, choose_media_type

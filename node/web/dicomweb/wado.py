@@ -34,7 +34,7 @@ from node.web.dicomweb.encodings import (
     as_explicit_little_endian,
     locate_frames,
 )
-from node.wording.counts import counted
+from node.wording import counted
 
 AUDIT_SECONDS = 600  # one row stands for a user's reads of a series over this time
 

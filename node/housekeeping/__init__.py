@@ -1,1 +1,0 @@
-"""Freeing, deleting and backing up what the data directory holds."""

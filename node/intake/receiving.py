@@ -1,0 +1,156 @@
+"""The one way in. When `receive` returns, the sender may forget the object."""
+
+import re
+from collections.abc import Iterable
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from functools import partial
+
+from pydicom.uid import KeyObjectSelectionDocumentStorage
+from sqlalchemy.exc import OperationalError
+
+from analyzers.dicom.headers import Header, without_pydicom_warnings
+from analyzers.dicom.instances import Instance, make_instance
+from analyzers.dicom.part10 import UnreadableFileError, parse_file
+from node.config.values import MB
+from node.errors import InvalidUidError, NoSpaceError, RefusedError, UnreadableObjectError, WrongStudyError
+from node.intake import duplicates
+from node.ledger import fast_path, images, results
+from node.ledger.images import DuplicateKind, ReceivedImage, StoredCopy
+from node.monitoring import RECEIVED, REFUSED
+from node.routing.router import priority_of
+from node.site import Site
+from node.storage import new_name
+
+REJECTION_TITLES = {"113001", "113037", "113038", "113039"}  # of the scheme DCM, in IHE's IOCM profile
+
+
+def check_uid(uid: str) -> None:
+    """Letters and leading zeros break the standard too, but real archives hold them."""
+    if not re.fullmatch(r"[\w.-]{1,128}", uid, re.ASCII) or ".." in uid:
+        raise InvalidUidError("A UID holds characters that no UID may.")
+
+
+def _is_rejection_note(instance: Instance, header: Header) -> bool:
+    return instance.sop_class_uid == KeyObjectSelectionDocumentStorage and any(
+        title.code("CodeValue") in REJECTION_TITLES and title.code("CodingSchemeDesignator") == "DCM"
+        for title in header.items("ConceptNameCodeSequence")
+    )
+
+
+class Intake:
+    def __init__(self, site: Site) -> None:
+        self._site, self._analyzers, self._ledger, self._data = site, site.analyzers, site.ledger, site.data
+
+    def receive(self, chunks: Iterable[bytes], sender: str, *, only_study: str | None = None) -> Instance:
+        """Store a Part 10 file byte for byte and return its header, or raise a `RefusedError`."""
+        with REFUSED.count_exceptions(RefusedError):
+            try:
+                instance = self._store(chunks, sender, only_study)
+            except OSError as error:
+                raise NoSpaceError(f"The data directory cannot be written: {error.strerror}.") from error
+            except OperationalError as error:
+                raise NoSpaceError(f"The ledger cannot be written: {error.orig}.") from error
+        RECEIVED.inc()
+        return instance
+
+    def check_room(self, size_bytes: int, unwritten_bytes: int) -> None:
+        limits = self._site.config.limits
+        if size_bytes > limits.object_mb * MB:
+            raise NoSpaceError(f"The object is over limits.object_mb ({limits.object_mb}).")
+        if self._data.free_bytes() - unwritten_bytes < limits.reserve_mb * MB:
+            raise NoSpaceError(f"The disk is down to limits.reserve_mb ({limits.reserve_mb}).")
+
+    def _store(self, chunks: Iterable[bytes], sender: str, only_study: str | None) -> Instance:
+        name, entered = new_name("images", ".dcm"), False
+        with self._data.tentative(name, lambda name: entered or self._is_stored(name)):
+            size_bytes = self._write(name, chunks)
+            instance, header = self._read(name)
+            if only_study not in (None, instance.study_uid):
+                raise WrongStudyError("The object belongs to another study than the one named.")
+            if not (instance.is_own_result or _is_rejection_note(instance, header)):
+                entered = self._enter(self._as_arrival(instance, header, name, size_bytes, sender))
+        return instance
+
+    def _write(self, name: str, chunks: Iterable[bytes]) -> int:
+        size_bytes = 0
+        with self._data.create(name) as file:
+            for chunk in chunks:
+                self.check_room(size_bytes + len(chunk), len(chunk))
+                size_bytes += file.write(chunk)
+        return size_bytes
+
+    def _read(self, name: str) -> tuple[Instance, Header]:
+        try:
+            with without_pydicom_warnings():
+                contents = parse_file(path := self._data.root / name)
+                instance = make_instance(path, contents)
+        except UnreadableFileError as error:
+            raise UnreadableObjectError("The data set is unreadable, or lacks a UID.") from error
+        if instance.damage:
+            raise UnreadableObjectError("The data set is cut short or damaged.")
+        for uid in (instance.study_uid, instance.series_uid, instance.sop_instance_uid):
+            check_uid(uid)
+        return instance, contents.header
+
+    def _as_arrival(
+        self, instance: Instance, header: Header, name: str, size_bytes: int, sender: str
+    ) -> ReceivedImage:
+        accepted_by = frozenset(analyzer.name for analyzer in self._analyzers if analyzer.accepts(instance))
+        priority = priority_of(self._site.config, accepted_by, lambda: header, sender)
+        return ReceivedImage(instance, header, name, size_bytes, sender, accepted_by, priority)
+
+    def _enter(self, arrival: ReceivedImage) -> bool:
+        """Say whether the file was kept."""
+        with self._ledger.write() as ledger:
+            if fast_path.record(ledger, arrival, self._site.config.max_wait_seconds):
+                return True
+        while True:
+            with suppress(images.CopiesChangedError):
+                return self._compare_and_enter(arrival)
+
+    def _compare_and_enter(self, arrival: ReceivedImage) -> bool:
+        """Comparing files takes too long to do under the ledger's lock."""
+        with self._ledger.read() as ledger:
+            if results.is_own_object(ledger, arrival.instance.sop_instance_uid):
+                return False
+            copies = images.copies(ledger, arrival.instance.sop_instance_uid)
+        compared = {copy: self._likeness(copy, arrival) for copy in copies}
+        corrected = [copy for copy in copies if not compared[copy].keeps_the_copy]
+        arrival = self._as_first_sent(arrival, corrected)
+        with ExitStack() as superseded:
+            for copy in corrected:
+                superseded.enter_context(self._data.tentative(copy.path, self._is_stored))
+            with self._ledger.write() as ledger:
+                return images.record(ledger, arrival, compared, self._site.settling)
+
+    def _as_first_sent(self, arrival: ReceivedImage, corrected: Iterable[StoredCopy]) -> ReceivedImage:
+        """A rule may take an image for its scanner, while its correction comes from the PACS."""
+        for copy in corrected if arrival.priority is None else ():
+            priority = priority_of(
+                self._site.config, arrival.accepted_by, lambda: arrival.header, copy.sender
+            )
+            if priority is not None:
+                return replace(arrival, priority=priority, first_sender=copy.sender)
+        return arrival
+
+    def _likeness(self, copy: StoredCopy, arrival: ReceivedImage) -> DuplicateKind:
+        in_same_study = copy.study_uid == arrival.instance.study_uid
+        found = duplicates.likeness(
+            self._data.root / copy.path, arrival.instance, in_same_study=in_same_study
+        )
+        if found is not DuplicateKind.SAME:
+            return found
+        priority = partial(priority_of, self._site.config, arrival.accepted_by)
+        try:
+            was_taken = priority(lambda: parse_file(self._data.root / copy.path).header, copy.sender)
+        except (FileNotFoundError, UnreadableFileError):
+            return DuplicateKind.LOST
+        if was_taken is None:
+            return found if arrival.priority is None else DuplicateKind.NEWLY_TAKEN
+        is_barred = arrival.priority is None and priority(lambda: arrival.header, copy.sender) is None
+        return DuplicateKind.OTHER_TAGS if is_barred else found  # by its tags, and not for who sent it
+
+    def _is_stored(self, path: str) -> bool:
+        with self._ledger.read() as ledger:
+            return images.is_stored(ledger, path)

@@ -1,1 +1,0 @@
-"""What becomes of an object as it arrives, whichever way it came."""

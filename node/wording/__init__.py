@@ -1,1 +1,0 @@
-"""Words that the terminal, the console and a study's timeline share."""

@@ -1,1 +1,0 @@
-"""Jobs, from their claim to their commit, and the processes that perform them."""

@@ -1,0 +1,115 @@
+"""The worker processes of one machine."""
+
+import logging
+import os
+import sys
+import threading
+
+from sqlalchemy.exc import OperationalError
+
+from node.config.values import MB
+from node.ledger import jobs, queues
+from node.lifecycle import JobClass
+from node.site import Site, Threads
+from node.workers.supervisor import POLL_SECONDS, JobClaimer, Supervisor
+
+QUICK_SHARE = 4  # the quick worker takes one core in this many, on top: it is seldom busy, and briefly
+
+
+class WorkerPool:
+    """Each process takes any job of the claimant's. One more, for quick jobs, starts if one is stuck."""
+
+    def __init__(self, site: Site, claimer: JobClaimer, *, warm_up: bool = False) -> None:
+        self._claimer, self._warm_up = claimer, warm_up
+        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+        threads = max(1, cores // claimer.processes) if claimer.processes > 1 else None
+        self._general = Supervisor(site, claimer, threads)
+        self._quick = Supervisor(site, claimer, max(1, cores // QUICK_SHARE), only_quick=True)
+
+    def start(self, threads: Threads) -> None:
+        for _ in range(self._claimer.processes):
+            threads.repeat("supervisor", lambda: self._general.run_worker(self._warm_up))
+        if self._claimer.processes and self._claimer.job_class is not JobClass.CT:
+            threads.repeat("quick supervisor", self._run_quick)
+
+    def _run_quick(self) -> None:
+        if self._claimer.is_quick_job_stuck():
+            self._quick.run_worker(warm_up=False)  # it needs no model for CT
+        else:
+            self._claimer.await_work()
+
+
+# MERGED: The node's own workers, and the timers of their queue.
+
+
+log = logging.getLogger(__name__)
+
+LEDGER_PAUSE_SECONDS = 1.0
+
+
+class _LocalClaimant(JobClaimer):
+    def __init__(self, site: Site, has_resumed: threading.Event) -> None:
+        super().__init__(site, jobs.LOCAL_WORKER, JobClass.ALL, site.config.workers)
+        self._has_resumed = has_resumed
+
+    def has_work(self, *, only_quick: bool) -> bool:
+        """Resuming would take a job that was claimed before it for the last node's."""
+        return self._has_resumed.is_set() and super().has_work(only_quick=only_quick)
+
+
+class Scheduler:
+    def __init__(self, site: Site, *, warm_up: bool = False) -> None:
+        self._site, self._warm_up = site, warm_up
+        self._has_resumed = threading.Event()
+        self._has_warned = self._was_refusing = False
+
+    def start(self, threads: Threads) -> None:
+        """A full disk does not stop the start. The work is then resumed once the ledger can be written."""
+        self.advance()
+        threads.repeat("timers", self._tick)
+        claimer = _LocalClaimant(self._site, self._has_resumed)
+        WorkerPool(self._site, claimer, warm_up=self._warm_up).start(threads)
+
+    def _tick(self) -> None:
+        self._site.stopping.wait(POLL_SECONDS if self.advance() else LEDGER_PAUSE_SECONDS)
+
+    def advance(self) -> bool:
+        """Act on the timers that have run out, and say whether the ledger allowed it."""
+        try:
+            self._resume_once()
+            self._recover()
+            self._run_timers()
+        except OperationalError as error:
+            if not self._has_warned:
+                log.warning("The ledger cannot be written, so the queue waits: %s.", error.orig)
+            self._has_warned = True
+        else:
+            self._has_warned = False
+        return not self._has_warned
+
+    def _run_timers(self) -> None:
+        site = self._site
+        is_refusing = site.data.free_bytes() < (site.config.limits.reserve_mb + 1) * MB  # no room for a slice
+        self._was_refusing |= is_refusing
+        with site.ledger.read() as ledger:
+            is_due = queues.is_timer_due(ledger)
+        if is_due or self._was_refusing != is_refusing:
+            with site.ledger.write() as ledger:
+                if self._was_refusing:
+                    jobs.postpone(ledger, site.settling)
+                jobs.advance(ledger, site.config.limits.attempts)
+            self._was_refusing = is_refusing
+
+    def _resume_once(self) -> None:
+        if not self._has_resumed.is_set():
+            with self._site.ledger.write() as ledger:
+                jobs.resume(ledger, self._site.settling)
+                jobs.extend_leases(ledger)
+            self._has_resumed.set()
+
+    def _recover(self) -> None:
+        """Images were refused while the ledger was away, and leases could not be renewed."""
+        if self._has_warned:
+            with self._site.ledger.write() as ledger:
+                jobs.postpone(ledger, self._site.settling)
+                jobs.extend_leases(ledger)
