@@ -2,10 +2,10 @@
 
 from analyzers.dicom.instances import Instance
 from analyzers.errors import NotApplicableError
-from analyzers.models.folder import chosen_folder
+from analyzers.models.store import chosen_model_folder
 from analyzers.product import VERSION
 from analyzers.protocol import Case
-from analyzers.radiograph.kinds import may_be_radiograph
+from analyzers.radiograph.tags import may_be_radiograph
 from analyzers.results import Result
 
 
@@ -23,7 +23,7 @@ class CfIld:
     def run(self, case: Case) -> list[Result]:
         if not any(map(self.accepts, case.study.instances)):
             return []
-        if (folder := chosen_folder(self.name, case.options.models)) is None:
+        if (folder := chosen_model_folder(self.name, case.options.models)) is None:
             raise NotApplicableError("No model is chosen for the CF-ILD score.")
         from analyzers.radiograph.scoring import score_study
 

@@ -12,13 +12,13 @@ import numpy as np
 import typer
 
 from analyzers.geometry import Floats
-from analyzers.radiograph.check import look_at
-from analyzers.radiograph.teaching.from_ct import projections, read_scan, slices
-from analyzers.radiograph.teaching.lessons import read_chests, read_grey
+from analyzers.radiograph.frontal_check import classify_image
+from tools.frontal_check.synthetic_images import projections, read_scan, slices
+from tools.frontal_check.training_data import read_chests, read_grey
 
 
 def verdict(picture: Floats) -> str:
-    sight = look_at(np.ascontiguousarray(picture))
+    sight = classify_image(np.ascontiguousarray(picture))
     return (
         "turned" if sight.quarter_turns else "negative" if sight.is_negative else sight.subject.name.lower()
     )

@@ -19,7 +19,7 @@ from PIL import Image
 
 from analyzers.cf_ild import CfIld
 from analyzers.dicom.studies import find_studies
-from analyzers.models.folder import STARTERS, read_card
+from analyzers.models.store import STARTERS, read_card
 from analyzers.phantom.files import project_radiograph, radiograph_dataset
 from analyzers.phantom.pair import SMALL, make_pair
 from analyzers.pipeline import analyze

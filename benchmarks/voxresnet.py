@@ -10,13 +10,12 @@ from typing import TypeVar
 import torch
 
 from analyzers.ct.phases import Phase
-from analyzers.inputs.volume import volume_input
+from analyzers.ct.scores import volume_input
 from analyzers.models.card import Card
-from analyzers.models.folder import write_model
-from analyzers.models.inference import Model, load_model
-from analyzers.networks.catalogue import build_network
+from analyzers.models.inference import Model, build_network, load_model
 from analyzers.phantom.pair import SMALL, make_pair
-from analyzers.training.recipe import read_recipe
+from parenchyma.training.model_folder import write_model
+from parenchyma.training.recipe import read_recipe
 
 T = TypeVar("T")
 

@@ -6,16 +6,16 @@ from typing import Annotated
 import typer
 
 from analyzers.product import VERSION
-from node.commands.evaluate import evaluate
-from node.commands.models import models
-from node.commands.train import train
 from parenchyma.cli.analyze import analyze, demo
 from parenchyma.cli.check import check
+from parenchyma.cli.evaluate import evaluate
 from parenchyma.cli.fetch import fetch
 from parenchyma.cli.init import init
 from parenchyma.cli.ledger import backup, move_ledger
+from parenchyma.cli.models import models
 from parenchyma.cli.serve import serve
 from parenchyma.cli.studies import audit, delete, studies
+from parenchyma.cli.train import train
 from parenchyma.cli.worker import worker
 
 # Rich's tracebacks can show local variables, and so patient details.

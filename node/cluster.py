@@ -18,8 +18,7 @@ from pydantic import SecretStr
 from redis import RedisError
 from sqlalchemy import select, update
 
-from analyzers.models.folder import ModelError, read_card
-from analyzers.models.store import as_known_here
+from analyzers.models.store import ModelError, read_card, without_foreign_validation
 from analyzers.product import VERSION
 from analyzers.protocol import Analyzer, installed_analyzers
 from node.assignments import Assignment
@@ -137,7 +136,7 @@ def _model(config: Config, task: str) -> str | None:
     """Its card holds the checksum of its weights, and whether this machine knows it as validated."""
     try:
         folder = getattr(config.models, task)
-        return as_known_here(read_card(folder)).model_dump_json() if folder else None
+        return without_foreign_validation(read_card(folder)).model_dump_json() if folder else None
     except ModelError:
         return "unreadable"
 

@@ -11,7 +11,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from analyzers.dicom.studies import Study
-from analyzers.models.folder import chosen_folder, read_card
+from analyzers.models.store import chosen_model_folder, read_card
 from analyzers.models.tasks import TASKS
 from analyzers.output import DECIMALS, JsonObject, as_csv, region_rows, write_atomically
 from analyzers.pipeline import AnalyzerStatus, analyze, superseded_declines
@@ -105,7 +105,9 @@ class StudyFolder:
             *self.options.masks.values(),
         ]
         files = sorted(_stamp(file) for path in paths for file in with_data_file(path))
-        cards = [read_card(folder) for task in TASKS if (folder := chosen_folder(task, self.options.models))]
+        cards = [
+            read_card(folder) for task in TASKS if (folder := chosen_model_folder(task, self.options.models))
+        ]
         options = replace(self.options, device="auto", models={})
         analyzers = [(analyzer.name, analyzer.version) for analyzer in installed_analyzers()]
         return _digest([VERSION, analyzers, options, cards, self.policy, files, self.study.damaged])

@@ -16,8 +16,7 @@ from rich.table import Table
 from analyzers.ct.measures import REPORT_ORDER
 from analyzers.dicom.instances import read_instance
 from analyzers.geometry import Triple
-from analyzers.models.folder import STARTERS
-from analyzers.models.store import OFF
+from analyzers.models.store import OFF, STARTERS
 from analyzers.models.tasks import TASKS
 from analyzers.phantom.files import write_radiograph, write_study
 from node.config import Config

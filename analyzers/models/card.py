@@ -20,11 +20,11 @@ Share = Annotated[float, Field(ge=0, le=1)]
 _Margin = Annotated[float, Field(ge=0, le=0.3)]
 
 
-class Record(BaseModel):
+class StrictRecord(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
 
-class InputSpec(Record):
+class InputSpec(StrictRecord):
     """What a network is given, and so how training and inference both preprocess."""
 
     kind: Kind
@@ -59,12 +59,12 @@ class InputSpec(Record):
         return self
 
 
-class Counts(Record):
+class Counts(StrictRecord):
     positive: int = Field(ge=0)
     negative: int = Field(ge=0)
 
 
-class Figure(Record):
+class AucFigure(StrictRecord):
     """An AUC, with its 95 % interval from resampling patients."""
 
     measured_on: str  # "out-of-fold predictions of the training patients"
@@ -73,7 +73,7 @@ class Figure(Record):
     auc_interval: tuple[Share, Share]
 
 
-class Training(Record):
+class Training(StrictRecord):
     patients: Counts
     cases: Counts
     declined_cases: Counts
@@ -83,11 +83,11 @@ class Training(Record):
     recipe: dict[str, JsonValue]
 
 
-class Validation(Record):
+class Validation(StrictRecord):
     """What `evaluate --validate` found at the cut-off, on patients who had no part in choosing it."""
 
     on: date
-    figure: Figure
+    figure: AucFigure
     cutoff: Share
     sensitivity_pct: float = Field(ge=0, le=100)
     specificity_pct: float = Field(ge=0, le=100)
@@ -95,7 +95,7 @@ class Validation(Record):
     attested_unseen: bool = False  # no roster showed that the patients were new to it: the site said so
 
 
-class Card(Record):
+class Card(StrictRecord):
     format: Literal[1] = 1
     name: str = Field(pattern=NAME_PATTERN)
     task: str
@@ -107,7 +107,7 @@ class Card(Record):
     calibration: tuple[Annotated[float, Field(gt=0)], float] = (1, 0)  # the score's logit is a × output + b
     cutoff: Share | None = None  # Youden's, on the out-of-fold predictions
     training: Training | None = None
-    figures: tuple[Figure, ...] = ()
+    figures: tuple[AucFigure, ...] = ()
     validation: Validation | None = None
 
     @property

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from analyzers.models.card import Card, Counts, Figure
+from analyzers.models.card import AucFigure, Card, Counts
 from analyzers.models.tasks import TASKS
 
 
@@ -31,7 +31,7 @@ def describe_card(card: Card) -> Iterator[tuple[str, str]]:
     yield "Credit", card.credit
 
 
-def _auc(figure: Figure) -> str:
+def _auc(figure: AucFigure) -> str:
     low, high = figure.auc_interval
     cohort = f"{figure.measured_on}: {_patients(figure.patients)}"
     return f"AUC {figure.auc:.3f} ({low:.3f} to {high:.3f}) on {cohort}"

@@ -11,14 +11,11 @@ from torch import Tensor
 
 from analyzers.devices import choose_device
 from analyzers.geometry import Floats
-from analyzers.models.card import Card
-from analyzers.models.folder import WEIGHTS, ModelError, read_card, read_weights
-from analyzers.models.store import as_known_here
+from analyzers.models.card import Card, InputSpec
+from analyzers.models.store import WEIGHTS, ModelError, read_card, read_weights, without_foreign_validation
 from analyzers.models.tasks import TASKS
-from analyzers.networks.catalogue import build_network
-from analyzers.networks.classifier import Classifier
-from analyzers.networks.gradcam import grad_cam, heat_map
-from analyzers.networks.precision import features_of, keeps_its_scores
+from analyzers.networks.classifiers import Classifier, Cprm, VoxResNet
+from analyzers.networks.forward_pass import features_of, grad_cam, heat_map, keeps_its_scores
 from analyzers.results import Attention2d, Score, Verdict, VoxelMap
 
 
@@ -80,7 +77,7 @@ def load_model(folder: Path, device: str | torch.device = "auto") -> Model:
 
     It is a research model, whatever its card claims, unless this site validated it.
     """
-    card = as_known_here(read_card(folder))
+    card = without_foreign_validation(read_card(folder))
     return _load(folder.resolve(), card.model_dump_json(), choose_device(str(device)))
 
 
@@ -102,3 +99,17 @@ def load_network(folder: Path, card: Card) -> Classifier:
             f"{folder / WEIGHTS} does not hold the weights of a {card.network} network."
         ) from error
     return network
+
+
+# MERGED: The network that goes with each kind of input.
+
+
+def build_network(spec: InputSpec) -> Classifier:
+    """Return a network with random weights."""
+    if spec.network == "cprm":
+        return Cprm(spec.channels, spec.shape)
+    if spec.network == "voxresnet":
+        return VoxResNet()
+    from analyzers.networks.densenet import DenseNetWildcat  # MONAI takes seconds to import
+
+    return DenseNetWildcat()

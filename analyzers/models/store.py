@@ -1,15 +1,68 @@
-"""The site's installed models, a folder each, and its record of the validations that it made."""
+"""A model on disk: card.json and weights.safetensors. Nothing is unpickled, and torch is not imported."""
 
 import hashlib
+import json
 import os
-import re
-import shutil
-import tempfile
-from collections.abc import Iterator
+from collections.abc import Mapping
 from pathlib import Path
 
-from analyzers.models.card import LONGEST_NAME, NAME_PATTERN, Card
-from analyzers.models.folder import CARD, STARTERS, WEIGHTS, ModelError, read_card, read_weights, write_card
+from pydantic import ValidationError
+
+from analyzers.models.card import FORMAT, Card
+
+CARD = "card.json"
+WEIGHTS = "weights.safetensors"
+STARTERS = Path(__file__).with_name("starters")  # a folder for each task that has one
+
+
+class ModelError(Exception):
+    """A folder is not a model that this version can trust."""
+
+
+def chosen_model_folder(task: str, models: Mapping[str, Path | None]) -> Path | None:
+    """Return the task's model: the one chosen, else its starter, else none."""
+    starter = STARTERS / task
+    folder = models.get(task, starter if (starter / CARD).is_file() else None)
+    if folder and (card := read_card(folder)).task != task:
+        raise ModelError(f"The model {card.name} is for {card.task}, and was chosen for {task}.")
+    return folder
+
+
+def read_card(folder: Path) -> Card:
+    path = folder / CARD
+    try:
+        content = json.loads(path.read_bytes())
+    except OSError as error:
+        raise ModelError(f"{folder} is not a model: its {CARD} cannot be read ({error.strerror}).") from error
+    except ValueError as error:
+        raise ModelError(f"{path} is not valid JSON: {error}.") from error
+    if isinstance(content, dict) and isinstance(found := content.get("format"), int) and found > FORMAT:
+        raise ModelError(f"{path} has format {found}, and this version reads {FORMAT}. Upgrade Parenchyma.")
+    try:
+        return Card.model_validate(content)
+    except ValidationError as error:
+        raise ModelError(f"{path} is not a model card. {describe_field_errors(error)}") from error
+
+
+def describe_field_errors(error: ValidationError) -> str:
+    mistakes = [(".".join(map(str, each["loc"])) or "As a whole", each["msg"]) for each in error.errors()]
+    return " ".join(f"{where}: {what.removeprefix('Value error, ')}." for where, what in mistakes)
+
+
+def read_weights(folder: Path, card: Card) -> bytes:
+    """Return the safetensors file, if it is the one that the card describes."""
+    path = folder / WEIGHTS
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise ModelError(f"{path} cannot be read ({error.strerror}).") from error
+    if hashlib.sha256(content).hexdigest() != card.checksum:
+        raise ModelError(f"{path} does not match its card's checksum: it is damaged, or was changed.")
+    return content
+
+
+# MERGED: The site's installed models, a folder each, and its record of the validations that it made.
+
 
 OFF = "off"  # the config's word for no model, and so no model's name
 
@@ -61,17 +114,17 @@ def default_model(task: str) -> Path | None:
             f"Several {task} models are installed: {', '.join(installed)}. "
             f"Choose one in the config file: models: {{{task}: {next(iter(installed))}}}"
         )
-    return next((fit_for_service(folder, task) for folder in installed.values()), None)
+    return next((require_usable_model(folder, task) for folder in installed.values()), None)
 
 
-def fit_for_service(folder: Path, task: str) -> Path:
+def require_usable_model(folder: Path, task: str) -> Path:
     """Return the folder, if it holds a whole model for the task that claims no more than this site knows."""
     card = read_card(folder)
     if card.task != task:
         raise ModelError(
             f"The model {card.name} is for {card.task}. Choose it there, and a {task} model here."
         )
-    if card != as_known_here(card):
+    if card != without_foreign_validation(card):
         raise ModelError(
             f"The card in {folder} claims a validation that {store_folder()} has no record of. Validate it "
             "here, install it as research with `parenchyma models add`, or correct PARENCHYMA_MODELS."
@@ -87,57 +140,8 @@ def validation_record(card: Card) -> Path:
     return store_folder() / ".validations" / digest.hexdigest()
 
 
-def as_known_here(card: Card) -> Card:
+def without_foreign_validation(card: Card) -> Card:
     """Return the card without any validation that was made elsewhere, or typed in."""
     if card.validation and not validation_record(card).is_dir():
         return card.model_copy(update={"validation": None})
     return card
-
-
-def add_model(source: Path, name: str | None = None) -> Path:
-    """Install a copy of a model's folder, whole or not at all, and return the copy."""
-    card = as_known_here(read_card(source))
-    return install(source, card.model_copy(update={"name": card.name if name is None else name}))
-
-
-def install(source: Path, card: Card) -> Path:
-    """Install a folder's weights and roster under the given card."""
-    from analyzers.models.inference import load_network  # torch is slow to import
-    from analyzers.training.roster import read_roster, write_roster
-
-    check_name_is_free(card.name)
-    load_network(source, card)
-    store_folder().mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".adding-", dir=store_folder()) as scratch:
-        copy = Path(scratch, "model")
-        write_card(copy, card)
-        shutil.copyfile(source / WEIGHTS, copy / WEIGHTS)
-        if roster := read_roster(source):
-            write_roster(copy, roster)
-        return copy.rename(store_folder() / card.name)  # which fails if a model has taken the name meanwhile
-
-
-def check_name(name: str) -> None:
-    if not re.fullmatch(NAME_PATTERN, name) or name.lower() == OFF:
-        raise ModelError(
-            f"A model cannot be named {name!r}. Use --name, with up to {LONGEST_NAME} letters, digits, dots "
-            f"and dashes that begin with a letter or a digit, other than {OFF!r}."
-        )
-
-
-def check_name_is_free(name: str) -> None:
-    check_name(name)
-    if name.lower() in _taken_names():
-        raise ModelError(f"A model named {name} is already installed. Give this one another with --name.")
-
-
-def free_name(stem: str, suffix: str) -> str:
-    """Return `stem-suffix`, or else the first that is free of `stem-suffix-2` and on."""
-    taken = set(_taken_names())
-    endings = (f"-{suffix}" + f"-{number}" * (number > 1) for number in range(1, len(taken) + 2))
-    names = (stem[: LONGEST_NAME - len(ending)] + ending for ending in endings)
-    return next(name for name in names if name.lower() not in taken)
-
-
-def _taken_names() -> Iterator[str]:
-    return map(str.lower, [*known_models(), *(path.name for path in store_folder().glob("*"))])

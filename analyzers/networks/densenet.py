@@ -8,7 +8,7 @@ import torch
 from monai.networks.nets.densenet import DenseNet121
 from torch import Tensor, nn
 
-from analyzers.networks.classifier import Classifier
+from analyzers.networks.classifiers import Classifier
 
 _IMAGENET_MEAN = (0.485, 0.456, 0.406)
 _IMAGENET_STD = (0.229, 0.224, 0.225)

@@ -1,18 +1,52 @@
-"""From a study's chests to results."""
+"""A radiograph as a network takes it: cropped, resized, and with its contrast from −1 to 1."""
 
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
+import torch
 from PIL import Image
+from torch import Tensor
+from torch.nn.functional import interpolate
 
 from analyzers.geometry import Floats
-from analyzers.inputs.picture import PictureBox, picture_input
-from analyzers.models.folder import read_card
+from analyzers.models.card import InputSpec
 from analyzers.models.inference import Model, load_model
+from analyzers.models.store import read_card
 from analyzers.protocol import Analyzer, Case
-from analyzers.radiograph.selection import Chest, choose_chests
+from analyzers.radiograph.selection import ChestRadiograph, choose_chests
 from analyzers.results import Attention2d, Result, Score, Status
+
+
+class PictureBox(NamedTuple):
+    """A part of a picture. It indexes an array directly."""
+
+    rows: slice
+    columns: slice
+
+
+def picture_input(picture: Floats, spec: InputSpec) -> tuple[Tensor, PictureBox]:
+    """Return the (1, *shape) input of an upright picture from 0 to 1, and the part of it that is used."""
+    height, width = picture.shape
+    top, bottom, left, right = spec.margins
+    box = PictureBox(_inside(height, top, bottom), _inside(width, left, right))
+    part = torch.from_numpy(picture[box].astype("float32"))[None, None]
+    resized = interpolate(part, spec.shape, mode="bilinear", antialias=True)
+    return _standardised(resized)[0], box
+
+
+def _inside(size: int, before: float, after: float) -> slice:
+    return slice(round(size * before), size - round(size * after))
+
+
+def _standardised(picture: Tensor) -> Tensor:
+    """Unlike its least and greatest values, a picture's spread does not hang on a marker or a border."""
+    return ((picture - picture.mean()) / (3 * picture.std() + 1e-6)).clamp(-1, 1)
+
+
+# MERGED: From a study's chests to results.
+
 
 _HEAT_SIDE = 512
 
@@ -36,7 +70,7 @@ def score_study(analyzer: Analyzer, case: Case, folder: Path) -> list[Result]:
         ]
 
 
-def _score(chest: Chest, model: Model) -> Score:
+def _score(chest: ChestRadiograph, model: Model) -> Score:
     input, box = picture_input(chest.picture, model.card.input)
     probability, heat = model.explain(input)
     return model.as_score(probability, Attention2d(chest.picture, _spanning(heat, box, chest.picture.shape)))

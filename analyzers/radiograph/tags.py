@@ -1,4 +1,4 @@
-"""What a radiograph's header claims. Any of it may be absent or wrong."""
+"""Which files may be radiographs, from what the listener knows of them."""
 
 from dataclasses import dataclass
 
@@ -6,6 +6,35 @@ from pydicom import uid
 
 from analyzers.dicom.age import read_age_years, read_stated_age_years
 from analyzers.dicom.headers import Header, find_word
+from analyzers.dicom.instances import Instance
+
+_RADIOGRAPH_CLASSES = (
+    uid.ComputedRadiographyImageStorage,
+    uid.DigitalXRayImageStorageForPresentation,
+    uid.DigitalXRayImageStorageForProcessing,
+)
+_CAPTURE_CLASSES = (
+    uid.SecondaryCaptureImageStorage,
+    uid.MultiFrameGrayscaleByteSecondaryCaptureImageStorage,
+    uid.MultiFrameGrayscaleWordSecondaryCaptureImageStorage,
+    uid.MultiFrameTrueColorSecondaryCaptureImageStorage,
+)
+_RADIOGRAPHY = ("CR", "DX", "DR", "RG")
+_UNSTATED = ("", "OT", "SC")  # as film scanners and importers write
+
+
+def says_radiograph(instance: Instance) -> bool:
+    is_captured = instance.sop_class_uid in _CAPTURE_CLASSES and instance.modality in _RADIOGRAPHY
+    return is_captured or instance.sop_class_uid in _RADIOGRAPH_CLASSES
+
+
+def may_be_radiograph(instance: Instance) -> bool:
+    is_unstated = instance.sop_class_uid in _CAPTURE_CLASSES and instance.modality in _UNSTATED
+    return not instance.is_own_result and (is_unstated or says_radiograph(instance))
+
+
+# MERGED: What a radiograph's header claims. Any of it may be absent or wrong.
+
 
 LATERAL, OBLIQUE, DECUBITUS = "lateral", "oblique", "decubitus"
 
@@ -28,7 +57,7 @@ _ADULT_FIELD_MM = 280  # each side; a newborn's chest is about 100 mm wide, on a
 
 
 @dataclass(frozen=True)
-class Claims:
+class RadiographTags:
     view: str | None  # PA, AP, or one of the words above
     is_chest: bool
     other_part: str | None
@@ -37,11 +66,11 @@ class Claims:
     is_subtracted: bool  # a dual-energy or bone-suppressed image
 
 
-def read_claims(header: Header) -> Claims:
+def read_radiograph_tags(header: Header) -> RadiographTags:
     description = header.text("SeriesDescription")
     part = f"{header.code('BodyPartExamined')} {_meaning(header, 'AnatomicRegionSequence')}"
     other_part = None if find_word(_CHEST, part) else find_word(_OTHER_PARTS, part)
-    return Claims(
+    return RadiographTags(
         view=_view(header, description),
         is_chest=not other_part and bool(find_word(_CHEST, f"{part} {description}")),
         other_part=other_part,

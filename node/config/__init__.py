@@ -6,8 +6,7 @@ from typing import Any, Literal, Self, TypeVar
 
 from pydantic import Field, field_validator, model_validator
 
-from analyzers.models.folder import read_card
-from analyzers.models.store import OFF, known_models
+from analyzers.models.store import OFF, known_models, read_card
 from analyzers.protocol import Analyzer, installed_analyzers
 from analyzers.thresholds import EMPHYSEMA_HU, TRAPPING_HU, Thresholds
 from node.config.file import read_settings

@@ -9,8 +9,7 @@ from urllib.parse import quote
 
 from pydantic import AfterValidator, Field, SecretStr, ValidationInfo, field_validator, model_validator
 
-from analyzers.models.folder import ModelError
-from analyzers.models.store import OFF, default_model, find_model, fit_for_service
+from analyzers.models.store import OFF, ModelError, default_model, find_model, require_usable_model
 from node.config.tls import ListeningTls
 from node.config.values import (
     REFERENCE,
@@ -156,7 +155,7 @@ class Models(Settings):
         if (typed := str(choice).strip()).lower() == OFF:
             return None
         try:
-            return fit_for_service(find_model(typed, Path(info.context or "")), str(info.field_name))
+            return require_usable_model(find_model(typed, Path(info.context or "")), str(info.field_name))
         except ModelError as error:
             raise ValueError(f"{error} For no score, write {OFF}.") from error
 

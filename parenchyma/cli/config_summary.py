@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 from analyzers.models.card import Card
-from analyzers.models.folder import read_card
+from analyzers.models.store import read_card
 from analyzers.models.tasks import PAIR_KINDS, TASKS, Task
 from analyzers.protocol import Analyzer, preferred_analyzers
 from analyzers.results import Evidence

@@ -6,7 +6,7 @@ import sys
 import pytest
 from pydicom.uid import generate_uid
 
-from analyzers.models.folder import CARD
+from analyzers.models.store import CARD
 from node.cluster import settings_digests
 from node.config import load_config, load_config_for_ledger, load_config_for_worker, sections
 from node.errors import ConfigError, StartError

@@ -4,16 +4,15 @@ import SimpleITK as sitk
 import torch
 
 from analyzers.ct import measures
+from analyzers.ct.scores import lung_input, pair_input, volume_input
 from analyzers.errors import UnfitInputError
 from analyzers.geometry import Grid, Source, Volume
-from analyzers.inputs.cells import lung_input
-from analyzers.inputs.pair import load_pair, measure_pair, pair_input
-from analyzers.inputs.volume import load_volume, volume_input
 from analyzers.models.card import InputSpec
 from analyzers.phantom.files import write_series
 from analyzers.protocol import Options
 from analyzers.results import VoxelMap
 from analyzers.volume_files import write_map
+from parenchyma.training.preprocessing import load_pair, load_volume, measure_pair
 
 
 def spec(kind, **more):

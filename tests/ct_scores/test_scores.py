@@ -10,18 +10,17 @@ from analyzers.ct.registered_pair import MeasuredPair
 from analyzers.ct.scores import pair_inputs, with_scores
 from analyzers.dicom.instances import Patient
 from analyzers.dicom.studies import Study, find_studies
-from analyzers.inputs.pair import load_pair
-from analyzers.inputs.volume import load_volume
 from analyzers.lungs.segmentation import LEFT, RIGHT
 from analyzers.models.card import Card, InputSpec
-from analyzers.models.folder import STARTERS, WEIGHTS, read_card, write_model
-from analyzers.models.inference import Model, load_model
-from analyzers.networks.catalogue import build_network
+from analyzers.models.inference import Model, build_network, load_model
+from analyzers.models.store import STARTERS, WEIGHTS, read_card
 from analyzers.pipeline import analyze
 from analyzers.protocol import Case, Options
 from analyzers.results import Evidence, Result, Status
-from analyzers.training.recipe import read_recipe
 from analyzers.volume_files import write_map
+from parenchyma.training.model_folder import write_model
+from parenchyma.training.preprocessing import load_pair, load_volume
+from parenchyma.training.recipe import read_recipe
 
 MEASURED = Result("copd_prm", "1", Status.DONE, warnings=("Earlier.",))
 

@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
 
-from analyzers.inputs.pair import load_pair
 from analyzers.models.card import InputSpec
 from analyzers.phantom.prm_cohort import DiseaseBurden, simulate_prm, write_cohort
 from analyzers.protocol import Options
-from analyzers.training.labels import read_labels
+from parenchyma.training.labels import read_labels
+from parenchyma.training.preprocessing import load_pair
 
 
 @pytest.mark.parametrize(

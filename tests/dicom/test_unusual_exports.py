@@ -13,7 +13,7 @@ from analyzers.dicom.part10 import parse_file
 from analyzers.dicom.stacks import read_volume
 from analyzers.dicom.studies import find_studies
 from analyzers.phantom.files import write_series
-from analyzers.radiograph.tags import read_claims
+from analyzers.radiograph.tags import read_radiograph_tags
 from sr_templates.header import read_header
 from tests.chests import results_in
 from tests.dicom.resave import decimals, load, save
@@ -107,7 +107,7 @@ def test_with_dummy_dates_a_cts_age_is_the_stated_one(tmp_path, stated, years):
 def test_with_dummy_dates_a_radiograph_needs_an_adults_age_and_size(tmp_path, stated, pixel_mm, years):
     tags = {"PatientAge": stated, "ImagerPixelSpacing": pixel_mm and [pixel_mm] * 2}
     [path] = write(tmp_path, film(np.zeros((100, 100)), **DUMMY_DATES | tags))
-    assert read_claims(parse_file(path).header).age_years == years
+    assert read_radiograph_tags(parse_file(path).header).age_years == years
 
 
 def test_decimal_commas_in_every_number_give_the_true_figures(phantom, slices, tmp_path):

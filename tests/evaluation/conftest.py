@@ -19,4 +19,4 @@ def model(tmp_path):
 @pytest.fixture
 def toy_cases(monkeypatch):
     """Read the toy cases in place of CT pairs, which take seconds each."""
-    monkeypatch.setattr("analyzers.training.cache.load_sample", toys.load_sample)
+    monkeypatch.setattr("parenchyma.training.preprocessing.load_sample", toys.load_sample)

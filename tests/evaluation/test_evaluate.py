@@ -6,13 +6,13 @@ from pathlib import Path
 
 import pytest
 
-from analyzers.evaluation.scoring import Prediction
 from analyzers.models.card import InputSpec
-from analyzers.models.folder import read_card
 from analyzers.models.inference import load_model
-from analyzers.training.labels import read_labels
-from analyzers.training.roster import cohort_of, write_roster
+from analyzers.models.store import read_card
 from node.config import Config
+from parenchyma.evaluation.summary import Prediction
+from parenchyma.training.labels import read_labels
+from parenchyma.training.model_folder import roster_entry, write_roster
 from tests.evaluation.toys import FOREIGN_VALIDATION, edit_card, run, two_classes, write_cohort, write_toy
 
 pytestmark = pytest.mark.usefixtures("toy_cases")
@@ -20,7 +20,7 @@ pytestmark = pytest.mark.usefixtures("toy_cases")
 
 @pytest.fixture(autouse=True)
 def few_resamples(monkeypatch):
-    monkeypatch.setattr("analyzers.evaluation.cohort.RESAMPLES", 200)
+    monkeypatch.setattr("parenchyma.training.auc.RESAMPLES", 200)
 
 
 def figures():
@@ -33,7 +33,7 @@ def predictions():
 
 def trained_here(model, cutoff=0.5):
     training = two_classes("training", 2, 2, 1)
-    write_roster(model, [cohort_of(read_labels(training))])
+    write_roster(model, [roster_entry(read_labels(training))])
     edit_card(model, cutoff=cutoff)
     return training
 
@@ -233,7 +233,7 @@ def test_a_validation_says_how_many_of_its_cases_were_unchecked_pictures(tmp_pat
     trained_here(model)
     labels = renamed_case(two_classes("test", 50, 50, 4), "chest.PNG")
     scored = [Prediction(row, 0.1 + 0.8 * row.label) for row in read_labels(labels)]
-    monkeypatch.setattr("node.commands.evaluation_output.predictions", lambda *_: scored)
+    monkeypatch.setattr("parenchyma.cli.evaluation_output.predict_cases", lambda *_: scored)
 
     assert run("evaluate", model, labels, "--validate").exit_code == 0
 

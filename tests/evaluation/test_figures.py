@@ -5,15 +5,14 @@ import pytest
 from scipy.stats import binomtest
 from sklearn import metrics
 
-from analyzers.evaluation import figures
-from analyzers.evaluation.baseline import baseline_scores, compare_with_baseline
-from analyzers.evaluation.cohort import Cohort, Counts
-from analyzers.evaluation.groups import grouped
+from parenchyma.evaluation.metrics import baseline_scores, compare_with_baseline, grouped
+from parenchyma.training import auc
+from parenchyma.training.auc import ClassCounts, ScoredCases
 
 
 def cohort_of(labels, scores, patients=None):
     patients = range(len(labels)) if patients is None else patients
-    return Cohort(np.array(patients).astype(str), np.array(labels, bool), np.array(scores, float))
+    return ScoredCases(np.array(patients).astype(str), np.array(labels, bool), np.array(scores, float))
 
 
 def binormal(size=100, separation=1.2):
@@ -26,7 +25,7 @@ def test_the_interval_agrees_with_delongs():
     wins = cohort.scores[cohort.labels][:, None] > cohort.scores[~cohort.labels]
     half_width = 1.96 * np.sqrt((wins.mean(0).var(ddof=1) + wins.mean(1).var(ddof=1)) / 100)
 
-    found = figures.auc(cohort)
+    found = auc.auc(cohort)
 
     assert found.value == pytest.approx(wins.mean())
     assert (found.low, found.high) == pytest.approx(wins.mean() + half_width * np.array([-1, 1]), abs=0.008)
@@ -34,8 +33,8 @@ def test_the_interval_agrees_with_delongs():
 
 def test_more_cases_of_the_same_patients_in_any_order_do_not_change_the_interval():
     once, order = binormal(30), np.random.default_rng(2).permutation(np.tile(np.arange(60), 5))
-    five_times = Cohort(once.patients[order], once.labels[order], once.scores[order])
-    assert vars(figures.auc(five_times)) == pytest.approx(vars(figures.auc(once)))
+    five_times = ScoredCases(once.patients[order], once.labels[order], once.scores[order])
+    assert vars(auc.auc(five_times)) == pytest.approx(vars(auc.auc(once)))
 
 
 def test_each_resample_has_scikit_learns_auc_even_with_ties():
@@ -45,19 +44,19 @@ def test_each_resample_has_scikit_learns_auc_even_with_ties():
         metrics.roc_auc_score(cohort.labels, cohort.scores, sample_weight=drawn)
         for drawn in islice(cohort.resamples(), 10)
     ]
-    assert figures.resampled_aucs(cohort)[:10] == pytest.approx(expected)
+    assert auc.resampled_aucs(cohort)[:10] == pytest.approx(expected)
 
 
 def test_a_handful_of_patients_get_no_interval_and_one_class_no_auc():
-    assert figures.auc(cohort_of([0, 0, 1, 1], [1, 3, 2, 4])) == figures.Estimate(0.75)
-    assert figures.auc(cohort_of([1, 1], [1, 2])) is None
+    assert auc.auc(cohort_of([0, 0, 1, 1], [1, 3, 2, 4])) == auc.Estimate(0.75)
+    assert auc.auc(cohort_of([1, 1], [1, 2])) is None
 
 
 def test_the_figures_at_a_cutoff_are_scikit_learns():
     cohort = binormal().where(np.arange(200) % 6 != 0)
     labels, called = cohort.labels, cohort.scores >= 0.3
 
-    found = figures.decisions(cohort, 0.3)
+    found = auc.decisions(cohort, 0.3)
 
     for estimate, expected in [
         (found.accuracy, metrics.accuracy_score(labels, called)),
@@ -71,25 +70,25 @@ def test_the_figures_at_a_cutoff_are_scikit_learns():
 
 
 def test_precision_is_absent_where_no_case_is_called():
-    found = figures.decisions(binormal(10), 99)
+    found = auc.decisions(binormal(10), 99)
     assert (found.precision, found.sensitivity.value, found.false_negatives) == (None, 0, 10)
 
 
 def test_a_cohort_without_errors_does_not_claim_certainty():
-    found = figures.decisions(binormal(10, separation=20), 10)
+    found = auc.decisions(binormal(10, separation=20), 10)
     exact = binomtest(10, 10).proportion_ci()
     assert (found.sensitivity.low, found.specificity.high) == pytest.approx(exact)
-    assert found.f1 == figures.Estimate(1)
+    assert found.f1 == auc.Estimate(1)
 
 
 def test_the_cutoff_lies_midway_across_the_best_gap():
-    assert figures.youden_cutoff(cohort_of([0, 1, 0, 0, 1, 1], [0.1, 0.15, 0.2, 0.3, 0.7, 0.9])) == 0.5
+    assert auc.youden_cutoff(cohort_of([0, 1, 0, 0, 1, 1], [0.1, 0.15, 0.2, 0.3, 0.7, 0.9])) == 0.5
 
 
 def test_true_probabilities_lie_on_the_calibration_diagonal():
     random = np.random.default_rng(3)
     scores = random.uniform(size=5000)
-    bins = figures.calibration(cohort_of(random.uniform(size=5000) < scores, scores))
+    bins = auc.calibration(cohort_of(random.uniform(size=5000) < scores, scores))
     assert [each.cases for each in bins] == [500] * 10
     assert [each.share_present for each in bins] == pytest.approx(
         [each.mean_score for each in bins], abs=0.06
@@ -99,7 +98,7 @@ def test_true_probabilities_lie_on_the_calibration_diagonal():
 def test_a_patient_counts_once_and_stays_in_one_fold():
     cohort = cohort_of([1, 0, 0, 0, 1, 1], range(6), list("aabcdd"))
     folds = cohort.folds(2)
-    assert cohort.patient_counts == Counts(2, 2)
+    assert cohort.patient_counts == ClassCounts(2, 2)
     assert folds[0] == folds[1] != folds[4] == folds[5]
 
 

@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from huggingface_hub import constants
 
-from analyzers.models.folder import read_card
+from analyzers.models.store import read_card
 from tests.evaluation.toys import FOREIGN_VALIDATION, edit_card, run
 
 COMMIT = "a1" * 20

@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from analyzers.training.labels import LabelsError, Row, read_labels
+from parenchyma.training.labels import LabelledCase, LabelsError, read_labels
 
 CLEAN = "path,patient,label,scanner\nscans/a.png,P1,1,GE\nscans/b é.png,P1,0,\nscans/c,7,0,Canon\n"
 
@@ -25,9 +25,9 @@ def read(tmp_path):
 def test_paths_are_relative_to_the_file_and_further_columns_are_kept(read, tmp_path):
     scans = tmp_path / "cohort/scans"
     assert read(CLEAN) == [
-        Row(2, (scans / "a.png",), "P1", True, {"scanner": "GE"}),
-        Row(3, (scans / "b é.png",), "P1", False, {"scanner": ""}),
-        Row(4, (scans / "c",), "7", False, {"scanner": "Canon"}),
+        LabelledCase(2, (scans / "a.png",), "P1", True, {"scanner": "GE"}),
+        LabelledCase(3, (scans / "b é.png",), "P1", False, {"scanner": ""}),
+        LabelledCase(4, (scans / "c",), "7", False, {"scanner": "Canon"}),
     ]
 
 

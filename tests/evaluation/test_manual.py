@@ -10,10 +10,10 @@ import pytest
 import yaml
 from PIL import Image
 
-from analyzers.models.folder import read_card
+from analyzers.models.store import read_card
 from analyzers.models.tasks import TASKS
 from analyzers.phantom.files import write_radiograph
-from analyzers.training.recipe import read_recipe
+from parenchyma.training.recipe import read_recipe
 from tests.evaluation.toys import run
 from tests.peers import Receiver, Serve, send, wait_for, write_config
 

@@ -4,9 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from analyzers.training.digests import content_digest
-from analyzers.training.recipe import read_recipe
-from analyzers.training.roster import lacks_roster
+from parenchyma.training.model_folder import content_digest, lacks_roster
+from parenchyma.training.recipe import read_recipe
 from tests.evaluation.toys import run, two_classes, write_toy
 
 TINY_RECIPE = """

@@ -6,12 +6,13 @@ import pytest
 
 from analyzers.dicom.studies import Study
 from analyzers.models.card import InputSpec
-from analyzers.models.folder import STARTERS, read_card, write_model
+from analyzers.models.store import STARTERS, read_card
 from analyzers.models.tasks import TASKS
 from analyzers.protocol import Options
 from node.config import chosen_models, load_config
 from node.errors import ConfigError
 from parenchyma.cohort import StudyFolder
+from parenchyma.training.model_folder import write_model
 from sr_templates.policy import Policy
 from tests.evaluation.toys import FOREIGN_VALIDATION, edit_card, run, write_toy
 

@@ -9,11 +9,11 @@ import torch
 from typer.testing import CliRunner
 
 from analyzers.errors import UnfitInputError
-from analyzers.inputs import Sample
 from analyzers.models.card import Card, InputSpec
-from analyzers.models.folder import write_model
-from analyzers.networks.catalogue import build_network
+from analyzers.models.inference import build_network
 from node.cli import app
+from parenchyma.training.model_folder import write_model
+from parenchyma.training.preprocessing import Sample
 
 SPEC = InputSpec(kind="prm", shape=(8, 8, 8))
 OFFSET = 20  # keeps the input above the ReLUs

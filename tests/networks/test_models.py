@@ -9,13 +9,12 @@ import numpy as np
 import pytest
 import torch
 
-from analyzers.inputs.picture import picture_input
-from analyzers.models.card import Card, Counts, Figure, InputSpec, Validation
-from analyzers.models.folder import ModelError, chosen_folder, write_card, write_model
-from analyzers.models.inference import load_model
-from analyzers.models.store import validation_record
-from analyzers.networks.catalogue import build_network
+from analyzers.models.card import AucFigure, Card, Counts, InputSpec, Validation
+from analyzers.models.inference import build_network, load_model
+from analyzers.models.store import ModelError, chosen_model_folder, validation_record
+from analyzers.radiograph.scoring import picture_input
 from analyzers.results import Evidence
+from parenchyma.training.model_folder import write_card, write_model
 
 SPEC = InputSpec(kind="prm", shape=(8, 8, 8))
 CARD = Card(name="made", task="copd", input=SPEC, basis="Random weights.")
@@ -49,7 +48,7 @@ def test_a_loaded_model_gains_a_verdict_once_its_card_is_validated(tmp_path, car
     research = load_model(tmp_path, "cpu")
     assert load_model(tmp_path, "cpu") is research
     assert research.as_score(0.9, None).verdict is None
-    figure = Figure(
+    figure = AucFigure(
         measured_on="a", patients=Counts(positive=50, negative=50), auc=0.9, auc_interval=(0.8, 1)
     )
     found = Validation(on=date.today(), figure=figure, cutoff=0.3, sensitivity_pct=80, specificity_pct=90)
@@ -103,11 +102,11 @@ def test_pickled_weights_are_refused_even_with_the_right_checksum(tmp_path, card
 
 
 def test_a_task_takes_its_starter_unless_another_model_or_none_is_chosen(tmp_path, card):
-    assert chosen_folder("cf_ild", {}).parent.name == "starters"
-    assert chosen_folder("copd", {"copd": tmp_path}) == tmp_path
-    assert chosen_folder("cf_ild", {"cf_ild": None}) is chosen_folder("copd_ct", {}) is None
+    assert chosen_model_folder("cf_ild", {}).parent.name == "starters"
+    assert chosen_model_folder("copd", {"copd": tmp_path}) == tmp_path
+    assert chosen_model_folder("cf_ild", {"cf_ild": None}) is chosen_model_folder("copd_ct", {}) is None
     with pytest.raises(ModelError, match="is for copd, and was chosen for cf_ild"):
-        chosen_folder("cf_ild", {"cf_ild": tmp_path})
+        chosen_model_folder("cf_ild", {"cf_ild": tmp_path})
 
 
 def test_a_pictures_input_ignores_brightness_contrast_and_what_lies_in_its_margins():
@@ -141,7 +140,7 @@ assert not {"monai", "sklearn", "huggingface_hub", "torch._dynamo"} & sys.module
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="Needs a CUDA GPU.")
 @pytest.mark.parametrize("task", ["copd", "cf_ild"])
 def test_a_starter_scores_the_same_on_cuda_to_two_decimals(task):
-    on_cpu, on_cuda = (load_model(chosen_folder(task, {}), device) for device in ("cpu", "cuda"))
+    on_cpu, on_cuda = (load_model(chosen_model_folder(task, {}), device) for device in ("cpu", "cuda"))
     batch = torch.rand(8, 1, *on_cpu.card.input.shape, generator=torch.Generator().manual_seed(0))
 
     assert on_cuda.predict(batch) == pytest.approx(on_cpu.predict(batch), abs=0.005)

@@ -3,11 +3,10 @@ import torch
 from torch import nn
 
 from analyzers.models.card import InputSpec
+from analyzers.models.inference import build_network
 from analyzers.models.tasks import PAIR_KINDS
-from analyzers.networks.catalogue import build_network
-from analyzers.networks.gradcam import grad_cam, heat_map
-from analyzers.networks.precision import features_of, keeps_its_scores
-from analyzers.networks.voxresnet import VoxResNet
+from analyzers.networks.classifiers import VoxResNet
+from analyzers.networks.forward_pass import features_of, grad_cam, heat_map, keeps_its_scores
 
 
 def widths(network, kind):

@@ -2,14 +2,14 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from analyzers.inputs.picture import picture_input
-from analyzers.models.folder import STARTERS, WEIGHTS, read_card
 from analyzers.models.inference import load_model
-from analyzers.radiograph.loading import load_radiograph
-from analyzers.training.labels import read_labels
-from analyzers.training.recipe import read_recipe
-from analyzers.training.roster import trained_on
-from analyzers.training.splits import rows_in_scope, set_aside
+from analyzers.models.store import STARTERS, WEIGHTS, read_card
+from analyzers.radiograph.scoring import picture_input
+from parenchyma.training.labels import read_labels
+from parenchyma.training.model_folder import trained_on
+from parenchyma.training.preprocessing import load_radiograph
+from parenchyma.training.recipe import read_recipe
+from parenchyma.training.splits import rows_in_scope, set_aside
 
 STARTER = STARTERS / "cf_ild"
 

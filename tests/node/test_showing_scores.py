@@ -9,7 +9,7 @@ import pytest
 from pydicom import dcmread
 
 from analyzers.cf_ild import CfIld
-from analyzers.models.folder import STARTERS, read_card
+from analyzers.models.store import STARTERS, read_card
 from node.config import Config, Models
 from node.config.peers import DimsePeer
 from parenchyma.cli.config_summary import summarize_config

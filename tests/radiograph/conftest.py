@@ -30,8 +30,8 @@ def knee():
 def options(tmp_path_factory):
     """A small PA-only model with random weights, which sees the middle of the picture."""
     from analyzers.models.card import Card, InputSpec
-    from analyzers.models.folder import write_model
-    from analyzers.networks.catalogue import build_network
+    from analyzers.models.inference import build_network
+    from parenchyma.training.model_folder import write_model
 
     spec = InputSpec(kind="radiograph", shape=(64, 64), accepted_views=("PA",), margins=(0, 0.25, 0.125, 0))
     folder, card = (

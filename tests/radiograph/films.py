@@ -23,7 +23,7 @@ def film(picture, **attributes):
     return image
 
 
-def stored(values, **attributes):
+def film_with_values(values, **attributes):
     """A film with exactly these stored values: (rows, columns) or (rows, columns, 3)."""
     bits = 8 * values.itemsize
     layout = {"BitsAllocated": bits, "BitsStored": bits, "HighBit": bits - 1, "PixelData": values.tobytes()}

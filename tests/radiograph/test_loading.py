@@ -6,7 +6,7 @@ from PIL import ExifTags, Image
 
 from analyzers.errors import UnfitInputError
 from analyzers.models.card import InputSpec
-from analyzers.radiograph.loading import load_radiograph
+from parenchyma.training.preprocessing import load_radiograph
 from tests.radiograph.films import eight_bit, film, twelve_bit, write
 
 SPEC = InputSpec(kind="radiograph", shape=(64, 64), accepted_views=("PA",))

@@ -15,8 +15,8 @@ from tests.radiograph.films import (
     chest_of,
     eight_bit,
     film,
+    film_with_values,
     lut,
-    stored,
     twelve_bit,
     write,
 )
@@ -41,7 +41,7 @@ def test_lossy_jpeg_of_twelve_bits_is_read(tmp_path, picture):
 @pytest.mark.parametrize("shape", ["INVERSE", None])
 def test_monochrome1_is_inverted_once_after_its_window(tmp_path, picture, shape):
     tags = MONOCHROME1 | {"PresentationLUTShape": shape, "WindowCenter": 1500.5, "WindowWidth": 2001}
-    chest = chest_of(tmp_path, stored(np.rint(2500 - 2000 * picture).astype(np.uint16), **tags))
+    chest = chest_of(tmp_path, film_with_values(np.rint(2500 - 2000 * picture).astype(np.uint16), **tags))
     assert_shows(chest, picture)
     assert not chest.warnings
 
@@ -63,7 +63,7 @@ def test_the_first_window_applies_to_rescaled_signed_values(tmp_path, picture):
         "WindowCenter": [100, 900],
         "WindowWidth": [8000, 3000],
     }
-    assert_shows(chest_of(tmp_path, stored(values, **tags)), 0.25 + picture / 2)
+    assert_shows(chest_of(tmp_path, film_with_values(values, **tags)), 0.25 + picture / 2)
 
 
 def test_a_sigmoid_window_is_a_sigmoid(tmp_path, picture):
@@ -95,7 +95,7 @@ def test_padding_and_unused_bits_stay_out_of_the_range(tmp_path, picture):
     values = twelve_bit(0.5 + picture / 4)
     values[:, :6] = 0
     values[::2] |= 0x8000
-    image = stored(values, BitsStored=12, HighBit=11, **NO_WINDOW)
+    image = film_with_values(values, BitsStored=12, HighBit=11, **NO_WINDOW)
     image.add_new("PixelPaddingValue", "US", 0)
     np.testing.assert_allclose(chest_of(tmp_path, image).picture[:, 6:], picture[:, 6:], atol=0.004)
 
@@ -103,16 +103,18 @@ def test_padding_and_unused_bits_stay_out_of_the_range(tmp_path, picture):
 def in_colour(rgb, form):
     ybr = convert_color_space(rgb, "RGB", "YBR_FULL")
     if form == "planes":
-        return stored(rgb, PlanarConfiguration=1, PixelData=rgb.transpose(2, 0, 1).tobytes(), **CAPTURE)
+        return film_with_values(
+            rgb, PlanarConfiguration=1, PixelData=rgb.transpose(2, 0, 1).tobytes(), **CAPTURE
+        )
     if form == "YBR_FULL_422":
         pairs = ybr.reshape(-1, 6)[:, [0, 3, 1, 2]]
-        return stored(ybr, PhotometricInterpretation=form, PixelData=pairs.tobytes(), **CAPTURE)
+        return film_with_values(ybr, PhotometricInterpretation=form, PixelData=pairs.tobytes(), **CAPTURE)
     if form == "JPEG":
-        image = stored(rgb, PhotometricInterpretation="YBR_FULL_422", **CAPTURE)
+        image = film_with_values(rgb, PhotometricInterpretation="YBR_FULL_422", **CAPTURE)
         return as_jpeg(image, rgb, uid.JPEGBaseline8Bit, level=100)
     if form == "palette":
         colours, indices = np.unique(rgb.reshape(-1, 3) @ [65536, 256, 1], return_inverse=True)
-        image = stored(
+        image = film_with_values(
             indices.astype("<u2").reshape(rgb.shape[:2]), PhotometricInterpretation="PALETTE COLOR"
         )
         for name, shift in (("Red", 16), ("Green", 8), ("Blue", 0)):
@@ -121,9 +123,9 @@ def in_colour(rgb, form):
             image.add_new(f"{name}PaletteColorLookupTableData", "OW", table.tobytes())
         return image
     image = (
-        stored(ybr, PhotometricInterpretation=form, **CAPTURE)
+        film_with_values(ybr, PhotometricInterpretation=form, **CAPTURE)
         if form == "YBR_FULL"
-        else stored(rgb, **CAPTURE)
+        else film_with_values(rgb, **CAPTURE)
     )
     if isinstance(form, uid.UID):
         image.compress(form)
@@ -180,7 +182,7 @@ def test_a_header_that_is_not_of_one_whole_image_is_declined(tmp_path, picture, 
 
 
 def test_a_frame_larger_than_its_header_says_is_not_decoded(tmp_path, picture):
-    image = as_jpeg(stored(eight_bit(picture)[:130]), eight_bit(picture), uid.JPEGBaseline8Bit)
+    image = as_jpeg(film_with_values(eight_bit(picture)[:130]), eight_bit(picture), uid.JPEGBaseline8Bit)
     with pytest.raises(UnfitInputError, match="cannot be decoded"):
         chest_of(tmp_path, image)
 

@@ -11,11 +11,11 @@ from PIL import Image
 from analyzers.cf_ild import CfIld
 from analyzers.dicom.studies import find_studies
 from analyzers.pipeline import analyze
-from analyzers.radiograph.check import look_at
-from analyzers.radiograph.teaching.__main__ import teach
-from analyzers.radiograph.teaching.lessons import draw_batch, make_lessons, read_chests
+from analyzers.radiograph.frontal_check import classify_image
 from analyzers.results import Status
-from tests.radiograph.films import stored, write
+from tests.radiograph.films import film_with_values, write
+from tools.frontal_check.__main__ import train
+from tools.frontal_check.training_data import draw_batch, make_example_sources, read_chests
 
 pytestmark = pytest.mark.real_scans
 
@@ -39,7 +39,8 @@ def test_with_all_tags_claiming_a_pa_chest_only_frontals_are_scored(shared, tmp_
     scored = Counter()
     for row in rows:
         [path] = write(
-            tmp_path, stored(np.asarray(Image.open(shared / "data/cxr/views" / row["path"]).convert("L")))
+            tmp_path,
+            film_with_values(np.asarray(Image.open(shared / "data/cxr/views" / row["path"]).convert("L"))),
         )
         scored["frontal" in row["shows"]] += len(scores_of(path, options))
     assert Counter("frontal" in row["shows"] for row in rows) == {True: 56, False: 33}
@@ -61,7 +62,7 @@ def test_the_check_tells_how_the_chests_of_unseen_patients_are_turned(shared):
     chests = read_chests(shared / "data", set_aside=True)[:320]
     for index, chest in enumerate(chests):
         turns, is_negative = index % 4, index % 8 > 3
-        sight = look_at(np.ascontiguousarray(np.rot90(1 - chest if is_negative else chest, -turns)))
+        sight = classify_image(np.ascontiguousarray(np.rot90(1 - chest if is_negative else chest, -turns)))
         right += sight.is_frontal and (sight.quarter_turns, sight.is_negative) == (turns, is_negative)
         passed += bool(index % 8) and sight.is_frontal and not (sight.quarter_turns or sight.is_negative)
     assert right >= 0.95 * len(chests)
@@ -69,6 +70,6 @@ def test_the_check_tells_how_the_chests_of_unseen_patients_are_turned(shared):
 
 
 def test_the_checks_training_script_learns(shared):
-    lessons = make_lessons(shared / "data", np.random.default_rng(0))
+    lessons = make_example_sources(shared / "data", np.random.default_rng(0))
     pictures, subjects = draw_batch(lessons)
-    assert (teach(lessons, 60).eval()(pictures).argmax(1) == subjects).float().mean() > 0.55
+    assert (train(lessons, 60).eval()(pictures).argmax(1) == subjects).float().mean() > 0.55

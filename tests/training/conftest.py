@@ -5,4 +5,4 @@ from tests.training.lesions import load_array
 
 @pytest.fixture
 def arrays(monkeypatch):
-    monkeypatch.setattr("analyzers.training.cache.load_sample", load_array)
+    monkeypatch.setattr("parenchyma.training.preprocessing.load_sample", load_array)

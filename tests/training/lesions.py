@@ -9,8 +9,8 @@ from PIL import Image
 from scipy.ndimage import gaussian_filter
 
 from analyzers.errors import UnfitInputError
-from analyzers.inputs import Sample
-from analyzers.training.recipe import read_recipe
+from parenchyma.training.preprocessing import Sample
+from parenchyma.training.recipe import read_recipe
 
 QUICK = {
     "copd": {"input": {"shape": [16, 16, 16]}},

@@ -4,9 +4,9 @@ from sklearn.metrics import roc_auc_score
 
 from analyzers.models.inference import load_model
 from analyzers.protocol import Options
-from analyzers.training.cache import cached_samples
-from analyzers.training.labels import read_labels
-from analyzers.training.trainer import Trainer
+from parenchyma.training.labels import read_labels
+from parenchyma.training.preprocessing import cached_samples
+from parenchyma.training.trainer import Trainer
 from tests.training.lesions import quick_recipe, write_cohort
 
 SLOW = pytest.mark.slow

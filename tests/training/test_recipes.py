@@ -5,11 +5,10 @@ import pytest
 import torch
 
 from analyzers.models.tasks import TASKS
-from analyzers.training.augmentation import augmented
-from analyzers.training.batches import chances
-from analyzers.training.descent import learning_rate, loss_of
-from analyzers.training.labels import Row
-from analyzers.training.recipe import Augmentation, Stage, TrainingError, built_in_recipes, read_recipe
+from parenchyma.training.batches import augmented, chances
+from parenchyma.training.fitting import learning_rate, loss_of
+from parenchyma.training.labels import LabelledCase
+from parenchyma.training.recipe import Augmentation, Stage, TrainingError, built_in_recipes, read_recipe
 
 
 def test_each_task_has_its_papers_recipe_and_every_built_in_recipe_reads():
@@ -48,7 +47,7 @@ def test_a_wrong_recipe_names_its_mistake(tmp_path, text, message):
 
 def test_balancing_leaves_a_leaking_column_no_clue_to_the_label():
     cases = [("PA", True)] * 6 + [("pa", False)] * 3 + [("AP", True)] + [("AP", False)] * 9 + [("LL", False)]
-    rows = [Row(0, (), "", label, {"view": view}) for view, label in cases]
+    rows = [LabelledCase(0, (), "", label, {"view": view}) for view, label in cases]
     drawn = Counter()
 
     weights = chances(rows, read_recipe("cf_ild", balance=True, balance_within=["View"]))

@@ -9,14 +9,14 @@ from sklearn.metrics import roc_curve
 
 from analyzers.models.card import Counts
 from analyzers.models.inference import load_model
-from analyzers.training import fitting
-from analyzers.training.batches import Batches
-from analyzers.training.checkpoints import read_checkpoint
-from analyzers.training.labels import read_labels
-from analyzers.training.recipe import TrainingError
-from analyzers.training.roster import trained_on
-from analyzers.training.start import starting_point
-from analyzers.training.trainer import Trainer
+from parenchyma.training import fitting
+from parenchyma.training.batches import Batches
+from parenchyma.training.fitting import read_checkpoint
+from parenchyma.training.initial_weights import initial_weights
+from parenchyma.training.labels import read_labels
+from parenchyma.training.model_folder import trained_on
+from parenchyma.training.recipe import TrainingError
+from parenchyma.training.trainer import Trainer
 from tests.training.lesions import TINY, quick_recipe, write_cohort
 
 pytestmark = pytest.mark.usefixtures("arrays")
@@ -51,7 +51,7 @@ def test_no_fit_sees_a_test_patient_or_a_patient_of_its_own_fold(tmp_path, rows,
         given[fold] = patients(case.row for case in cases)
         return Batches(cases, recipe, fold, device)
 
-    monkeypatch.setattr("analyzers.training.trainer.Batches", noted)
+    monkeypatch.setattr("parenchyma.training.trainer.Batches", noted)
     card = trainer(tmp_path / "run", folds=3).train(rows)
 
     test, scored = read_labels(tmp_path / "run/test.csv"), read_labels(tmp_path / "run/out_of_fold.csv")
@@ -135,10 +135,10 @@ def test_renewed_layers_start_from_random_weights_and_earlier_ones_from_the_sour
     trainer(tmp_path / "first").train(rows)
     recipe, source = quick_recipe(**TINY, renew="8"), tmp_path / "first/model"
 
-    features = starting_point(recipe, source).network.features
+    features = initial_weights(recipe, source).network.features
 
     assert torch.equal(features[4].weight, load_model(source, "cpu").network.features[4].weight)
-    assert torch.equal(features[8].weight, starting_point(recipe, None).network.features[8].weight)
+    assert torch.equal(features[8].weight, initial_weights(recipe, None).network.features[8].weight)
 
 
 def test_an_averaged_model_is_the_mean_of_its_folds(tmp_path, rows, monkeypatch):

@@ -10,8 +10,7 @@ from fastapi.responses import Response
 
 from analyzers.models.card import Card
 from analyzers.models.description import describe_card
-from analyzers.models.folder import ModelError, read_card
-from analyzers.models.store import as_known_here, is_starter, known_models
+from analyzers.models.store import ModelError, is_starter, known_models, read_card, without_foreign_validation
 from analyzers.models.tasks import TASKS
 from node.config import Config, chosen_models
 from node.config.peers import WebPeer
@@ -75,7 +74,7 @@ def show_models(visit: TheVisit) -> Response:
 
 
 def _model(folder: Path, is_in_service: bool, config: Config) -> ModelEntry:
-    card = as_known_here(read_card(folder))
+    card = without_foreign_validation(read_card(folder))
     routes = [route_of(config, rule.name) for rule in config.rules] or [route_of(config, None)]
     is_sent = any(
         route.send_to and route.may_send(None if card.validation else card.name) for route in routes

@@ -1,1 +1,0 @@
-"""How well a model does on labelled patients that it never saw, and whether that validates it."""

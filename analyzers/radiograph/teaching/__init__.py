@@ -1,1 +1,0 @@
-"""How the frontal-chest check is made: `python -m analyzers.radiograph.teaching --help`."""

@@ -1,1 +1,0 @@
-"""The commands, a module each, and what only they use."""
