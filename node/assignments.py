@@ -9,9 +9,8 @@ from analyzers.results import Evidence, Findings, Measure, Result, Status
 from node.lifecycle import ResultState
 from node.routing.router import Route
 from node.storage import DataDirectory
-from sr_templates.policy import Predecessor
-from sr_templates.rendering import RenderedObject
-from sr_templates.score_words import printed
+from sr_templates.score_text import format_score
+from sr_templates.types import Predecessor, RenderedObject
 
 
 @dataclass(frozen=True)
@@ -154,7 +153,9 @@ class Legend(TypedDict, total=False):
 
 def legend_of(result: Result) -> Legend:
     legend = _of_findings(result.findings) if result.findings else Legend()
-    legend["scores"] = {s.task: {"title": s.title, "printed": printed(s, s.value)} for s in result.scores}
+    legend["scores"] = {
+        s.task: {"title": s.title, "printed": format_score(s, s.value)} for s in result.scores
+    }
     return legend
 
 

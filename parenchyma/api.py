@@ -10,7 +10,7 @@ from analyzers.protocol import Options
 from analyzers.results import Status
 from parenchyma.cohort import StudyFolder, StudyRecord, write_tables
 from parenchyma.display import print_line, show_record, show_unreadable, spinner
-from sr_templates.policy import Policy
+from sr_templates.types import Policy
 
 SHOWN_IN_FULL = 3
 _STAGES = {

@@ -19,8 +19,8 @@ from analyzers.product import VERSION
 from analyzers.protocol import Options, families_of, installed_analyzers
 from analyzers.results import Result, Status, score_entry
 from analyzers.volume_headers import with_data_file
-from sr_templates.policy import Policy
-from sr_templates.score_words import summary
+from sr_templates.score_text import score_summary
+from sr_templates.types import Policy
 
 log = logging.getLogger(__name__)
 
@@ -181,7 +181,7 @@ def _entry(result: Result, study: Study) -> JsonObject:
         "measurements": {region: _rounded(values.items()) for region, values in result.measurements.items()},
         "quality": _rounded((m.key, value) for m, value in findings.quality.items()) if findings else {},
         "scores": [score_entry(score) for score in result.scores],
-        "score_summaries": [summary(score) for score in result.scores],
+        "score_summaries": [score_summary(score) for score in result.scores],
         "seconds": {stage: round(seconds, 2) for stage, seconds in (_NO_TIME | dict(result.seconds)).items()},
     }
 

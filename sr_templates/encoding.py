@@ -14,6 +14,7 @@ from pydicom.dataelem import RawDataElement
 from pydicom.filebase import DicomBytesIO
 from pydicom.filewriter import write_data_element
 from pydicom.tag import BaseTag, Tag
+from pydicom.uid import generate_uid
 from pydicom.valuerep import format_number_as_ds
 
 from analyzers.results import Code
@@ -84,3 +85,7 @@ def _storable(value: Hashable, vr: str) -> Hashable:
     if isinstance(value, float) and vr == "DS":
         return format_number_as_ds(value)
     return plain(value) if isinstance(value, str) else value
+
+
+def new_uid() -> str:
+    return str(generate_uid(prefix=None))  # 2.25 and a random UUID

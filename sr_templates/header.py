@@ -1,5 +1,7 @@
 """What the objects take over from a source image: the patient, the study and the frame of reference."""
 
+import re
+import unicodedata
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from io import BytesIO
@@ -30,7 +32,7 @@ _INVALID = "{} is not valid DICOM in the scan, and was copied as it is."
 
 
 @dataclass(frozen=True)
-class Header:
+class SourceHeader:
     texts: Mapping[str, str]  # by keyword, without those that are empty or unusable
     in_utf_8: Attributes  # the patient and the study, with their character set
     as_stored: Attributes | None  # the same, byte for byte, if the source names a known character set
@@ -46,7 +48,7 @@ class Header:
         return item(**(self.as_stored or self.in_utf_8))
 
 
-def read_header(file: Path | BytesIO) -> Header:
+def read_header(file: Path | BytesIO) -> SourceHeader:
     """Read the few attributes needed, so that a broken element elsewhere does no harm."""
     with config.disable_value_validation():  # pydicom would log the patient's details
         source = dcmread(file, force=True, stop_before_pixels=True, specific_tags=[*_READ])
@@ -55,7 +57,7 @@ def read_header(file: Path | BytesIO) -> Header:
         texts = {key: _text(source[key]) for key in _TEXTS if key in source}
     invalid = [key for key, text in texts.items() if not _is_valid(key, text)]
     usable = {key: text for key, text in texts.items() if text and (key in _KEPT or key not in invalid)}
-    return Header(
+    return SourceHeader(
         usable,
         in_utf_8=_patient_and_study(recoded, usable),
         as_stored=_patient_and_study(stored, usable) if _names_a_known_character_set(source) else None,
@@ -109,3 +111,21 @@ def _is_valid(keyword: str, text: str) -> bool:
     except ValueError:
         return False
     return keyword != "PatientSex" or text in ("", "F", "M", "O")
+
+
+# MERGED: A patient's details as people write them.
+
+
+SEX_LABELS = {"F": "Female", "M": "Male", "O": "Other sex"}
+
+
+def format_person_name(form: str) -> str:
+    """Take one of a name's alphabetic, ideographic and phonetic forms."""
+    family, given, middle, prefix, suffix = (*form.split("^", 4), "", "", "", "")[:5]
+    rest = " ".join(filter(None, (prefix, given, middle, suffix)))
+    is_east_asian = any(unicodedata.east_asian_width(character) in ("W", "H") for character in form)
+    return (" " if is_east_asian else ", ").join(filter(None, (family, rest)))
+
+
+def format_date(value: str) -> str:
+    return re.sub(r"^(\d{4})(\d\d)(\d\d)$", r"\1-\2-\3", value)

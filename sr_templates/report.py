@@ -10,13 +10,11 @@ from math import isfinite
 from typing import NamedTuple
 
 from analyzers.geometry import Source
-from analyzers.results import Findings, Measure, Result, Score
-from sr_templates import score_words
-from sr_templates.encoding import Attributes, plain
-from sr_templates.header import Header
-from sr_templates.palettes import recoloured
-from sr_templates.policy import Policy, Predecessor
-from sr_templates.series import new_uid
+from analyzers.results import Findings, LabelMap, Measure, Result, Score
+from sr_templates import score_text
+from sr_templates.encoding import Attributes, new_uid, plain
+from sr_templates.header import SourceHeader
+from sr_templates.types import Palette, Policy, Predecessor
 
 DISCLAIMER = "Not a certified medical device. Check these figures against the images."
 
@@ -37,7 +35,7 @@ class Remark(NamedTuple):
 class Report(ABC):
     result: Result
     policy: Policy
-    header: Header | None  # None if the scan was not DICOM
+    header: SourceHeader | None  # None if the scan was not DICOM
     created: datetime
 
     @property
@@ -165,12 +163,12 @@ class ScoreReport(Report):
 
     @property
     def title(self) -> str:
-        return score_words.marked_title(self.score)
+        return score_text.marked_title(self.score)
 
     @property
     def summary(self) -> str:
         caveats = (f"{Topic.LIFTED_LIMIT.value}: {text}" for text in self.result.lifted_limits)
-        return " ".join([score_words.summary(self.score), *caveats])
+        return " ".join([score_text.score_summary(self.score), *caveats])
 
     @property
     def predecessor(self) -> Predecessor | None:
@@ -180,7 +178,9 @@ class ScoreReport(Report):
     def image_comments(self) -> list[str]:
         model = f"Model: {self.score.model}, SHA-256 {self.score.checksum}"
         remarks = [f"{topic.value}: {text}" for topic, text in self.remarks]
-        return list(filter(None, [score_words.summary(self.score), model, *remarks, self.parameters_line]))
+        return list(
+            filter(None, [score_text.score_summary(self.score), model, *remarks, self.parameters_line])
+        )
 
     def _other_texts(self) -> Iterator[str]:
         yield from (self.score.model, self.score.basis, *self.score.caveats)
@@ -208,3 +208,21 @@ def _to_show(findings: Findings, policy: Policy) -> Findings:
 
 def _coded_and_finite(values: Mapping[Measure, float]) -> dict[Measure, float]:
     return {measure: float(value) for measure, value in values.items() if measure.code and isfinite(value)}
+
+
+# MERGED: Other colours for a label map's segments.
+
+
+_BLUE, _GREEN, _RED = (66, 120, 226), (58, 178, 108), (232, 68, 62)
+
+# By segment key. The 3D-cPRM paper shows unclassified lung as normal.
+_COLOURS_RGB: dict[Palette, dict[str, tuple[int, int, int]]] = {
+    "standard": {},
+    "paper": {"normal": _BLUE, "fsad": _GREEN, "emphysema": _RED, "unclassified": _BLUE},
+}
+
+
+def recoloured(label_map: LabelMap, palette: Palette) -> LabelMap:
+    colours = _COLOURS_RGB[palette]
+    segments = (replace(one, colour_rgb=colours.get(one.key, one.colour_rgb)) for one in label_map.segments)
+    return replace(label_map, segments=tuple(segments))

@@ -22,8 +22,8 @@ from node.lifecycle import ENDED_DELIVERY_STATES, DeliveryState, JobState, Resul
 from node.site import Site
 from node.storage import new_name
 from sr_templates.encoding import UTF_8, item
-from sr_templates.header import Header, read_header
-from sr_templates.render_notice import render_notice
+from sr_templates.header import SourceHeader, read_header
+from sr_templates.render import render_notice
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class PendingNotice:
     """The next notice to make."""
 
     owed: OwedNotice
-    header: Header
+    header: SourceHeader
     number: int  # among the study's notices
     revision: int
 
@@ -94,7 +94,7 @@ def _may_come_back(
     return any(row.standing is ResultState.FLAGGED for row in rows) and not (was_analysed or is_quiet)
 
 
-def _header(ledger: Transaction, study: StudyRow) -> Header:
+def _header(ledger: Transaction, study: StudyRow) -> SourceHeader:
     """The last job's header outlasts another patient's stray images, but not a change of patient."""
     return read_header(BytesIO(study.header or _as_received(ledger, study)))
 
@@ -123,7 +123,7 @@ def _as_row(study: StudyRow, owed: OwedNotice, made_at: datetime) -> ResultRow:
     notice = owed.notice
     return ResultRow(
         study_id=study.id,
-        notice=notice.tidings,
+        notice=notice.kind,
         subjects=[subject.sop_instance_uid for subject in notice.subjects],
         reason=" ".join(notice.reasons),
         status=Status.DONE,

@@ -15,7 +15,7 @@ from node.ledger.tables import DeliveryRow, ObjectRow, ResultRow, StudyRow
 from node.lifecycle import DeliveryState, ResultState, StudyState
 from node.routing.router import route_of
 from node.wording import counted
-from sr_templates.notice import Rejection, Tidings
+from sr_templates.types import NoticeKind, RejectionReason
 
 _WITH_A_JOB = (StudyState.SETTLING, StudyState.QUEUED, StudyState.ANALYSING)
 
@@ -112,7 +112,7 @@ def reanalyse(ledger: Transaction, study: StudyRow, actor: str, *, rerun: bool) 
 
 
 def retract(
-    ledger: Transaction, study: StudyRow, actor: str, rejection: Rejection = Rejection.SAFETY
+    ledger: Transaction, study: StudyRow, actor: str, rejection: RejectionReason = RejectionReason.SAFETY
 ) -> Retraction | None:
     """Take back all that was made of a study, if anything. The running node then tells the destinations."""
     ledger.touch_study(study.id)
@@ -140,16 +140,16 @@ def _usable(study: StudyRow, report: reports.StudyReport) -> list[reports.Series
 
 def _retractable(rows: Sequence[ResultRow]) -> list[ResultRow]:
     found = [row for row in rows if _can_be_retracted(row)]
-    return [] if all(row.notice == Tidings.WITHDRAWAL for row in found) else found
+    return [] if all(row.notice == NoticeKind.WITHDRAWAL for row in found) else found
 
 
 def _can_be_retracted(row: ResultRow) -> bool:
-    if not row.objects or row.notice == Tidings.REJECTION or row.standing is ResultState.CANCELLED:
+    if not row.objects or row.notice == NoticeKind.REJECTION or row.standing is ResultState.CANCELLED:
         return False
     return row.rejection is None or row.standing is ResultState.WITHDRAWN  # as after asking for a rerun
 
 
-def _take_back(ledger: Transaction, row: ResultRow, rejection: Rejection) -> None:
+def _take_back(ledger: Transaction, row: ResultRow, rejection: RejectionReason) -> None:
     row.rejection = rejection
     if row.notice or row.standing is ResultState.REPLACED:
         results.cancel_unsent(ledger, row)

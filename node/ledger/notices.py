@@ -12,7 +12,7 @@ from node.ledger import results as declines
 from node.ledger.tables import DeliveryRow, ObjectRow, ResultRow
 from node.lifecycle import DeliveryState, ResultState
 from node.workers.versions import LIMIT_REACHED
-from sr_templates.notice import Notice, Rejection, SentObject, Tidings
+from sr_templates.types import Notice, NoticeKind, RejectionReason, SentObject
 
 MOST_DECLINED_PAGES = 3  # for one study and destination, however often its reason changes
 ANALYSIS_FAILED = "The new analysis failed."
@@ -51,7 +51,7 @@ class Holdings:
         return sorted(holders.union(*(row.notify or () for row in self.rows)))
 
     def _withdrawal(self, destination: str) -> Notice | None:
-        told = self._told(Tidings.WITHDRAWAL, destination)
+        told = self._told(NoticeKind.WITHDRAWAL, destination)
         fallen = [row for row in self.rows if not row.notice and row.standing is not ResultState.CURRENT]
         unmarked = [
             held
@@ -62,7 +62,7 @@ class Holdings:
         if not unmarked:
             return None
         reasons = (why for row in dict.fromkeys(held.result for held in unmarked) for why in self._why(row))
-        return Notice(Tidings.WITHDRAWAL, tuple(dict.fromkeys(reasons)), tuple(map(_as_sent, unmarked)))
+        return Notice(NoticeKind.WITHDRAWAL, tuple(dict.fromkeys(reasons)), tuple(map(_as_sent, unmarked)))
 
     def _is_replaced(self, held: ObjectRow, destination: str) -> bool:
         """Measurements replace measurements, and a score the score of its task."""
@@ -95,13 +95,13 @@ class Holdings:
         yield from filter(None, [self.job_reason])
 
     def _rejections(self, destination: str) -> Iterator[Notice]:
-        told = self._told(Tidings.REJECTION, destination)
-        for rejection in Rejection:
+        told = self._told(NoticeKind.REJECTION, destination)
+        for rejection in RejectionReason:
             rejected = (
                 h for row in self.rows if row.rejection == rejection for h in held_by(row, destination)
             )
             if subjects := tuple(_as_sent(held) for held in rejected if held.sop_instance_uid not in told):
-                yield Notice(Tidings.REJECTION, (RETRACTED[rejection],), subjects, rejection)
+                yield Notice(NoticeKind.REJECTION, (RETRACTED[rejection],), subjects, rejection)
 
     def _declined(self) -> list[ResultRow]:
         """Return the last job's refusals, unless the study has a result or a failure."""
@@ -116,19 +116,21 @@ class Holdings:
         if not any(destination in (row.notify or ()) for row in declined):
             return None
         reasons = tuple(declines.decline_reasons(declined, self.revision))
-        pages = self._notices(Tidings.DECLINED, destination) + self._notices(Tidings.WITHDRAWAL, destination)
+        pages = self._notices(NoticeKind.DECLINED, destination) + self._notices(
+            NoticeKind.WITHDRAWAL, destination
+        )
         said = " ".join(page.reason or "" for page in pages)
         if all(reason in said for reason in reasons) or len(pages) >= MOST_DECLINED_PAGES:
             return None
-        return Notice(Tidings.DECLINED, reasons)
+        return Notice(NoticeKind.DECLINED, reasons)
 
-    def _told(self, tidings: Tidings, destination: str) -> set[str]:
-        return {uid for notice in self._notices(tidings, destination) for uid in notice.subjects or ()}
+    def _told(self, kind: NoticeKind, destination: str) -> set[str]:
+        return {uid for notice in self._notices(kind, destination) for uid in notice.subjects or ()}
 
-    def _notices(self, tidings: Tidings, destination: str) -> list[ResultRow]:
-        notices = (row for row in self.rows if row.notice == tidings)
+    def _notices(self, kind: NoticeKind, destination: str) -> list[ResultRow]:
+        notices = (row for row in self.rows if row.notice == kind)
         # A page that the peer's `objects` turned away would be turned away again.
-        states = (*_WAITING, DeliveryState.CANCELLED) if tidings is Tidings.DECLINED else _WAITING
+        states = (*_WAITING, DeliveryState.CANCELLED) if kind is NoticeKind.DECLINED else _WAITING
         return [row for row in notices if self._reaches(row.objects[0], destination, states)]
 
     def _reaches(self, obj: ObjectRow, destination: str, on_its_way: Sequence[DeliveryState]) -> bool:
@@ -137,9 +139,9 @@ class Holdings:
 
 
 RETRACTED = {
-    Rejection.SAFETY: "An administrator retracted the result for the patient's safety.",
-    Rejection.QUALITY: "An administrator retracted the result for its quality.",
-    Rejection.WORKLIST: "An administrator retracted the result: its study was made under the wrong order.",
+    RejectionReason.SAFETY: "An administrator retracted the result for the patient's safety.",
+    RejectionReason.QUALITY: "An administrator retracted the result for its quality.",
+    RejectionReason.WORKLIST: "An administrator retracted the result: its study was made under the wrong order.",
 }
 
 

@@ -19,13 +19,12 @@ from node.ledger.notices import deliveries_of
 from node.ledger.tables import EventRow, InstanceRow, ObjectRow, PatientRow, ResultRow, SeriesRow, StudyRow
 from node.lifecycle import CommitmentState, DeliveryState, ResultState, StudyState
 from node.routing.router import why_not_routed
-from sr_templates.notice import Tidings
-from sr_templates.rendering import AXIAL
+from sr_templates.types import OVERLAY_NAME_PREFIX, NoticeKind
 
 _NOTICE_TITLES = {
-    Tidings.WITHDRAWAL: "Withdrawal page",
-    Tidings.DECLINED: '"Not analysed" page',
-    Tidings.REJECTION: "Rejection note",
+    NoticeKind.WITHDRAWAL: "Withdrawal page",
+    NoticeKind.DECLINED: '"Not analysed" page',
+    NoticeKind.REJECTION: "Rejection note",
 }
 
 
@@ -88,7 +87,7 @@ class ResultReport:
 
 @dataclass(frozen=True)
 class NoticeReport:
-    tidings: Tidings
+    kind: NoticeKind
     made_at: datetime
     reason: str
     subjects: int  # the objects that it withdraws or rejects
@@ -96,7 +95,7 @@ class NoticeReport:
 
     @property
     def title(self) -> str:
-        return _NOTICE_TITLES[self.tidings]
+        return _NOTICE_TITLES[self.kind]
 
 
 @dataclass(frozen=True)
@@ -160,7 +159,7 @@ def report(ledger: Transaction, study: StudyRow) -> StudyReport:
         fetched_from=fetch.peer if fetch else None,
         series=series,
         results=found,
-        notices=tuple(_notice(row, Tidings(row.notice)) for row in rows if row.notice),
+        notices=tuple(_notice(row, NoticeKind(row.notice)) for row in rows if row.notice),
         events=tuple(TimelineEntry(event.at, event.actor, event.message) for event in events),
     )
 
@@ -228,11 +227,15 @@ def _result(row: ResultRow, is_superseded: bool) -> ResultReport:
 
 
 def _is_page(obj: ObjectRow) -> bool:
-    return obj.kind == "capture" and not obj.is_purged and not Path(obj.path).name.startswith(AXIAL)
+    return (
+        obj.kind == "capture"
+        and not obj.is_purged
+        and not Path(obj.path).name.startswith(OVERLAY_NAME_PREFIX)
+    )
 
 
-def _notice(row: ResultRow, tidings: Tidings) -> NoticeReport:
-    return NoticeReport(tidings, row.created_at, row.reason or "", len(row.subjects or ()), _deliveries(row))
+def _notice(row: ResultRow, kind: NoticeKind) -> NoticeReport:
+    return NoticeReport(kind, row.created_at, row.reason or "", len(row.subjects or ()), _deliveries(row))
 
 
 def _deliveries(row: ResultRow) -> tuple[DeliveryReport, ...]:

@@ -17,8 +17,7 @@ from node.ledger.tables import DeliveryRow, ObjectRow, ResultRow, SeriesRow, Stu
 from node.lifecycle import DeliveryState, ResultState
 from node.routing.router import Route, route_of
 from node.wording import counted
-from sr_templates.notice import Tidings
-from sr_templates.policy import Predecessor
+from sr_templates.types import NoticeKind, Predecessor
 
 # Current, and confirmed for the study as it is now. Nothing else is sent or shown.
 IS_UP_TO_DATE = (ResultRow.standing == ResultState.CURRENT) & (ResultRow.revision == StudyRow.revision)
@@ -36,7 +35,7 @@ def of_study(ledger: Transaction, study: StudyRow) -> list[ResultRow]:
 def history(ledger: Transaction, study: StudyRow) -> History:
     rows = of_study(ledger, study)
     earlier = (row for row in rows if row.version and row.standing is not ResultState.CANCELLED)
-    seen = [row for row in rows if row.offered_at and row.notice in (None, Tidings.DECLINED)]
+    seen = [row for row in rows if row.offered_at and row.notice in (None, NoticeKind.DECLINED)]
     declined_at = seen[-1].created_at if seen and seen[-1].notice else None
     return History(tuple(map(_as_earlier, earlier)), declined_at)
 

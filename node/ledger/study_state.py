@@ -10,7 +10,7 @@ from node.ledger.database import Transaction
 from node.ledger.notices import ANALYSIS_FAILED, Holdings, deliveries_of, is_held_with_no_destination
 from node.ledger.tables import JobRow, ResultRow, SeriesRow, StudyRow
 from node.lifecycle import LIVE_JOB_STATES, DeliveryState, JobState, ResultState, StudyState
-from sr_templates.notice import Tidings
+from sr_templates.types import NoticeKind
 
 FLAG_ADVICE = "A destination holds a result that no longer stands, and is about to be told."
 RERUN_ADVICE = "`parenchyma studies retry --rerun` makes a new version."
@@ -67,7 +67,7 @@ def _of_deliveries(holdings: Holdings, job: JobRow | None) -> Explained | None:
     in_force = [row for row in current if row.revision == holdings.revision]
     sendable = {d.state for row in in_force for d in deliveries_of(row)}
     owed = [each.notice for each in holdings.owed()]
-    flags = [why for notice in owed if notice.tidings is not Tidings.DECLINED for why in notice.reasons]
+    flags = [why for notice in owed if notice.kind is not NoticeKind.DECLINED for why in notice.reasons]
     why_flagged = " ".join(dict.fromkeys([FLAG_ADVICE, *flags, *_withheld(holdings.rows)]))
     failures = [row.reason for row in in_force if row.status is Status.FAILED]
     if job and job.state is JobState.FAILED and job.revision == holdings.revision:

@@ -25,9 +25,9 @@ from node.routing.router import Route
 from node.storage import DataDirectory
 from node.workers.versions import Known, Lineage, New, Verdict, Withheld, basis_of, is_outdated
 from sr_templates.header import read_header
-from sr_templates.policy import Policy
 from sr_templates.render import render
-from sr_templates.score_words import summary
+from sr_templates.score_text import score_summary
+from sr_templates.types import Policy
 
 log = logging.getLogger(__name__)
 
@@ -140,7 +140,7 @@ def _summary(result: Result, basis: Provenance, route: Route) -> NewResult:
             region: {key: float(v) for key, v in values.items()}
             for region, values in result.measurements.items()
         },
-        tuple(score_entry(score) | {"summary": summary(score)} for score in result.scores),
+        tuple(score_entry(score) | {"summary": score_summary(score)} for score in result.scores),
         datetime.now(UTC),
         legend_of(result),
     )

@@ -84,7 +84,7 @@ def analyze(
     from node.config import chosen_models
     from parenchyma.api import closing_line, outcome_of, run_cohort
     from parenchyma.display import print_line
-    from sr_templates.policy import Policy
+    from sr_templates.types import Policy
 
     series = _given(inspiration=inspiration, expiration=expiration)
     masks = _given(inspiration=inspiration_mask, expiration=expiration_mask, lobes=lobes)

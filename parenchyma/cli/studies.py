@@ -12,7 +12,7 @@ from node.lifecycle import StudyState
 from node.wording import counted
 from parenchyma.cli.common import DEFAULT_CONFIG, ConfigFile, fail
 from parenchyma.cli.ledger import open_site
-from sr_templates.notice import Rejection
+from sr_templates.types import RejectionReason
 
 if TYPE_CHECKING:
     from node.ledger.reports import StudyReport
@@ -144,9 +144,9 @@ def retract(
     study: StudyArgument,
     config: ConfigFile = DEFAULT_CONFIG,
     reason: Annotated[
-        Rejection,
+        RejectionReason,
         typer.Option(help="The rejection note's title: patient safety, quality, or a wrong worklist entry."),
-    ] = Rejection.SAFETY,
+    ] = RejectionReason.SAFETY,
 ) -> None:
     """Take a study's results back: whoever got any is sent a rejection note and a withdrawal page."""
     from node.ledger import admin_actions, reports

@@ -8,12 +8,23 @@ from typing import NamedTuple
 from PIL.Image import Image
 
 from analyzers.product import MODEL_NAME
-from sr_templates.header import Header
-from sr_templates.notice import Notice, SentObject, Tidings
-from sr_templates.pages.canvas import AMBER, BLUE, BODY, CAPTION, QUIET, SOFT, STRONG, TRACK, Canvas, Column
-from sr_templates.pages.masthead import draw_title
-from sr_templates.pages.sheet import GUTTER, SUMMARY, TEXT, TOP, WIDTH, with_footer
-from sr_templates.pages.typography import Colour, Style
+from sr_templates.header import SourceHeader
+from sr_templates.pages.canvas import (
+    AMBER,
+    BLUE,
+    BODY,
+    CAPTION,
+    QUIET,
+    SOFT,
+    STRONG,
+    TRACK,
+    Canvas,
+    Colour,
+    Column,
+    TextStyle,
+)
+from sr_templates.pages.sections import GUTTER, SUMMARY, TEXT, TOP, WIDTH, draw_title, with_footer
+from sr_templates.types import Notice, NoticeKind, SentObject
 
 
 class Wording(NamedTuple):
@@ -25,14 +36,14 @@ class Wording(NamedTuple):
 
 
 WORDING = {
-    Tidings.WITHDRAWAL: Wording(
+    NoticeKind.WITHDRAWAL: Wording(
         "Result withdrawn",
         "WITHDRAWN: lung analysis result",
         "Do not use the withdrawn series.",
         "If a report quotes them, review that report. Only the series listed below are withdrawn.",
         AMBER,
     ),
-    Tidings.DECLINED: Wording(
+    NoticeKind.DECLINED: Wording(
         "Not analysed",
         "Not analysed: lung analysis",
         "This study was not analysed.",
@@ -43,11 +54,11 @@ WORDING = {
 _DISCLAIMER = "Not a certified medical device. A later result, if there is one, will say what it replaces."
 _SHORTEST = 880  # a viewer blows a thin strip up, or leaves it lost in black
 _PADDING = 48
-_ADVICE = Style(27, SOFT)
+_ADVICE = TextStyle(27, SOFT)
 
 
-def notice_page(notice: Notice, header: Header, created: datetime) -> Image:
-    canvas, wording = Canvas(WIDTH), WORDING[notice.tidings]
+def notice_page(notice: Notice, header: SourceHeader, created: datetime) -> Image:
+    canvas, wording = Canvas(WIDTH), WORDING[notice.kind]
     facts = {"From": f"{MODEL_NAME}, automated lung analysis", "Issued": f"{created:%Y-%m-%d, %H:%M}"}
     y = _draw_banner(canvas, draw_title(canvas, TEXT, TOP, wording.title, facts, header) + 40, wording) + 48
     why, what = TEXT.split((2, 3) if notice.subjects else (3, 1), GUTTER)
@@ -56,7 +67,7 @@ def notice_page(notice: Notice, header: Header, created: datetime) -> Image:
 
 
 def _draw_banner(canvas: Canvas, y: int, wording: Wording) -> int:
-    statement = Style(76, wording.colour, "Light")
+    statement = TextStyle(76, wording.colour, "Light")
     height = statement.line_height + _ADVICE.line_height + 2 * _PADDING - 8
     canvas.fill(TEXT.left, y, TEXT.width, height, TRACK)
     canvas.fill(TEXT.left, y, 6, height, wording.colour)

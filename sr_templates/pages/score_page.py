@@ -2,16 +2,37 @@
 
 from PIL.Image import Image
 
-from analyzers.results import Attention2d, Score
-from sr_templates.pages.canvas import BODY, CAPTION, QUIET, Canvas, Column
-from sr_templates.pages.ct_views import draw_ct_views
-from sr_templates.pages.heat import draw_heat_legend
-from sr_templates.pages.radiograph_views import draw_radiograph_views
-from sr_templates.pages.remarks import draw_remarks, remark_lines
-from sr_templates.pages.score_scale import draw_score
-from sr_templates.pages.sheet import GUTTER, TEXT, WIDTH, draw_opening, finished
-from sr_templates.palettes import recoloured
-from sr_templates.report import ScoreReport
+from analyzers.results import Attention2d, Score, Verdict
+from sr_templates import score_text
+from sr_templates.pages.canvas import (
+    AMBER,
+    BACKGROUND,
+    BLUE,
+    BODY,
+    BRIGHT,
+    CAPTION,
+    KEY_LABEL,
+    KEY_NUMBER,
+    MUTED,
+    QUIET,
+    RULE,
+    STRONG,
+    Canvas,
+    Colour,
+    Column,
+    TextStyle,
+)
+from sr_templates.pages.grad_cam import draw_ct_views, draw_heat_legend, draw_radiograph_views
+from sr_templates.pages.sections import (
+    GUTTER,
+    TEXT,
+    WIDTH,
+    draw_opening,
+    draw_remarks,
+    finished,
+    remark_lines,
+)
+from sr_templates.report import ScoreReport, recoloured
 
 _BULLET = 22
 
@@ -51,4 +72,56 @@ def _draw_caveats(canvas: Canvas, column: Column, y: int, score: Score) -> int:
     for caveat in score.caveats:
         canvas.text(column.left, y + 3, "•", QUIET)
         y = canvas.paragraph(Column(column.left + _BULLET, column.width - _BULLET), y + 3, caveat, BODY)
+    return y
+
+
+# MERGED: A score in large figures and on its scale, with what its evidence allows to be said beside it.
+
+
+_TRACK_HEIGHT = 14
+_ROW = 36
+_MEANING = "Higher is more like the model’s training cases with the disease. It is not this patient’s risk."
+
+
+def draw_score(canvas: Canvas, column: Column, y: int, score: Score) -> int:
+    badge = ("VALIDATED AT THIS SITE", BLUE) if score.verdict else ("RESEARCH ONLY", AMBER)
+    y = canvas.paragraph(column, _draw_badge(canvas, column, y, *badge) + 20, score.title, KEY_LABEL)
+    if definition := score_text.definition(score):
+        y = canvas.paragraph(column, y, f"({definition})", CAPTION) + 4
+    y = canvas.text(column.left - 3, y - 16, score_text.format_score(score, score.value), KEY_NUMBER)
+    y = _draw_scale(canvas, column, y, score) + 20
+    if score.verdict:
+        y = _draw_verdict(canvas, column, y, score, score.verdict) + 16
+    return canvas.paragraph(column, y, _MEANING, CAPTION)
+
+
+def _draw_badge(canvas: Canvas, column: Column, y: int, text: str, colour: Colour) -> int:
+    style = TextStyle(STRONG.size, BACKGROUND, "Semibold")
+    canvas.fill(column.left, y, style.width(text) + 28, style.line_height + 8, colour)
+    return canvas.text(column.left + 14, y + 5, text, style) + 3
+
+
+def _draw_scale(canvas: Canvas, column: Column, y: int, score: Score) -> int:
+    """One neutral colour from end to end: a change of colour would be a cut-off."""
+    canvas.fill(column.left, y, column.width, _TRACK_HEIGHT, RULE)
+    canvas.fill(column.left, y, score.value * column.width, _TRACK_HEIGHT, MUTED)
+    if score.verdict:
+        canvas.fill(column.left + score.verdict.cutoff * column.width - 1, y - 8, 3, _TRACK_HEIGHT + 16, BLUE)
+    canvas.fill(column.left + score.value * column.width - 2, y - 8, 5, _TRACK_HEIGHT + 16, BRIGHT)
+    canvas.text(column.left, y + _TRACK_HEIGHT + 10, "0", CAPTION)
+    return canvas.text(column.right, y + _TRACK_HEIGHT + 10, "1", CAPTION, "right")
+
+
+def _draw_verdict(canvas: Canvas, column: Column, y: int, score: Score, verdict: Verdict) -> int:
+    outcome = TextStyle(34, AMBER if verdict.is_present else BRIGHT, "Semibold")
+    y = canvas.text(column.left, y, score_text.outcome(verdict), outcome)
+    y = canvas.paragraph(column, y, f"for {score_text.finding(verdict)}", BODY) + 14
+    for label, value, style in (
+        ("Cut-off", score_text.format_score(score, verdict.cutoff), TextStyle(BODY.size, BLUE)),
+        ("Sensitivity here", f"{verdict.sensitivity_pct:.0f} %", BODY),
+        ("Specificity here", f"{verdict.specificity_pct:.0f} %", BODY),
+    ):
+        canvas.text(column.left, y, label, style)
+        canvas.text(column.right, y, value, STRONG, "right")
+        y += _ROW
     return y

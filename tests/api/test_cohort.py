@@ -11,7 +11,7 @@ from analyzers.thresholds import Thresholds
 from parenchyma import cohort
 from parenchyma.cohort import StudyFolder, StudyRecord, write_tables
 from parenchyma.display import show_record
-from sr_templates.policy import Policy
+from sr_templates.types import Policy
 from tests.node import tiny
 
 

@@ -11,7 +11,7 @@ from pydicom.fileset import FileSet
 from sr_templates.render import render
 from tests.chests import StudyOnDisk, results_in
 from tests.dicom import resave
-from tests.reports.reading import written
+from tests.reports.reading import write_objects
 from tests.validators import validation_errors
 
 pytestmark = pytest.mark.slow
@@ -60,6 +60,6 @@ def test_objects_are_valid_and_keep_the_patients_name(phantom, tmp_path, name, c
     study = StudyOnDisk(tmp_path / "scans")
     for volume in (phantom.inspiration, phantom.expiration):
         scans = study.add(volume, SpecificCharacterSet=character_set, PatientName=name, StudyTime="0800")
-    paths = written(render(results_in(study.folder)["copd_prm"]), tmp_path)
+    paths = write_objects(render(results_in(study.folder)["copd_prm"]), tmp_path)
     assert {str(dcmread(path).PatientName) for path in paths} == {name}
     assert validation_errors([scans[0], *paths]) == []

@@ -13,7 +13,7 @@ from node.config import chosen_models, load_config
 from node.errors import ConfigError
 from parenchyma.cohort import StudyFolder
 from parenchyma.training.model_folder import write_model
-from sr_templates.policy import Policy
+from sr_templates.types import Policy
 from tests.evaluation.toys import FOREIGN_VALIDATION, edit_card, run, write_toy
 
 CT = InputSpec(kind="ct", shape=(16, 16, 16))

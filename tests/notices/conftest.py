@@ -2,7 +2,8 @@ import pytest
 from PIL import Image
 from pydicom.uid import generate_uid
 
-from sr_templates import captures, render, render_notice
+from sr_templates import render
+from sr_templates.objects import captures
 from tests.notices.harness import NoticeHarness
 
 
@@ -17,7 +18,7 @@ def blank_pages(monkeypatch):
     blank = Image.new("RGB", (2, 2))
     monkeypatch.setattr(render, "report_pages", lambda report: (blank,))
     monkeypatch.setattr(render, "score_page", lambda report: blank)
-    monkeypatch.setattr(render_notice, "notice_page", lambda *arguments: blank)
+    monkeypatch.setattr(render, "notice_page", lambda *arguments: blank)
     monkeypatch.setattr(captures, "axial_overlays", lambda report: ())
 
 

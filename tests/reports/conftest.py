@@ -1,7 +1,7 @@
 import pytest
 from PIL import ImageDraw
 
-from tests.reports.made_results import block_chest, prm_result, stored
+from tests.reports.sample_results import block_chest, prm_result, stored
 
 
 @pytest.fixture

@@ -34,7 +34,7 @@ def overlapping(drawn):
     ]
 
 
-def written(rendering, folder):
+def write_objects(rendering, folder):
     paths = [folder / f"{one.name}.dcm" for one in rendering.objects]
     for one, path in zip(rendering.objects, paths, strict=True):
         with path.open("wb") as file:

@@ -7,7 +7,7 @@ from pydicom.sr.codedict import codes as dictionary
 from analyzers.ct import measures, segments
 from analyzers.models.tasks import TASKS
 from analyzers.results import PRIVATE_SCHEME, Code
-from sr_templates import codes
+from sr_templates.objects import codes
 
 
 def codes_in(value):

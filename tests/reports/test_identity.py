@@ -5,8 +5,8 @@ from pydicom import Dataset, config, dcmread
 from pydicom.uid import ImplicitVRLittleEndian
 
 from sr_templates.render import render
-from tests.reports.made_results import block_chest, density_result, stored
-from tests.reports.reading import datasets, written
+from tests.reports.reading import datasets, write_objects
+from tests.reports.sample_results import block_chest, density_result, stored
 from tests.validators import dcentvfy, dciodvfy
 
 IDENTITY = {
@@ -71,7 +71,7 @@ def test_a_name_keeps_its_bytes_unless_the_report_itself_needs_unicode(made, tmp
     kept, recoded = render(result), render(replace(result, warnings=('Series "Rücken 胸" is prone.',)))
 
     assert {str(dataset.PatientName) for dataset in datasets(kept) + datasets(recoded)} == {name}
-    assert dcentvfy([result.findings.reference.source.frames[0].path, *written(kept, tmp_path)]) == []
+    assert dcentvfy([result.findings.reference.source.frames[0].path, *write_objects(kept, tmp_path)]) == []
     assert {dataset.SpecificCharacterSet for dataset in datasets(recoded)} == {"ISO_IR 192"}
     assert statements(recoded)[1:-1] == ['Series "Rücken 胸" is prone.']
 
@@ -96,7 +96,7 @@ def test_absent_attributes_are_written_empty_or_left_out_and_never_invented(made
     for dataset in datasets(rendering):
         assert all(dataset[keyword].is_empty for keyword in type_2)
         assert not {"StudyDescription", "PatientWeight", "IssuerOfPatientID"} & set(dataset.dir())
-    assert [error for path in written(rendering, tmp_path) for error in dciodvfy(path)] == []
+    assert [error for path in write_objects(rendering, tmp_path) for error in dciodvfy(path)] == []
 
 
 def test_invalid_identity_is_kept_with_a_warning_that_does_not_repeat_it(made, caplog):
@@ -130,7 +130,7 @@ def test_other_invalid_values_are_emptied_or_left_out(made, tmp_path):
     for dataset in datasets(rendering):
         assert (dataset.StudyTime, dataset.StudyID) == ("", "")
         assert not {"PatientAge", "StudyDescription"} & set(dataset.dir())
-    assert [error for path in written(rendering, tmp_path) for error in dciodvfy(path)] == []
+    assert [error for path in write_objects(rendering, tmp_path) for error in dciodvfy(path)] == []
 
 
 def test_a_source_with_no_preamble_and_a_broken_private_element_gives_its_identity(made):
@@ -150,7 +150,7 @@ def test_images_made_from_a_lossy_scan_say_so(made, tmp_path):
     rendering = render(made(LossyImageCompression="01"))
 
     assert {one.LossyImageCompression for one in datasets(rendering) if one.Modality != "SR"} == {"01"}
-    assert [error for path in written(rendering, tmp_path) for error in dciodvfy(path)] == []
+    assert [error for path in write_objects(rendering, tmp_path) for error in dciodvfy(path)] == []
 
 
 @pytest.mark.real_scans
@@ -166,4 +166,4 @@ def test_the_headers_of_real_scanners_give_valid_objects(made, shared, tmp_path,
     rendering = render(replace(result, findings=replace(result.findings, reference=volume)))
 
     assert {one.StudyInstanceUID for one in datasets(rendering)} == {dcmread(path).StudyInstanceUID}
-    assert [error for path in written(rendering, tmp_path) for error in dciodvfy(path)] == []
+    assert [error for path in write_objects(rendering, tmp_path) for error in dciodvfy(path)] == []

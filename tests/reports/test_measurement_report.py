@@ -3,11 +3,11 @@ from datetime import datetime
 
 from analyzers.ct import measures
 from sr_templates.encoding import plain
-from sr_templates.policy import Policy, Predecessor
 from sr_templates.render import render
 from sr_templates.report import DISCLAIMER
-from tests.reports.made_results import PARAMETERS, with_findings
+from sr_templates.types import Policy, Predecessor
 from tests.reports.reading import datasets, read_sr
+from tests.reports.sample_results import PARAMETERS, with_findings
 
 
 def groups(result):

@@ -10,10 +10,8 @@ from pydicom import dcmread
 from pydicom.uid import ComprehensiveSRStorage, SecondaryCaptureImageStorage, SegmentationStorage
 
 from sr_templates.header import read_header
-from sr_templates.notice import Notice, Rejection, SentObject, Tidings
-from sr_templates.policy import Policy, Predecessor
-from sr_templates.render import render
-from sr_templates.render_notice import render_notice
+from sr_templates.render import render, render_notice
+from sr_templates.types import Notice, NoticeKind, Policy, Predecessor, RejectionReason, SentObject
 from tests.node import tiny
 from tests.reports.reading import as_file, overlapping
 from tests.validators import dcentvfy, dciodvfy, dsrdump
@@ -23,9 +21,9 @@ CLASSES = (SecondaryCaptureImageStorage, ComprehensiveSRStorage, SegmentationSto
 SENT = tuple(
     SentObject(c, f"2.25.1{n}", f"2.25.2{n}", 9001 + n, f"Series {n}", MADE) for n, c in enumerate(CLASSES)
 )
-WITHDRAWAL = Notice(Tidings.WITHDRAWAL, ("Its images were moved.",), SENT)
-DECLINED = Notice(Tidings.DECLINED, ("The slices are too thick.",))
-REJECTION = Notice(Tidings.REJECTION, ("It was retracted.",), SENT, Rejection.QUALITY)
+WITHDRAWAL = Notice(NoticeKind.WITHDRAWAL, ("Its images were moved.",), SENT)
+DECLINED = Notice(NoticeKind.DECLINED, ("The slices are too thick.",))
+REJECTION = Notice(NoticeKind.REJECTION, ("It was retracted.",), SENT, RejectionReason.QUALITY)
 
 
 def rendered(notice, **attributes):
@@ -58,7 +56,7 @@ def test_highdicom_reads_each_reference_of_the_rejection_note():
         )
 
 
-@pytest.mark.parametrize("notice", [DECLINED, REJECTION], ids=lambda notice: notice.tidings)
+@pytest.mark.parametrize("notice", [DECLINED, REJECTION], ids=lambda notice: notice.kind)
 @pytest.mark.parametrize(
     ("reason", "character_set"), [("Plain.", "ISO_IR 100"), ("Series “肺”.", "ISO_IR 192")]
 )

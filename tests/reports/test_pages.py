@@ -6,13 +6,13 @@ from scipy import ndimage
 
 from analyzers.ct import measures, segments
 from analyzers.results import SecondScan
-from sr_templates.pages.canvas import AMBER, BACKGROUND, TRACK
-from sr_templates.pages.masthead import display_name
-from sr_templates.pages.typography import printable
-from sr_templates.policy import Policy
+from sr_templates.pages.canvas import AMBER, BACKGROUND, TRACK, printable
+from sr_templates.pages.sections import display_name
 from sr_templates.render import render
 from sr_templates.report import DISCLAIMER
-from tests.reports.made_results import (
+from sr_templates.types import Policy
+from tests.reports.reading import datasets, overlapping
+from tests.reports.sample_results import (
     PARAMETERS,
     block_chest,
     density_result,
@@ -22,7 +22,6 @@ from tests.reports.made_results import (
     with_findings,
     with_spaced_slices,
 )
-from tests.reports.reading import datasets, overlapping
 
 PAGES_ONLY = Policy(dicom=False)
 

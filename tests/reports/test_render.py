@@ -10,11 +10,10 @@ from pydicom.uid import ExplicitVRLittleEndian
 from analyzers.dicom.instances import read_instance
 from analyzers.results import Result, Status
 from sr_templates.encoding import plain
-from sr_templates.policy import Policy, Predecessor
 from sr_templates.render import render
-from tests.reports.made_results import block_chest, density_result, stored, with_findings
-from tests.reports.made_scores import with_scores
-from tests.reports.reading import datasets, written
+from sr_templates.types import Policy, Predecessor
+from tests.reports.reading import datasets, write_objects
+from tests.reports.sample_results import block_chest, density_result, stored, with_findings, with_scores
 
 REPLACING = Policy(version=2, replaces=Predecessor("2.25.1", "2.25.2", datetime(2026, 3, 4, 9, 30)))
 
@@ -54,7 +53,7 @@ def test_each_rendering_has_new_random_uids(result):
 
 
 def test_the_node_knows_every_object_as_its_own(result, tmp_path):
-    assert all(read_instance(path).is_own_result for path in written(render(result), tmp_path))
+    assert all(read_instance(path).is_own_result for path in write_objects(render(result), tmp_path))
 
 
 def test_every_object_says_that_it_is_a_replacement_and_which_limits_were_lifted(result):

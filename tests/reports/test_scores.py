@@ -12,21 +12,23 @@ from pydicom.uid import (
 from scipy import ndimage
 
 from analyzers.models.tasks import TASKS
-from sr_templates.policy import Policy, Predecessor
 from sr_templates.render import render
-from sr_templates.score_words import summary
+from sr_templates.score_text import score_summary
+from sr_templates.types import Policy, Predecessor
 from tests import validators
-from tests.reports.made_results import block_chest, density_result, stored
-from tests.reports.made_scores import (
+from tests.reports.reading import as_file, datasets, overlapping, read_sr, write_objects
+from tests.reports.sample_results import (
     BASIS,
     CHECKSUM,
+    block_chest,
+    density_result,
     heat_around,
     radiograph_result,
     score,
+    stored,
     validated,
     with_scores,
 )
-from tests.reports.reading import as_file, datasets, overlapping, read_sr, written
 
 PAGES_ONLY = Policy(dicom=False)
 EARLIER = Predecessor("2.25.1", "2.25.2", datetime(2026, 3, 4, 9, 30))
@@ -122,9 +124,9 @@ def test_cf_ild_is_spelt_out_wherever_its_score_is_read(radiograph, drawn):
     capture, sr = datasets(render(radiograph))
 
     sentence = "CF-ILD stands for chronic fibrosing interstitial lung disease."
-    for text in (summary(radiograph.scores[0]), said(drawn), capture.ImageComments, values_in(sr)):
+    for text in (score_summary(radiograph.scores[0]), said(drawn), capture.ImageComments, values_in(sr)):
         assert sentence in text
-    assert "stands for" not in summary(score("copd", None))
+    assert "stands for" not in score_summary(score("copd", None))
 
 
 def test_a_scores_sentence_to_paste_carries_a_lifted_limit(radiograph):
@@ -133,7 +135,7 @@ def test_a_scores_sentence_to_paste_carries_a_lifted_limit(radiograph):
 
 
 def test_a_score_just_under_its_cut_off_is_not_printed_as_equal_to_it():
-    text = summary(validated(score("copd", None, 0.266), cutoff=0.267))
+    text = score_summary(validated(score("copd", None, 0.266), cutoff=0.267))
     assert re.search(r"score 0\.266 .* Negative for chronic .* cut-off of 0\.267,", text)
 
 
@@ -245,7 +247,7 @@ def test_no_validator_faults_a_radiographs_score(tmp_path, kind, is_validated):
         radiograph_result(tmp_path, **SOURCES[kind]), warnings=("≤ 5 mm",), lifted_limits=("A.",)
     )
     rendering = render(all_validated(result), REPLACING) if is_validated else render(result)
-    paths = written(rendering, tmp_path)
+    paths = write_objects(rendering, tmp_path)
 
     assert {str(one.PatientName) for one in datasets(rendering)} == {
         SOURCES[kind].get("PatientName", "Doe^Jane")
@@ -258,7 +260,7 @@ def test_no_validator_faults_a_radiographs_score(tmp_path, kind, is_validated):
 def test_no_validator_faults_a_cts_score_beside_its_measurements(tmp_path):
     volume, sides, _ = block_chest()
     volume = stored(volume, tmp_path / "ct", SpecificCharacterSet="ISO_IR 100", PatientName="Müller^Zoë")
-    paths = written(render(with_scores(density_result(volume, sides), "copd_ct")), tmp_path)
+    paths = write_objects(render(with_scores(density_result(volume, sides), "copd_ct")), tmp_path)
 
     assert validators.validation_errors(tmp_path.glob("copd_ct-*")) == []
     assert validators.dcentvfy([*paths, volume.source.frames[0].path]) == []

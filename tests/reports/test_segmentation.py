@@ -6,10 +6,10 @@ from highdicom.color import CIELabColor
 from pydicom import dcmread
 
 from analyzers.ct.segments import PRM_CLASSES
-from sr_templates.policy import Policy
 from sr_templates.render import render
-from tests.reports.made_results import block_chest, prm_result, stored, with_findings
-from tests.reports.reading import datasets, read_segs, read_sr, written
+from sr_templates.types import Policy
+from tests.reports.reading import datasets, read_segs, read_sr, write_objects
+from tests.reports.sample_results import block_chest, prm_result, stored, with_findings
 from tests.validators import dciodvfy
 
 ORIENTATIONS = [
@@ -143,7 +143,7 @@ def test_a_map_with_no_labels_at_all_is_one_blank_frame(result, tmp_path):
     seg = read_segs(rendering)[0]
 
     assert (seg.NumberOfFrames, seg.number_of_segments, seg.pixel_array.any()) == (1, 4, False)
-    assert dciodvfy(written(rendering, tmp_path)[0]) == []
+    assert dciodvfy(write_objects(rendering, tmp_path)[0]) == []
 
 
 def test_missing_slices_keep_their_voxels_and_reference_no_image(result, tmp_path):
@@ -155,7 +155,7 @@ def test_missing_slices_keep_their_voxels_and_reference_no_image(result, tmp_pat
     assert np.array_equal(labels_by_own_geometry(seg, volume.grid), result.findings.label_maps[0].labels)
     assert sum(not groups.DerivationImageSequence for groups in seg.PerFrameFunctionalGroupsSequence) == 2 * 3
     assert len(seg.ReferencedSeriesSequence[0].ReferencedInstanceSequence) == 11
-    assert [error for path in written(rendering, tmp_path) for error in dciodvfy(path)] == []
+    assert [error for path in write_objects(rendering, tmp_path) for error in dciodvfy(path)] == []
 
 
 def test_an_enhanced_source_is_listed_once_and_referenced_by_frame(result, tmp_path):
@@ -175,4 +175,4 @@ def test_an_enhanced_source_is_listed_once_and_referenced_by_frame(result, tmp_p
     )
     assert np.array_equal(labels, result.findings.label_maps[0].labels)
     assert len(seg.ReferencedSeriesSequence[0].ReferencedInstanceSequence) == 1
-    assert [error for path in written(rendering, tmp_path) for error in dciodvfy(path)] == []
+    assert [error for path in write_objects(rendering, tmp_path) for error in dciodvfy(path)] == []

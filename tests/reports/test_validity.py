@@ -4,10 +4,11 @@ from datetime import datetime
 import pytest
 from pydicom import dcmread
 
-from sr_templates.policy import Policy, Predecessor
 from sr_templates.render import render
+from sr_templates.types import Policy, Predecessor
 from tests import validators
-from tests.reports.made_results import (
+from tests.reports.reading import write_objects
+from tests.reports.sample_results import (
     block_chest,
     density_result,
     prm_result,
@@ -16,7 +17,6 @@ from tests.reports.made_results import (
     with_findings,
     with_spaced_slices,
 )
-from tests.reports.reading import written
 
 
 def only(result, *keys):
@@ -37,14 +37,14 @@ def test_no_validator_faults_a_forced_replacement_of_a_response_map(tmp_path):
     )
     policy = Policy(version=2, replaces=Predecessor("2.25.1", "2.25.2", datetime(2026, 3, 4)))
 
-    assert validators.validation_errors(written(render(result, policy), tmp_path)) == []
+    assert validators.validation_errors(write_objects(render(result, policy), tmp_path)) == []
 
 
 def test_no_validator_faults_a_density_result_beside_its_scan(tmp_path):
     volume, sides, _ = block_chest()
     volume = stored(volume, tmp_path / "ct", PatientName="山田^太郎")
     result = with_spaced_slices(density_result(volume, sides), volume, sides, (3, 6, 9))
-    paths = written(render(only(result, "whole_lung", "left_lower_third")), tmp_path)
+    paths = write_objects(render(only(result, "whole_lung", "left_lower_third")), tmp_path)
 
     assert validators.validation_errors(paths) == []
     assert validators.dcentvfy([*paths, volume.source.frames[0].path]) == []
@@ -54,14 +54,14 @@ def test_no_validator_faults_a_density_result_beside_its_scan(tmp_path):
 def test_no_validator_faults_a_result_of_volumes_alone(tmp_path):
     volume, sides, _ = block_chest()
     volume = stored(volume, tmp_path / "ct")
-    paths = written(render(volumes_result(volume, sides, lobes=True)), tmp_path)
+    paths = write_objects(render(volumes_result(volume, sides, lobes=True)), tmp_path)
 
     assert validators.validation_errors(paths) == []
     assert validators.dcentvfy([*paths, volume.source.frames[0].path]) == []
 
 
 def test_each_validator_reports_a_broken_object(result, tmp_path):
-    paths = written(render(only(result, "whole_lung")), tmp_path)
+    paths = write_objects(render(only(result, "whole_lung")), tmp_path)
     sr = dcmread(tmp_path / "sr.dcm")
     sr.PatientID = "another"
     del sr.CompletionFlag

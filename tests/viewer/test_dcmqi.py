@@ -12,11 +12,17 @@ from analyzers.dicom.studies import find_studies
 from analyzers.protocol import Options
 from parenchyma import cohort
 from parenchyma.cohort import write_tables
-from sr_templates.policy import Policy
 from sr_templates.render import render
-from tests.reports.made_results import block_chest, prm_result, stored, with_findings
-from tests.reports.made_scores import radiograph_result, validated
-from tests.reports.reading import written
+from sr_templates.types import Policy
+from tests.reports.reading import write_objects
+from tests.reports.sample_results import (
+    block_chest,
+    prm_result,
+    radiograph_result,
+    stored,
+    validated,
+    with_findings,
+)
 from tests.reports.test_segmentation import ORIENTATIONS, stored_as
 from tests.viewer.readers import numbers_of, read_seg, read_sr
 
@@ -146,7 +152,7 @@ def test_the_scores_sr_has_the_score_of_result_json(out, entry):
 
 def test_a_validated_score_comes_with_its_cut_off_and_figures(tmp_path):
     result = radiograph_result(tmp_path)
-    _, sr = written(render(replace(result, scores=(validated(*result.scores),))), tmp_path)
+    _, sr = write_objects(render(replace(result, scores=(validated(*result.scores),))), tmp_path)
     (group,) = read_sr(sr).values()
     assert list(numbers_of(group).values()) == [(0.83, "{0:1}"), (0.4, "{0:1}"), (91.2, "%"), (84.0, "%")]
 
@@ -157,6 +163,6 @@ def test_turned_scans_with_odd_frames_a_gap_and_an_empty_class_are_read_back(ori
     prm[6] = 0
     volume = stored_as(stored(volume, tmp_path / "ct"), orientation)
     result = prm_result(volume, volume.source, sides, prm)
-    written(render(result), tmp_path)
+    write_objects(render(result), tmp_path)
     label_map = result.findings.label_maps[0]
     assert_read_back(read_seg(tmp_path / "seg-prm.dcm"), label_map, volume.grid)

@@ -12,7 +12,7 @@ from analyzers.results import Evidence
 from node.assignments import Legend, MeasureWords
 from node.lifecycle import StudyState
 from node.wording import counted
-from sr_templates.person import SEXES, dicom_date, written_name
+from sr_templates.header import SEX_LABELS, format_date, format_person_name
 
 MEANINGS = {
     StudyState.SETTLING: "It waits for more images.",
@@ -40,7 +40,7 @@ def advice(reason: str | None, state: StudyState | None = None) -> str:
 def person(name: str) -> str:
     """An = parts a name's forms in other scripts. In a name that has none, it is shown as it was typed."""
     forms = [name.rstrip("=")] if name.isascii() else name.split("=")
-    return printable(" · ".join(filter(None, map(written_name, forms)))) or "No name"
+    return printable(" · ".join(filter(None, map(format_person_name, forms)))) or "No name"
 
 
 def local(moment: datetime, pattern: str = "%Y-%m-%d %H:%M:%S") -> str:
@@ -67,8 +67,11 @@ def sentence(text: str) -> str:
     return text[:1].upper() + text[1:]
 
 
-_BY_NAME = (advice, person, local, recent, duration, counted, sentence, unbroken, dicom_date)
-FILTERS: dict[str, Callable[..., object]] = {**{each.__name__: each for each in _BY_NAME}, "sex": SEXES.get}
+_BY_NAME = (advice, person, local, recent, duration, counted, sentence, unbroken, format_date)
+FILTERS: dict[str, Callable[..., object]] = {
+    **{each.__name__: each for each in _BY_NAME},
+    "sex": SEX_LABELS.get,
+}
 
 
 # MERGED: A result's numbers as people read them, from the legend that was recorded with it.

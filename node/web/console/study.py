@@ -23,9 +23,8 @@ from node.lifecycle import ResultState, StudyState
 from node.web.console.pages import Fields, TheVisit, Visit, go_to, study_named
 from node.web.dependencies import STUDY, PathUidsDep
 from node.wording import counted
-from sr_templates.notice import Rejection
-from sr_templates.pages.canvas import BRIGHT
-from sr_templates.pages.typography import Style
+from sr_templates.pages.canvas import BRIGHT, TextStyle
+from sr_templates.types import RejectionReason
 
 _UNLESS_HELD = "Unless the config holds them, its results go straight to their destinations."
 
@@ -63,9 +62,9 @@ BUTTONS = {
     ),
 }
 REJECTIONS = {
-    Rejection.SAFETY: "Patient safety",
-    Rejection.QUALITY: "Quality",
-    Rejection.WORKLIST: "Wrong worklist entry",
+    RejectionReason.SAFETY: "Patient safety",
+    RejectionReason.QUALITY: "Quality",
+    RejectionReason.WORKLIST: "Wrong worklist entry",
 }
 
 router = APIRouter()
@@ -102,14 +101,16 @@ def confirm(visit: TheVisit, target: PathUidsDep, name: str) -> Response:
 
 @router.post(STUDY + "/{name}")
 def act(visit: TheVisit, target: PathUidsDep, name: str, fields: Fields) -> Response:
-    action, rejection = _action(name), fields.get("reason", Rejection.SAFETY)
+    action, rejection = _action(name), fields.get("reason", RejectionReason.SAFETY)
     if rejection not in REJECTIONS:
         raise HTTPException(400, "That is no reason for a retraction.")
     with visit.site.ledger.write() as ledger:
         study = study_named(ledger, target.study)
         is_as_seen = not BUTTONS[action].question or fields.get("seen") == _digest_of(ledger, study)
         if is_as_seen and action in offered(ledger, study, visit.site.config):
-            message = Message(_carry_out(action, visit, ledger, study, Rejection(rejection)), is_done=True)
+            message = Message(
+                _carry_out(action, visit, ledger, study, RejectionReason(rejection)), is_done=True
+            )
         else:
             message = Message("Nothing was done: the study has changed since you looked.", is_done=False)
     visit.session.keep("message", str(target.study), note=message)
@@ -128,7 +129,9 @@ def _digest_of(ledger: Transaction, study: StudyRow) -> str:
     return hashlib.sha256(repr((study.revision, made)).encode()).hexdigest()[:16]
 
 
-def _carry_out(action: Action, visit: Visit, ledger: Transaction, study: StudyRow, why: Rejection) -> str:
+def _carry_out(
+    action: Action, visit: Visit, ledger: Transaction, study: StudyRow, why: RejectionReason
+) -> str:
     user = visit.session.user
     match action:
         case Action.RELEASE:
@@ -204,7 +207,7 @@ def show_study(visit: TheVisit, target: PathUidsDep) -> Response:
 
 
 _BAND, _BAND_HEIGHT = (176, 32, 36), 96
-_STAMP = Style(48, BRIGHT, "Semibold")
+_STAMP = TextStyle(48, BRIGHT, "Semibold")
 
 
 @router.get(STUDY + "/pages/{instance}")

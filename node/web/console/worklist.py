@@ -25,7 +25,7 @@ from node.site import Site
 from node.web.console.pages import Fields, TheVisit, go_to
 from node.web.sessions import Session
 from node.wording import counted
-from sr_templates.person import dicom_date
+from sr_templates.header import format_date
 
 LONGEST_SEARCH = 200
 FILTERS: Mapping[str, Sequence[StudyState]] = {
@@ -217,7 +217,7 @@ def _rows(ledger: Transaction, study_ids: Sequence[int], result_ids: set[int]) -
 
 def _shared(entry: WorklistEntry, result: ResultRow) -> CsvRow:
     (patient,), study = entry.patients, entry.study
-    identity = (patient.patient_id, patient.name, study.accession_number, dicom_date(study.date), study.uid)
+    identity = (patient.patient_id, patient.name, study.accession_number, format_date(study.date), study.uid)
     outcome = (entry.state, result.analyzer, result.version, result.status)
     notes, parameters = notes_of(result.legend), (result.legend or {}).get("parameters", ())
     remarks = (result.reason, " ".join(result.warnings), " ".join(notes), "; ".join(parameters))

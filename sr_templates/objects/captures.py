@@ -5,13 +5,12 @@ from collections.abc import Iterable, Iterator
 from PIL.Image import Image
 from pydicom.uid import SecondaryCaptureImageStorage
 
-from sr_templates import codes
 from sr_templates.encoding import Attributes, coded
-from sr_templates.pages.axial import axial_overlays
-from sr_templates.references import frame_reference
-from sr_templates.rendering import AXIAL, RenderedObject
+from sr_templates.objects import codes
+from sr_templates.objects.series import Publication, Series, frame_reference
+from sr_templates.pages.ct_images import axial_overlays
 from sr_templates.report import FindingsReport, ScoreReport
-from sr_templates.series import Publication, Series
+from sr_templates.types import OVERLAY_NAME_PREFIX, RenderedObject
 
 _PAGE: Attributes = {"BurnedInAnnotation": "YES", "PatientOrientation": None}
 
@@ -43,7 +42,7 @@ def axial_captures(series: Series[FindingsReport]) -> Iterator[RenderedObject]:
             "SliceThickness": float(volume.grid.spacing_zyx_mm[0]),
             **({"SourceImageSequence": [frame_reference(frame)]} if frame else {}),
         }
-        yield _capture(series, f"{AXIAL}{number:03}", overlay.image, attributes)
+        yield _capture(series, f"{OVERLAY_NAME_PREFIX}{number:03}", overlay.image, attributes)
 
 
 def _capture(

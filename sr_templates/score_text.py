@@ -27,7 +27,7 @@ def decimals(score: Score) -> int:
     return next((n for n in (2, 3, 4) if cutoff is None or round(score.value, n) != round(cutoff, n)), 2)
 
 
-def printed(score: Score, value: float) -> str:
+def format_score(score: Score, value: float) -> str:
     return f"{value:.{decimals(score)}f}"
 
 
@@ -41,14 +41,16 @@ def finding(verdict: Verdict) -> str:
     return meaning[0].lower() + meaning[1:] if meaning[1:2].islower() else meaning
 
 
-def summary(score: Score) -> str:
-    figure = f"{score.title} {printed(score, score.value)} on a scale of 0 to 1, by the model {score.model}."
+def score_summary(score: Score) -> str:
+    figure = (
+        f"{score.title} {format_score(score, score.value)} on a scale of 0 to 1, by the model {score.model}."
+    )
     if meaning := definition(score):
         figure += f" {score.title.removesuffix(' score')} stands for {meaning}."
     if (verdict := score.verdict) is None:
         return f"{figure} {RESEARCH_NOTICE}"
     return (
         f"{figure} {outcome(verdict)} for {finding(verdict)} at the cut-off of "
-        f"{printed(score, verdict.cutoff)}, which had a sensitivity of {verdict.sensitivity_pct:.0f} % "
+        f"{format_score(score, verdict.cutoff)}, which had a sensitivity of {verdict.sensitivity_pct:.0f} % "
         f"and a specificity of {verdict.specificity_pct:.0f} % at this site."
     )

@@ -4,32 +4,54 @@ from collections.abc import Sequence
 
 from PIL.Image import Image
 
-from analyzers.results import Findings, Measure
-from sr_templates.pages.canvas import AMBER, BODY, CAPTION, SOFT, STRONG, Canvas, Column
-from sr_templates.pages.histogram import draw_histogram
-from sr_templates.pages.masthead import draw_masthead
-from sr_templates.pages.overview import draw_key_numbers, draw_legend
-from sr_templates.pages.regions import (
+from analyzers.results import Findings, Measure, Segment
+from sr_templates.pages.canvas import (
+    AMBER,
+    BODY,
+    CAPTION,
+    KEY_LABEL,
+    KEY_NUMBER,
+    MUTED,
+    PANEL_GAP,
+    SOFT,
+    STRONG,
+    Canvas,
+    Column,
+    TextStyle,
+)
+from sr_templates.pages.charts import (
     TO_BASELINE,
     chart_width,
     charted_measures,
     draw_chart,
+    draw_histogram,
     draw_table,
     printed,
     share_segments,
+    sides,
     tabled_measures,
 )
-from sr_templates.pages.remarks import LINE_HEIGHT, Line, draw_remarks, remark_lines
-from sr_templates.pages.scan_views import draw_coronals, draw_matched_axials
-from sr_templates.pages.sheet import GUTTER, TEXT, TOP, WIDTH, draw_opening, finished
-from sr_templates.pages.typography import Style
+from sr_templates.pages.ct_images import draw_coronals, draw_matched_axials, legend_segments
+from sr_templates.pages.sections import (
+    GUTTER,
+    LINE_HEIGHT,
+    TEXT,
+    TOP,
+    WIDTH,
+    Line,
+    draw_masthead,
+    draw_opening,
+    draw_remarks,
+    finished,
+    remark_lines,
+)
 from sr_templates.report import FindingsReport
 
 _LINES_ON_PAGE_ONE = 8
 _TABLE_WIDTH = 460
 _BESIDE_QUALITY, _QUALITY = TEXT.split((76, 24), GUTTER)
 _RANGE_WIDTH = 120
-_TERM = Style(CAPTION.size, SOFT, "Semibold")
+_TERM = TextStyle(CAPTION.size, SOFT, "Semibold")
 
 
 def report_pages(report: FindingsReport) -> tuple[Image, ...]:
@@ -58,7 +80,7 @@ def _draw_first_page(
     if lines:
         y = draw_remarks(canvas, column, canvas.heading(column, y + 16, "Remarks") + 3, lines)
     if continued:
-        y = canvas.text(column.left, y, "Continued on page 2.", Style(BODY.size, AMBER, "Semibold"))
+        y = canvas.text(column.left, y, "Continued on page 2.", TextStyle(BODY.size, AMBER, "Semibold"))
     return max(y, _draw_quality(canvas, _QUALITY, top, findings))
 
 
@@ -120,7 +142,7 @@ def _draw_quality(canvas: Canvas, column: Column, y: int, findings: Findings) ->
         canvas.text(column.right, y + TO_BASELINE, "Acceptable range", CAPTION, "right")
         y = canvas.heading(column, y, "Quality checks") + 3
     for measure, value in findings.quality.items():
-        style = STRONG if _is_acceptable(measure, value) else Style(STRONG.size, AMBER, "Semibold")
+        style = STRONG if _is_acceptable(measure, value) else TextStyle(STRONG.size, AMBER, "Semibold")
         canvas.text(column.left, y, measure.label, BODY)
         canvas.text(column.right - _RANGE_WIDTH, y, measure.format(value), style, "right")
         canvas.text(column.right, y + BODY.size - CAPTION.size, _acceptable_range(measure), CAPTION, "right")
@@ -148,3 +170,63 @@ def _draw_further_page(canvas: Canvas, report: FindingsReport, lines: list[Line]
     room = (bottom - y) // LINE_HEIGHT
     draw_remarks(canvas, TEXT, y, lines[:room])
     return lines[room:]
+
+
+# MERGED: The part of page one that is read first: the key numbers and the legend of the map.
+
+
+_UNIT = TextStyle(34, MUTED)
+
+
+def draw_key_numbers(canvas: Canvas, column: Column, y: int, findings: Findings) -> int:
+    """Draw each headline measure of the whole. A lone one leaves room to give it for each side too."""
+    whole, classes = findings.regions[0], share_segments(findings)
+    headlines = [measure for measure in whole.values if measure.headline]
+    if len(headlines) == 1 and not classes:
+        (measure,), drawn = headlines, legend_segments(findings)
+        y = canvas.text(column.left, y, measure.label, CAPTION) + 4
+        for region in (one for one in (whole, *sides(findings)) if measure in one.values):
+            segment = region.segment if region.segment in drawn else None
+            y = _key_number(canvas, column, y, region.segment.label, segment, measure, region.values[measure])
+        return y
+    y = canvas.text(column.left, y, whole.segment.label, CAPTION) + 4
+    for one in headlines:
+        y = _key_number(canvas, column, y, one.label, classes.get(one.key), one, whole.values[one])
+    return y
+
+
+def _key_number(
+    canvas: Canvas,
+    column: Column,
+    y: int,
+    label: str,
+    segment: Segment | None,
+    measure: Measure,
+    value: float,
+) -> int:
+    x = canvas.swatch(column.left, y, segment.colour_rgb, KEY_LABEL) if segment else column.left
+    y = canvas.paragraph(Column(x, column.right - x), y, label, KEY_LABEL) - 20
+    digits = printed(measure, value)
+    x = column.left + round(KEY_NUMBER.width(digits)) + 8
+    canvas.text(x, y + KEY_NUMBER.size - _UNIT.size, measure.unit.symbol, _UNIT)
+    return canvas.text(column.left - 3, y, digits, KEY_NUMBER) + 8
+
+
+def draw_legend(canvas: Canvas, column: Column, y: int, findings: Findings) -> int:
+    segments = legend_segments(findings)
+    values = {measure.key: measure.format(value) for measure, value in findings.regions[0].values.items()}
+    cells = zip(column.split([1] * max(len(segments), 3), PANEL_GAP), segments, strict=False)
+    return max(
+        (
+            _legend_entry(canvas, cell, y, one, values.get(one.share.key, "") if one.share else "")
+            for cell, one in cells
+        ),
+        default=y,
+    )
+
+
+def _legend_entry(canvas: Canvas, cell: Column, y: int, segment: Segment, share: str) -> int:
+    x = canvas.swatch(cell.left, y, segment.colour_rgb, STRONG)
+    text = Column(x, cell.right - x)
+    y = canvas.paragraph(text, y, f"{segment.label}\u00a0 {share}", STRONG)
+    return canvas.paragraph(text, y, segment.definition, CAPTION)

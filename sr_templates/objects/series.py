@@ -1,7 +1,7 @@
 """A new series in the source's study, and the modules that all of its objects carry (PS3.3 C.7, C.12)."""
 
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Generic, Protocol, TypeVar
@@ -9,20 +9,21 @@ from typing import Generic, Protocol, TypeVar
 from pydicom.dataset import FileMetaDataset
 from pydicom.filebase import DicomBytesIO
 from pydicom.filewriter import write_file_meta_info
-from pydicom.uid import UID, ExplicitVRLittleEndian, generate_uid
+from pydicom.uid import UID, ExplicitVRLittleEndian
 
+from analyzers.geometry import Frame, Source
 from analyzers.product import MANUFACTURER, MODEL_NAME, VERSION
 from analyzers.results import PRIVATE_SCHEME
-from sr_templates.encoding import Attributes, item, pixel_data, plain
-from sr_templates.header import Header
-from sr_templates.rendering import Kind, RenderedObject
+from sr_templates.encoding import Attributes, Item, Value, item, new_uid, pixel_data, plain
+from sr_templates.header import SourceHeader
+from sr_templates.types import ObjectKind, RenderedObject, SentObject
 
 # The device is the software, so every installation of a version has one UID.
 DEVICE_UID = f"2.25.{uuid.uuid5(uuid.NAMESPACE_OID, f'{MODEL_NAME} {VERSION}').int}"
 
 _FIRST_SERIES_NUMBER = 9000
 _SERIES_PER_VERSION = 100
-_MODALITIES: dict[Kind, str] = {
+_MODALITIES: dict[ObjectKind, str] = {
     "sr": "SR",
     "seg": "SEG",
     "capture": "OT",
@@ -52,15 +53,11 @@ class Publication(Protocol):
 Subject = TypeVar("Subject", bound=Publication, covariant=True)
 
 
-def new_uid() -> str:
-    return str(generate_uid(prefix=None))  # 2.25 and a random UUID
-
-
 @dataclass(frozen=True)
 class Series(Generic[Subject]):
     report: Subject
-    header: Header
-    kind: Kind
+    header: SourceHeader
+    kind: ObjectKind
     place: int  # in the order of the result's series
     title: str
     uid: str = field(default_factory=new_uid)
@@ -137,3 +134,37 @@ def _file_header(sop_class_uid: str, sop_instance_uid: str) -> bytes:
     encoded = DicomBytesIO()
     write_file_meta_info(encoded, meta)
     return bytes(128) + b"DICM" + encoded.getvalue()
+
+
+# MERGED: How objects point at the images they were made from.
+
+
+def reference(instance: Frame | RenderedObject | SentObject, **more: Value) -> Item:
+    """SOP Instance Reference Macro (PS3.3 table 10-11)."""
+    return item(
+        ReferencedSOPClassUID=instance.sop_class_uid,
+        ReferencedSOPInstanceUID=instance.sop_instance_uid,
+        **more,
+    )
+
+
+def frame_reference(frame: Frame, **more: Value) -> Item:
+    """Image SOP Instance Reference Macro (PS3.3 table 10-3)."""
+    return reference(frame, **more, **({"ReferencedFrameNumber": frame.number} if frame.number else {}))
+
+
+def instances_by_series(sources: Iterable[Source]) -> dict[str, list[Item]]:
+    """Name each instance once, though it may hold many frames, and two scans may share a series."""
+    series: dict[str, dict[str, Frame]] = {}
+    for source in sources:
+        for frame in filter(None, source.frames):
+            series.setdefault(source.uid, {})[frame.sop_instance_uid] = frame
+    return {uid: [reference(frame) for frame in frames.values()] for uid, frames in series.items()}
+
+
+def nearest_frame(source: Source, z: int) -> tuple[int, Frame]:
+    """Return the stored slice at `z`, or the closest to it where that one is missing, with its own z."""
+    if frame := source.frames[z]:
+        return z, frame
+    stored = ((index, frame) for index, frame in enumerate(source.frames) if frame)
+    return min(stored, key=lambda candidate: abs(candidate[0] - z))

@@ -1,18 +1,91 @@
-"""3D Grad-CAM in three views through its peak: over the first label map, and over the CT."""
+"""Grad-CAM heat in colour, and its legend. The scale is absolute: no map is stretched to fill it."""
 
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageFilter
+from PIL import Image, ImageChops, ImageFilter
 
 from analyzers.geometry import Box, Grid, Labels, voxel_nearest_centroid
-from analyzers.results import Findings, LabelMap, VoxelMap
-from sr_templates.pages.canvas import BRIGHT, CAPTION, Canvas, Column
-from sr_templates.pages.heat import CONTOURS, contoured, heated
-from sr_templates.pages.overlay import STRONG_TINT, labelled_box, overlay
-from sr_templates.pages.panels import GUTTER, draw_panel
+from analyzers.results import Attention2d, Findings, LabelMap, VoxelMap
+from sr_templates.pages.canvas import BRIGHT, CAPTION, PANEL_GAP, STRONG, Canvas, Column, draw_panel
+from sr_templates.pages.ct_images import STRONG_TINT, labelled_box, overlay
+
+CONTOURS = (0.25, 0.5, 0.75)
+_RAMP_RGBA = np.array(  # from 0 to 1. It only ever gets lighter, so it reads without colour vision too
+    [(40, 30, 150, 0), (84, 44, 190, 105), (204, 52, 132, 140), (252, 134, 36, 160), (255, 236, 110, 170)]
+)
+_PALETTE = np.stack(
+    [np.interp(np.linspace(0, 1, 256), np.linspace(0, 1, len(_RAMP_RGBA)), one) for one in _RAMP_RGBA.T],
+    axis=1,
+).astype(np.uint8)
+_UNDER_THE_LEGEND = 56  # about the grey of lung
+_BAR_WIDTH, _BAR_HEIGHT = 400, 18
+_MEANING = (
+    "Heat shows what raised the score, and does not outline disease. "
+    "Its scale is the same for every patient, so a low score gives a cool map."
+)
+
+
+def heated(grey: Image.Image, heat: Image.Image) -> Image.Image:
+    """Lay heat, a floating-point image from 0 to 1, over a picture of its size."""
+    tint = as_levels(heat)
+    tint.putpalette(_PALETTE.tobytes(), "RGBA")
+    picture, tint = grey.convert("RGB"), tint.convert("RGBA")
+    picture.paste(tint, mask=tint)
+    return picture
+
+
+def contoured(picture: Image.Image, heat: Image.Image) -> Image.Image:
+    """Draw heat as lines, which leave the colours of a label map to be read."""
+    bands = as_levels(heat).point(lambda level: 60 * sum(level >= 255 * contour for contour in CONTOURS))
+    edges = ImageChops.difference(bands, bands.filter(ImageFilter.BoxBlur(1)))
+    lined = picture.copy()
+    lined.paste(BRIGHT, mask=edges.point(lambda step: min(12 * step, 255)))
+    return lined
+
+
+def draw_heat_legend(canvas: Canvas, column: Column, y: int) -> int:
+    left = column.left + round(STRONG.width("Heat")) + 20
+    ramp = np.tile(np.linspace(0, 1, _BAR_WIDTH, dtype=np.float32), (_BAR_HEIGHT, 1))
+    grey = Image.new("L", (_BAR_WIDTH, _BAR_HEIGHT), _UNDER_THE_LEGEND)
+    canvas.text(column.left, y, "Heat", STRONG)
+    canvas.paste(left, y + 6, heated(grey, Image.fromarray(ramp)))
+    for tick in (0, *CONTOURS, 1):
+        below = canvas.text(left + tick * _BAR_WIDTH, y + 27, f"{tick:g}", CAPTION, "centre")
+    left += _BAR_WIDTH + 44
+    return max(below, canvas.paragraph(Column(left, column.right - left), y + 1, _MEANING, CAPTION))
+
+
+def as_levels(shares: Image.Image) -> Image.Image:
+    """Turn a floating-point image from 0 to 1 into 8 bits."""
+    return shares.point(lambda value: value * 255 + 0.5).convert("L")  # the conversion clips
+
+
+# MERGED: A radiograph beside its Grad-CAM.
+
+
+_MAX_RADIOGRAPH_HEIGHT = 760
+_UNDER_THE_HEAT = 0.75  # of the brightness, so that colours stay near the legend's
+
+
+def draw_radiograph_views(canvas: Canvas, column: Column, y: int, attention: Attention2d) -> int:
+    """Sides are left to the radiograph's own marker: nothing else proves them."""
+    panels = column.split((1, 1), PANEL_GAP)
+    rows, columns = attention.picture.shape
+    scale = min(panels[0].width / columns, _MAX_RADIOGRAPH_HEIGHT / (rows * attention.pixel_aspect))
+    size = (round(columns * scale), round(rows * attention.pixel_aspect * scale))
+    picture = Image.fromarray(attention.picture).resize(size, Image.Resampling.BICUBIC, reducing_gap=2)
+    grey = as_levels(picture)
+    dimmed = grey.point(lambda level: round(level * _UNDER_THE_HEAT))
+    heat = Image.fromarray(attention.heat).resize(size, Image.Resampling.BICUBIC)
+    draw_panel(canvas, panels[0], y, "Radiograph", grey)
+    return draw_panel(canvas, panels[1], y, "Grad-CAM", heated(dimmed, heat))
+
+
+# MERGED: 3D Grad-CAM in three views through its peak: over the first label map, and over the CT.
+
 
 Value = TypeVar("Value", bound=np.generic)
 
@@ -96,9 +169,9 @@ def draw_ct_views(
     """All six pictures have one scale, across and down."""
     scene = _Scene.of(findings, label_map, heat)
     widths_mm = [scene.size_zyx_mm[view.across] for view in _VIEWS]
-    room = column.width - GUTTER * (len(_VIEWS) - 1)
+    room = column.width - PANEL_GAP * (len(_VIEWS) - 1)
     pixel_mm = max(sum(widths_mm) / room, *(scene.size_zyx_mm[view.down] / _TALLEST for view in _VIEWS))
-    panels = column.split(widths_mm, GUTTER)
+    panels = column.split(widths_mm, PANEL_GAP)
     over_labels, over_ct = zip(*(scene.pictures(view, pixel_mm) for view in _VIEWS), strict=True)
     y = _draw_key(canvas, column, _draw_row(canvas, panels, y, over_labels) + 10, label_map)
     return _draw_row(canvas, panels, y + 18, over_ct)

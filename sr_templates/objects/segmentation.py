@@ -1,23 +1,57 @@
-"""A label map as a BINARY Segmentation (PS3.3 A.51) on the source's own slices."""
+"""A label map as the one-bit frames of a BINARY segmentation."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
 from pydicom.tag import Tag
 from pydicom.uid import SegmentationStorage
 
-from analyzers.geometry import PlaneOrder, Source, Volume
+from analyzers.geometry import Labels, PlaneOrder, Source, Volume
 from analyzers.results import LabelMap, Segment
-from sr_templates import codes
-from sr_templates.bit_planes import BitPlane, bit_planes, pixel_stream
-from sr_templates.colours import dicom_cielab
-from sr_templates.encoding import Attributes, Item, coded, item
-from sr_templates.references import frame_reference, instances_by_series, nearest_frame
-from sr_templates.rendering import RenderedObject
+from sr_templates.encoding import Attributes, Item, coded, item, new_uid
+from sr_templates.objects import codes
+from sr_templates.objects.series import Series, frame_reference, instances_by_series, nearest_frame
 from sr_templates.report import FindingsReport
-from sr_templates.series import Series, new_uid
+from sr_templates.types import RenderedObject
+
+
+class BitPlane(NamedTuple):
+    segment_number: int  # from 1
+    z: int
+    bits: Labels  # eight pixels a byte, the first in the lowest bit
+
+
+def bit_planes(label_map: LabelMap, order: PlaneOrder) -> list[BitPlane]:
+    """Return the planes that hold anything, as the source stores its slices, by segment and then by z."""
+    planes = [plane for z in range(len(label_map.labels)) for plane in _planes_of_slice(label_map, order, z)]
+    if not planes:  # an image needs a frame
+        return [BitPlane(1, 0, np.packbits(np.zeros(label_map.labels[0].size, bool)))]
+    return sorted(planes, key=lambda plane: plane[:2])
+
+
+def pixel_stream(planes: Sequence[BitPlane], pixels_per_plane: int) -> list[bytes]:
+    """Join planes with no padding between them (PS3.5 8.1.1). Any eight of them end on a whole byte."""
+    if pixels_per_plane % 8 == 0:
+        return [plane.bits.tobytes() for plane in planes]
+    batches = (np.stack([plane.bits for plane in planes[at : at + 8]]) for at in range(0, len(planes), 8))
+    pixels = (np.unpackbits(batch, axis=1, count=pixels_per_plane, bitorder="little") for batch in batches)
+    return [np.packbits(batch, bitorder="little").tobytes() for batch in pixels]
+
+
+def _planes_of_slice(label_map: LabelMap, order: PlaneOrder, z: int) -> Iterator[BitPlane]:
+    """Pack each label once, and unite packed labels: that is an eighth of the work for each segment."""
+    labels = np.ascontiguousarray(order.to_stored(label_map.labels[z]))
+    masks = ((label, labels == label) for label in range(1, int(labels.max()) + 1))
+    packed = {label: np.packbits(mask, bitorder="little") for label, mask in masks if mask.any()}
+    for number, segment in enumerate(label_map.segments, 1):
+        if present := [packed[label] for label in segment.labels if label in packed]:
+            yield BitPlane(number, z, reduce(np.bitwise_or, present))
+
+
+# MERGED: A label map as a BINARY Segmentation (PS3.3 A.51) on the source's own slices.
 
 
 class StoredSegment(NamedTuple):
@@ -165,3 +199,19 @@ def _slice_groups(volume: Volume, z: int) -> Attributes:
         "DerivationImageSequence": [derivation] if stored_z == z else [],
         "PlanePositionSequence": [item(ImagePositionPatient=tuple(position_mm.tolist()))],
     }
+
+
+# MERGED: Display colours as DICOM stores them.
+
+
+_XYZ_FROM_SRGB = np.array([[0.4124, 0.3576, 0.1805], [0.2126, 0.7152, 0.0722], [0.0193, 0.1192, 0.9505]])
+
+
+def dicom_cielab(colour_rgb: tuple[int, int, int]) -> tuple[int, ...]:
+    """Convert sRGB to the scaled L*a*b* of PS3.3 C.10.7.1.1, with the D65 white that readers assume."""
+    srgb = np.array(colour_rgb) / 255
+    linear = np.where(srgb > 0.04045, ((srgb + 0.055) / 1.055) ** 2.4, srgb / 12.92)
+    relative = _XYZ_FROM_SRGB @ linear / _XYZ_FROM_SRGB.sum(axis=1)
+    x, y, z = np.where(relative > (6 / 29) ** 3, np.cbrt(relative), relative * 841 / 108 + 4 / 29)
+    fractions = ((116 * y - 16) / 100, (500 * (x - y) + 128) / 255, (200 * (y - z) + 128) / 255)
+    return tuple(round(0xFFFF * float(fraction)) for fraction in fractions)
