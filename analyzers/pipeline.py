@@ -92,8 +92,8 @@ def _run(analyzer: Analyzer, case: Case) -> list[Result]:
 
 # MERGED: Which of a study's declines people are shown.
 #
-# An analyzer's decline is superseded once a fallback has answered. If the fallback gave figures, its notes  # noqa: E501
-# say what was withheld. If it declined too, its reason is the one to act on, as it needs least of the images.  # noqa: E501
+# An analyzer's decline is superseded once a fallback has answered. If the fallback gave figures, its notes
+# say what was withheld. If it declined too, its reason is the one to act on, as it needs least of the images.
 
 
 class AnalyzerStatus(NamedTuple):

@@ -121,7 +121,7 @@ def write_object(obj: RenderedObject, data: DataDirectory, path: str) -> Written
     )
 
 
-# MERGED: The words for a result's numbers. The ledger keeps them, so that any analyzer's result can be shown.  # noqa: E501
+# MERGED: The words for a result's numbers. The ledger keeps them, so that any analyzer's result can be shown.
 
 
 class MeasureWords(TypedDict):

@@ -200,7 +200,7 @@ class Dispatcher:
         return name.endswith(".dcm") or self._site.writer_of(name) is not None
 
 
-# MERGED: A worker on another machine: the node's own supervisors, woken by the bell and bound by its terms.  # noqa: E501
+# MERGED: A worker on another machine: the node's own supervisors, woken by the bell and bound by its terms.
 
 
 UNWOKEN_SECONDS = 5.0  # it looks in the ledger this often with no message, as when Redis is down

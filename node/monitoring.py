@@ -18,7 +18,7 @@ def log_to_stderr(level: int) -> None:
         logging.getLogger(library).setLevel(logging.ERROR)
 
 
-# MERGED: What this process counts for Prometheus as it happens. The rest of /metrics is read from the ledger.  # noqa: E501
+# MERGED: What this process counts for Prometheus as it happens. The rest of /metrics is read from the ledger.
 
 
 RECEIVED = Counter("parenchyma_objects_received", "Objects that were acknowledged.")

@@ -61,7 +61,7 @@ def free_name(stem: str, suffix: str) -> str:
     return next(name for name in names if name.lower() not in taken)
 
 
-# MERGED: Fetching a model from Hugging Face. Only `parenchyma models add` does this, never a running node.  # noqa: E501
+# MERGED: Fetching a model from Hugging Face. Only `parenchyma models add` does this, never a running node.
 
 
 PREFIX = "hf:"

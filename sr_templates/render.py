@@ -86,7 +86,7 @@ def _score_place(report: ScoreReport) -> int:
     return _FIRST_SCORE + 2 * tasks.index(report.score.task)
 
 
-# MERGED: A notice as a DICOM object. It needs no image, so it can be made after the study's files are gone.  # noqa: E501
+# MERGED: A notice as a DICOM object. It needs no image, so it can be made after the study's files are gone.
 
 
 _FIRST_PLACE = -100  # so that a list of series shows notices before the results

@@ -204,7 +204,7 @@ def _median_slice(mask: Mask) -> int:
 
 # MERGED: Left and right lung, without the central airways.
 #
-# Seeds in each lung, the trachea and the gut flood the air in the patient, darkest voxels first. The  # noqa: E501
+# Seeds in each lung, the trachea and the gut flood the air in the patient, darkest voxels first. The
 # floods meet on the thin walls between them, which no single threshold can be trusted to show.
 
 

@@ -141,7 +141,7 @@ class Holdings:
 RETRACTED = {
     RejectionReason.SAFETY: "An administrator retracted the result for the patient's safety.",
     RejectionReason.QUALITY: "An administrator retracted the result for its quality.",
-    RejectionReason.WORKLIST: "An administrator retracted the result: its study was made under the wrong order.",
+    RejectionReason.WORKLIST: "An administrator retracted the result: the study has the wrong order.",
 }
 
 

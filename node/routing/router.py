@@ -38,7 +38,7 @@ class Route:
         return research_model is None or (allowed if isinstance(allowed, bool) else research_model in allowed)
 
 
-# MERGED: The rules, applied to an arriving image and to a whole study. docs/routing.md gives the precedence.  # noqa: E501
+# MERGED: The rules, applied to an arriving image and to a whole study. docs/routing.md gives the precedence.
 
 
 NOT_TAKEN = "No rule gives it to an analyzer."

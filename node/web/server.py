@@ -120,7 +120,7 @@ def paced(app: ASGIApp) -> ASGIApp:
     return paced_app
 
 
-# MERGED: The web port: uvicorn in a thread, behind an accept loop that bounds connections and renews TLS.  # noqa: E501
+# MERGED: The web port: uvicorn in a thread, behind an accept loop that bounds connections and renews TLS.
 
 
 log = logging.getLogger(__name__)

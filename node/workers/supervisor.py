@@ -101,7 +101,7 @@ def _ran_out_of_memory(outcome: JobOutcome) -> bool:
     return any(r.status is Status.FAILED and OUT_OF_MEMORY.search(r.reason or "") for r in outcome.new)
 
 
-# MERGED: Claims jobs for one worker process, keeps their leases alive, and replaces the process if it fails.  # noqa: E501
+# MERGED: Claims jobs for one worker process, keeps their leases alive, and replaces the process if it fails.
 
 
 log = logging.getLogger(__name__)

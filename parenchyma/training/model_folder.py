@@ -31,7 +31,7 @@ def _file_digest(path: Path) -> bytes:
 
 # MERGED: Whom a model trained on, as keyed digests in a file beside its card.
 #
-# Short patient IDs can be guessed from their digests, so the roster stays on site when a model is shared.  # noqa: E501
+# Short patient IDs can be guessed from their digests, so the roster stays on site when a model is shared.
 
 
 ROSTER = "roster.json"

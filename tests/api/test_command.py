@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 from analyzers.lung_density import LungDensity
 from analyzers.results import VoxelMap
 from analyzers.volume_files import write_map
-from node.cli import app
+from parenchyma.cli import app
 from tests.chests import StudyOnDisk, cropped, dice, lobes_of
 
 

@@ -4,7 +4,7 @@ import pytest
 from typer.testing import CliRunner
 
 from analyzers.thresholds import Thresholds
-from node.cli import app
+from parenchyma.cli import app
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 from analyzers.dicom import paths
 from analyzers.dicom.stacks import read_volume
 from analyzers.dicom.studies import find_studies, search_paths
-from node.cli import app
+from parenchyma.cli import app
 from tests.chests import results_in
 from tests.dicom.resave import save
 from tests.dicom.scans import (

@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 from analyzers.errors import UnfitInputError
 from analyzers.models.card import Card, InputSpec
 from analyzers.models.inference import build_network
-from node.cli import app
+from parenchyma.cli import app
 from parenchyma.training.model_folder import write_model
 from parenchyma.training.preprocessing import Sample
 

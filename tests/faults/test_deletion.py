@@ -5,12 +5,12 @@ from pydicom.uid import generate_uid
 from sqlalchemy import select
 from typer.testing import CliRunner
 
-from node.cli import app
 from node.delivery.notice_worker import NoticeWorker
 from node.errors import LeaseLostError, UnknownStudyError
 from node.ledger import admin_actions, jobs, outbox, reports
 from node.ledger.tables import AuditRow, FetchRow
 from node.lifecycle import FetchState
+from parenchyma.cli import app
 from tests.node import tiny
 
 

@@ -5,7 +5,6 @@ from datetime import UTC, datetime, timedelta
 from pydicom import dcmread
 from typer.testing import CliRunner
 
-from node.cli import app
 from node.config import load_config
 from node.delivery.worker import DeliveryWorker
 from node.intake.receiving import Intake
@@ -14,6 +13,7 @@ from node.ledger.database import Ledger
 from node.site import Site
 from node.storage import DataDirectory
 from node.workers.analysis import run_job
+from parenchyma.cli import app
 from tests.node import tiny
 from tests.peers import write_config
 

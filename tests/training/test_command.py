@@ -4,7 +4,7 @@ import shlex
 import pytest
 from typer.testing import CliRunner
 
-from node.cli import app
+from parenchyma.cli import app
 from tests.training.lesions import write_cohort
 
 pytestmark = pytest.mark.usefixtures("arrays")

@@ -203,7 +203,7 @@ def show_study(visit: TheVisit, target: PathUidsDep) -> Response:
         )
 
 
-# MERGED: Report pages and Grad-CAM, as the PACS gets them. One that no longer stands says so in its pixels.  # noqa: E501
+# MERGED: Report pages and Grad-CAM, as the PACS gets them. One that no longer stands says so in its pixels.
 
 
 _BAND, _BAND_HEIGHT = (176, 32, 36), 96

@@ -149,7 +149,7 @@ def _glance(ledger: Transaction, site: Site) -> Glance:
     )
 
 
-# MERGED: The results that stand, as CSV: a row for each region of each, as in the results.csv of `analyze`.  # noqa: E501
+# MERGED: The results that stand, as CSV: a row for each region of each, as in the results.csv of `analyze`.
 
 
 STUDIES_A_BATCH = 400

@@ -198,7 +198,7 @@ def _times(key: str, text: str) -> RangeMatch:
     return RangeMatch(begins[1].ljust(6, "0"), f"{ends[1]}5959"[:6], is_range="-" in text)
 
 
-# MERGED: QIDO-RS (PS3.18 10.6). The ledger finds the studies; their series and instances are matched here.  # noqa: E501
+# MERGED: QIDO-RS (PS3.18 10.6). The ledger finds the studies; their series and instances are matched here.
 
 
 MAX_CANDIDATES = 20_000  # the series and instances that one search may look at, its offset included

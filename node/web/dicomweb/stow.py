@@ -85,7 +85,7 @@ def _as_xml(parent: Element, attributes: Attributes) -> Element:
     return parent
 
 
-# MERGED: STOW-RS (PS3.18 10.5): each part goes to intake as it arrives, and is acknowledged only once stored.  # noqa: E501
+# MERGED: STOW-RS (PS3.18 10.5): each part goes to intake as it arrives, and is acknowledged only once stored.
 
 
 log = logging.getLogger(__name__)
