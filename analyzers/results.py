@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from analyzers.geometry import Floats, Grid, Hounsfield, Labels, Source, Volume
 
 PRIVATE_SCHEME = "99PARENCHYMA"
+LUNG_WINDOW_HU = (-1350.0, 150.0)  # level −600, width 1500
 
 
 class Code(NamedTuple):
@@ -194,6 +195,7 @@ class Result:
     warnings: tuple[str, ...] = ()
     lifted_limits: tuple[str, ...] = ()  # the reasons to decline that `force` overrode
     seconds: Mapping[str, float] = field(default_factory=dict)
+    window_hu: tuple[float, float] = LUNG_WINDOW_HU  # CT images show this range, from black to white
 
     @property
     def measurements(self) -> dict[str, dict[str, float]]:
