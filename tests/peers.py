@@ -40,7 +40,7 @@ def wait_for(condition, timeout_seconds=60, pause_seconds=0.03):
 
 
 def system_program(name):
-    """Look outside the environment, where pynetdicom's programs shadow DCMTK's."""
+    """Find a program outside the virtual environment, where pynetdicom's scripts shadow DCMTK's."""
     if found := shutil.which(name, path="/usr/bin:/usr/sbin:/usr/local/bin:/opt/homebrew/bin"):
         return found
     stop = pytest.fail if "CI" in os.environ else pytest.skip
@@ -61,7 +61,7 @@ def send(port, images, calling="PACS", called="PARENCHYMA"):
 
 
 class Receiver:
-    """A storage provider. `answer(dataset)` gives each status; `received` has every try."""
+    """A storage SCP. `answer(dataset)` gives each status, and `received` lists every attempt."""
 
     def __init__(self, port=0, *, answer=lambda dataset: 0, refuse=(), syntaxes=None):
         self.port, self.answer, self.received, self.stored, self.proposed = port, answer, [], [], []
@@ -133,12 +133,12 @@ class Serve:
         return match
 
     def stop(self, signal_number=signal.SIGTERM):
-        """Signal the node alone, and return its exit code."""
+        """Signal the node but not its workers, and return its exit code."""
         self.process.send_signal(signal_number)
         return self.process.wait(30)
 
     def studies(self, *arguments):
-        """Run a `parenchyma studies` command beside it, and return what that prints."""
+        """Run a `parenchyma studies` command with the same config, and return what that prints."""
         command = [PARENCHYMA, "studies", *arguments, "--config", self.config_file]
         return subprocess.run(
             command, env=self._environment, capture_output=True, text=True, check=True
@@ -146,13 +146,13 @@ class Serve:
 
 
 class Orthanc:
-    """Debian's Orthanc on free ports. They are known before it starts. It answers only listed callers."""
+    """Debian's Orthanc, on free ports that are chosen before it starts. It accepts only listed callers."""
 
     ae_title = "ORTHANC"
 
     def __init__(self, folder, settings=None):
         self._program, self._folder = system_program("Orthanc"), Path(folder)
-        self.settings = settings or {}  # more of Orthanc's own, read at each start
+        self.settings = settings or {}  # further Orthanc settings, read at each start
         self.dicom_port, self.http_port = free_port(), free_port()
         self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -166,7 +166,7 @@ class Orthanc:
             "HttpPort": self.http_port,
             "DicomPort": self.dicom_port,
             "DicomAet": self.ae_title,
-            # It cannot bind loopback alone, so it lets in only the node, from loopback.
+            # Orthanc cannot bind to loopback only, so it is told to accept only the node.
             "DicomAlwaysAllowEcho": False,
             "DicomAlwaysAllowStore": False,
             "DicomCheckModalityHost": True,

@@ -1,1 +1,1 @@
-"""DICOMweb as a client, and the bodies that both sides exchange."""
+"""The DICOMweb client, and the multipart bodies that it shares with the server in `node.web.dicomweb`."""

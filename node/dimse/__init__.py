@@ -1,1 +1,1 @@
-"""C-ECHO and C-STORE, in and out."""
+"""DICOM networking (DIMSE): the listener, and the associations that the node opens to its peers."""

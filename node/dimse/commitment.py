@@ -1,4 +1,4 @@
-"""The messages of the Storage Commitment Push Model (PS3.4 annex J), on the user's side alone."""
+"""The messages of the Storage Commitment Push Model (PS3.4 annex J). The node is only ever the SCU."""
 
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -15,11 +15,11 @@ from node.dicom_status import PROCESSING_FAILURE
 from node.dimse.client import PROPOSED_SYNTAXES
 
 STORAGE_COMMITMENT, WELL_KNOWN_INSTANCE = UID("1.2.840.10008.1.20.1"), UID("1.2.840.10008.1.20.1.1")
-REQUEST_COMMITMENT = 1
+ACTION_TYPE = 1  # Request Storage Commitment
 
 
 class UnreadableReportError(Exception):
-    """An N-EVENT-REPORT holds no commitment result."""
+    """An N-EVENT-REPORT does not contain a readable commitment result."""
 
 
 @dataclass(frozen=True)
@@ -31,18 +31,15 @@ class CommitmentReport:
     @classmethod
     def read(cls, information: Dataset) -> Self:
         try:
-            return cls._of(information)
-        except Exception as error:  # pydicom parses on first use, and has no one error for bad bytes
-            raise UnreadableReportError("It lacks a UID, or is malformed.") from error
-
-    @classmethod
-    def _of(cls, dataset: Dataset) -> Self:
-        committed = (str(item.ReferencedSOPInstanceUID) for item in dataset.get("ReferencedSOPSequence", ()))
-        failed = {
-            str(item.ReferencedSOPInstanceUID): int(item.get("FailureReason") or PROCESSING_FAILURE)
-            for item in dataset.get("FailedSOPSequence", ())
-        }
-        return cls(str(dataset.TransactionUID), frozenset(committed), failed)
+            committed = information.get("ReferencedSOPSequence", ())
+            failed = {
+                str(item.ReferencedSOPInstanceUID): int(item.get("FailureReason") or PROCESSING_FAILURE)
+                for item in information.get("FailedSOPSequence", ())
+            }
+            committed_uids = frozenset(str(item.ReferencedSOPInstanceUID) for item in committed)
+            return cls(str(information.TransactionUID), committed_uids, failed)
+        except Exception as error:  # pydicom parses lazily, and raises many types for bad bytes
+            raise UnreadableReportError("The report lacks a UID, or is malformed.") from error
 
 
 def context() -> PresentationContext:
@@ -50,15 +47,13 @@ def context() -> PresentationContext:
 
 
 def request(association: Association, transaction_uid: str, objects: Iterable[tuple[str, str]]) -> int | None:
-    """Ask for commitment to objects, each a class and an instance UID. Return the status, if one came."""
+    """Request commitment for (SOP class, SOP instance) UID pairs. Return the status, if one came."""
     action = Dataset()
     action.TransactionUID = transaction_uid
     action.ReferencedSOPSequence = [_reference(*uids) for uids in objects]
-    with suppress(RuntimeError):  # the peer has just hung up
-        answer, _ = association.send_n_action(
-            action, REQUEST_COMMITMENT, STORAGE_COMMITMENT, WELL_KNOWN_INSTANCE
-        )
-        status: int | None = answer.get("Status")
+    with suppress(RuntimeError):  # the peer has just disconnected
+        response, _ = association.send_n_action(action, ACTION_TYPE, STORAGE_COMMITMENT, WELL_KNOWN_INSTANCE)
+        status: int | None = response.get("Status")
         return status
     return None
 

@@ -1,4 +1,4 @@
-"""Who may call, and what is agreed with them."""
+"""Association negotiation: which callers are accepted, and with which presentation contexts."""
 
 import struct
 from collections.abc import Iterable, Iterator
@@ -12,16 +12,15 @@ from pynetdicom.pdu_primitives import A_ASSOCIATE, SCP_SCU_RoleSelectionNegotiat
 from pynetdicom.presentation import PresentationContext
 
 from node.config import Config
-from node.config import peers as hosts
-from node.config.peers import DimsePeer
+from node.config.peers import DimsePeer, cannot_be_looked_up
 from node.dimse.client import PROPOSED_SYNTAXES
 from node.dimse.commitment import STORAGE_COMMITMENT
-from node.dimse.wire import MAX_PDU_BYTES, DroppedError
+from node.dimse.wire import MAX_PDU_BYTES, CallerError
 
 VERIFICATION = UID("1.2.840.10008.1.1")
-DICOM_APPLICATION = UID("1.2.840.10008.3.1.1.1")
+APPLICATION_CONTEXT = UID("1.2.840.10008.3.1.1.1")
 ACCEPTED, CLASS_NOT_SUPPORTED, SYNTAX_NOT_SUPPORTED = 0, 3, 4  # PS3.8 table 9-18
-_USER_INFORMATION, _MAXIMUM_LENGTH, _ROLE = 0x50, 0x51, 0x54  # types of item
+_USER_INFORMATION, _MAXIMUM_LENGTH, _ROLE = 0x50, 0x51, 0x54  # item types
 LOSSLESS = {
     *uid.UncompressedTransferSyntaxes,
     uid.RLELossless,
@@ -33,14 +32,15 @@ LOSSLESS = {
     uid.HTJ2KLosslessRPCL,
 }
 
-# Result, source and reason, of PS3.8 table 9-21.
-UNKNOWN_CALLER, WRONG_TITLE, TOO_MANY, NOT_NOW = (1, 1, 3), (1, 1, 7), (2, 3, 2), (2, 1, 1)
+# The result, source and reason of a rejection: PS3.8 table 9-21.
+CALLING_AE_UNKNOWN, CALLED_AE_UNKNOWN = (1, 1, 3), (1, 1, 7)
+LOCAL_LIMIT_EXCEEDED, TRANSIENT = (2, 3, 2), (2, 1, 1)
 
 
 @dataclass(frozen=True)
 class AssociationRejection:
     codes: tuple[int, int, int]
-    why: str  # for the log
+    reason: str  # for the log
 
 
 @dataclass(frozen=True)
@@ -52,12 +52,12 @@ class AssociationRequest:
     max_pdu_bytes: int  # 0 for no limit
 
 
-def read_proposal(encoded: bytes) -> AssociationRequest:
+def decode_request(encoded: bytes) -> AssociationRequest:
     try:
-        (pdu := A_ASSOCIATE_RQ()).decode(_essentials(encoded))
+        (pdu := A_ASSOCIATE_RQ()).decode(_sanitised(encoded))
         request = pdu.to_primitive()
-    except Exception as error:  # pynetdicom raises all kinds, and even asserts
-        raise DroppedError("Its association request is unreadable.") from error
+    except Exception as error:  # pynetdicom raises many types here, including AssertionError
+        raise CallerError("The association request is unreadable.") from error
     roles = (item for item in request.user_information if isinstance(item, SCP_SCU_RoleSelectionNegotiation))
     return AssociationRequest(
         request.calling_ae_title,
@@ -68,14 +68,14 @@ def read_proposal(encoded: bytes) -> AssociationRequest:
     )
 
 
-def _essentials(encoded: bytes) -> bytes:
-    """pynetdicom refuses a whole request for NULs after a title, or for an odd item of no use here."""
+def _sanitised(encoded: bytes) -> bytes:
+    """Remove NUL padding from AE titles, and unused sub-items. pynetdicom can refuse a request for either."""
     titles = b"".join(encoded[start : start + 16].partition(b"\0")[0].ljust(16) for start in (10, 26))
-    items = (_used_of(item) if item[0] == _USER_INFORMATION else item for item in _items(encoded[74:]))
+    items = (_stripped(item) if item[0] == _USER_INFORMATION else item for item in _items(encoded[74:]))
     return encoded[:10] + titles + encoded[42:74] + b"".join(items)
 
 
-def _used_of(user_information: bytes) -> bytes:
+def _stripped(user_information: bytes) -> bytes:
     used = b"".join(item for item in _items(user_information[4:]) if item[0] in (_MAXIMUM_LENGTH, _ROLE))
     return struct.pack(">BxH", _USER_INFORMATION, len(used)) + used
 
@@ -88,60 +88,65 @@ def _items(encoded: bytes) -> Iterator[bytes]:
         start = end
 
 
-def find_objection(config: Config, calling: str, called: str, address: str) -> AssociationRejection | None:
-    peers = [
-        peer for peer in config.peers.values() if isinstance(peer, DimsePeer) and peer.ae_title == calling
-    ]
+def peers_with_title(config: Config, ae_title: str) -> dict[str, DimsePeer]:
+    dimse_peers = ((name, peer) for name, peer in config.peers.items() if isinstance(peer, DimsePeer))
+    return {name: peer for name, peer in dimse_peers if peer.ae_title == ae_title}
+
+
+def find_rejection(config: Config, request: AssociationRequest, address: str) -> AssociationRejection | None:
+    peers = peers_with_title(config, request.calling_ae_title).values()
     if not peers:
-        return AssociationRejection(UNKNOWN_CALLER, "No peer has that AE title. Add it under peers.")
+        return AssociationRejection(CALLING_AE_UNKNOWN, "No peer has that AE title. Add it under peers.")
     if not any(peer.allows_address(address) for peer in peers):
         listed = [host for peer in peers for host in peer.hosts]
-        if unknown := next(filter(hosts.cannot_be_looked_up, listed), None):
-            return AssociationRejection(NOT_NOW, f"It may call again later: {unknown} cannot be looked up.")
-        return AssociationRejection(UNKNOWN_CALLER, f"That AE title is listed only for {', '.join(listed)}.")
-    if called != config.ae_title:
-        return AssociationRejection(WRONG_TITLE, f"It called {called!r}, and this node is {config.ae_title}.")
+        if host := next(filter(cannot_be_looked_up, listed), None):
+            return AssociationRejection(TRANSIENT, f"{host} cannot be resolved. The caller may try again.")
+        reason = f"That AE title is listed only for {', '.join(listed)}."
+        return AssociationRejection(CALLING_AE_UNKNOWN, reason)
+    if request.called_ae_title != config.ae_title:
+        reason = f"The called AE title was {request.called_ae_title!r}, but this node is {config.ae_title}."
+        return AssociationRejection(CALLED_AE_UNKNOWN, reason)
     return None
 
 
-def agree(proposal: AssociationRequest, *, may_report: bool) -> list[PresentationContext]:
-    """Answer each context. The node takes reports of storage commitment, but never provides it."""
-    role = proposal.commitment_role  # some archives name no role when they report
-    takes_reports = may_report and (role is None or bool(role.scp_role))
-    return [_answer(context, takes_reports) for context in proposal.contexts]
+def negotiate(request: AssociationRequest, *, may_report: bool) -> list[PresentationContext]:
+    """Give each proposed context a result. The node accepts commitment reports, but never commits itself."""
+    role = request.commitment_role  # some archives propose no role when they send a report
+    accepts_reports = may_report and (role is None or bool(role.scp_role))
+    return [_negotiate_context(context, accepts_reports) for context in request.contexts]
 
 
-def acceptance(proposal: AssociationRequest, answers: list[PresentationContext]) -> bytes:
-    answer = A_ASSOCIATE()
-    answer.application_context_name = DICOM_APPLICATION
-    answer.calling_ae_title, answer.called_ae_title = proposal.calling_ae_title, proposal.called_ae_title
-    answer.presentation_context_definition_results_list = answers
-    answer.maximum_length_received = MAX_PDU_BYTES
-    answer.implementation_class_uid = PYNETDICOM_IMPLEMENTATION_UID
-    if proposal.commitment_role and any(c.abstract_syntax == STORAGE_COMMITMENT for c in accepted(answers)):
-        answer.user_information.append(build_role(STORAGE_COMMITMENT, scu_role=False, scp_role=True))
-    return A_ASSOCIATE_AC(answer).encode()
+def encode_acceptance(request: AssociationRequest, results: list[PresentationContext]) -> bytes:
+    reply = A_ASSOCIATE()
+    reply.application_context_name = APPLICATION_CONTEXT
+    reply.calling_ae_title, reply.called_ae_title = request.calling_ae_title, request.called_ae_title
+    reply.presentation_context_definition_results_list = results
+    reply.maximum_length_received = MAX_PDU_BYTES
+    reply.implementation_class_uid = PYNETDICOM_IMPLEMENTATION_UID
+    if request.commitment_role and any(c.abstract_syntax == STORAGE_COMMITMENT for c in accepted(results)):
+        reply.user_information.append(build_role(STORAGE_COMMITMENT, scu_role=False, scp_role=True))
+    return A_ASSOCIATE_AC(reply).encode()
 
 
-def accepted(answers: Iterable[PresentationContext]) -> list[PresentationContext]:
-    return [context for context in answers if context.result == ACCEPTED]
+def accepted(results: Iterable[PresentationContext]) -> list[PresentationContext]:
+    return [context for context in results if context.result == ACCEPTED]
 
 
-def is_storage(sop_class: UID) -> bool:
-    is_unknown = sop_class.name == sop_class  # private, or newer than pydicom
+def _is_storage_class(sop_class: UID) -> bool:
+    is_unknown = sop_class.name == sop_class  # a private class, or one newer than pydicom
     return is_unknown or ("Storage" in sop_class.name and "Commitment" not in sop_class.name)
 
 
-def _answer(proposed: PresentationContext, takes_reports: bool) -> PresentationContext:
-    """Take any storage class in the sender's own order of syntaxes, but never invite lossy compression."""
+def _negotiate_context(proposed: PresentationContext, accepts_reports: bool) -> PresentationContext:
+    """Accept any storage class, with the first lossless syntax that was proposed, or else the first."""
     sop_class, syntaxes = proposed.abstract_syntax, proposed.transfer_syntax
-    answer = PresentationContext()
-    answer.context_id, answer.abstract_syntax, answer.result = proposed.context_id, sop_class, ACCEPTED
-    if sop_class == STORAGE_COMMITMENT and takes_reports:
+    reply = PresentationContext()
+    reply.context_id, reply.abstract_syntax, reply.result = proposed.context_id, sop_class, ACCEPTED
+    if sop_class == STORAGE_COMMITMENT and accepts_reports:
         syntaxes = [syntax for syntax in syntaxes if syntax in PROPOSED_SYNTAXES]
-    elif not sop_class or not (sop_class == VERIFICATION or is_storage(sop_class)):
-        answer.result = CLASS_NOT_SUPPORTED
+    elif not sop_class or not (sop_class == VERIFICATION or _is_storage_class(sop_class)):
+        reply.result = CLASS_NOT_SUPPORTED
     if not syntaxes:
-        answer.result, syntaxes = answer.result or SYNTAX_NOT_SUPPORTED, [uid.ImplicitVRLittleEndian]
-    answer.transfer_syntax = [min(syntaxes, key=lambda syntax: syntax not in LOSSLESS)]
-    return answer
+        reply.result, syntaxes = reply.result or SYNTAX_NOT_SUPPORTED, [uid.ImplicitVRLittleEndian]
+    reply.transfer_syntax = [min(syntaxes, key=lambda syntax: syntax not in LOSSLESS)]
+    return reply

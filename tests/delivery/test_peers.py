@@ -18,19 +18,19 @@ def load(tmp_path):
     return load
 
 
-def test_a_peer_is_admitted_from_any_of_its_addresses_names_and_subnets_alone(load):
+def test_a_peer_is_admitted_only_from_its_addresses_host_names_and_subnets(load):
     peer = load(PACS | {"host": ["198.51.100.0/25", "192.0.2.7", "2001:db8::/64", "localhost"], "port": 104})
     inside = ["192.0.2.7", "::ffff:192.0.2.7", "198.51.100.127", "::ffff:198.51.100.1", "2001:db8::9"]
     outside = ["192.0.2.70", "198.51.100.128", "2001:db8:1::9", "fe80::1%eth0"]
-    assert all(map(peer.admits, [*inside, "127.0.0.1"]))
-    assert not any(map(peer.admits, outside))
+    assert all(map(peer.allows_address, [*inside, "127.0.0.1"]))
+    assert not any(map(peer.allows_address, outside))
     assert (peer.address, peer.location) == ("192.0.2.7", "PACS at 192.0.2.7:104")
 
 
-def test_no_choice_of_objects_keeps_out_what_takes_a_result_back(load):
+def test_notices_are_sent_whatever_the_objects_setting(load):
     peer = load(PACS | {"objects": ["sr"]})
     kinds = ["sr", "seg", "capture", "withdrawal", "rejection"]
-    assert list(filter(peer.takes, kinds)) == ["sr", "withdrawal", "rejection"]
+    assert list(filter(peer.accepts_kind, kinds)) == ["sr", "withdrawal", "rejection"]
 
 
 def test_tls_can_be_switched_on_and_off(load):
@@ -48,7 +48,7 @@ def test_tls_can_be_switched_on_and_off(load):
         {"url": "http://[::1]:8042", "token": "hunter2"},
     ],
 )
-def test_an_ordinary_dicomweb_peer_is_taken(load, peer):
+def test_a_valid_dicomweb_peer_is_accepted(load, peer):
     assert load(peer).location == peer["url"]
 
 
@@ -77,7 +77,7 @@ def test_an_ordinary_dicomweb_peer_is_taken(load, peer):
         ({"url": "HTTP://localhost.example.org", "username": "a", "password": "hunter2"}, "unencrypted"),
     ],
 )
-def test_a_wrong_peer_is_refused_with_advice_and_no_secret(load, peer, advice):
+def test_an_invalid_peer_is_refused_with_advice_that_quotes_no_secret(load, peer, advice):
     with pytest.raises(ConfigError) as error:
         load(peer)
     assert advice in str(error.value)

@@ -12,7 +12,7 @@ from pydicom import dcmread
 from node.config.tls import Tls
 from node.delivery.probe import probe
 from node.dicom_status import SendStatus
-from node.dicomweb.client import MAX_ANSWER_BYTES, interpret
+from node.dicomweb.client import MAX_RESPONSE_BYTES, outcome_of_response
 from tests.delivery.outboxes import STUDY, uids
 from tests.peers import LOOPBACK, Orthanc, wait_for
 
@@ -81,7 +81,7 @@ def test_orthanc_stores_a_result_exactly_as_it_was_written(owing, tmp_path):
 
 
 @pytest.mark.slow
-def test_orthanc_takes_the_right_password_alone(owing, tmp_path):
+def test_orthanc_accepts_only_the_right_password(owing, tmp_path):
     settings = {
         "Plugins": [str(PLUGIN)],
         "AuthenticationEnabled": True,
@@ -138,10 +138,10 @@ def test_a_server_that_is_down_is_offered_nothing(owing, port):
     assert not probe(bench.config, bench.config.peers["pacs"]).reachable
 
 
-def test_a_fault_of_the_whole_service_costs_one_request_and_no_attempt(owing):
+def test_a_failure_of_the_whole_service_costs_one_request_and_no_attempt(owing):
     with serving() as server, serving() as elsewhere:
         bench = owing(pacs={"url": server.url, "token": "hunter2"})
-        faults = [
+        failures = [
             (401, {}, "credentials"),
             (403, {}, "credentials"),
             (404, {}, "no such DICOMweb service"),
@@ -150,11 +150,11 @@ def test_a_fault_of_the_whole_service_costs_one_request_and_no_attempt(owing):
             (307, {"Location": f"{elsewhere.url}/studies"}, "another address"),
             (200, {"Content-Type": "text/html; charset=utf-8"}, "a web page"),
         ]
-        for status, headers, note in faults:
+        for status, headers, note in failures:
             server.answer = lambda dataset, status=status, headers=headers: (status, headers, b"Zoe")
             assert not bench.delivery_worker.deliver_next()
             assert note in bench.report(STUDY).reason
-        assert (len(server.requests), elsewhere.requests) == (len(faults), [])
+        assert (len(server.requests), elsewhere.requests) == (len(failures), [])
         assert (bench.deliveries("state"), bench.deliveries("attempts")) == ({"pending"}, {0})
 
         server.answer = stored
@@ -167,12 +167,12 @@ def test_an_object_that_is_too_large_is_parked_while_the_rest_is_sent(owing):
         bench = owing(pacs={"url": server.url})
         bench.delivery_worker.deliver_next()
     assert bench.deliveries("state") == {"sent", "parked"}
-    assert bench.report(STUDY).reason == "It refused Segmentation Storage as too large (HTTP 413)."
+    assert bench.report(STUDY).reason == "The peer refused Segmentation Storage as too large (HTTP 413)."
 
 
-def test_an_answer_past_the_limit_is_not_read(owing):
+def test_a_response_over_the_size_limit_is_not_read(owing):
     def padded(dataset):
-        return 200, {}, listing(STORED, dataset.SOPInstanceUID) + b" " * MAX_ANSWER_BYTES
+        return 200, {}, listing(STORED, dataset.SOPInstanceUID) + b" " * MAX_RESPONSE_BYTES
 
     with serving(padded) as server:
         bench = owing(pacs={"url": server.url})
@@ -181,9 +181,9 @@ def test_an_answer_past_the_limit_is_not_read(owing):
 
 
 @pytest.mark.parametrize("send_seconds", [0.5, 600], ids=["timed out", "interrupted"])
-def test_a_silent_server_is_left_and_the_object_is_kept(owing, send_seconds):
-    left = threading.Event()
-    with serving(lambda dataset: left.wait(100) and stored(dataset)) as server:
+def test_a_silent_server_is_disconnected_and_the_object_stays_pending(owing, send_seconds):
+    finished = threading.Event()
+    with serving(lambda dataset: finished.wait(100) and stored(dataset)) as server:
         bench = owing(pacs={"url": server.url}, limits={"send_seconds": send_seconds})
         delivery_worker = threading.Thread(target=wait_for, args=(bench.delivery_worker.deliver_next,))
         delivery_worker.start()
@@ -191,13 +191,13 @@ def test_a_silent_server_is_left_and_the_object_is_kept(owing, send_seconds):
         if send_seconds > 1:
             bench.delivery_worker.interrupt()
         delivery_worker.join(30)
-        left.set()
+        finished.set()
         assert not delivery_worker.is_alive()
     assert (len(server.received), bench.deliveries("state")) == (1, {"pending"})
 
 
 @pytest.mark.parametrize(
-    ("status", "body", "fate"),
+    ("status", "body", "expected"),
     [
         (200, listing(STORED, "1.2"), SendStatus.STORED),
         (202, listing(STORED, "1.2", **{WARNING: 0xB000}), SendStatus.STORED),
@@ -222,5 +222,5 @@ def test_a_silent_server_is_left_and_the_object_is_kept(owing, send_seconds):
     ],
     ids=lambda value: "" if isinstance(value, bytes) else str(value),
 )
-def test_only_an_objects_own_entry_shows_that_it_is_stored(status, body, fate):
-    assert interpret(status, body, "1.2", "an object").status is fate
+def test_an_object_counts_as_stored_only_if_the_response_lists_it(status, body, expected):
+    assert outcome_of_response(status, body, "1.2", "an object").status is expected

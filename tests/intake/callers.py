@@ -1,9 +1,10 @@
-"""Callers of the listener: DCMTK's, and a bare socket whose bytes pynetdicom encodes."""
+"""The listener and its test clients: DCMTK's programs, and a raw socket with PDUs built here."""
 
 import socket
 import struct
 import subprocess
 from contextlib import contextmanager
+from functools import partial
 from io import BytesIO
 
 from pydicom.uid import CTImageStorage, ExplicitVRLittleEndian
@@ -15,14 +16,20 @@ from pynetdicom.pdu import A_ASSOCIATE_RQ
 from pynetdicom.pdu_primitives import A_ASSOCIATE
 
 from node.config import load_config
+from node.delivery.commitment import _record as record_report
+from node.dimse.listener import Listener
 from tests.peers import LOOPBACK, system_program, write_config
 
 ACCEPTED, DATA, ABORT = 2, 4, 7
 COMMAND, LAST = 1, 2
 
 
+def listening(bench):
+    return Listener(bench.site, bench.intake, partial(record_report, bench.site)).listening()
+
+
 def dcmtk(program, port, *arguments, calling="PACS"):
-    """Say whether one of DCMTK's programs succeeded."""
+    """Return whether one of DCMTK's programs succeeded."""
     command = [system_program(program), "-aet", calling, "-aec", "PARENCHYMA", LOOPBACK, str(port)]
     return subprocess.run([*command, *arguments], capture_output=True, timeout=60).returncode == 0
 

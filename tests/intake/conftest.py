@@ -2,7 +2,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from node.dimse.listener import Listener
+from tests.intake.callers import listening
 from tests.node.conftest import bench, make_bench, uid  # noqa: F401
 
 
@@ -12,6 +12,6 @@ def listen(make_bench):  # noqa: F811
 
         def start(**settings):
             made = make_bench(**settings)
-            return made, stack.enter_context(Listener(made.site, made.intake).listening())
+            return made, stack.enter_context(listening(made))
 
         yield start

@@ -1,4 +1,4 @@
-"""Who is let in: by AE title, address and certificate, as the config says now."""
+"""Which callers the listener accepts: by AE title, address and certificate, under the current config."""
 
 from contextlib import ExitStack, suppress
 from urllib.error import HTTPError
@@ -10,7 +10,7 @@ from pydicom.uid import ImplicitVRLittleEndian
 from pynetdicom import AE, build_context, build_role
 from pynetdicom.sop_class import StorageCommitmentPushModel, StorageCommitmentPushModelInstance
 
-from node.dimse.listener import MAX_STRANGERS
+from node.dimse.listener import MAX_PENDING_CONNECTIONS
 from tests.intake.callers import (
     ABORT,
     ACCEPTED,
@@ -28,7 +28,7 @@ from tests.peers import LOOPBACK, Orthanc, send, wait_for
 
 
 class Authority:
-    """Its own certificate, and one that it signed, with the key, as PEM files."""
+    """A certificate authority as PEM files: its `own` certificate, and one that it `signed`, with the key."""
 
     def __init__(self, folder):
         authority, self.own, self.signed = trustme.CA(), str(folder / "own.pem"), str(folder / "signed.pem")
@@ -52,7 +52,7 @@ def image_file(tmp_path, uid):
     return path
 
 
-def mutual(authority):
+def mutual_tls(authority):
     return {"port": 0, "tls": {"certificate": authority.signed, "trusted": authority.own}}
 
 
@@ -64,20 +64,20 @@ def pacs_at(host, **more):
     return {"pacs": {"ae_title": "PACS", "host": host, "port": 1} | more}
 
 
-def is_let_in(port, source):
+def is_accepted(port, source):
     with connect(port, source) as connection:
         connection.sendall(association_request())
         return read_pdu(connection)[0] == ACCEPTED
 
 
-def counted(name):
+def counter_value(name):
     return REGISTRY.get_sample_value(f"parenchyma_{name}_total")
 
 
 def test_dcmtk_stores_over_tls_only_with_a_trusted_certificate_and_a_listed_title(
     listen, hospital, outsider, image_file, caplog
 ):
-    (bench, port), rejected = listen(dicom=mutual(hospital)), counted("callers_rejected")
+    (bench, port), rejected = listen(dicom=mutual_tls(hospital)), counter_value("callers_rejected")
     assert not dcmtk("storescu", port, image_file)
     assert not dcmtk("storescu", port, "+tla", "+cf", hospital.own, image_file)
     assert not dcmtk("storescu", port, *with_tls(outsider, hospital), image_file)
@@ -85,7 +85,7 @@ def test_dcmtk_stores_over_tls_only_with_a_trusted_certificate_and_a_listed_titl
     assert bench.stored_files() == []
     for cause in ("WRONG_VERSION_NUMBER", "DID_NOT_RETURN_A_CERTIFICATE", "is not trusted", "No peer has"):
         assert wait_for(lambda: cause in caplog.text)  # noqa: B023
-    assert counted("callers_rejected") == rejected + 4
+    assert counter_value("callers_rejected") == rejected + 4
 
     assert dcmtk("storescu", port, *with_tls(hospital, hospital), image_file)
     assert len(bench.stored_files()) == 1
@@ -96,7 +96,7 @@ def test_tls_with_no_trusted_authority_asks_for_no_certificate(listen, hospital)
     assert dcmtk("echoscu", port, "+tla", "+cf", hospital.own)
 
 
-def test_a_tls_caller_of_a_plain_port_is_explained(listen, hospital, caplog):
+def test_a_tls_caller_on_a_plain_port_is_explained_in_the_log(listen, hospital, caplog):
     _, port = listen()
     assert not dcmtk("echoscu", port, *with_tls(hospital, hospital))
     assert wait_for(lambda: "dicom.tls is not set" in caplog.text)
@@ -104,17 +104,17 @@ def test_a_tls_caller_of_a_plain_port_is_explained(listen, hospital, caplog):
 
 def test_certificates_renewed_in_place_take_effect_at_a_reload(listen, tmp_path):
     authority = Authority(tmp_path)
-    bench, port = listen(dicom=mutual(authority))
+    bench, port = listen(dicom=mutual_tls(authority))
     Authority(tmp_path)
     assert not dcmtk("echoscu", port, *with_tls(authority, authority))
-    reload(bench, dicom=mutual(authority))
+    reload(bench, dicom=mutual_tls(authority))
     assert dcmtk("echoscu", port, *with_tls(authority, authority))
 
 
-def test_stalled_handshakes_keep_no_peer_out_and_the_oldest_makes_room(listen, hospital):
-    _, port = listen(dicom=mutual(hospital), limits={"associations": 1})
+def test_the_oldest_stalled_handshake_is_dropped_to_admit_a_peer(listen, hospital):
+    _, port = listen(dicom=mutual_tls(hospital), limits={"associations": 1})
     with ExitStack() as stack:
-        stalled = [stack.enter_context(connect(port)) for _ in range(MAX_STRANGERS)]
+        stalled = [stack.enter_context(connect(port)) for _ in range(MAX_PENDING_CONNECTIONS)]
         stalled[-1].sendall(b"\x16\x03\x01\x02\x00")
         assert dcmtk("echoscu", port, *with_tls(hospital, hospital))
         assert stalled[0].recv(1) == b""
@@ -124,18 +124,18 @@ def test_stalled_handshakes_keep_no_peer_out_and_the_oldest_makes_room(listen, h
 
 
 def test_a_stalled_handshake_is_dropped(listen, hospital, caplog):
-    _, port = listen(dicom=mutual(hospital), limits={"idle_seconds": 0.2})
+    _, port = listen(dicom=mutual_tls(hospital), limits={"idle_seconds": 0.2})
     with connect(port) as stalled, suppress(ConnectionResetError):
         stalled.sendall(b"\x16\x03\x01\x02\x00")
         assert stalled.recv(1) == b""
-    assert "Its TLS handshake stalled." in caplog.text
+    assert "The TLS handshake timed out." in caplog.text
 
 
 @pytest.mark.slow
 def test_orthanc_stores_over_tls_only_while_it_is_trusted_and_listed(
     listen, hospital, outsider, image_file, tmp_path, uid
 ):
-    bench, port = listen(dicom=mutual(hospital))
+    bench, port = listen(dicom=mutual_tls(hospital))
     files = {
         "Certificate": hospital.signed,
         "PrivateKey": hospital.signed,
@@ -148,15 +148,15 @@ def test_orthanc_stores_over_tls_only_while_it_is_trusted_and_listed(
         orthanc.upload([image_file])
         for dicom, title, host in [
             (untrusting, "ORTHANC", LOOPBACK),
-            (mutual(hospital), "PACS", LOOPBACK),
-            (mutual(hospital), "ORTHANC", "127.0.0.2"),
+            (mutual_tls(hospital), "PACS", LOOPBACK),
+            (mutual_tls(hospital), "ORTHANC", "127.0.0.2"),
         ]:
             reload(bench, dicom=dicom, peers=pacs_at(host, ae_title=title))
             with pytest.raises(HTTPError):
                 orthanc.forward(uid)
         assert bench.stored_files() == []
 
-        reload(bench, dicom=mutual(hospital), peers=pacs_at(LOOPBACK, ae_title="ORTHANC"))
+        reload(bench, dicom=mutual_tls(hospital), peers=pacs_at(LOOPBACK, ae_title="ORTHANC"))
         orthanc.forward(uid)
     assert len(bench.stored_files()) == 1
 
@@ -164,7 +164,7 @@ def test_orthanc_stores_over_tls_only_while_it_is_trusted_and_listed(
 def test_a_peer_may_call_from_any_of_its_addresses_or_its_subnet_and_no_other(listen):
     _, port = listen(peers=pacs_at([LOOPBACK, "127.0.0.3", "127.0.1.0/30"]))
     sources = [LOOPBACK, "127.0.0.2", "127.0.0.3", "127.0.1.2", "127.0.1.4"]
-    assert [is_let_in(port, source) for source in sources] == [True, False, True, True, False]
+    assert [is_accepted(port, source) for source in sources] == [True, False, True, True, False]
 
 
 def test_peers_and_limits_follow_a_reload_even_within_an_association(listen, uid):
@@ -175,28 +175,28 @@ def test_peers_and_limits_follow_a_reload_even_within_an_association(listen, uid
         assert read_response(connection).Status == 0
 
         reload(bench, limits={"associations": 1, "reserve_mb": 10**10})
-        assert not is_let_in(port, LOOPBACK)
+        assert not is_accepted(port, LOOPBACK)
         connection.sendall(second)
         assert read_response(connection).Status == 0xA700
 
         reload(bench, peers=pacs_at("127.0.0.2"))
         connection.sendall(third)
         assert read_pdu(connection)[0] == ABORT
-    assert (is_let_in(port, LOOPBACK), is_let_in(port, "127.0.0.2")) == (False, True)
+    assert (is_accepted(port, LOOPBACK), is_accepted(port, "127.0.0.2")) == (False, True)
     assert len(bench.stored_files()) == 1
 
 
-def for_commitment(port, *roles):
+def associate_for_commitment(port, *roles):
     contexts = [build_context(StorageCommitmentPushModel, ImplicitVRLittleEndian)]
     return AE("PACS").associate(LOOPBACK, port, contexts, "PARENCHYMA", ext_neg=list(roles))
 
 
-def test_even_a_peer_that_may_report_commitment_is_never_promised_it(listen, uid):
+def test_the_node_never_provides_commitment_even_to_a_peer_that_may_send_reports(listen, uid):
     _, port = listen(peers=pacs_at(LOOPBACK, commitment=True))
-    as_user = for_commitment(port, build_role(StorageCommitmentPushModel, scu_role=True))
+    as_user = associate_for_commitment(port, build_role(StorageCommitmentPushModel, scu_role=True))
     assert (as_user.accepted_contexts, len(as_user.rejected_contexts)) == ([], 1)
 
-    association = for_commitment(port)
+    association = associate_for_commitment(port)
     request = make_series(uid, slices=1)[0], 1, StorageCommitmentPushModel, StorageCommitmentPushModelInstance
     status, _ = association.send_n_action(*request)
     association.release()
@@ -206,6 +206,9 @@ def test_even_a_peer_that_may_report_commitment_is_never_promised_it(listen, uid
 @pytest.mark.filterwarnings("ignore:Invalid value for VR UI")
 def test_each_object_is_counted_once(listen, uid):
     (_, port), image = listen(), make_series(uid, slices=1)
-    received, refused = counted("objects_received"), counted("objects_refused")
+    received, refused = counter_value("objects_received"), counter_value("objects_refused")
     send(port, image + image + changed(image, SOPInstanceUID="../1") + changed(image, SeriesInstanceUID="/1"))
-    assert (counted("objects_received"), counted("objects_refused")) == (received + 2, refused + 2)
+    assert (counter_value("objects_received"), counter_value("objects_refused")) == (
+        received + 2,
+        refused + 2,
+    )

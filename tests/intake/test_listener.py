@@ -30,7 +30,7 @@ def associate(port, contexts=None, calling="PACS", called="PARENCHYMA"):
 
 
 def rejection(association):
-    """From the PDU itself: pynetdicom takes a very prompt rejection for a failure to connect."""
+    """Read the PDU itself, because pynetdicom reports an immediate rejection as a failure to connect."""
     (answer,) = association.answers
     return answer.result, answer.source, answer.reason_diagnostic
 
@@ -48,7 +48,7 @@ def send_file_unparsed(port, path, monkeypatch):
     return status
 
 
-def test_only_a_listed_title_from_its_own_address_calling_our_title_gets_in(listen, caplog):
+def test_only_a_listed_ae_title_from_its_address_calling_our_ae_title_is_accepted(listen, caplog):
     peers = {
         "pacs": {"ae_title": "PACS", "host": "localhost", "port": 1},
         "ct": {"ae_title": "CT", "host": "127.0.0.2"},
@@ -98,7 +98,7 @@ def test_a_private_class_is_stored_byte_for_byte(listen, tmp_path, uid, monkeypa
     assert split_dataset(stored)[0].TransferSyntaxUID == syntax
 
 
-def test_any_syntax_is_accepted_but_loss_is_not_invited_and_commitment_never_promised(listen):
+def test_any_syntax_is_accepted_lossless_is_preferred_and_commitment_is_refused(listen):
     _, port = listen()
     proposals = [
         (uids.CTImageStorage, [uids.JPEGBaseline8Bit, uids.JPEGLosslessSV1, uids.ExplicitVRLittleEndian]),
@@ -112,7 +112,7 @@ def test_any_syntax_is_accepted_but_loss_is_not_invited_and_commitment_never_pro
     assert accepted == [uids.JPEGLosslessSV1, uids.JPEGBaseline8Bit, "1.2.826.0.1.3680043.8.498.78"]
 
 
-def test_an_object_of_no_study_is_acknowledged(listen, uid):
+def test_a_non_patient_object_is_acknowledged(listen, uid):
     _, port = listen()
     palette = dose_screen(uid, SOPClassUID=uids.ColorPaletteStorage, StudyInstanceUID="")
     assert send(port, [palette]) == [0]
@@ -127,7 +127,7 @@ def test_a_truncated_data_set_is_not_understood(listen, tmp_path, uid, monkeypat
 
 
 @pytest.mark.filterwarnings("ignore:Invalid value for VR UI")
-def test_path_characters_in_a_uid_are_refused_and_mere_bad_form_is_not(listen, uid):
+def test_a_uid_with_path_characters_is_refused_but_a_merely_nonstandard_one_is_stored(listen, uid):
     bench, port = listen()
     image = make_series(uid)[:1]
     keywords = ("SOPInstanceUID", "SeriesInstanceUID", "StudyInstanceUID")
@@ -151,7 +151,7 @@ def test_a_large_object_is_stored_and_an_oversized_one_refused(listen, uid):
     assert list(DataDirectory(bench.config.data_dir).scratch.iterdir()) == []
 
 
-def test_one_association_too_many_is_told_to_come_back_and_probes_take_no_place(listen):
+def test_an_association_over_the_limit_is_rejected_and_bare_connections_do_not_count(listen):
     _, port = listen(limits={"associations": 1})
     for _ in range(5):
         socket.create_connection((LOOPBACK, port)).close()

@@ -1,4 +1,4 @@
-"""Association requests as real devices bend them, and other odd but ordinary events."""
+"""Nonstandard association requests, as real devices send them, and other unusual but harmless input."""
 
 import socket
 import struct
@@ -35,7 +35,7 @@ def request(calling=b"PACS", called=b"PARENCHYMA", pad=b" ", contexts=CONTEXT, u
     return struct.pack(">BxL", 1, len(body)) + body
 
 
-ODD = {
+UNUSUAL_REQUESTS = {
     "plain": request(),
     "leading spaces": request(calling=b"  PACS"),
     "no implementation UID": request(user=b""),
@@ -62,11 +62,11 @@ ODD = {
 }
 
 
-@pytest.mark.parametrize("name", ODD)
-def test_an_odd_request_of_a_listed_peer_is_accepted(listen, uid, name):
+@pytest.mark.parametrize("name", UNUSUAL_REQUESTS)
+def test_an_unusual_request_from_a_listed_peer_is_accepted(listen, uid, name):
     _, port = listen()
     with callers.connect(port) as connection:
-        connection.sendall(ODD[name])
+        connection.sendall(UNUSUAL_REQUESTS[name])
         assert connection.recv(1, socket.MSG_PEEK) == bytes([callers.ACCEPTED])
         callers.read_pdu(connection)
         connection.sendall(callers.store_pdus(tiny.make_series(uid, slices=1)[0]))
@@ -94,7 +94,7 @@ def radiograph(uid):
     return tiny.make_series(uid, slices=1, **kind)[0]
 
 
-def test_a_radiograph_cut_short_in_its_header_is_not_acknowledged(listen, uid):
+def test_a_radiograph_truncated_in_its_header_is_not_acknowledged(listen, uid):
     _, port = listen()
     image = radiograph(uid)
     whole = callers.data_set(image)

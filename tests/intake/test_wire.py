@@ -1,4 +1,4 @@
-"""The listener's own reading of PDUs and commands: any valid framing, any damage, and senders that stall."""
+"""How the listener reads PDUs and commands: any valid framing, damaged streams, and senders that stall."""
 
 import random
 import select
@@ -32,48 +32,46 @@ from tests.node.tiny import make_series
 from tests.peers import send, wait_for
 
 
-def cut_up(whole, chance):
+def split_randomly(whole, rng):
     """Some of the pieces may be empty."""
-    cuts = sorted(chance.choices(range(len(whole) + 1), k=chance.randrange(6)))
+    cuts = sorted(rng.choices(range(len(whole) + 1), k=rng.randrange(6)))
     return [whole[start:end] for start, end in pairwise([0, *cuts, len(whole)])]
 
 
-def fragments(control, whole, chance):
-    *pieces, last = cut_up(whole, chance)
+def fragments(control, whole, rng):
+    *pieces, last = split_randomly(whole, rng)
     return [*(pdv(control, piece) for piece in pieces), pdv(control | LAST, last)]
 
 
-def damaged(whole, chance):
-    start = chance.randrange(min(len(whole), chance.choice([30, 200, 400, len(whole)])))
-    noise = chance.choice([chance.randbytes(chance.randrange(1, 5)), b"\xff" * 4, bytes(4)])
-    return whole[:start] + noise + whole[start + chance.choice([0, len(noise), len(noise), 9999]) :]
+def damaged(whole, rng):
+    start = rng.randrange(min(len(whole), rng.choice([30, 200, 400, len(whole)])))
+    noise = rng.choice([rng.randbytes(rng.randrange(1, 5)), b"\xff" * 4, bytes(4)])
+    return whole[:start] + noise + whole[start + rng.choice([0, len(noise), len(noise), 9999]) :]
 
 
-def send_and_hear_out(connection, stream):
-    with suppress(OSError):  # the node may hang up first
+def send_and_drain(connection, stream):
+    with suppress(OSError):  # the node may disconnect first
         connection.sendall(stream)
         connection.shutdown(socket.SHUT_WR)
         while connection.recv(2**16):
             pass
 
 
-def is_tidy(bench):
+def scratch_is_empty(bench):
     return wait_for(lambda: not any(bench.site.data.scratch.iterdir()))
 
 
 @pytest.mark.parametrize("max_pdu_bytes", [0, 25])
 def test_any_valid_framing_stores_the_same_bytes_and_answers_in_order(listen, uid, max_pdu_bytes):
-    (bench, port), chance, images = listen(), random.Random(max_pdu_bytes), make_series(uid, slices=30)
+    (bench, port), rng, images = listen(), random.Random(max_pdu_bytes), make_series(uid, slices=30)
     pdvs = []
     for number, image in enumerate(images):
-        pdvs += fragments(COMMAND, store_command(image, number), chance) + fragments(
-            0, data_set(image), chance
-        )
-    ends = sorted({*chance.sample(range(1, len(pdvs)), len(pdvs) // 2), 0, len(pdvs)})
+        pdvs += fragments(COMMAND, store_command(image, number), rng) + fragments(0, data_set(image), rng)
+    ends = sorted({*rng.sample(range(1, len(pdvs)), len(pdvs) // 2), 0, len(pdvs)})
     stream = b"".join(data_pdu(*pdvs[start:end]) for start, end in pairwise(ends))
 
     with associated(port, max_pdu_bytes) as connection:
-        for piece in cut_up(stream, chance):
+        for piece in split_randomly(stream, rng):
             connection.sendall(piece)
         responses = [read_response(connection, max_pdu_bytes) for _ in images]
 
@@ -90,17 +88,17 @@ def test_any_valid_framing_stores_the_same_bytes_and_answers_in_order(listen, ui
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("rounds", [100, pytest.param(1000, marks=pytest.mark.slow)])
 def test_damaged_streams_raise_nothing_and_leave_no_file_outside_the_ledger(listen, uid, caplog, rounds):
-    (bench, port), chance = listen(), random.Random(rounds)
+    (bench, port), rng = listen(), random.Random(rounds)
     image, after = make_series(uid, slices=2)
     request, store = association_request(), store_pdus(image)
     for _ in range(rounds):
         with connect(port) as connection:
-            send_and_hear_out(connection, damaged(request, chance) + store)
+            send_and_drain(connection, damaged(request, rng) + store)
         with connect(port) as connection:
-            send_and_hear_out(connection, request + damaged(store, chance))
+            send_and_drain(connection, request + damaged(store, rng))
 
     assert send(port, [after]) == [0]
-    assert is_tidy(bench)
+    assert scratch_is_empty(bench)
     assert all(
         bench.site.is_recorded(str(path.relative_to(bench.site.data.root))) for path in bench.stored_files()
     )
@@ -114,8 +112,8 @@ def test_an_image_cut_off_at_any_byte_is_not_kept(listen, uid):
     stream = store_pdus(make_series(uid)[0])
     for end in [*random.Random(0).sample(range(len(stream)), 30), len(stream) - 1]:
         with associated(port) as connection:
-            send_and_hear_out(connection, stream[:end])
-    assert is_tidy(bench)
+            send_and_drain(connection, stream[:end])
+    assert scratch_is_empty(bench)
     assert bench.stored_files() == []
 
 
@@ -132,7 +130,7 @@ def test_an_image_cut_off_at_any_byte_is_not_kept(listen, uid):
     ],
     ids=["no command", "no context", "two contexts", "two commands", "endless command", "overlong", "again"],
 )
-def test_a_breach_of_the_protocol_is_aborted(listen, uid, stream):
+def test_a_protocol_violation_aborts_the_association(listen, uid, stream):
     bench, port = listen()
     with associated(port) as connection:
         connection.sendall(stream(store_command(make_series(uid, slices=1)[0])))
@@ -162,7 +160,7 @@ def test_an_oversized_object_is_refused_before_it_ends_and_takes_no_memory(liste
 
 
 def trickle(connection, pieces):
-    """Say whether the node spoke or hung up before the last piece."""
+    """Send slowly. Return whether the node responded or disconnected before the last piece."""
     for piece in pieces:
         if select.select([connection], [], [], 0.02)[0]:
             return True
@@ -170,11 +168,11 @@ def trickle(connection, pieces):
     return False
 
 
-def test_a_stranger_who_trickles_its_request_is_dropped(listen, caplog):
+def test_a_caller_that_trickles_its_association_request_is_dropped(listen, caplog):
     _, port = listen(limits={"idle_seconds": 0.3})
     with connect(port) as connection:
         assert trickle(connection, [struct.pack(">BxL", 1, 9999), *[b"\0"] * 3000])
-    assert wait_for(lambda: "silent, or too slow" in caplog.text)
+    assert wait_for(lambda: "silent or too slow" in caplog.text)
 
 
 @pytest.mark.parametrize(
@@ -182,7 +180,7 @@ def test_a_stranger_who_trickles_its_request_is_dropped(listen, caplog):
     [[struct.pack(">BxLLBB", 4, 9999, 9995, 1, 0), *[b"\0"] * 3000], [data_pdu(pdv(0, b"\0\0"))] * 3000],
     ids=["bytes", "whole PDUs"],
 )
-def test_a_sender_who_trickles_an_image_is_dropped(listen, uid, pieces):
+def test_a_sender_that_trickles_an_image_is_dropped(listen, uid, pieces):
     bench, port = listen()
     with associated(port) as connection:
         reload(bench, limits={"idle_seconds": 0.3})

@@ -1,4 +1,4 @@
-"""The tables of docs/conformance.md, held against the code and against a listening node."""
+"""Check the tables of docs/conformance.md against the code and against a running listener."""
 
 import re
 from pathlib import Path
@@ -13,9 +13,7 @@ from node.config.sections import Limits
 from node.delivery import probe
 from node.dicom_status import PROCESSING_FAILURE, REFUSALS, SendStatus, outcome_of_status
 from node.dimse import client, commitment, negotiation
-from node.dimse.listener import Listener
-from node.web.dicomweb import encodings, stow, wado
-from node.web.dicomweb import qido as query
+from node.web.dicomweb import encodings, qido, stow, wado
 from tests.intake import callers
 from tests.node import tiny
 from tests.peers import LOOPBACK
@@ -34,11 +32,11 @@ def listed(cell):
 
 @pytest.fixture
 def port(bench):
-    with Listener(bench.site, bench.intake).listening() as port:
+    with callers.listening(bench) as port:
         yield port
 
 
-def call(port, contexts):
+def associate(port, contexts):
     """Propose contexts, and return the association, released."""
     association = AE("PACS").associate(LOOPBACK, port, contexts, "PARENCHYMA")
     association.release()
@@ -52,7 +50,7 @@ def test_each_uid_has_its_standard_name():
 
 def test_the_node_provides_the_classes_that_the_page_says_and_not_the_others(port):
     rows = table("Network services")
-    association = call(port, [build_context(row[1]) for row in rows])
+    association = associate(port, [build_context(row[1]) for row in rows])
     provided = {context.abstract_syntax for context in association.accepted_contexts}
     assert provided == {uid for _, uid, _, provider in rows if provider == "Yes"}
 
@@ -69,7 +67,9 @@ def test_the_node_uses_the_classes_and_syntaxes_that_the_page_says(bench, uid):
 def test_an_association_has_the_properties_that_the_page_says(port):
     ct, private = table("Network services")[1][1], "1.2.3.4"
     lossless_last = [JPEGBaseline8Bit, JPEGLSLossless, ExplicitVRLittleEndian]
-    association = call(port, [build_context(ct, lossless_last), build_context(private, JPEGBaseline8Bit)])
+    association = associate(
+        port, [build_context(ct, lossless_last), build_context(private, JPEGBaseline8Bit)]
+    )
     assert [c.transfer_syntax[0] for c in association.accepted_contexts] == [JPEGLSLossless, JPEGBaseline8Bit]
     stated, acceptor = dict(table("Associations")), association.acceptor
     assert stated["Application context"] == acceptor.primitive.application_context_name
@@ -79,7 +79,7 @@ def test_an_association_has_the_properties_that_the_page_says(port):
 
 
 def rejection(port, title):
-    """Call with another title in place of one. pynetdicom would lose a rejection that comes at once."""
+    """Return the rejection codes when `title` is wrong. pynetdicom can miss an immediate rejection."""
     with callers.connect(port) as connection:
         connection.sendall(callers.association_request().replace(title.ljust(16), b"X".ljust(16)))
         return tuple(callers.read_pdu(connection)[1][1:])
@@ -89,8 +89,8 @@ def test_rejections_carry_the_codes_that_the_page_says(port):
     given = [rejection(port, b"PACS"), rejection(port, b"PARENCHYMA")]
     assert [tuple(map(int, row[1:])) for row in table("Rejections")] == [
         *given,
-        negotiation.TOO_MANY,
-        negotiation.NOT_NOW,
+        negotiation.LOCAL_LIMIT_EXCEEDED,
+        negotiation.TRANSIENT,
     ]
 
 
@@ -106,30 +106,30 @@ def test_the_page_lists_every_status_of_a_store(column, codes):
 
 
 def test_a_destinations_status_has_the_effect_that_the_page_says():
-    fates = {
+    by_effect = {
         "Stored": SendStatus.STORED,
-        "Tried for": SendStatus.LATER,
+        "Retried without": SendStatus.LATER,
         "Parked": SendStatus.REFUSED,
         "Tried ten": SendStatus.ERROR,
     }
     for statuses, effect in table("Statuses received"):
-        (fate,) = [fate for words, fate in fates.items() if effect.startswith(words)]
-        assert {outcome_of_status(int(status, 16), "it").status for status in listed(statuses)} == {fate}
+        (expected,) = [expected for words, expected in by_effect.items() if effect.startswith(words)]
+        assert {outcome_of_status(int(status, 16), "it").status for status in listed(statuses)} == {expected}
 
 
 def test_the_page_lists_the_keys_that_a_back_fill_asks_for():
     assert tuple(key for (key,) in table("Query and retrieve")) == RETURN_KEYS
 
 
-@pytest.mark.parametrize(("name", "service"), [("STOW-RS", stow), ("QIDO-RS", query), ("WADO-RS", wado)])
+@pytest.mark.parametrize(("name", "service"), [("STOW-RS", stow), ("QIDO-RS", qido), ("WADO-RS", wado)])
 def test_the_page_lists_every_web_resource(name, service):
     stated = {path for kind, paths in table("Resources") if kind == name for path in listed(paths)}
     assert stated == {route.path_format for route in service.router.routes}
 
 
 def test_the_page_lists_every_search_key_and_frame_type():
-    kinds = (query.MATCHING_KEYS, query.RETURNED_KEYS, query.OPTIONAL_KEYS)
+    kinds = (qido.MATCHING_KEYS, qido.RETURNED_KEYS, qido.OPTIONAL_KEYS)
     stated = {level: [tuple(listed(cell)) for cell in cells] for level, *cells in table("Search keys")}
-    assert stated == {level: [keys.get(level, ()) for keys in kinds] for level in query.QueryLevel}
+    assert stated == {level: [keys.get(level, ()) for keys in kinds] for level in qido.QueryLevel}
     stated = {name: tuple(listed(syntaxes)) for name, syntaxes in table("Compressed frames")}
     assert stated == encodings.FRAME_MEDIA_TYPES
