@@ -1,1 +1,1 @@
-"""Back-fills: earlier studies, pulled from a peer while the node has nothing newer to do."""
+"""Back-fills: earlier studies, fetched from a peer while the node has no new work."""

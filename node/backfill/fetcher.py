@@ -1,4 +1,4 @@
-"""Retrieves wanted studies, one at a time."""
+"""The loop that retrieves the requested studies, one at a time."""
 
 import logging
 import time
@@ -14,17 +14,22 @@ from node.site import Site
 log = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.5
-UNREACHABLE_SECONDS = 30.0
-NO_ROOM = "It waits until more disk is free than limits.reserve_mb and half of retention.headroom_mb."
+PAUSE_SECONDS = 30.0
 
 
-def source_for(name: str, site: Site, intake: Intake) -> StudySource:
-    peer = site.config.peers[name]
+class LowDiskError(Exception):
+    """Too little disk space is free for a back-fill."""
+
+
+def source_for(name: str, site: Site, intake: Intake, *, to_retrieve: bool = False) -> StudySource:
+    config, peer = site.config, site.config.peers[name]
     if isinstance(peer, WebPeer):
         from node.backfill.web_source import WebSource  # httpx is slow to import
 
         return WebSource(name, peer, site, intake)
-    return DimseSource(peer, site.config)
+    # During a C-MOVE, a peer may stay silent until it has moved the whole study.
+    timeout_seconds = config.max_wait_seconds if to_retrieve else config.limits.send_seconds
+    return DimseSource(config.ae_title, peer, timeout_seconds)
 
 
 class Fetcher:
@@ -38,7 +43,7 @@ class Fetcher:
             self._site.stopping.wait(POLL_SECONDS)
 
     def fetch_next(self) -> bool:
-        """Try for one study, unless that could delay new work. Say whether there was one to try for."""
+        """Try to retrieve one study, unless that could delay new work. Return whether one was due."""
         if (wanted := self._next_wanted()) is None:
             return False
         peer, study_uid = wanted
@@ -47,8 +52,8 @@ class Fetcher:
                 return True
         try:
             self._retrieve(peer, study_uid)
-        except (UnreachableError, FetchError) as error:
-            self._note_failure(peer, study_uid, error)
+        except (FetchError, UnreachableError, LowDiskError) as error:
+            self._record_failure(peer, study_uid, error)
         else:
             with self._site.ledger.write() as ledger:
                 fetches.finish(ledger, study_uid)
@@ -63,26 +68,26 @@ class Fetcher:
         ready = [name for name in peers if self._paused_until.get(name, 0) <= time.monotonic()]
         with self._site.ledger.read() as ledger:
             wanted = next(((p, uid) for p in ready if (uid := fetches.next_wanted(ledger, p))), None)
-            return wanted if wanted and fetches.has_room(ledger) else None
+            return wanted if wanted and fetches.has_capacity(ledger) else None
 
     def _retrieve(self, peer: str, study_uid: str) -> None:
         config = self._site.config
-        # Held results keep their images, so a back-fill could fill the disk and have new images refused.
+        # Held results keep their images, so a back-fill could fill the disk and block new images.
         if self._site.data.free_bytes() < (config.limits.reserve_mb + config.retention.headroom_mb / 2) * MB:
-            raise UnreachableError(NO_ROOM)
-        self._source = source_for(peer, self._site, self._intake)
+            raise LowDiskError("Waiting for limits.reserve_mb plus half of retention.headroom_mb to be free.")
+        self._source = source_for(peer, self._site, self._intake, to_retrieve=True)
         self._source.retrieve(study_uid)
         with self._site.ledger.read() as ledger:
             if ledger.find_study(study_uid) is None:
-                raise FetchError("No image of it came. Check this node's address in the peer.")
+                raise FetchError("No image arrived. Check this node's address in the peer's settings.")
 
-    def _note_failure(self, peer: str, study_uid: str, error: Exception) -> None:
+    def _record_failure(self, peer: str, study_uid: str, error: Exception) -> None:
         if self._site.stopping.is_set():
-            return  # the next start goes on with it
+            return  # the fetch resumes at the next start
         log.warning("Study %s could not be fetched from %s. %s", study_uid, peer, error)
         with self._site.ledger.write() as ledger:
-            if isinstance(error, UnreachableError):
+            if isinstance(error, UnreachableError | LowDiskError):
                 fetches.postpone(ledger, study_uid, str(error))
-                self._paused_until[peer] = time.monotonic() + UNREACHABLE_SECONDS
+                self._paused_until[peer] = time.monotonic() + PAUSE_SECONDS
             else:
                 fetches.fail(ledger, study_uid, str(error), self._site.config.limits.attempts)

@@ -1,4 +1,4 @@
-"""What a back-fill needs of a peer, however it is spoken to."""
+"""Finding and retrieving a peer's studies: the interface, the query, and the C-FIND and C-MOVE source."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -9,21 +9,19 @@ from typing import Protocol, Self
 from pydicom import Dataset
 from pydicom.multival import MultiValue
 from pydicom.uid import UID
-from pynetdicom import build_context
 from pynetdicom.association import Association
 
-from node.config import Config
-from node.config.peers import DimsePeer
 from node.dicom_status import DESTINATION_UNKNOWN, SUCCESS
-from node.dimse.client import PROPOSED_SYNTAXES, associate, disconnect
+from node.dimse.client import DimseClient
 from node.errors import UnreachableError
 from node.wording import counted
 
 RETURN_KEYS = ("StudyInstanceUID", "AccessionNumber", "PatientID", "StudyDate", "ModalitiesInStudy")
+FIND, MOVE = UID("1.2.840.10008.5.1.4.1.2.2.1"), UID("1.2.840.10008.5.1.4.1.2.2.2")
 
 
 class FetchError(Exception):
-    """The peer was reached, but did not give all that was asked for."""
+    """The peer was reached, but did not return everything that was requested."""
 
 
 @dataclass(frozen=True)
@@ -31,34 +29,31 @@ class RemoteStudy:
     study_uid: str
     accession_number: str
     patient_id: str
-    date: str
+    date: str  # YYYYMMDD
     modalities: frozenset[str]  # empty where the peer does not say
 
     @classmethod
-    def of(cls, answer: Dataset) -> Self:
-        uid, accession_number, patient_id, date, modalities = (_text(answer, key) for key in RETURN_KEYS)
+    def from_dataset(cls, response: Dataset) -> Self:
+        uid, accession_number, patient_id, date, modalities = (_text(response, key) for key in RETURN_KEYS)
         return cls(uid, accession_number, patient_id, date, frozenset(modalities.split("\\")) - {""})
 
 
 class StudySource(Protocol):
-    """Each method raises `FetchError`, or `UnreachableError` where no other study would fare better."""
+    """Each method raises `FetchError`, or `UnreachableError` if the failure would affect every study."""
 
     def find(self, keys: Mapping[str, str]) -> list[RemoteStudy]:
-        """Return the studies that match these values, given by keyword."""
+        """Return the studies that match these values, given by DICOM keyword."""
 
     def retrieve(self, study_uid: str) -> None:
         """Return once every object of a study has passed through intake."""
 
     def interrupt(self) -> None:
-        """End any wait for the peer, from another thread."""
+        """Stop waiting for the peer. Called from another thread."""
 
 
-def _text(answer: Dataset, keyword: str) -> str:
-    value = answer.get(keyword) or ""
+def _text(response: Dataset, keyword: str) -> str:
+    value = response.get(keyword) or ""
     return "\\".join(str(each).strip() for each in (value if isinstance(value, MultiValue) else [value]))
-
-
-# MERGED: Which studies are wanted.
 
 
 @dataclass(frozen=True)
@@ -67,16 +62,16 @@ class StudyQuery:
 
     accession_numbers: tuple[str, ...]
     patient_ids: tuple[str, ...]
-    dates: tuple[date, date] | None  # the first and the last
+    dates: tuple[date, date] | None  # first and last, inclusive
     modalities: frozenset[str]
 
-    def ask(self, source: StudySource) -> list[RemoteStudy]:
-        """Return the wanted studies, newest first."""
-        found = {match.study_uid: match for keys in self._searches() for match in source.find(keys)}
-        return sorted(filter(self._wants, found.values()), key=lambda match: match.date, reverse=True)
+    def run(self, source: StudySource) -> list[RemoteStudy]:
+        """Return the matching studies, newest first."""
+        found = {study.study_uid: study for keys in self._searches() for study in source.find(keys)}
+        return sorted(filter(self._matches, found.values()), key=lambda study: study.date, reverse=True)
 
     def _searches(self) -> Iterator[dict[str, str]]:
-        """Many small ones, since archives cut long answers short, and some do not say so."""
+        """Yield many small searches, because archives truncate long responses, sometimes silently."""
         if self.accession_numbers:
             yield from ({"AccessionNumber": number} for number in self.accession_numbers)
         elif self.patient_ids:
@@ -86,72 +81,51 @@ class StudyQuery:
             for offset in range((last - first).days + 1):
                 yield {"StudyDate": f"{first + timedelta(offset):%Y%m%d}"}
 
-    def _wants(self, match: RemoteStudy) -> bool:
-        """Checked here too: a peer may ignore a key, or read * and ? in a value as wildcards."""
+    def _matches(self, study: RemoteStudy) -> bool:
+        """Check again here, since a peer may ignore a key or treat * and ? as wildcards."""
         return (
-            bool(match.study_uid)
-            and (not self.accession_numbers or match.accession_number in self.accession_numbers)
-            and (not self.patient_ids or match.patient_id in self.patient_ids)
-            and (not self.dates or f"{self.dates[0]:%Y%m%d}" <= match.date <= f"{self.dates[1]:%Y%m%d}")
-            and (not match.modalities or bool(match.modalities & self.modalities))
+            bool(study.study_uid)
+            and (not self.accession_numbers or study.accession_number in self.accession_numbers)
+            and (not self.patient_ids or study.patient_id in self.patient_ids)
+            and (not self.dates or f"{self.dates[0]:%Y%m%d}" <= study.date <= f"{self.dates[1]:%Y%m%d}")
+            and (not study.modalities or bool(study.modalities & self.modalities))
         )
 
 
-# MERGED: C-FIND and C-MOVE, at the study root.
-
-
-FIND, MOVE = UID("1.2.840.10008.5.1.4.1.2.2.1"), UID("1.2.840.10008.5.1.4.1.2.2.2")
-
-
-class DimseSource:
-    def __init__(self, peer: DimsePeer, config: Config) -> None:
-        self._peer, self._config = peer, config
-        self._association: Association | None = None
+class DimseSource(DimseClient):
+    """The `StudySource` for C-FIND and C-MOVE, in the study root model."""
 
     def find(self, keys: Mapping[str, str]) -> list[RemoteStudy]:
         identifier = _identifier(dict.fromkeys(RETURN_KEYS, "") | dict(keys))
-        with self._calling(FIND, self._config.limits.send_seconds) as association:
-            *answers, (status, _) = association.send_c_find(identifier, FIND)
-        self._check(status, "search")
-        if any(answer is None for _, answer in answers):
-            raise FetchError(f"{self._peer.where} gave an answer that cannot be read.")
-        return [RemoteStudy.of(answer) for _, answer in answers if answer]
+        with self._associate(FIND) as association:
+            *responses, (status, _) = association.send_c_find(identifier, FIND)
+        self._check_status(status, "search")
+        if any(response is None for _, response in responses):
+            raise FetchError(f"{self.peer.location} sent a response that cannot be read.")
+        return [RemoteStudy.from_dataset(response) for _, response in responses if response]
 
     def retrieve(self, study_uid: str) -> None:
-        identifier, ae_title = _identifier({"StudyInstanceUID": study_uid}), self._config.ae_title
-        # A peer need say nothing until it has moved the whole study.
-        with self._calling(MOVE, self._config.max_wait_seconds) as association:
+        identifier, ae_title = _identifier({"StudyInstanceUID": study_uid}), self.ae_title
+        with self._associate(MOVE) as association:
             *_, (status, _) = association.send_c_move(identifier, ae_title, MOVE)
         if status.get("Status") == DESTINATION_UNKNOWN:
-            raise UnreachableError(f"{self._peer.where} does not know {ae_title}. Add it as a destination.")
-        self._check(status, "move")
-
-    def interrupt(self) -> None:
-        if self._association:
-            disconnect(self._association)
+            raise UnreachableError(f"{self.peer.location} does not know {ae_title}. Add it as a destination.")
+        self._check_status(status, "move")
 
     @contextmanager
-    def _calling(self, model: UID, timeout_seconds: float) -> Iterator[Association]:
-        contexts = [build_context(model, list(PROPOSED_SYNTAXES))]
-        with associate(
-            self._config.ae_title, self._peer, contexts, timeout_seconds, on_start=self._remember
-        ) as association:
+    def _associate(self, model: UID) -> Iterator[Association]:
+        with self.connected([model]) as association:
             if not association.accepted_contexts:
-                raise UnreachableError(f"{self._peer.where} does not offer {model.name}.")
+                raise UnreachableError(f"{self.peer.location} does not offer {model.name}.")
             yield association
 
-    def _remember(self, association: Association) -> None:
-        self._association = association
-
-    def _check(self, status: Dataset, request: str) -> None:
-        """The peer's own comment is left out, since it may name the patient."""
-        code, where = status.get("Status"), self._peer.where
+    def _check_status(self, status: Dataset, request: str) -> None:
+        """The message leaves out the peer's own comment, which may name the patient."""
+        code, where = status.get("Status"), self.peer.location
         if code is None:
-            raise FetchError(f"{where} hung up or fell silent. Check that it lets this node {request}.")
+            raise FetchError(f"{where} disconnected or timed out. Check that it lets this node {request}.")
         if failed := status.get("NumberOfFailedSuboperations"):
-            raise FetchError(
-                f"{where} could not send {counted(failed, 'object')}. See its log, and this node's."
-            )
+            raise FetchError(f"{where} could not send {counted(failed, 'object')}. See the logs of both.")
         if code != SUCCESS:
             raise FetchError(f"{where} did not finish the {request} (0x{code:04X}).")
 

@@ -1,4 +1,4 @@
-"""QIDO-RS and WADO-RS."""
+"""The `StudySource` for QIDO-RS and WADO-RS. It is a module of its own because httpx is slow to import."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -11,7 +11,7 @@ from pydicom.datadict import keyword_dict
 
 from node.backfill.source import RETURN_KEYS, FetchError, RemoteStudy
 from node.config.peers import WebPeer
-from node.dicomweb.client import as_unreachable_error, client_for, raise_if_unavailable, read_answer
+from node.dicomweb.client import as_unreachable_error, client_for, raise_if_unavailable, read_body
 from node.dicomweb.multipart import MultipartError, read_parts
 from node.errors import NoSpaceError, RefusedError
 from node.intake.receiving import Intake
@@ -28,49 +28,44 @@ class WebSource:
         self._name, self._peer, self._site, self._intake = name, peer, site, intake
 
     def find(self, keys: Mapping[str, str]) -> list[RemoteStudy]:
-        """A server may give fewer than a page, or ignore the offset, so ask until nothing is new."""
+        """A server may return short pages or ignore the offset, so ask until no new study comes."""
         found: dict[str, RemoteStudy] = {}
         offset = 0
-        while (page := self._page(keys, offset)) and any(m.study_uid not in found for m in page):
-            found |= {match.study_uid: match for match in page}
+        while (page := self._page(keys, offset)) and any(each.study_uid not in found for each in page):
+            found |= {study.study_uid: study for study in page}
             offset += len(page)
         return list(found.values())
 
     def retrieve(self, study_uid: str) -> None:
         with self._get(f"studies/{quote(study_uid, safe='')}", headers={"Accept": AS_STORED}) as response:
-            if response.status_code != 404:  # it has lost this study, and may well have the next
+            if (status := response.status_code) != 404:  # a 404 concerns only this study
                 raise_if_unavailable(self._peer, response)
-            if response.status_code != 200:  # 206 is part of a study
-                raise FetchError(
-                    f"{self._peer.location} did not give the study (HTTP {response.status_code})."
-                )
+            if status != 200:  # 206 would be an incomplete study
+                raise FetchError(f"{self._peer.location} did not send the study (HTTP {status}).")
             try:
                 parts = read_parts(response.headers.get("Content-Type", ""), self._until_stopped(response))
                 refusals = [refusal for part in parts if (refusal := self._receive(part, study_uid))]
             except MultipartError as error:
-                raise FetchError(f"{self._peer.location} gave a broken answer. {error}") from error
+                raise FetchError(f"{self._peer.location} sent a malformed response. {error}") from error
         if refusals:
             raise FetchError(f"This node refused {counted(len(refusals), 'object')}. {refusals[0]}")
 
     def interrupt(self) -> None:
-        """A download ends at its next chunk."""
+        """Nothing to do: a download checks `site.stopping` at each chunk."""
 
     def _page(self, keys: Mapping[str, str], offset: int) -> list[RemoteStudy]:
         query = {**keys, "limit": str(PAGE_STUDIES), "offset": str(offset)}
         with self._get(f"studies?{urlencode(query, quote_via=quote)}") as response:
             raise_if_unavailable(self._peer, response)
-            body = read_answer(response, PAGE_BYTES, self._site.config.limits.send_seconds)
+            body = read_body(response, PAGE_BYTES, self._site.config.limits.send_seconds)
         if not response.is_success or body is None:
-            raise FetchError(
-                f"{self._peer.location} did not finish the search (HTTP {response.status_code})."
-            )
+            raise FetchError(f"{self._peer.location} failed the search (HTTP {response.status_code}).")
         try:
             studies = json.loads(body or "[]")
-            return [
-                RemoteStudy.of(Dataset.from_json({t: s[t] for t in RETURN_TAGS if t in s})) for s in studies
-            ]
+            wanted = ({tag: study[tag] for tag in RETURN_TAGS if tag in study} for study in studies)
+            return [RemoteStudy.from_dataset(Dataset.from_json(attributes)) for attributes in wanted]
         except (ValueError, TypeError, KeyError, AttributeError):
-            raise FetchError(f"{self._peer.location} gave an answer that cannot be read.") from None
+            raise FetchError(f"{self._peer.location} sent a response that cannot be read.") from None
 
     @contextmanager
     def _get(self, path: str, *, headers: Mapping[str, str] | None = None) -> Iterator[httpx.Response]:
@@ -81,8 +76,8 @@ class WebSource:
             ):
                 try:
                     yield response
-                except httpx.RequestError:  # the next study may come whole
-                    raise FetchError(f"{self._peer.location} broke off its answer.") from None
+                except httpx.RequestError:  # not UnreachableError: the next study may succeed
+                    raise FetchError(f"{self._peer.location} stopped in mid-response.") from None
         except httpx.RequestError as error:
             raise as_unreachable_error(self._peer, error) from None
 

@@ -1,4 +1,4 @@
-"""Back-fills: the studies that are wanted from peers."""
+"""Back-fills in the ledger: the studies that have been requested from peers."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -9,13 +9,13 @@ from node.ledger.database import Transaction
 from node.ledger.tables import FetchRow, JobRow, StudyRow
 from node.lifecycle import LIVE_JOB_STATES, FetchState, JobState
 
-IN_FLIGHT = 2  # one being analysed, and the next ready for it
+MAX_IN_FLIGHT = 2  # one being analysed, and the next ready for it
 RETRY_SECONDS = 60.0
-UNFINISHED = (FetchState.RETRIEVING, FetchState.WANTED)  # what a stop cut short goes first
+UNFINISHED = (FetchState.RETRIEVING, FetchState.WANTED)  # an interrupted retrieval goes first
 
 
 @dataclass(frozen=True)
-class Progress:
+class FetchProgress:
     peer: str
     state: FetchState
     note: str | None
@@ -23,12 +23,12 @@ class Progress:
 
 
 def of_study(ledger: Transaction, study: StudyRow) -> FetchRow | None:
-    """A wanted study that comes by itself first is new work like any other."""
+    """Return the study's back-fill. A study that arrived before its retrieval began has none."""
     return ledger.scalar(select(FetchRow).filter_by(study_uid=study.uid, is_begun=True))
 
 
-def is_lacking(ledger: Transaction, study_uid: str) -> bool:
-    """Say whether a study has neither come nor been asked for, or could not be fetched whole."""
+def needs_fetching(ledger: Transaction, study_uid: str) -> bool:
+    """Return whether the study was neither received nor requested, or its back-fill failed."""
     fetch = _row(ledger, study_uid)
     return fetch.state is FetchState.FAILED if fetch else not _is_known(ledger, study_uid)
 
@@ -43,22 +43,22 @@ def request(ledger: Transaction, study_uids: Iterable[str], peer: str, actor: st
 
 
 def cancel(ledger: Transaction) -> int:
-    """Give up on the studies that are still wanted, and return how many."""
-    unwanted = ledger.scalars(select(FetchRow).filter_by(state=FetchState.WANTED)).all()
-    for fetch in unwanted:
-        if fetch.is_begun:  # what came of it must stay held
-            fetch.state, fetch.note = FetchState.FAILED, "It was cancelled."
+    """Cancel the retrievals that are still waiting, and return how many."""
+    waiting = ledger.scalars(select(FetchRow).filter_by(state=FetchState.WANTED)).all()
+    for fetch in waiting:
+        if fetch.is_begun:  # keep the row, so that results from the images that arrived stay held
+            fetch.state, fetch.note = FetchState.FAILED, "The back-fill was cancelled."
         else:
             ledger.delete(fetch)
-    return len(unwanted)
+    return len(waiting)
 
 
-def has_room(ledger: Transaction) -> bool:
-    """Say whether no new work is waiting for a worker, and few back-fills are."""
+def has_capacity(ledger: Transaction) -> bool:
+    """Return whether no new work is queued, and fewer than `MAX_IN_FLIGHT` back-fill jobs are active."""
     new_work = exists().where(JobRow.state == JobState.QUEUED, ~JobRow.is_backfill)
     live = JobRow.state.in_((JobState.QUEUED, JobState.RUNNING))
     in_flight = ledger.scalar(select(func.count()).where(live, JobRow.is_backfill)) or 0
-    return in_flight < IN_FLIGHT and not ledger.scalar(select(new_work))
+    return in_flight < MAX_IN_FLIGHT and not ledger.scalar(select(new_work))
 
 
 def next_wanted(ledger: Transaction, peer: str) -> str | None:
@@ -69,7 +69,7 @@ def next_wanted(ledger: Transaction, peer: str) -> str | None:
 
 
 def begin(ledger: Transaction, study_uid: str) -> bool:
-    """Say whether the study is still to be retrieved."""
+    """Mark the study as being retrieved. Return False if it no longer needs to be."""
     fetch = _row(ledger, study_uid)
     if fetch is None:
         return False
@@ -81,34 +81,34 @@ def begin(ledger: Transaction, study_uid: str) -> bool:
 
 
 def finish(ledger: Transaction, study_uid: str) -> None:
-    """The study is whole, so it need not wait out its quiet time."""
+    """Mark the study as retrieved. It is complete, so its job is queued without the quiet time."""
     if fetch := _row(ledger, study_uid):
         fetch.state, fetch.note = FetchState.RETRIEVED, None
     if study := ledger.find_study(study_uid):
         settling = update(JobRow).filter_by(study_id=study.id, state=JobState.SETTLING)
         ledger.execute(settling.values(state=JobState.QUEUED, ready_at=ledger.now))
-        ledger.note(study, "It was fetched whole.")
+        ledger.note(study, "The back-fill retrieved the whole study.")
 
 
-def fail(ledger: Transaction, study_uid: str, why: str, max_attempts: int) -> None:
+def fail(ledger: Transaction, study_uid: str, reason: str, max_attempts: int) -> None:
     if fetch := _row(ledger, study_uid):
         fetch.attempts += 1
         fetch.state = FetchState.FAILED if fetch.attempts >= max_attempts else FetchState.WANTED
-        fetch.note, fetch.due_at = why, ledger.after(RETRY_SECONDS)
+        fetch.note, fetch.due_at = reason, ledger.after(RETRY_SECONDS)
     if study := ledger.find_study(study_uid):
-        ledger.note(study, f"It was not fetched whole. {why}")
+        ledger.note(study, f"The back-fill did not retrieve the whole study. {reason}")
 
 
-def postpone(ledger: Transaction, study_uid: str, why: str) -> None:
-    """The study is not to blame, so no attempt is counted."""
+def postpone(ledger: Transaction, study_uid: str, reason: str) -> None:
+    """Record a failure that was not this study's fault, and so counts as no attempt."""
     if fetch := _row(ledger, study_uid):
-        fetch.state, fetch.note, fetch.is_begun = FetchState.WANTED, why, _is_known(ledger, study_uid)
+        fetch.state, fetch.note, fetch.is_begun = FetchState.WANTED, reason, _is_known(ledger, study_uid)
 
 
-def progress(ledger: Transaction) -> list[Progress]:
-    kind = (FetchRow.peer, FetchRow.state, FetchRow.note)
-    counts = select(*kind, func.count()).group_by(*kind).order_by(*kind)
-    return [Progress(*row) for row in ledger.execute(counts)]
+def progress(ledger: Transaction) -> list[FetchProgress]:
+    group = (FetchRow.peer, FetchRow.state, FetchRow.note)
+    counts = select(*group, func.count()).group_by(*group).order_by(*group)
+    return [FetchProgress(*row) for row in ledger.execute(counts)]
 
 
 def _row(ledger: Transaction, study_uid: str) -> FetchRow | None:
@@ -116,9 +116,9 @@ def _row(ledger: Transaction, study_uid: str) -> FetchRow | None:
 
 
 def _is_new_work(ledger: Transaction, fetch: FetchRow) -> bool:
-    """Say whether the study has come by itself since it was asked for, or is still being analysed."""
-    is_busy = exists().where(JobRow.study_id == StudyRow.id, JobRow.state.in_(LIVE_JOB_STATES))
-    is_new = (StudyRow.last_received_at >= fetch.due_at) | is_busy
+    """Return whether the study was sent to the node after the request, or is still being analysed."""
+    has_live_job = exists().where(JobRow.study_id == StudyRow.id, JobRow.state.in_(LIVE_JOB_STATES))
+    is_new = (StudyRow.last_received_at >= fetch.due_at) | has_live_job
     return bool(ledger.scalar(select(exists().where(StudyRow.uid == fetch.study_uid, is_new))))
 
 

@@ -1,4 +1,4 @@
-"""The kinds of attribute matching (PS3.4 C.2.2.2), as tests of a value and as SQL."""
+"""DICOM attribute matching (PS3.4 C.2.2.2), both in Python and as SQL clauses."""
 
 import re
 from dataclasses import dataclass
@@ -17,29 +17,29 @@ _AS_REGEX = {"*": ".*", "?": "."}
 _AS_LIKE = str.maketrans({"*": "%", "?": "_", "%": "\\%", "_": "\\_", "\\": "\\\\"})
 
 
-class _Fits(FunctionElement[bool]):
-    """(text, GLOB pattern, text, LIKE pattern): SQLite's LIKE ignores case, and so uses no index."""
+class _Wildcard(FunctionElement[bool]):
+    """Takes (text, GLOB pattern, text, LIKE pattern). SQLite needs GLOB, since its LIKE ignores case."""
 
     type = Boolean()
     inherit_cache = True
 
 
-class _FitsRegex(_Fits):
-    """With a regular expression in the place of the LIKE pattern."""
+class _WildcardRegex(_Wildcard):
+    """Takes a regular expression instead of the LIKE pattern."""
 
     inherit_cache = True
 
 
-@compiles(_Fits, "sqlite")
-def _with_glob(fits: _Fits, compiler: SQLCompiler, **options: Any) -> str:
-    text, pattern, _, _ = fits.clauses
+@compiles(_Wildcard, "sqlite")
+def _compile_for_sqlite(element: _Wildcard, compiler: SQLCompiler, **options: Any) -> str:
+    text, pattern, _, _ = element.clauses
     return f"({compiler.process(text, **options)} GLOB {compiler.process(pattern, **options)})"
 
 
-@compiles(_Fits, "postgresql")
-def _with_like(fits: _Fits, compiler: SQLCompiler, **options: Any) -> str:
-    _, _, text, pattern = fits.clauses
-    operator = "~" if isinstance(fits, _FitsRegex) else "LIKE"
+@compiles(_Wildcard, "postgresql")
+def _compile_for_postgresql(element: _Wildcard, compiler: SQLCompiler, **options: Any) -> str:
+    _, _, text, pattern = element.clauses
+    operator = "~" if isinstance(element, _WildcardRegex) else "LIKE"
     return f"({compiler.process(text, **options)} {operator} {compiler.process(pattern, **options)})"
 
 
@@ -47,17 +47,17 @@ def _glob(pattern: str) -> str:
     return pattern.replace("[", "[[]")
 
 
-def _fits(column: Column, pattern: str) -> Clause:
+def _wildcard_clause(column: Column, pattern: str) -> Clause:
     if not re.search(r"[*?]", pattern):
         return column == pattern
-    return _Fits(column, _glob(pattern), column, pattern.translate(_AS_LIKE)).as_comparison(1, 2)
+    return _Wildcard(column, _glob(pattern), column, pattern.translate(_AS_LIKE)).as_comparison(1, 2)
 
 
-def _fits_in_any_case(column: Column, pattern: str) -> Clause:
-    """The databases' `lower` knows only ASCII, so the pattern spells out both cases."""
+def _caseless_clause(column: Column, pattern: str) -> Clause:
+    """The databases' `lower` handles only ASCII, so the pattern lists both cases of each letter."""
     glob = "".join(_either_case(c) or _glob(c) for c in pattern)
     regex = "".join(_either_case(c) or _AS_REGEX.get(c) or re.escape(c) for c in pattern)
-    return _FitsRegex(column, glob, column, f"^{regex}$").as_comparison(1, 2)
+    return _WildcardRegex(column, glob, column, f"^{regex}$").as_comparison(1, 2)
 
 
 def _either_case(character: str) -> str:
@@ -67,7 +67,7 @@ def _either_case(character: str) -> str:
 
 @dataclass(frozen=True)
 class WildcardMatch:
-    """Any of these, where only * and ? stand for other characters."""
+    """Matches any of the patterns, in which * and ? are the only wildcards."""
 
     patterns: tuple[str, ...]
 
@@ -75,7 +75,7 @@ class WildcardMatch:
         return any(fnmatchcase(value, _glob(pattern)) for pattern in self.patterns)
 
     def clause(self, column: Column) -> Clause:
-        return or_(*(_fits(column, pattern) for pattern in self.patterns))
+        return or_(*(_wildcard_clause(column, pattern) for pattern in self.patterns))
 
 
 @dataclass(frozen=True)
@@ -91,11 +91,11 @@ class UidListMatch:
 
 @dataclass(frozen=True)
 class RangeMatch:
-    """Dates or times, with both ends included and written in full. Fractions of a second are ignored."""
+    """An inclusive range of dates (YYYYMMDD) or times (HHMMSS). Fractions of a second are ignored."""
 
     first: str
     last: str
-    is_range: bool = True  # or one value, such as an hour
+    is_range: bool = True  # False for a single value, such as one hour
 
     def matches(self, value: str) -> bool:
         width = len(self.first)
@@ -103,7 +103,7 @@ class RangeMatch:
 
     def clause(self, column: Column) -> Clause:
         if len(self.first) == len("YYYYMMDD"):
-            return column.between(self.first, self.last)  # as it is, for the index
+            return column.between(self.first, self.last)  # the bare column, so that its index is used
         return (column != "") & _full_time(column).between(self.first, self.last)
 
     def clause_with(self, times: "RangeMatch", date: Column, time: Column) -> Clause:
@@ -118,21 +118,22 @@ def _full_time(column: Column) -> Column:
 
 @dataclass(frozen=True)
 class NameMatch:
-    """A person's name in any case, with or without empty components and other spellings at its end."""
+    """Matches a person's name in any case, ignoring trailing carets and further component groups."""
 
     pattern: str
 
     def clause(self, column: Column) -> Clause:
-        return or_(*(_fits_in_any_case(*form) for form in _forms(column, self.pattern)))
+        return or_(*(_caseless_clause(*variant) for variant in _name_variants(column, self.pattern)))
 
     def folded_clause(self, column: Column) -> Clause:
-        """For a column of `str.casefold`, whose index finds the beginning of a name."""
+        """Return the clause for a case-folded column. The prefix test lets it use that column's index."""
         pattern = self.pattern.casefold()
-        beginning = re.split(r"[*?]", pattern)[0].rstrip("^")
-        return _fits(column, f"{beginning}*") & or_(*(_fits(*form) for form in _forms(column, pattern)))
+        prefix = re.split(r"[*?]", pattern)[0].rstrip("^")
+        variants = (_wildcard_clause(*variant) for variant in _name_variants(column, pattern))
+        return _wildcard_clause(column, f"{prefix}*") & or_(*variants)
 
 
-def _forms(column: Column, pattern: str) -> list[tuple[Column, str]]:
+def _name_variants(column: Column, pattern: str) -> list[tuple[Column, str]]:
     bare = pattern.rstrip("^")
     return [(column, pattern), (func.rtrim(column, "^"), bare), (column, f"{bare}=*")]
 

@@ -1,4 +1,4 @@
-"""Studies found by their attributes, and the objects that can be read of each."""
+"""The queries behind QIDO-RS and WADO-RS: find studies, and list the objects that may be retrieved."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -32,9 +32,9 @@ PATIENT_COLUMNS = {
     "PatientBirthDate": "birth_date",
     "PatientSex": "sex",
 }
-FEW_SERIES = 200
+MAX_SERIES_OF_RARE_MODALITY = 200
 _OBJECT_MODALITY = case({"sr": "SR", "seg": "SEG"}, value=ObjectRow.kind, else_="OT")
-_HAS_IMAGES = exists().where(InstanceRow.study_id == StudyRow.id).correlate(StudyRow)  # a purged one has none
+_HAS_IMAGES = exists().where(InstanceRow.study_id == StudyRow.id).correlate(StudyRow)  # False once purged
 _IS_VISIBLE = StudyRow.conflict.is_(None) & _HAS_IMAGES
 
 
@@ -44,9 +44,7 @@ class FoundStudy:
     attributes: Mapping[str, str]  # by DICOM keyword
 
 
-class Extent(NamedTuple):
-    """How much can be read of one series."""
-
+class SeriesSize(NamedTuple):
     modality: str
     instances: int
 
@@ -62,36 +60,37 @@ class StoredObject(NamedTuple):
 def find_studies(
     ledger: Transaction, config: Config, criteria: Criteria, offset: int, limit: int
 ) -> list[FoundStudy]:
-    """Return studies in a stable order. Below the study, only Modality and the two UIDs narrow them."""
+    """Return studies in a stable order. Of series and instance keys, only Modality and UIDs count here."""
     columns = (getattr(StudyRow, column) for column in STUDY_COLUMNS.values())
-    found = select(StudyRow.id, *columns).where(*_of_study(criteria), *_of_members(ledger, config, criteria))
+    clauses = _study_clauses(criteria) + _series_and_instance_clauses(ledger, config, criteria)
+    found = select(StudyRow.id, *columns).where(*clauses)
     if criteria.keys() & PATIENT_COLUMNS:
-        found = found.join(PatientRow).where(*_of_patient(criteria))
+        found = found.join(PatientRow).where(*_patient_clauses(criteria))
     found = found.where(_IS_VISIBLE).order_by(*_order(criteria))
     rows = ledger.execute(found.offset(offset).limit(limit)).all()
-    patients = _patients(ledger, [study_id for study_id, *_ in rows])
+    patients = _patient_attributes(ledger, [study_id for study_id, *_ in rows])
     return [
         FoundStudy(study_id, dict(zip(STUDY_COLUMNS, values, strict=True)) | patients[study_id])
         for study_id, *values in rows
     ]
 
 
-def extents(ledger: Transaction, config: Config, study_ids: Sequence[int]) -> dict[int, list[Extent]]:
-    """Return the series of each of these studies."""
+def series_sizes(ledger: Transaction, config: Config, ids: Sequence[int]) -> dict[int, list[SeriesSize]]:
+    """Return the modality and the number of retrievable instances of each series, by study ID."""
     images = select(
         SeriesRow.study_id, SeriesRow.modality, func.count(InstanceRow.sop_instance_uid.distinct())
     )
-    images = images.join(InstanceRow).where(SeriesRow.study_id.in_(study_ids))
-    objects = _objects(config, ResultRow.study_id, func.min(_OBJECT_MODALITY), func.count())
-    objects = objects.where(ResultRow.study_id.in_(study_ids))
-    of_objects = (ResultRow.study_id, ObjectRow.series_uid)
-    found: dict[int, list[Extent]] = defaultdict(list)
+    images = images.join(InstanceRow).where(SeriesRow.study_id.in_(ids))
+    objects = _select_result_objects(config, ResultRow.study_id, func.min(_OBJECT_MODALITY), func.count())
+    objects = objects.where(ResultRow.study_id.in_(ids))
+    series_key = (ResultRow.study_id, ObjectRow.series_uid)
+    found: dict[int, list[SeriesSize]] = defaultdict(list)
     for series in (
         images.group_by(SeriesRow.study_id, SeriesRow.id).order_by(SeriesRow.study_id, SeriesRow.id),
-        objects.group_by(*of_objects).order_by(*of_objects),
+        objects.group_by(*series_key).order_by(*series_key),
     ):
         for study_id, modality, count in ledger.execute(series):
-            found[study_id].append(Extent(modality, count))
+            found[study_id].append(SeriesSize(modality, count))
     return found
 
 
@@ -102,13 +101,13 @@ def stored_objects(
     series_uid: str | None = None,
     sop_instance_uid: str | None = None,
 ) -> list[StoredObject]:
-    """Return images as they came, then results. Of two images with one UID, the later is given."""
-    of_images = (SeriesRow.uid, SeriesRow.modality, InstanceRow.sop_instance_uid, InstanceRow.sop_class_uid)
-    of_objects = (ObjectRow.series_uid, _OBJECT_MODALITY, ObjectRow.sop_instance_uid, ObjectRow.sop_class_uid)
-    images = select(*of_images, InstanceRow.path).join_from(SeriesRow, InstanceRow)
+    """Return images in order of arrival, then result objects. Of two images with one UID, keep the later."""
+    of_image = (SeriesRow.uid, SeriesRow.modality, InstanceRow.sop_instance_uid, InstanceRow.sop_class_uid)
+    of_object = (ObjectRow.series_uid, _OBJECT_MODALITY, ObjectRow.sop_instance_uid, ObjectRow.sop_class_uid)
+    images = select(*of_image, InstanceRow.path).join_from(SeriesRow, InstanceRow)
     images = images.join(StudyRow, StudyRow.id == SeriesRow.study_id).order_by(InstanceRow.id)
     found: dict[tuple[str, str], StoredObject] = {}
-    for source in (images, _objects(config, *of_objects, ObjectRow.path).order_by(ObjectRow.id)):
+    for source in (images, _select_result_objects(config, *of_object, ObjectRow.path).order_by(ObjectRow.id)):
         series, _, instance, *_ = source.selected_columns
         named = [column == uid for column, uid in ((series, series_uid), (instance, sop_instance_uid)) if uid]
         for row in ledger.execute(source.where(StudyRow.uid == study_uid, _IS_VISIBLE, *named)):
@@ -117,17 +116,17 @@ def stored_objects(
     return list(found.values())
 
 
-def _objects(config: Config, *columns: SQLColumnExpression[Any]) -> Select[*tuple[Any, ...]]:
+def _select_result_objects(config: Config, *columns: SQLColumnExpression[Any]) -> Select[*tuple[Any, ...]]:
     joined = select(*columns).select_from(ObjectRow).join(ObjectRow.result).join(ResultRow.study)
     return joined.where(may_be_shown(config))
 
 
 def _clause(match: Match, column: Column) -> Clause:
-    assert not isinstance(match, NumberMatch)  # no column holds one
+    assert not isinstance(match, NumberMatch)  # numbers are matched only in files
     return match.clause(column)
 
 
-def _of_study(criteria: Criteria) -> list[Clause]:
+def _study_clauses(criteria: Criteria) -> list[Clause]:
     clauses = {
         key: _clause(criteria[key], getattr(StudyRow, column))
         for key, column in STUDY_COLUMNS.items()
@@ -139,40 +138,38 @@ def _of_study(criteria: Criteria) -> list[Clause]:
     return list(clauses.values())
 
 
-def _of_patient(criteria: Criteria) -> list[Clause]:
-    """Images may spell one patient in several ways. The first that matches stands for the study."""
+def _patient_clauses(criteria: Criteria) -> list[Clause]:
+    """A study can have several spellings of its patient. Join only the first that matches."""
     earlier = aliased(PatientRow)
     is_repeat = exists().where(earlier.id < PatientRow.id, earlier.study_id == PatientRow.study_id)
-    return [
-        *_patient_matches(criteria, PatientRow),
-        ~is_repeat.where(*_patient_matches(criteria, earlier, "")),
-    ]
+    is_repeat = is_repeat.where(*_patient_matches(criteria, earlier, indexed=False))
+    return [*_patient_matches(criteria, PatientRow), ~is_repeat]
 
 
-def _patient_matches(criteria: Criteria, row: type[PatientRow], suffix: str | None = None) -> list[Clause]:
-    """With a `suffix` of nothing, the values are the same, but are not looked up by their indexes."""
+def _patient_matches(criteria: Criteria, row: type[PatientRow], *, indexed: bool = True) -> list[Clause]:
+    """Without `indexed`, an empty string is appended to each column, so that its index is not used."""
     clauses = []
     for key in sorted(criteria.keys() & PATIENT_COLUMNS):
         match = criteria[key]
         column = row.folded_name if isinstance(match, NameMatch) else getattr(row, PATIENT_COLUMNS[key])
-        column = column if suffix is None else column.concat(suffix)
+        column = column if indexed else column.concat("")
         clauses.append(
             match.folded_clause(column) if isinstance(match, NameMatch) else _clause(match, column)
         )
     return clauses
 
 
-def _of_members(ledger: Transaction, config: Config, criteria: Criteria) -> list[Clause]:
+def _series_and_instance_clauses(ledger: Transaction, config: Config, criteria: Criteria) -> list[Clause]:
     clauses = []
     for key in sorted(criteria.keys() & {"ModalitiesInStudy", "Modality"}):
-        clauses += [_has_modality(config, criteria[key]), *_among_few(ledger, criteria[key])]
-    for key, image, column, of_object in (
+        clauses += [_has_modality(config, criteria[key]), *_rare_modality_clauses(ledger, criteria[key])]
+    for key, image, column, object_column in (
         ("SeriesInstanceUID", SeriesRow, SeriesRow.uid, ObjectRow.series_uid),
         ("SOPInstanceUID", InstanceRow, InstanceRow.sop_instance_uid, ObjectRow.sop_instance_uid),
     ):
         if match := criteria.get(key):
             images = select(image.study_id).where(_clause(match, column))
-            objects = select(ResultRow.study_id).join(ResultRow.objects).where(_clause(match, of_object))
+            objects = select(ResultRow.study_id).join(ResultRow.objects).where(_clause(match, object_column))
             clauses.append(StudyRow.id.in_(union_all(images, objects)))
     return clauses
 
@@ -184,17 +181,17 @@ def _has_modality(config: Config, match: Match) -> Clause:
     return images.where(_clause(match, SeriesRow.modality)).exists() | objects.exists()
 
 
-def _among_few(ledger: Transaction, modality: Match) -> list[Clause]:
-    """Name the studies of a rare modality: trying each study in turn would never fill a page."""
+def _rare_modality_clauses(ledger: Transaction, modality: Match) -> list[Clause]:
+    """List the studies of a rare modality by ID. Otherwise the query would test every study."""
     if not isinstance(modality, WildcardMatch) or any(map(modality.matches, ("SR", "SEG", "OT"))):
-        return []  # results have these, and are no series
+        return []  # result objects have these modalities, but no SeriesRow
     series = select(SeriesRow.study_id).where(_clause(modality, SeriesRow.modality))
-    study_ids = ledger.scalars(series.limit(FEW_SERIES + 1)).all()
-    return [StudyRow.id.in_(study_ids)] if len(study_ids) <= FEW_SERIES else []
+    study_ids = ledger.scalars(series.limit(MAX_SERIES_OF_RARE_MODALITY + 1)).all()
+    return [StudyRow.id.in_(study_ids)] if len(study_ids) <= MAX_SERIES_OF_RARE_MODALITY else []
 
 
 def _order(criteria: Criteria) -> Sequence[SQLColumnExpression[Any]]:
-    """Follow the index that finds the studies, so that a page costs the same however many match."""
+    """Order by the index that finds the studies, so that a page costs the same however many match."""
     if "AccessionNumber" in criteria:
         return StudyRow.accession_number, StudyRow.id
     if "PatientID" in criteria:
@@ -204,8 +201,8 @@ def _order(criteria: Criteria) -> Sequence[SQLColumnExpression[Any]]:
     return StudyRow.date.desc(), StudyRow.id.desc()
 
 
-def _patients(ledger: Transaction, study_ids: Sequence[int]) -> dict[int, dict[str, str]]:
-    """Take each attribute from the first identity that fills it. They agree, or the study is hidden."""
+def _patient_attributes(ledger: Transaction, study_ids: Sequence[int]) -> dict[int, dict[str, str]]:
+    """Take each attribute from the first patient row that has it. A study whose rows conflict is hidden."""
     columns = (getattr(PatientRow, column) for column in PATIENT_COLUMNS.values())
     rows = select(PatientRow.study_id, *columns).where(PatientRow.study_id.in_(study_ids))
     patients = {study_id: dict.fromkeys(PATIENT_COLUMNS, "") for study_id in study_ids}

@@ -1,4 +1,4 @@
-"""`parenchyma studies fetch`."""
+"""`parenchyma studies fetch`: request back-fills, show their progress, or cancel them."""
 
 import getpass
 from datetime import date, datetime
@@ -13,10 +13,10 @@ if TYPE_CHECKING:
     from node.backfill.source import StudyQuery
     from node.site import Site
 
-DATES = ["%Y-%m-%d", "%Y%m%d"]
+FORMATS = ["%Y-%m-%d", "%Y%m%d"]
 MODALITIES = ("CT", "CR", "DX")
-MOST_DAYS = 3660
-BATCH_STUDIES = 200  # entered in one transaction, for which intake waits
+MAX_DAYS = 3660
+BATCH_STUDIES = 200  # per transaction, since intake waits for each
 
 
 def fetch(
@@ -24,39 +24,48 @@ def fetch(
     accession: Annotated[list[str] | None, typer.Option(metavar="NUMBER", help="May be repeated.")] = None,
     patient: Annotated[list[str] | None, typer.Option(metavar="ID", help="May be repeated.")] = None,
     since: Annotated[
-        datetime | None, typer.Option(formats=DATES, metavar="DATE", help="The first study date: 2024-01-31.")
+        datetime | None, typer.Option(formats=FORMATS, metavar="DATE", help="First study date: 2024-01-31.")
     ] = None,
     until: Annotated[
-        datetime | None, typer.Option(formats=DATES, metavar="DATE", help="The last. By default, today.")
+        datetime | None, typer.Option(formats=FORMATS, metavar="DATE", help="Last date. Default: today.")
     ] = None,
     modality: Annotated[
-        list[str] | None, typer.Option(metavar="CODE", help="May be repeated. By default CT, CR and DX.")
+        list[str] | None, typer.Option(metavar="CODE", help="May be repeated. Default: CT, CR and DX.")
     ] = None,
     peer: Annotated[
-        str | None, typer.Option("--from", metavar="PEER", help="Needed if several peers can be called.")
+        str | None, typer.Option("--from", metavar="PEER", help="Needed if several peers have a port or url.")
     ] = None,
     send: Annotated[bool, typer.Option("--send", help="Send the results, instead of holding them.")] = False,
-    again: Annotated[bool, typer.Option("--again", help="Also studies that have come before.")] = False,
+    again: Annotated[bool, typer.Option("--again", help="Include studies received before.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="List the studies, and fetch none.")] = False,
-    cancel: Annotated[bool, typer.Option("--cancel", help="Give up on what is still wanted.")] = False,
+    cancel: Annotated[bool, typer.Option("--cancel", help="Cancel all waiting back-fills.")] = False,
 ) -> None:
-    """Find earlier studies in a peer, for the running node to pull while it has no new work.
+    """Find earlier studies on a peer. The running node retrieves them while it has no new work.
 
-    Without --accession, --patient or --since, it shows how the back-fills stand.
+    Without --accession, --patient or --since, show the progress of back-fills.
     """
-    query = _query(accession or [], patient or [], since, until, modality or list(MODALITIES))
+    from node.ledger import fetches
+
+    query = _build_query(accession or [], patient or [], since, until, modality or list(MODALITIES))
     if cancel and (query or peer or dry_run):
-        raise typer.BadParameter("It ends every back-fill, so give it alone.", param_hint="--cancel")
+        raise typer.BadParameter("It cancels every back-fill, so use it alone.", param_hint="--cancel")
     with open_site(config, calls_peers=bool(query)) as site:
-        if cancel:
-            _cancel(site)
-        elif query:
+        if query:
             _request(site, query, _chosen_peer(site, peer), send=send, again=again, dry_run=dry_run)
+        elif cancel:
+            with site.ledger.write() as ledger:
+                count = fetches.cancel(ledger)
+            if not count:
+                fail("No back-fill is waiting.")
+            typer.echo(f"Back-fills cancelled: {count}.")
         else:
-            _show_progress(site)
+            with site.ledger.read() as ledger:
+                groups = fetches.progress(ledger)
+            lines = "\n".join(f"{g.peer}: {g.studies} {g.state}. {g.note or ''}".strip() for g in groups)
+            typer.echo(lines or "No back-fills were requested. Give --accession, --patient or --since.")
 
 
-def _query(
+def _build_query(
     numbers: list[str], patients: list[str], since: datetime | None, until: datetime | None, codes: list[str]
 ) -> "StudyQuery | None":
     from node.backfill.source import StudyQuery
@@ -66,8 +75,8 @@ def _query(
     if until and not since:
         raise typer.BadParameter("Give --since too.", param_hint="--until")
     dates = (since.date(), until.date() if until else date.today()) if since else None
-    if dates and not 0 <= (dates[1] - dates[0]).days <= MOST_DAYS:
-        raise typer.BadParameter("Give a day in the ten years before --until or today.", param_hint="--since")
+    if dates and not 0 <= (dates[1] - dates[0]).days <= MAX_DAYS:
+        raise typer.BadParameter("Give a date in the ten years up to --until or today.", param_hint="--since")
     if not (numbers or patients or dates):
         return None
     modalities = frozenset(code.upper() for each in codes for code in each.replace(",", " ").split())
@@ -97,47 +106,23 @@ def _request(site: "Site", query: "StudyQuery", peer: str, *, send: bool, again:
     from node.ledger import fetches
 
     try:
-        matches = query.ask(source_for(peer, site, Intake(site)))
+        matches = query.run(source_for(peer, site, Intake(site)))
     except (FetchError, UnreachableError) as error:
         fail(str(error))
     if not matches:
         fail(f"{peer} has no such study of modality {', '.join(sorted(query.modalities))}.")
     with site.ledger.read() as ledger:
-        wanted = [match for match in matches if again or fetches.is_lacking(ledger, match.study_uid)]
+        wanted = [match for match in matches if again or fetches.needs_fetching(ledger, match.study_uid)]
     typer.echo(f"Found {len(matches)} in {peer}, of which {len(wanted)} to fetch.")
     if len(wanted) < len(matches):
-        typer.echo("The node has seen or asked for the rest, and leaves them as they are without --again.")
+        typer.echo("The others were already received or requested, and are skipped without --again.")
     if dry_run:
         for match in wanted:
             typer.echo(printable(f"{match.date:8}  {match.accession_number:16}  {match.study_uid}"))
     elif wanted:
-        _enter(site, [match.study_uid for match in wanted], peer, send=send)
-
-
-def _enter(site: "Site", study_uids: list[str], peer: str, *, send: bool) -> None:
-    from node.ledger import fetches
-
-    for start in range(0, len(study_uids), BATCH_STUDIES):
-        with site.ledger.write() as ledger:
-            batch = study_uids[start : start + BATCH_STUDIES]
-            fetches.request(ledger, batch, peer, getpass.getuser(), send=send)
-    fate = "are sent" if send else "wait for `parenchyma studies release`"
-    typer.echo(f"The node pulls them while it has no new work. Their results {fate}.")
-
-
-def _cancel(site: "Site") -> None:
-    from node.ledger import fetches
-
-    with site.ledger.write() as ledger:
-        count = fetches.cancel(ledger)
-    if not count:
-        fail("No study is wanted.")
-    typer.echo(f"Gave up on {count}.")
-
-
-def _show_progress(site: "Site") -> None:
-    from node.ledger import fetches
-
-    with site.ledger.read() as ledger:
-        lines = [f"{p.peer}: {p.studies} {p.state}. {p.note or ''}".strip() for p in fetches.progress(ledger)]
-    typer.echo("\n".join(lines) or "Nothing has been asked for. Give --accession, --patient or --since.")
+        study_uids, user = [match.study_uid for match in wanted], getpass.getuser()
+        for start in range(0, len(study_uids), BATCH_STUDIES):
+            with site.ledger.write() as ledger:
+                fetches.request(ledger, study_uids[start : start + BATCH_STUDIES], peer, user, send=send)
+        outcome = "are sent" if send else "wait for `parenchyma studies release`"
+        typer.echo(f"The node retrieves them while it has no new work. Their results {outcome}.")

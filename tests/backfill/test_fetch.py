@@ -8,9 +8,9 @@ from pydicom.uid import generate_uid
 
 from node.backfill import web_source
 from node.backfill.fetcher import Fetcher
-from node.dimse.listener import Listener
 from node.ledger import fetches, jobs
 from node.retention import purge
+from tests.intake.callers import listening
 from tests.node import tiny
 from tests.node.bench import Bench, run
 from tests.peers import LOOPBACK, Orthanc, Serve, free_port, wait_for, write_config
@@ -49,7 +49,7 @@ def make_bench(orthanc, tmp_path):
         }
         bench = Bench(tmp_path, peers=peers, **settings)
         stack.enter_context(closing(bench.ledger))
-        orthanc.add_node(stack.enter_context(Listener(bench.site, bench.intake).listening()))
+        orthanc.add_node(stack.enter_context(listening(bench)))
         bench.fetcher = Fetcher(bench.site, bench.intake)
         return bench
 
@@ -64,12 +64,12 @@ def bench(make_bench):
 
 def fetch(bench, *arguments):
     result = run("studies", "fetch", *arguments, "--config", bench.config_file)
-    bench.now += timedelta(minutes=5)  # the command has the real clock
+    bench.now += timedelta(minutes=5)  # the command uses the real clock
     return result
 
 
-def pull(bench):
-    """Run the fetcher until it would wait, and return how many studies it tried for."""
+def run_fetcher(bench):
+    """Run the fetcher until it would wait, and return how many studies it tried."""
     return len(list(iter(bench.fetcher.fetch_next, False)))
 
 
@@ -90,15 +90,15 @@ def images_of(bench, accession):
 def test_a_search_finds_exactly_the_studies_asked_for(bench, peer, options, expected):
     lines = fetch(bench, "--from", peer, "--dry-run", *options).output.splitlines()
     assert [line.split()[-1] for line in lines[1:]] == [UIDS[accession] for accession in expected]
-    assert pull(bench) == 0
+    assert run_fetcher(bench) == 0
 
 
-def test_an_accession_number_may_hold_any_letter(bench):
-    """By C-FIND alone: Debian's Orthanc matches no QIDO value that needs percent-encoding."""
+def test_an_accession_number_may_contain_any_character(bench):
+    """C-FIND only: Debian's Orthanc matches no QIDO value that needs percent-encoding."""
     assert UIDS["B 2&x=Ö"] in fetch(bench, "--from", "pacs", "--dry-run", "--accession", "B 2&x=Ö").output
 
 
-def test_a_long_answer_is_read_page_by_page(bench, monkeypatch):
+def test_a_long_result_list_is_read_page_by_page(bench, monkeypatch):
     monkeypatch.setattr(web_source, "PAGE_STUDIES", 1)
     assert "Found 4 in web" in fetch(bench, "--from", "web", "--dry-run", *JANUARY).output
 
@@ -106,7 +106,7 @@ def test_a_long_answer_is_read_page_by_page(bench, monkeypatch):
 @pytest.mark.parametrize("peer", ["pacs", "web"])
 def test_a_fetched_study_is_analysed_at_once_and_its_results_are_held(bench, peer):
     fetch(bench, "--from", peer, "--accession", "A1")
-    assert pull(bench) == 1
+    assert run_fetcher(bench) == 1
     assert images_of(bench, "A1") == tiny.SLICES
     bench.finish(bench.claim(after_seconds=0))
     assert bench.report(UIDS["A1"]).state == "held"
@@ -114,56 +114,56 @@ def test_a_fetched_study_is_analysed_at_once_and_its_results_are_held(bench, pee
     assert fetch(bench).output == f"{peer}: 1 retrieved.\n"
 
 
-def test_results_go_out_when_the_fetch_says_send(bench):
+def test_results_are_sent_when_the_fetch_has_the_send_option(bench):
     fetch(bench, "--from", "web", "--accession", "A1", "--send")
-    pull(bench)
+    run_fetcher(bench)
     bench.analyse()
     assert {dataset.Modality for dataset in bench.deliver()} >= {"SR", "SEG"}
 
 
-def test_two_studies_are_in_flight_at_most_and_none_is_pulled_while_new_work_waits(bench):
+def test_at_most_two_studies_are_in_flight_and_none_is_fetched_while_new_work_waits(bench):
     fetch(bench, "--from", "web", *JANUARY)
-    assert pull(bench) == 2
+    assert run_fetcher(bench) == 2
     bench.analyse()
     bench.receive(tiny.make_pair(new := generate_uid()))
     bench.now += timedelta(minutes=5)
     bench.do(jobs.advance, 3)
-    assert pull(bench) == 0
+    assert run_fetcher(bench) == 0
     first = bench.claim()
     assert first.study_uid == new
     bench.finish(first)
-    assert pull(bench) == 1
+    assert run_fetcher(bench) == 1
 
 
-def test_the_same_command_again_asks_only_for_what_is_lacking(bench):
+def test_repeating_the_command_requests_only_the_missing_studies(bench):
     bench.receive(IMAGES["LATE"])
     fetch(bench, "--from", "web", "--accession", "A1")
-    said = fetch(bench, "--from", "web", *JANUARY).output
-    assert "Found 4 in web, of which 2 to fetch." in said
-    assert "without --again" in said
+    output = fetch(bench, "--from", "web", *JANUARY).output
+    assert "Found 4 in web, of which 2 to fetch." in output
+    assert "without --again" in output
     assert "of which 4 to fetch." in fetch(bench, "--from", "web", "--again", "--dry-run", *JANUARY).output
 
 
-def test_again_pulls_a_study_that_retention_has_freed(bench):
+def test_the_again_option_fetches_a_study_that_retention_has_purged(bench):
     bench.now -= timedelta(days=1)
     bench.analyse(IMAGES["A1"])
     bench.deliver()
     assert purge(bench.site, UIDS["A1"])
     bench.now += timedelta(days=1)
     fetch(bench, "--from", "web", "--again", "--accession", "A1")
-    pull(bench)
+    run_fetcher(bench)
     assert len(bench.stored_files()) == tiny.SLICES
 
 
-def test_a_wanted_study_that_comes_by_itself_is_new_work(bench):
+def test_a_requested_study_that_is_sent_to_the_node_first_is_new_work(bench):
     fetch(bench, "--from", "web", "--accession", "A1")
     bench.receive(IMAGES["A1"])
-    pull(bench)
+    run_fetcher(bench)
     bench.analyse()
     assert bench.deliver()
 
 
-def test_a_study_that_a_crash_cut_short_is_finished_first(bench):
+def test_an_interrupted_retrieval_is_finished_first(bench):
     fetch(bench, "--from", "pacs", *JANUARY)
     assert bench.do(fetches.begin, UIDS["A1"])
     bench.receive(IMAGES["A1"][:3])
@@ -171,14 +171,14 @@ def test_a_study_that_a_crash_cut_short_is_finished_first(bench):
     assert images_of(bench, "A1") == tiny.SLICES
 
 
-def test_a_dead_peer_costs_no_attempt_and_holds_up_no_other(bench):
+def test_an_unreachable_peer_costs_no_attempt_and_delays_no_other_peer(bench):
     bench.do(fetches.request, [UIDS["A10"]], "down", "test", send=False)
     fetch(bench, "--from", "web", "--accession", "A1")
-    assert pull(bench) == 2
+    assert run_fetcher(bench) == 2
     down, web = fetch(bench).output.splitlines()
     assert down.startswith("down: 1 wanted. DOWN at")
     assert web == "web: 1 retrieved."
-    assert fetch(bench, "--cancel").output == "Gave up on 1.\n"
+    assert fetch(bench, "--cancel").output == "Back-fills cancelled: 1.\n"
 
 
 @pytest.mark.parametrize("peer", ["pacs", "web"])
@@ -186,17 +186,17 @@ def test_a_study_that_the_peer_has_lost_fails_after_its_attempts(make_bench, pee
     bench = make_bench(limits={"attempts": 2})
     bench.do(fetches.request, [generate_uid()], peer, "test", send=False)
     for expected in ("wanted", "failed"):
-        assert pull(bench) == 1
+        assert run_fetcher(bench) == 1
         assert fetch(bench).output.startswith(f"{peer}: 1 {expected}. ")
-    assert pull(bench) == 0
+    assert run_fetcher(bench) == 0
 
 
 def test_a_back_fill_stops_before_it_fills_the_disk(make_bench):
     bench = make_bench(retention={"headroom_mb": 2**40})
     fetch(bench, "--from", "web", *JANUARY)
-    pull(bench)
+    run_fetcher(bench)
     assert bench.stored_files() == []
-    assert "It waits until more disk is free" in fetch(bench).output
+    assert "Waiting for limits.reserve_mb" in fetch(bench).output
 
 
 @pytest.mark.parametrize(
@@ -216,7 +216,7 @@ def test_a_fetch_that_cannot_work_says_why(bench, options, code, message):
 
 
 @pytest.mark.slow
-def test_a_back_fill_outlives_a_killed_node(orthanc, tmp_path):
+def test_a_back_fill_resumes_after_the_node_is_killed(orthanc, tmp_path):
     port = free_port()
     config_file = write_config(tmp_path, orthanc.dicom_port, orthanc.ae_title, dicom={"port": port})
     orthanc.add_node(port)
