@@ -1,1 +1,1 @@
-"""The web port: DICOMweb, health and metrics."""
+"""The HTTP server: authentication, the console, DICOMweb, health and metrics."""

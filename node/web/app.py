@@ -1,11 +1,10 @@
-"""The web port's routes, behind one guard."""
+"""The FastAPI application: all routes, behind one authentication middleware."""
 
 import logging
 
 from anyio import CapacityLimiter
 from fastapi import FastAPI, Request
 from fastapi.responses import PlainTextResponse, Response
-from prometheus_client import CONTENT_TYPE_LATEST
 from sqlalchemy.exc import OperationalError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
@@ -17,16 +16,16 @@ from node.site import Site
 from node.web.auth import HEALTH, METRICS, AuthMiddleware, LoginThrottle, wants_html
 from node.web.console import router as console
 from node.web.console.pages import error_page
-from node.web.dependencies import DICOMWEB_ROOT, SiteDep, StalledError
+from node.web.dependencies import DICOMWEB_ROOT, StalledError
 from node.web.dicomweb import qido, stow, wado
 from node.web.dicomweb.accept import NotAcceptableError
 from node.web.dicomweb.qido import QueryError
-from node.web.monitoring import Health, exposition
+from node.web.monitoring import HealthCheck, metrics
 from node.web.sessions import Sessions
 
 log = logging.getLogger(__name__)
 
-STATUSES = {
+ERROR_STATUSES = {
     QueryError: 400,
     InvalidUidError: 400,
     NotAcceptableError: 406,
@@ -43,29 +42,26 @@ def create_app(site: Site, intake: Intake) -> FastAPI:
     app.state.uploads = CapacityLimiter(site.config.limits.associations)
     app.state.sessions, app.state.login_throttle = Sessions(site), LoginThrottle()
     app.add_middleware(AuthMiddleware, site=site)
-    for error in (HTTPException, OperationalError, *STATUSES):
-        app.add_exception_handler(error, _in_words)
-    app.add_api_route(HEALTH, Health(site, intake).answer, methods=["GET", "HEAD"], include_in_schema=False)
-    app.add_api_route(METRICS, _metrics)
+    for error in (HTTPException, OperationalError, *ERROR_STATUSES):
+        app.add_exception_handler(error, _error_response)
+    health = HealthCheck(site, intake)
+    app.add_api_route(HEALTH, health.respond, methods=["GET", "HEAD"], include_in_schema=False)
+    app.add_api_route(METRICS, metrics)
     for service in (stow, qido, wado):
         app.include_router(service.router, prefix=DICOMWEB_ROOT)
     app.include_router(console)
     return app
 
 
-def _metrics(site: SiteDep) -> Response:
-    return Response(exposition(site), media_type=CONTENT_TYPE_LATEST)
-
-
-async def _in_words(request: Request, error: Exception) -> Response:
-    status, message = _explained(error)
+async def _error_response(request: Request, error: Exception) -> Response:
+    status, message = _status_and_message(error)
     headers = error.headers if isinstance(error, HTTPException) else None
     if wants_html(request) and not headers:
         return error_page(request, status, message)
     return PlainTextResponse(f"{message}\n", status, headers)
 
 
-def _explained(error: Exception) -> tuple[int, str]:
+def _status_and_message(error: Exception) -> tuple[int, str]:
     if isinstance(error, HTTPException):
         return error.status_code, error.detail
     if isinstance(error, OperationalError):
@@ -73,4 +69,4 @@ def _explained(error: Exception) -> tuple[int, str]:
         return 503, "The ledger cannot be used, so nothing can be audited or shown."
     if isinstance(error, DamagedFileError):
         log.error("%s", error)
-    return STATUSES[type(error)], str(error)
+    return ERROR_STATUSES[type(error)], str(error)

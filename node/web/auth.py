@@ -1,4 +1,4 @@
-"""Who is asking. A route is closed unless it is listed as open here."""
+"""Authentication by token or session cookie. Every route needs one, unless it is listed as public here."""
 
 import hashlib
 import hmac
@@ -25,29 +25,32 @@ from node.web.dependencies import DICOMWEB_ROOT
 log = logging.getLogger(__name__)
 
 HEALTH, METRICS, SIGN_IN, STATIC = "/healthz", "/metrics", "/sign-in", "/static/"
-OPEN_PATHS = frozenset({HEALTH, SIGN_IN})  # and all under STATIC
+PUBLIC_PATHS = frozenset({HEALTH, SIGN_IN})  # and everything under STATIC
 SAFE_METHODS = frozenset({"GET", "HEAD", "OPTIONS"})
 BASIC, BEARER = 'Basic realm="Parenchyma", charset="UTF-8"', 'Bearer realm="Parenchyma"'
-PRIVATE = {  # on every answer, unless its route says otherwise
+SECURITY_HEADERS = {  # added to every response, unless its route sets them
     "Cache-Control": "no-store",
     "Content-Security-Policy": "default-src 'none'; frame-ancestors 'none'",
     "Cross-Origin-Resource-Policy": "same-origin",
     "Referrer-Policy": "same-origin",
     "X-Content-Type-Options": "nosniff",
 }
+FREE_ATTEMPTS = 20  # wrong tokens from one address, before it is throttled
+SECONDS_PER_ATTEMPT = 10.0  # once it is
+MAX_ADDRESSES = 10_000
 
 
 def token_owner(tokens: Mapping[str, SecretStr], token: bytes, name: bytes | None = None) -> str | None:
-    """Return whose token this is. The time taken tells nothing of any token or name."""
-    holders = [
-        holder
-        for holder, secret in tokens.items()
-        if _is_same(token, secret.get_secret_value()) & (name is None or _is_same(name, holder))
+    """Return the name of the token's owner. Every token is compared, so that timing reveals nothing."""
+    owners = [
+        owner
+        for owner, secret in tokens.items()
+        if _safe_equal(token, secret.get_secret_value()) & (name is None or _safe_equal(name, owner))
     ]
-    return holders[0] if holders else None
+    return owners[0] if owners else None
 
 
-def identify(tokens: Mapping[str, SecretStr], authorization: str) -> str | None:
+def user_of_header(tokens: Mapping[str, SecretStr], authorization: str) -> str | None:
     scheme, _, credentials = authorization.partition(" ")
     if scheme.lower() == "bearer":
         return token_owner(tokens, credentials.strip().encode("latin-1"))
@@ -59,7 +62,7 @@ def identify(tokens: Mapping[str, SecretStr], authorization: str) -> str | None:
 
 
 def is_cross_site(headers: Headers) -> bool:
-    """A browser adds its user's credentials to any page's request, but says whose page it was."""
+    """A browser sends its user's credentials with any site's request, but these headers name that site."""
     if "sec-fetch-site" in headers:
         return headers["sec-fetch-site"] not in ("same-origin", "none")
     return "origin" in headers and headers["origin"].partition("://")[2] != headers.get("host")
@@ -69,124 +72,118 @@ def client_address(request: Request) -> str:
     return printable(request.client.host[:64]) if request.client else ""
 
 
-def record_wrong_token(request: Request, guess: str) -> bool:
-    """Say whether the guess is a new one."""
+def record_wrong_token(request: Request, credentials: str) -> bool:
+    """Count and log a failed login. Return whether the credentials differ from those recently tried."""
     REJECTED.inc()
     log.warning("Refused a wrong token from %r.", client_address(request))
-    return bool(request.app.state.login_throttle.count(client_address(request), guess))
+    return bool(request.app.state.login_throttle.record_failure(client_address(request), credentials))
 
 
 def wants_html(request: Request) -> bool:
-    """A program with a mistyped URL must get an error, and not a page that it could take for success."""
+    """Return whether a browser wants a console page. A program could mistake a page for success."""
     is_browser = "text/html" in request.headers.get("accept", "")
-    is_own = request.method in SAFE_METHODS or "origin" in request.headers
-    return is_browser and is_own and not _is_for_programs(request)
+    is_page_request = request.method in SAFE_METHODS or "origin" in request.headers
+    return is_browser and is_page_request and not _is_api_path(request)
 
 
 def sign_in_url(request: Request) -> str:
     query = request.scope["query_string"].decode("latin-1")
-    onward = f"{request.scope['path']}?{query}".rstrip("?") if request.method == "GET" else "/"
-    return SIGN_IN if onward == "/" else f"{SIGN_IN}?{urlencode({'next': onward})}"
+    next_url = f"{request.scope['path']}?{query}".rstrip("?") if request.method == "GET" else "/"
+    return SIGN_IN if next_url == "/" else f"{SIGN_IN}?{urlencode({'next': next_url})}"
 
 
 class AuthMiddleware:
-    """Middleware that sets the scope's user and session, or refuses, before any of a body is read."""
+    """Sets the scope's `user` and `session`, or refuses the request before any of its body is read."""
 
     def __init__(self, app: ASGIApp, site: Site) -> None:
         self._app, self._site = app, site
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def send_privately(message: Message) -> None:
+        async def send_with_headers(message: Message) -> None:
             if message["type"] == "http.response.start":
                 headers = MutableHeaders(scope=message)
-                for name, value in PRIVATE.items():
+                for name, value in SECURITY_HEADERS.items():
                     headers.setdefault(name, value)
             await send(message)
 
-        await (self._refusal(Request(scope)) or self._app)(scope, receive, send_privately)
+        await (self._authenticate(Request(scope)) or self._app)(scope, receive, send_with_headers)
 
-    def _refusal(self, request: Request) -> Response | None:
+    def _authenticate(self, request: Request) -> Response | None:
+        """Return the response that refuses the request, or None to let it through."""
         if request.method not in SAFE_METHODS and is_cross_site(request.headers):
-            return PlainTextResponse("A page of another site may change nothing here.\n", 403)
-        session = request.app.state.sessions.of(request) if _takes_a_cookie(request) else None
+            return PlainTextResponse("Cross-site requests may not change anything.\n", 403)
+        session = request.app.state.sessions.of(request) if _accepts_cookie(request) else None
         request.scope.update(session=session, user=session and session.user)
-        if session or request.scope["path"] in OPEN_PATHS or request.scope["path"].startswith(STATIC):
+        if session or request.scope["path"] in PUBLIC_PATHS or request.scope["path"].startswith(STATIC):
             return None
         if wants_html(request):
             return RedirectResponse(sign_in_url(request), 303)
-        return self._refusal_of_token(request) if "authorization" in request.headers else _challenge(request)
+        return self._check_token(request) if "authorization" in request.headers else _challenge(request)
 
-    def _refusal_of_token(self, request: Request) -> Response | None:
+    def _check_token(self, request: Request) -> Response | None:
         if seconds := request.app.state.login_throttle.wait_seconds(client_address(request)):
             return PlainTextResponse("Too many wrong tokens.\n", 429, {"Retry-After": str(seconds)})
         web, authorization = self._site.config.web, request.headers["authorization"]
-        request.scope["user"] = identify(web.tokens if web else {}, authorization)
+        request.scope["user"] = user_of_header(web.tokens if web else {}, authorization)
         if web and web.metrics_token and request.scope["path"] == METRICS:
-            request.scope["user"] = request.user or identify({"metrics": web.metrics_token}, authorization)
+            metrics_user = user_of_header({"metrics": web.metrics_token}, authorization)
+            request.scope["user"] = request.user or metrics_user
         if request.user is not None:
             return None
         record_wrong_token(request, authorization)
         return _challenge(request)
 
 
-def _is_for_programs(request: Request) -> bool:
+def _is_api_path(request: Request) -> bool:
     return bool(request.scope["path"].startswith((DICOMWEB_ROOT, METRICS, HEALTH)))
 
 
-def _takes_a_cookie(request: Request) -> bool:
-    """It lets a viewer read. It changes things only in the console, and where the browser names the page."""
+def _accepts_cookie(request: Request) -> bool:
+    """A cookie allows any read, but a change only in the console and if the browser names the origin."""
     if request.method in SAFE_METHODS:
         return True
-    names_the_page = "sec-fetch-site" in request.headers or "origin" in request.headers
-    return names_the_page and not _is_for_programs(request)
+    has_origin = "sec-fetch-site" in request.headers or "origin" in request.headers
+    return has_origin and not _is_api_path(request)
 
 
 def _challenge(request: Request) -> Response:
-    """Basic would have a browser ask for a password over the console."""
-    response = PlainTextResponse("Give a token from web.tokens: Bearer, or Basic with its name.\n", 401)
-    for challenge in (BASIC, BEARER) if _is_for_programs(request) else (BEARER,):
+    """Offer Basic only on API paths. In the console it would open the browser's password dialog."""
+    response = PlainTextResponse("Send a token from web.tokens, as Bearer or as Basic with its name.\n", 401)
+    for challenge in (BASIC, BEARER) if _is_api_path(request) else (BEARER,):
         response.headers.append("WWW-Authenticate", challenge)
     return response
 
 
-def _is_same(given: bytes, wanted: str) -> bool:
-    """Compare digests, since the comparison gives away a length."""
-    return hmac.compare_digest(hashlib.sha256(given).digest(), hashlib.sha256(wanted.encode()).digest())
-
-
-# MERGED: Slows the guessing of tokens, at the sign-in and in a header alike.
-
-
-FREE_ATTEMPTS = 20
-SECONDS_PER_ATTEMPT = 10.0  # once those are used up
-MOST_ADDRESSES = 10_000
+def _safe_equal(given: bytes, expected: str) -> bool:
+    """Compare in constant time. Hash first, because `compare_digest` can reveal its arguments' lengths."""
+    return hmac.compare_digest(hashlib.sha256(given).digest(), hashlib.sha256(expected.encode()).digest())
 
 
 @dataclass
-class _Guesser:
-    forgiven_at: float = 0.0
-    tried: deque[bytes] = field(default_factory=lambda: deque(maxlen=FREE_ATTEMPTS))
+class _FailedLogins:
+    penalty_ends_at: float = 0.0
+    digests: deque[bytes] = field(default_factory=lambda: deque(maxlen=FREE_ATTEMPTS))
 
 
 class LoginThrottle:
-    """For the event loop's thread alone."""
+    """Slows down token guessing by address. Use it only from the event loop's thread."""
 
     def __init__(self) -> None:
-        self._by_address: dict[str, _Guesser] = {}
+        self._by_address: dict[str, _FailedLogins] = {}
 
     def wait_seconds(self, address: str) -> int:
-        """While this is over 0, not even a right token may be told from a wrong one."""
-        owed_seconds = self._by_address.get(address, _Guesser()).forgiven_at - time.monotonic()
-        return max(0, math.ceil(owed_seconds - (FREE_ATTEMPTS - 1) * SECONDS_PER_ATTEMPT))
+        """Return how long the address must wait. Until then, refuse even a correct token."""
+        penalty_seconds = self._by_address.get(address, _FailedLogins()).penalty_ends_at - time.monotonic()
+        return max(0, math.ceil(penalty_seconds - (FREE_ATTEMPTS - 1) * SECONDS_PER_ATTEMPT))
 
-    def count(self, address: str, guess: str) -> bool:
-        """Say whether it is new. A client that repeats an old token locks none of its neighbours out."""
-        guesser = self._by_address[address] = self._by_address.pop(address, _Guesser())
-        if len(self._by_address) > MOST_ADDRESSES:
+    def record_failure(self, address: str, credentials: str) -> bool:
+        """Return whether the credentials are new. Repeats are free, so a stale client locks no one out."""
+        failures = self._by_address[address] = self._by_address.pop(address, _FailedLogins())
+        if len(self._by_address) > MAX_ADDRESSES:
             del self._by_address[next(iter(self._by_address))]
-        digest = hashlib.sha256(guess.encode()).digest()
-        if digest in guesser.tried:
+        digest = hashlib.sha256(credentials.encode()).digest()
+        if digest in failures.digests:
             return False
-        guesser.tried.append(digest)
-        guesser.forgiven_at = max(guesser.forgiven_at, time.monotonic()) + SECONDS_PER_ATTEMPT
+        failures.digests.append(digest)
+        failures.penalty_ends_at = max(failures.penalty_ends_at, time.monotonic()) + SECONDS_PER_ATTEMPT
         return True

@@ -1,13 +1,15 @@
-"""How long a caller may keep the web port waiting."""
+"""The HTTP server: uvicorn in a thread, with limits on connections and time, and TLS that can be reloaded."""
 
 import asyncio
 import logging
+import os
 import socket
 import ssl
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 
 import uvicorn
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -22,11 +24,15 @@ from node.site import Site
 from node.web.app import create_app
 from node.web.dependencies import StalledError
 
-SLOWEST_BYTES_PER_SECOND = 1000
+log = logging.getLogger(__name__)
+
+MIN_BYTES_PER_SECOND = 1000
+GRACE_SECONDS = 1.0  # at shutdown, for responses in progress
+NEVER_SECONDS = 10**9
 
 
-class Connection:
-    """Between requests, it has `limits.idle_seconds` for any handshake and all of the next one's headers."""
+class _Connection:
+    """One client's socket. It has `limits.idle_seconds` for its handshake and for each request's headers."""
 
     idle_since: float
     _timer: asyncio.TimerHandle
@@ -36,7 +42,7 @@ class Connection:
         self._transport: asyncio.Transport | None = None
         self._is_dropped = False
         self._requests: dict[int, Scope] = {}
-        self._begin_idling()
+        self._start_idle_timer()
 
     @property
     def idle_seconds(self) -> float:
@@ -47,8 +53,8 @@ class Connection:
         return not self._is_dropped and self._socket.fileno() >= 0
 
     @property
-    def gives_way(self) -> bool:
-        """Only a request with a token or a session holds its place."""
+    def is_evictable(self) -> bool:
+        """Return whether no authenticated request is in progress."""
         return not any(scope.get("user") for scope in self._requests.values())
 
     async def open(self, protocol: asyncio.Protocol, tls: ssl.SSLContext | None) -> None:
@@ -59,80 +65,60 @@ class Connection:
     def drop(self) -> None:
         self._timer.cancel()
         with suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)  # which also ends a handshake
+            self._socket.shutdown(socket.SHUT_RDWR)  # also ends a TLS handshake in progress
         if self._transport and self.is_open:
             self._transport.abort()
         self._is_dropped = True
 
     @contextmanager
     def busy(self, scope: Scope) -> Iterator[None]:
-        self._requests[id(scope)] = scope  # the next may begin while the last is tidied away
+        self._requests[id(scope)] = scope  # the next request may begin before this one is cleaned up
         self._timer.cancel()
         try:
             yield
         finally:
             del self._requests[id(scope)]
             if not self._requests:
-                self._begin_idling()
+                self._start_idle_timer()
 
-    def _begin_idling(self) -> None:
+    def _start_idle_timer(self) -> None:
         self.idle_since = time.monotonic()
         self._timer = asyncio.get_running_loop().call_later(self.idle_seconds, self.drop)
 
 
-class _Exchange:
-    """One request. Waiting for its body uses up patience, and bytes earn it back."""
+async def _call_with_timeouts(app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
+    """Serve one request. Waiting for its body spends a time budget, and received bytes refill it."""
+    connection: _Connection = scope["state"]["connection"]
+    budget_seconds, has_more = connection.idle_seconds, True
 
-    def __init__(self, connection: Connection, receive: Receive, send: Send) -> None:
-        self._connection, self._receive, self._send = connection, receive, send
-        self._patience_seconds = connection.idle_seconds
-        self._has_more = True
-
-    async def receive(self) -> Message:
-        began = time.monotonic()
+    async def timed_receive() -> Message:
+        nonlocal budget_seconds, has_more
+        started = time.monotonic()
         try:
-            async with asyncio.timeout(self._patience_seconds if self._has_more else None):
-                message = await self._receive()
+            async with asyncio.timeout(budget_seconds if has_more else None):
+                message = await receive()
         except TimeoutError:
-            raise StalledError("The body stalled for limits.idle_seconds, or comes too slowly.") from None
-        earned_seconds = len(message.get("body", b"")) / SLOWEST_BYTES_PER_SECOND - (time.monotonic() - began)
-        self._patience_seconds = min(self._patience_seconds + earned_seconds, self._connection.idle_seconds)
-        self._has_more = message.get("more_body", False)
+            raise StalledError("The body stalled for limits.idle_seconds, or was too slow.") from None
+        earned_seconds = len(message.get("body", b"")) / MIN_BYTES_PER_SECOND - (time.monotonic() - started)
+        budget_seconds = min(budget_seconds + earned_seconds, connection.idle_seconds)
+        has_more = message.get("more_body", False)
         return message
 
-    async def send(self, message: Message) -> None:
-        timer = asyncio.get_running_loop().call_later(self._connection.idle_seconds, self._connection.drop)
+    async def timed_send(message: Message) -> None:
+        timer = asyncio.get_running_loop().call_later(connection.idle_seconds, connection.drop)
         try:
-            await self._send(message)
+            await send(message)
         finally:
             timer.cancel()
 
-
-def paced(app: ASGIApp) -> ASGIApp:
-    """Hold each request to the time limits of its connection."""
-
-    async def paced_app(scope: Scope, receive: Receive, send: Send) -> None:
-        connection: Connection = scope["state"]["connection"]
-        exchange = _Exchange(connection, receive, send)
-        with connection.busy(scope):
-            await app(scope, exchange.receive, exchange.send)
-
-    return paced_app
-
-
-# MERGED: The web port: uvicorn in a thread, behind an accept loop that bounds connections and renews TLS.
-
-
-log = logging.getLogger(__name__)
-
-GRACE_SECONDS = 1.0  # at shutdown, for an answer that is on its way
-NEVER_SECONDS = 10**9
+    with connection.busy(scope):
+        await app(scope, timed_receive, timed_send)
 
 
 @contextmanager
 def serving(site: Site, intake: Intake) -> Iterator[int]:
     """Serve `site.config.web` for the length of the block and yield the port, or raise `StartError`."""
-    with _listen(_web(site.config)) as listener:
+    with _listen(_web_config(site.config)) as listener:
         server = _Server(site, intake, listener)
         thread = threading.Thread(target=server.run, name="web", daemon=True)
         thread.start()
@@ -148,36 +134,41 @@ def _listen(web: WebSettings) -> socket.socket:
         family, *_, address = socket.getaddrinfo(web.host, web.port, type=socket.SOCK_STREAM)[0]
         listener = socket.create_server(address, family=family)
     except OSError as error:
-        cause = (error.strerror or "").partition(" (")[0]
+        cause = error.strerror if isinstance(error, socket.gaierror) else os.strerror(error.errno or 0)
         raise StartError(
-            f"The web port cannot listen on {web.host}:{web.port} ({cause}). Change web.host or web.port."
+            f"The web server cannot listen on {web.host}:{web.port} ({cause}). Change web.host or web.port."
         ) from error
     listener.setblocking(False)
     return listener
 
 
 class _Server(uvicorn.Server):
-    """uvicorn's own accept loop reads certificates once, and lets a silent caller stay for ever."""
+    """Replaces uvicorn's accept loop, which reads certificates once and never drops a silent client.
+
+    This relies on uvicorn's internals: `Server.startup`, `on_tick`, `shutdown` and `server_state.tasks`, and
+    the constructor of `H11Protocol`. They were tested with 0.58, and pyproject.toml caps the version.
+    """
 
     def __init__(self, site: Site, intake: Intake, listener: socket.socket) -> None:
         self._app = create_app(site, intake)
         config = uvicorn.Config(
-            paced(self._app),
+            partial(_call_with_timeouts, self._app),
+            interface="asgi3",
             loop="asyncio",
             ws="none",
             lifespan="off",
             log_config=None,
             access_log=False,
             server_header=False,
-            timeout_keep_alive=NEVER_SECONDS,  # a Connection keeps the time
+            timeout_keep_alive=NEVER_SECONDS,  # _Connection has its own idle timer
         )
         super().__init__(config)
-        # A query names patients, and uvicorn logs it after all if anything adds a handler.
+        # URLs can name patients, and despite access_log=False uvicorn logs them if a handler is added.
         logging.getLogger("uvicorn.access").disabled = True
         self._site, self._listener = site, listener
-        self._connections: list[Connection] = []
-        self._openings: set[asyncio.Task[None]] = set()
-        self._tls_of, self._tls = site.config, _context(site.config)
+        self._connections: list[_Connection] = []
+        self._handshakes: set[asyncio.Task[None]] = set()
+        self._tls_config, self._tls = site.config, _tls_context(site.config)
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup([])
@@ -193,7 +184,7 @@ class _Server(uvicorn.Server):
             await asyncio.wait(self.server_state.tasks, timeout=GRACE_SECONDS)
         for connection in self._connections:
             connection.drop()
-        await asyncio.gather(*self.server_state.tasks, *self._openings)
+        await asyncio.gather(*self.server_state.tasks, *self._handshakes)
         await super().shutdown()
 
     async def _accept(self) -> None:
@@ -201,35 +192,35 @@ class _Server(uvicorn.Server):
             try:
                 caller, (address, *_) = await asyncio.get_running_loop().sock_accept(self._listener)
             except OSError as error:  # such as too many open files
-                log.warning("The web port cannot take a connection: %s.", error.strerror)
+                log.warning("The web server cannot accept a connection: %s.", error.strerror)
                 await asyncio.sleep(1)
             else:
                 self._admit(caller, address)
                 await asyncio.sleep(0)
 
     def _admit(self, caller: socket.socket, address: str) -> None:
-        if not self._make_room(_web(self._site.config).connections):
-            log.warning("Hung up on %s: web.connections is reached.", address)
+        if not self._make_room(_web_config(self._site.config).connections):
+            log.warning("Closed the connection from %s: web.connections is reached.", address)
             caller.close()
             return
-        self._connections.append(connection := Connection(caller, self._site))
-        opening = asyncio.create_task(self._open(connection, address))
-        self._openings.add(opening)
-        opening.add_done_callback(self._openings.discard)
+        self._connections.append(connection := _Connection(caller, self._site))
+        handshake = asyncio.create_task(self._open(connection, address))
+        self._handshakes.add(handshake)
+        handshake.add_done_callback(self._handshakes.discard)
 
     def _make_room(self, limit: int) -> bool:
-        """Callers that are idle or unknown give way, so that they cannot keep the others out."""
+        """At the limit, drop an idle or unauthenticated connection, so that those cannot lock users out."""
         for ended in [connection for connection in self._connections if not connection.is_open]:
-            ended.drop()  # which frees its timer
+            ended.drop()  # cancels its timer
             self._connections.remove(ended)
         if len(self._connections) < limit:
             return True
-        idle = [connection for connection in self._connections if connection.gives_way]
-        if idle:
-            min(idle, key=lambda connection: connection.idle_since).drop()
-        return bool(idle)
+        evictable = [connection for connection in self._connections if connection.is_evictable]
+        if evictable:
+            min(evictable, key=lambda connection: connection.idle_since).drop()
+        return bool(evictable)
 
-    async def _open(self, connection: Connection, address: str) -> None:
+    async def _open(self, connection: _Connection, address: str) -> None:
         protocol = H11Protocol(self.config, self.server_state, {"connection": connection})
         try:
             await connection.open(protocol, self._current_tls())
@@ -237,25 +228,25 @@ class _Server(uvicorn.Server):
             REJECTED.inc()
             log.warning("The TLS handshake with %s failed on the web port: %s.", address, error.reason)
             connection.drop()
-        except OSError:  # a port probe
+        except OSError:  # typical of a port scan or a load balancer's check
             connection.drop()
 
     def _current_tls(self) -> ssl.SSLContext | None:
-        """A reload makes new settings, and so has the files read again."""
-        if (config := self._site.config) is not self._tls_of:
+        """Read the certificates again if the config has been reloaded."""
+        if (config := self._site.config) is not self._tls_config:
             try:
-                self._tls_of, self._tls = config, _context(config)
+                self._tls_config, self._tls = config, _tls_context(config)
             except OSError:
-                log.error("The files of web.tls have become unusable since the reload.")
+                log.error("The files of web.tls cannot be loaded.")
                 raise
         return self._tls
 
 
-def _web(config: Config) -> WebSettings:
-    assert config.web  # a reload cannot take it away
+def _web_config(config: Config) -> WebSettings:
+    assert config.web  # a reload cannot remove it
     return config.web
 
 
-def _context(config: Config) -> ssl.SSLContext | None:
-    tls = _web(config).tls
+def _tls_context(config: Config) -> ssl.SSLContext | None:
+    tls = _web_config(config).tls
     return tls.server_context() if tls else None

@@ -1,4 +1,4 @@
-"""Browsers that have signed in. They are kept in memory, so a restart signs everyone out."""
+"""The sessions of signed-in browsers. They are kept in memory, so a restart signs everyone out."""
 
 import re
 import threading
@@ -13,39 +13,39 @@ from pydantic import SecretStr
 
 from node.site import Site
 
-MOST_SESSIONS = 1000
-MOST_NOTES = 1000  # of one session
+MAX_SESSIONS = 1000
+MAX_VALUES_PER_SESSION = 1000
 
 
 @dataclass
 class Session:
     user: str
-    token: SecretStr  # as it was at the sign-in
+    token: SecretStr  # its value at sign-in
     ends_at: float
-    _notes: dict[tuple[str, ...], Any] = field(default_factory=dict, repr=False)
-    _turn: threading.Lock = field(default_factory=threading.Lock, repr=False)
+    _values: dict[tuple[str, ...], Any] = field(default_factory=dict, repr=False)
+    _lock: threading.Lock = field(default_factory=threading.Lock, repr=False)
 
     def keep(self, *key: str, note: object) -> None:
-        """For what must outlast a request, but has no place in a URL. The least used notes give way."""
-        with self._turn:
-            self._notes.pop(key, None)
-            self._notes[key] = note
-            if len(self._notes) > MOST_NOTES:
-                del self._notes[next(iter(self._notes))]
+        """Save a value that must not go in a URL. At the limit, the least recently used is dropped."""
+        with self._lock:
+            self._values.pop(key, None)
+            self._values[key] = note
+            if len(self._values) > MAX_VALUES_PER_SESSION:
+                del self._values[next(iter(self._values))]
 
     def recall(self, *key: str) -> Any:
-        with self._turn:
-            if key in self._notes:
-                self._notes[key] = self._notes.pop(key)
-            return self._notes.get(key)
+        with self._lock:
+            if key in self._values:
+                self._values[key] = self._values.pop(key)
+            return self._values.get(key)
 
     def take(self, *key: str) -> Any:
-        with self._turn:
-            return self._notes.pop(key, None)
+        with self._lock:
+            return self._values.pop(key, None)
 
 
 class Sessions:
-    """For the event loop's thread alone."""
+    """Use it only from the event loop's thread."""
 
     def __init__(self, site: Site) -> None:
         self._site, self._config = site, site.config
@@ -54,25 +54,27 @@ class Sessions:
     def of(self, request: Request) -> Session | None:
         self.follow_reload()
         session = self._open.get(request.cookies.get(_cookie_name(request), ""))
-        return session if session and time.time() < session.ends_at and self._holds_token(session) else None
+        return (
+            session if session and time.time() < session.ends_at and self._token_is_valid(session) else None
+        )
 
     def follow_reload(self) -> None:
-        """A session that has lost its token is gone for good, even if a later reload restores the token."""
+        """End the sessions whose token has changed, so that restoring the token does not revive them."""
         if (config := self._site.config) is not self._config:
             self._config = config
-            self._open = {key: session for key, session in self._open.items() if self._holds_token(session)}
+            self._open = {key: each for key, each in self._open.items() if self._token_is_valid(each)}
 
-    def _holds_token(self, session: Session) -> bool:
+    def _token_is_valid(self, session: Session) -> bool:
         web = self._config.web
         return web is not None and web.tokens.get(session.user) == session.token
 
     def begin(self, request: Request, response: Response, user: str, token: SecretStr, hours: float) -> None:
         self._open.pop(request.cookies.get(_cookie_name(request), ""), None)
-        if len(self._open) >= MOST_SESSIONS:
+        if len(self._open) >= MAX_SESSIONS:
             del self._open[next(iter(self._open))]
         key, seconds = token_urlsafe(32), hours * 3600
         self._open[key] = Session(user, token, time.time() + seconds)
-        # With no expiry of its own, the cookie also ends with the browser. Lax lets a RIS link to a study.
+        # Without an expiry, the cookie is deleted when the browser closes. Lax lets a RIS link to a study.
         response.set_cookie(
             _cookie_name(request), key, secure=_is_https(request), httponly=True, samesite="lax"
         )
@@ -83,11 +85,11 @@ class Sessions:
 
 
 def _cookie_name(request: Request) -> str:
-    """Browsers share cookies between ports, so two nodes on one host would sign each other out."""
+    """Include the port. Browsers share cookies between ports, so two nodes on one host would clash."""
     port = re.search(r":([0-9]{1,5})$", request.headers.get("host", ""))
     return f"parenchyma-{port[1]}" if port else "parenchyma"
 
 
 def _is_https(request: Request) -> bool:
-    """The browser knows, even where a proxy ends TLS and does not say so."""
+    """The Origin header shows HTTPS even behind a proxy that ends TLS and does not say so."""
     return request.scope["scheme"] == "https" or request.headers.get("origin", "").startswith("https://")

@@ -19,6 +19,6 @@ def make_web(tmp_path):
 
 @pytest.fixture(scope="module")
 def web(tmp_path_factory):
-    """Shared by a module's tests, each of which keeps to studies of its own."""
+    """Shared by a module's tests, so each test must use its own studies."""
     with WebHarness(tmp_path_factory.mktemp("web")) as bench:
         yield bench

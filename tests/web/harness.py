@@ -1,4 +1,4 @@
-"""A bench with its web port open, and the requests that tests make of it."""
+"""A test node with its web server running, and helpers for requests to it."""
 
 import socket
 from base64 import b64encode
@@ -100,7 +100,7 @@ def uids_of(image):
 
 
 def is_serving(web):
-    """Say whether a new connection is served."""
+    """Return whether a new connection is served."""
     with suppress(ConnectionError), web.begin("GET /healthz") as caller:
         return caller.recv(12) == b"HTTP/1.1 200"
     return False

@@ -1,4 +1,4 @@
-"""A search of each kind, for a filled ledger. Each finds the same number of results in one of any size."""
+"""One search of each kind. Each finds the same number of results in a filled ledger of any size."""
 
 from tests.filled_ledger import identity
 

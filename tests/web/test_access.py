@@ -55,7 +55,7 @@ def test_every_route_but_healthz_and_the_sign_in_needs_a_token(web):
         (b"Basic \xff", 401),
     ],
 )
-def test_a_token_is_taken_as_bearer_or_under_its_own_name(web, credentials, status):
+def test_a_token_is_accepted_as_bearer_or_as_basic_with_its_own_name(web, credentials, status):
     given = (
         {"auth": credentials}
         if isinstance(credentials, tuple)
@@ -121,7 +121,7 @@ def test_another_sites_page_cannot_store_with_a_browsers_credentials(web, uid, h
     assert len(web.search("/studies", StudyInstanceUID=uid)) == (status == 200)
 
 
-def test_the_log_holds_no_query_and_no_token(web, caplog):
+def test_the_log_contains_no_query_and_no_token(web, caplog):
     caplog.set_level(logging.DEBUG)
     caplog.set_level(logging.ERROR, "httpx")  # the test's own client
     caplog.set_level(logging.ERROR, "httpcore")
@@ -143,7 +143,7 @@ def test_health_fails_at_the_disks_reserve_and_with_an_unwritable_ledger(make_we
         response = web.http.get(f"{web.origin}/healthz", auth=None)
         return response.status_code, response.text
 
-    monkeypatch.setattr(monitoring, "FRESH_SECONDS", 0)
+    monkeypatch.setattr(monitoring, "CACHE_SECONDS", 0)
     web = make_web()
     assert (state(), web.audit("probed")) == ((200, "ok\n"), [])
 
@@ -181,7 +181,7 @@ def test_a_caller_that_never_finishes_its_headers_is_dropped(make_web):
         assert is_closed(caller)
 
 
-def test_silent_callers_give_way_at_the_limit_but_busy_ones_do_not(make_web):
+def test_idle_connections_are_dropped_at_the_limit_but_authenticated_requests_are_not(make_web):
     web = make_web(web={"connections": 2}, limits={"idle_seconds": 3600})
     with web.connect() as oldest, web.connect():
         assert is_serving(web)
@@ -224,7 +224,7 @@ def test_https_refuses_untrusted_certificates_and_takes_renewed_ones_at_a_reload
 
 
 @pytest.mark.slow
-def test_the_web_port_imports_no_torch():
+def test_the_web_server_does_not_import_torch():
     code = "import sys, node.web.server; sys.exit('torch' in sys.modules)"
 
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

@@ -1,4 +1,4 @@
-"""Other makers' clients store, search and retrieve."""
+"""Third-party DICOMweb clients can store, search and retrieve."""
 
 from io import BytesIO
 

@@ -1,4 +1,4 @@
-"""Seeded properties of what parses a request, or a stored file."""
+"""Property tests of the parsers for requests and stored files."""
 
 import re
 import zlib
@@ -14,7 +14,7 @@ from sqlalchemy import Text, create_engine, literal, select
 from analyzers.dicom.part10 import Part10File
 from node.dicomweb.multipart import MultipartError, read_parts, write_parts
 from node.ledger.matching import NameMatch, WildcardMatch
-from node.web.auth import identify
+from node.web.auth import user_of_header
 from node.web.dicomweb.accept import parse_accept
 from node.web.dicomweb.qido import MATCHING_KEYS, QueryError, QueryLevel, parse_query
 from tests.web.harness import STOW
@@ -23,8 +23,8 @@ seeded = settings(max_examples=60, derandomize=True, deadline=None, database=Non
 SQLITE = create_engine("sqlite://")
 
 
-def made_of(*pieces, most=12):
-    return st.lists(st.sampled_from(pieces), max_size=most).map(pieces[0][:0].join)
+def made_of(*pieces, max_pieces=12):
+    return st.lists(st.sampled_from(pieces), max_size=max_pieces).map(pieces[0][:0].join)
 
 
 NEAR_BOUNDARIES = (b"\r\n", b"\r", b"\n", b"-", b"\r\n--cu", b"x--cut", b"\0", b"Type: a")
@@ -50,7 +50,7 @@ def test_parts_come_back_whole_however_the_body_is_chunked(contents, size, pream
 
 @seeded
 @given(CONTENTS, st.integers(1, 80), st.integers(3, 400))
-def test_a_body_cut_anywhere_raises_and_gives_only_whole_parts(contents, size, lost):
+def test_a_truncated_body_raises_and_yields_only_complete_parts(contents, size, lost):
     whole = []
 
     with pytest.raises(MultipartError):
@@ -64,7 +64,7 @@ def test_a_body_cut_anywhere_raises_and_gives_only_whole_parts(contents, size, l
     made_of("multipart/related", ";boundary", "=", "*", '"', "cut", "é", "'", "*0"),
     made_of(*NEAR_BOUNDARIES, b"--cut"),
 )
-def test_any_content_type_and_body_raise_only_the_named_error(content_type, body):
+def test_any_content_type_and_body_raise_only_multipart_error(content_type, body):
     for stated in (content_type, f"multipart/related{content_type}", STOW):
         with suppress(MultipartError):
             assert all(b"".join(part) in body for part in read_parts(stated, [body]))
@@ -105,8 +105,8 @@ def test_an_accept_header_is_ordered_by_quality():
 
 @seeded
 @given(st.sampled_from(["Basic ", "Bearer ", ""]), st.binary().map(lambda given: given.decode("latin-1")))
-def test_no_other_authorization_names_a_user(scheme, credentials):
-    assert identify({"admin": SecretStr("the token")}, scheme + credentials) is None
+def test_arbitrary_authorization_headers_identify_no_user(scheme, credentials):
+    assert user_of_header({"admin": SecretStr("the token")}, scheme + credentials) is None
 
 
 NAMES = [
@@ -122,11 +122,13 @@ NAMES = [
 @settings(seeded, max_examples=200)
 @given(
     st.lists(
-        st.tuples(st.sampled_from(NAMES), made_of("2024", "01", "-", "*", ",", ".", "٣", "\0", " ", most=4)),
+        st.tuples(
+            st.sampled_from(NAMES), made_of("2024", "01", "-", "*", ",", ".", "٣", "\0", " ", max_pieces=4)
+        ),
         max_size=2,
     )
 )
-def test_any_query_is_read_or_gets_the_named_error(parameters):
+def test_any_query_is_parsed_or_raises_query_error(parameters):
     with suppress(QueryError):
         query = parse_query(QueryLevel.INSTANCE, parameters)
         assert query.criteria.keys() <= {name for name, _ in parameters}
@@ -134,7 +136,7 @@ def test_any_query_is_read_or_gets_the_named_error(parameters):
 
 
 @settings(seeded, max_examples=200)
-@given(made_of(*"*?%_[]\\éÉ", most=3), made_of(*"%_[]\\éÉ", most=3))
+@given(made_of(*"*?%_[]\\éÉ", max_pieces=3), made_of(*"%_[]\\éÉ", max_pieces=3))
 def test_a_pattern_means_the_same_in_sql_as_in_python_and_only_two_characters_are_wild(pattern, text):
     expression = "".join({"*": ".*", "?": "."}.get(each) or re.escape(each) for each in pattern)
     exact, name = WildcardMatch((pattern,)), NameMatch(pattern)
@@ -155,7 +157,7 @@ DEFLATED = b"\2\0\x10\0UI\x16\0" + b"1.2.840.10008.1.2.1.99" + zlib.compress(DAT
 
 @settings(seeded, max_examples=20)
 @given(st.lists(st.tuples(st.integers(0, 1_100_000), st.integers(0, 400_000)), max_size=4))
-def test_a_deflated_data_set_reads_as_the_plain_one_wherever_it_is_sought(reads):
+def test_a_deflated_data_set_can_be_read_from_any_position(reads):
     stream = Part10File(BytesIO(DEFLATED)).stream
 
     for start, size in reads:

@@ -3,7 +3,7 @@ from pydicom import Dataset
 from pydicom.uid import CTImageStorage, SecondaryCaptureImageStorage
 from sqlalchemy import Engine, event
 
-from node.web.dicomweb import qido as query
+from node.web.dicomweb import qido
 from tests.filled_ledger import fill
 from tests.node import tiny
 from tests.web.harness import WebHarness
@@ -74,7 +74,7 @@ def last_digits(web, path, keyword="StudyInstanceUID"):
         ("ModalitiesInStudy=MR,CT&PatientName=y*", [3]),
     ],
 )
-def test_studies_are_matched_as_the_standard_says_and_text_stays_text(web, asked, found):
+def test_studies_are_matched_as_the_standard_says_and_sql_characters_are_literal(web, asked, found):
     assert sorted(last_digits(web, f"/studies?{asked}")) == found
 
 
@@ -119,7 +119,7 @@ def test_each_level_returns_its_required_attributes_and_those_asked_for(web):
 
 @pytest.mark.parametrize("path", ["/studies?", "/studies?PatientName=m*&", "/series?", "/instances?"])
 def test_pages_add_up_to_the_whole_and_all_but_the_last_say_that_there_is_more(web, path, monkeypatch):
-    monkeypatch.setattr(query, "STUDIES_AT_ONCE", 2)
+    monkeypatch.setattr(qido, "STUDIES_PER_QUERY", 2)
     whole = web.http.get(path).json()
 
     pages = [web.http.get(f"{path}limit=1&offset={offset}") for offset in range(len(whole))]
@@ -129,7 +129,7 @@ def test_pages_add_up_to_the_whole_and_all_but_the_last_say_that_there_is_more(w
 
 
 def test_results_past_the_cap_are_left_out_with_a_warning(web, monkeypatch):
-    monkeypatch.setitem(query.MAX_RESULTS, query.QueryLevel.STUDY, 3)
+    monkeypatch.setitem(qido.MAX_RESULTS, qido.QueryLevel.STUDY, 3)
 
     response = web.http.get("/studies?limit=99&fuzzymatching=true")
 
@@ -138,7 +138,7 @@ def test_results_past_the_cap_are_left_out_with_a_warning(web, monkeypatch):
 
 
 def test_a_search_that_would_open_too_many_files_is_refused_and_not_cut_short(web, monkeypatch):
-    monkeypatch.setattr(query, "MAX_CANDIDATES", 5)
+    monkeypatch.setattr(qido, "MAX_CANDIDATES", 5)
 
     response = web.http.get("/instances?InstanceNumber=77")
 
@@ -148,8 +148,8 @@ def test_a_search_that_would_open_too_many_files_is_refused_and_not_cut_short(we
 @pytest.mark.parametrize(
     ("asked", "named"),
     [
-        ("PatientNam=SECRET", "'PatientNam' is no DICOM keyword"),
-        ("includefield=Nonsense", "'Nonsense' is no DICOM keyword"),
+        ("PatientNam=SECRET", "'PatientNam' is not a DICOM keyword"),
+        ("includefield=Nonsense", "'Nonsense' is not a DICOM keyword"),
         ("SeriesNumber=1", "cannot match on SeriesNumber"),
         ("StudyDate=2024-01-02", "YYYYMMDD"),
         ("StudyDate=20240230", "YYYYMMDD"),
@@ -176,7 +176,7 @@ def test_a_search_is_audited_without_its_values(web):
 
 
 def count_steps(folder, studies):
-    """Return the instructions that SQLite runs for each search, which unlike its time do not vary."""
+    """Count SQLite's instructions for each search. Unlike its time, the count does not vary."""
     steps, counted = [], {}
 
     def watch(connection):
@@ -199,6 +199,6 @@ def count_steps(folder, studies):
 def test_no_kind_of_search_does_more_work_in_a_ledger_ten_times_the_size(tmp_path):
     small, large = count_steps(tmp_path / "small", 400), count_steps(tmp_path / "large", 4000)
 
-    fruitless = [name for name, (found, _) in small.items() if not found]
-    assert fruitless == ["A name that nobody has", "A modality that no study has"]
+    without_results = [name for name, (found, _) in small.items() if not found]
+    assert without_results == ["A name that nobody has", "A modality that no study has"]
     assert {name: (small[name], large[name]) for name in small if large[name][1] > 2 * small[name][1]} == {}

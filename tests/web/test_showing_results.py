@@ -1,4 +1,4 @@
-"""A result can be read exactly while it could rightly be in a PACS."""
+"""DICOMweb serves a result only while the result would be valid in a PACS."""
 
 import pytest
 from pydicom import dcmread
@@ -86,7 +86,7 @@ def test_a_research_score_is_shown_only_once_released_and_only_while_the_config_
 
 
 @pytest.mark.slow
-def test_nothing_is_shown_under_either_patient_until_a_merge_is_whole(make_web, uid):
+def test_nothing_is_shown_under_either_patient_until_a_merge_is_complete(make_web, uid):
     web, images = make_web(), tiny.make_pair(uid)
     web.analyse(images)
     former = delivered(web)

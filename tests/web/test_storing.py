@@ -16,7 +16,7 @@ from tests.peers import wait_for
 from tests.web.harness import AS_STORED, STOW, body_of, path_of
 
 
-def receipt(content):
+def parse_response(content):
     """Return the UIDs stored, the reasons for those that failed, and the reasons for other failures."""
     answer = Dataset.from_json(json.loads(content))
     return (
@@ -26,17 +26,17 @@ def receipt(content):
     )
 
 
-def answer_on(caller):
+def read_response(caller):
     response = HTTPResponse(caller)
     response.begin()
-    return response.status, *receipt(response.read())
+    return response.status, *parse_response(response.read())
 
 
 def uids(images):
     return [image.SOPInstanceUID for image in images]
 
 
-def held(web, study_uid):
+def stored_uids(web, study_uid):
     return [found.SOPInstanceUID for found in web.search(f"/studies/{study_uid}/instances")]
 
 
@@ -45,7 +45,7 @@ def test_what_is_stored_is_acknowledged_with_a_url_that_gives_its_bytes(web, uid
 
     response = web.store(images, f"/studies/{uid}")
 
-    assert (response.status_code, *receipt(response.content)) == (200, uids(images), {}, [])
+    assert (response.status_code, *parse_response(response.content)) == (200, uids(images), {}, [])
     answer = Dataset.from_json(response.json())
     assert web.parts(answer.RetrieveURL, AS_STORED) == [tiny.as_bytes(image) for image in images]
     assert answer.ReferencedSOPSequence[1].RetrieveURL == web.url + path_of(images[1])
@@ -71,15 +71,26 @@ def test_a_chunked_body_is_taken_with_quoted_or_bare_parameters(web, uid, conten
 
 def test_each_refused_object_has_its_reason_and_the_rest_are_stored(web, uid):
     good, cut, last = tiny.make_series(uid, slices=3)
-    (stray,) = tiny.make_series(generate_uid(), slices=1)
+    (other_study,) = tiny.make_series(generate_uid(), slices=1)
     with config.disable_value_validation():
-        (climber,) = tiny.make_series(uid, slices=1, SeriesInstanceUID="../../etc")
+        (path_traversal,) = tiny.make_series(uid, slices=1, SeriesInstanceUID="../../etc")
 
-    response = web.store([good, tiny.as_bytes(cut)[:-9], stray, climber, b"junk", last], f"/studies/{uid}")
+    response = web.store(
+        [good, tiny.as_bytes(cut)[:-9], other_study, path_traversal, b"junk", last], f"/studies/{uid}"
+    )
 
-    failed = {cut.SOPInstanceUID: 0xC000, stray.SOPInstanceUID: 0xC409, climber.SOPInstanceUID: 0x0117}
-    assert (response.status_code, *receipt(response.content)) == (202, uids([good, last]), failed, [0xC000])
-    assert held(web, uid) == uids([good, last])
+    failed = {
+        cut.SOPInstanceUID: 0xC000,
+        other_study.SOPInstanceUID: 0xC409,
+        path_traversal.SOPInstanceUID: 0x0117,
+    }
+    assert (response.status_code, *parse_response(response.content)) == (
+        202,
+        uids([good, last]),
+        failed,
+        [0xC000],
+    )
+    assert stored_uids(web, uid) == uids([good, last])
 
 
 @pytest.mark.parametrize(
@@ -112,16 +123,16 @@ def test_the_answer_is_xml_for_a_client_that_takes_only_that(web, uid):
 
 
 def test_an_object_with_no_boundary_after_it_is_not_acknowledged(web, uid):
-    whole, unproven = tiny.make_series(uid, slices=2)
-    body = body_of([whole, unproven]).removesuffix(b"\r\n--cut--\r\n")
+    whole, unterminated = tiny.make_series(uid, slices=2)
+    body = body_of([whole, unterminated]).removesuffix(b"\r\n--cut--\r\n")
 
     response = web.http.post("/studies", content=body, headers={"Content-Type": STOW})
 
-    assert (response.status_code, receipt(response.content)[0]) == (202, uids([whole]))
-    assert held(web, uid) == uids([whole])
+    assert (response.status_code, parse_response(response.content)[0]) == (202, uids([whole]))
+    assert stored_uids(web, uid) == uids([whole])
 
 
-def test_a_sender_that_hangs_up_leaves_nothing_behind(web, uid):
+def test_a_sender_that_disconnects_leaves_no_file(web, uid):
     files, body = web.stored_files(), body_of(tiny.make_series(uid, slices=1, size=64))
 
     with web.begin("POST /dicom-web/studies", Content_Type=STOW, Content_Length=len(body)) as caller:
@@ -129,7 +140,7 @@ def test_a_sender_that_hangs_up_leaves_nothing_behind(web, uid):
         wait_for(lambda: web.stored_files() != files)
 
     wait_for(lambda: web.stored_files() == files)
-    assert held(web, uid) == []
+    assert stored_uids(web, uid) == []
 
 
 @pytest.mark.parametrize("trickles", [False, True])
@@ -148,7 +159,7 @@ def test_a_stalled_or_trickling_sender_is_refused(make_web, uid, trickles):
         else:
             assert not trickles, "It went on waiting."
         caller.settimeout(60)
-        assert answer_on(caller)[:2] == (408, [])
+        assert read_response(caller)[:2] == (408, [])
     assert web.stored_files() == []
 
 
@@ -163,7 +174,7 @@ def test_an_oversized_object_is_refused_unread_with_memory_bounded(make_web, uid
         caller.sendall(b"--cut\r\n\r\n" + tiny.as_bytes(image))
         for _ in range(80):
             caller.sendall(filler)
-        answer, (_, peak_bytes) = answer_on(caller), tracemalloc.get_traced_memory()
+        answer, (_, peak_bytes) = read_response(caller), tracemalloc.get_traced_memory()
         tracemalloc.stop()
 
     assert answer == (409, [], {image.SOPInstanceUID: 0xA700}, [0xA700])
@@ -171,16 +182,16 @@ def test_an_oversized_object_is_refused_unread_with_memory_bounded(make_web, uid
     assert web.stored_files() == []
 
 
-def test_objects_behind_an_oversized_one_are_stored(make_web, uid, monkeypatch):
+def test_objects_after_an_oversized_one_are_stored(make_web, uid, monkeypatch):
     monkeypatch.setattr(stow, "SKIP_SECONDS", 60)
     large, small = (tiny.make_series(uid, slices=1, size=size)[0] for size in (1024, 16))
 
     response = make_web(limits={"object_mb": 1}).store([large, small])
 
-    assert receipt(response.content) == (uids([small]), {large.SOPInstanceUID: 0xA700}, [])
+    assert parse_response(response.content) == (uids([small]), {large.SOPInstanceUID: 0xA700}, [])
 
 
-def test_uploads_that_wait_keep_no_other_request_waiting(web):
+def test_stalled_uploads_delay_no_other_request(web):
     callers = [web.begin("POST /dicom-web/studies", Content_Type=STOW, Content_Length=9) for _ in range(50)]
 
     assert web.http.get("/studies?limit=1", timeout=30).status_code == 200

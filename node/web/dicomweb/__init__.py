@@ -1,1 +1,1 @@
-"""MERGED: say what this package is for."""
+"""The DICOMweb server: the STOW-RS, QIDO-RS and WADO-RS routes under /dicom-web."""

@@ -1,4 +1,4 @@
-"""Which of the forms that the node can give a request accepts (PS3.18 8.7)."""
+"""Content negotiation (PS3.18 8.7): choose a media type and transfer syntax from the Accept header."""
 
 import re
 from collections.abc import Sequence
@@ -16,80 +16,84 @@ MAX_RANGES = 64
 
 
 class NotAcceptableError(Exception):
-    """Nothing that the node can give is among what was asked for."""
+    """The request accepts nothing that the node can send."""
 
 
 @dataclass(frozen=True)
 class Representation:
     media_type: str
     syntax: str
-    is_implied: bool = True  # may be given where no transfer syntax is named
+    is_implied: bool = True  # may be sent when the request names no transfer syntax
+
+    @property
+    def syntax_parameter(self) -> str:
+        return f"transfer-syntax={re.sub('[^0-9.]', '', self.syntax)}"  # a sender's text, used in a header
 
     def __str__(self) -> str:
-        syntax = re.sub("[^0-9.]", "", self.syntax)  # a sender wrote it, and it goes into a header
-        return f"{self.media_type}; transfer-syntax={syntax}"
+        return f"{self.media_type}; {self.syntax_parameter}"
 
 
 @dataclass(frozen=True)
 class MediaRange:
     """One media range of an Accept header."""
 
-    media_type: str  # of the parts, where multipart
+    media_type: str  # for multipart, the type of the parts
     syntax: str | None
     is_multipart: bool
 
     def covers(self, media_type: str) -> bool:
-        wanted = self.media_type.replace("/x-", "/")  # as earlier editions named JPEG-LS and RLE
+        wanted = self.media_type.replace("/x-", "/")  # earlier editions used x- for JPEG-LS and RLE
         return wanted in (media_type, "*/*", f"{media_type.partition('/')[0]}/*")
 
-    def takes(self, form: Representation) -> bool:
-        is_allowed = self.syntax in ("*", form.syntax) if self.syntax else form.is_implied
-        return is_allowed and self.covers(form.media_type)
+    def accepts(self, offer: Representation) -> bool:
+        is_allowed = self.syntax in ("*", offer.syntax) if self.syntax else offer.is_implied
+        return is_allowed and self.covers(offer.media_type)
 
 
 def parse_accept(header: str) -> list[MediaRange]:
-    """Return what a header asks for, the most wanted first."""
+    """Return the header's media ranges, the most preferred first."""
     ranges = [MediaType.parse(text) for text in parse_http_list(header.strip() or "*/*")[:MAX_RANGES]]
-    return [_wish(each) for each in sorted(ranges, key=_quality, reverse=True) if _quality(each)]
+    return [_media_range(each) for each in sorted(ranges, key=_quality, reverse=True) if _quality(each)]
 
 
 def choose_representation(
-    wishes: Sequence[MediaRange], forms: Sequence[Representation], *, is_single: bool
+    accept: Sequence[MediaRange], offered: Sequence[Representation], *, is_single: bool
 ) -> tuple[Representation, bool]:
-    """Return a form, and whether to send it as multipart. Give the stored form first."""
-    for wish in wishes:
-        taken = [form for form in forms if wish.takes(form) and (wish.is_multipart or is_single)]
-        default = [form for form in taken if not wish.syntax and form.syntax == ExplicitVRLittleEndian]
-        if taken:
-            return (default or taken)[0], wish.is_multipart
-    offers = " or ".join(f'{MULTIPART}; type="{f.media_type}"; {str(f).partition("; ")[2]}' for f in forms)
+    """Return a representation and whether to send it as multipart. `offered` has the stored one first."""
+    for media_range in accept:
+        acceptable = list(filter(media_range.accepts, offered))
+        if acceptable and (media_range.is_multipart or is_single):
+            default = [each for each in acceptable if each.syntax == ExplicitVRLittleEndian]
+            chosen = default[0] if default and not media_range.syntax else acceptable[0]
+            return chosen, media_range.is_multipart
+    offers = " or ".join(f'{MULTIPART}; type="{f.media_type}"; {f.syntax_parameter}' for f in offered)
     raise NotAcceptableError(f"The node neither compresses nor decompresses. Accept {offers}.")
 
 
-def choose_media_type(wishes: Sequence[MediaRange], media_types: Sequence[str]) -> str:
-    """Choose among types such as application/dicom+json, for which older clients ask as application/json."""
-    for wish in wishes:
+def choose_media_type(accept: Sequence[MediaRange], media_types: Sequence[str]) -> str:
+    """Choose a JSON or XML type. Older clients ask for application/dicom+json as application/json."""
+    for media_range in accept:
         for media_type in media_types:
-            if wish.covers(media_type) or wish.covers(media_type.replace("dicom+", "")):
+            if media_range.covers(media_type) or media_range.covers(media_type.replace("dicom+", "")):
                 return media_type
     raise NotAcceptableError(f"Accept {' or '.join(media_types)}.")
 
 
-def _quality(media_range: MediaType) -> float:
-    text = media_range.parameters.get("q", "1")
+def _quality(parsed: MediaType) -> float:
+    text = parsed.parameters.get("q", "1")
     return float(text) if re.fullmatch(r"[01](\.[0-9]*)?|\.[0-9]+", text) else 1.0
 
 
-def _wish(media_range: MediaType) -> MediaRange:
-    syntax = media_range.parameters.get("transfer-syntax")
-    if media_range.name in (MULTIPART, "multipart/*", "*/*"):
-        return MediaRange(media_range.parameters.get("type", "*/*").lower(), syntax, is_multipart=True)
-    return MediaRange(media_range.name, syntax, is_multipart=False)
+def _media_range(parsed: MediaType) -> MediaRange:
+    syntax = parsed.parameters.get("transfer-syntax")
+    if parsed.name in (MULTIPART, "multipart/*", "*/*"):
+        return MediaRange(parsed.parameters.get("type", "*/*").lower(), syntax, is_multipart=True)
+    return MediaRange(parsed.name, syntax, is_multipart=False)
 
 
-async def _wishes(request: Request) -> list[MediaRange]:
-    """A link cannot set a header, so the standard lets the query stand in for it."""
+async def _accepted(request: Request) -> list[MediaRange]:
+    """A link cannot set a header, so the standard also allows an `accept` query parameter."""
     return parse_accept(",".join(request.query_params.getlist("accept") or request.headers.getlist("accept")))
 
 
-AcceptDep = Annotated[list[MediaRange], Depends(_wishes)]
+AcceptDep = Annotated[list[MediaRange], Depends(_accepted)]

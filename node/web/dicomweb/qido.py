@@ -1,4 +1,4 @@
-"""A QIDO-RS query (PS3.18 8.3.4), and the attributes that each level matches and returns."""
+"""QIDO-RS (PS3.18 8.3.4 and 10.6). The ledger matches studies; series and instances are matched here."""
 
 import re
 from collections import defaultdict
@@ -34,7 +34,7 @@ class QueryLevel(StrEnum):
     INSTANCE = "instances"
 
 
-MATCHING_KEYS = {  # a search also takes those of the levels above it
+MATCHING_KEYS = {  # a search also accepts those of the levels above it
     QueryLevel.STUDY: (*STUDY_COLUMNS, *PATIENT_COLUMNS, "ModalitiesInStudy"),
     QueryLevel.SERIES: (
         "SeriesInstanceUID", "Modality", "SeriesNumber", "SeriesDescription", "BodyPartExamined",
@@ -51,7 +51,7 @@ RETURNED_KEYS = {  # besides the matching keys
     QueryLevel.SERIES: ("NumberOfSeriesRelatedInstances", "SeriesDate", "SeriesTime", "RetrieveURL"),
     QueryLevel.INSTANCE: ("Rows", "Columns", "BitsAllocated", "NumberOfFrames", "RetrieveURL"),
 }  # fmt: skip
-OPTIONAL_KEYS = {  # for includefield. Of an instance, it returns any attribute
+OPTIONAL_KEYS = {  # returned if includefield names them. For an instance, it may name any attribute
     QueryLevel.STUDY: ("PatientAge", "PatientSize", "PatientWeight", "ProcedureCodeSequence"),
     QueryLevel.SERIES: (
         "ProtocolName", "Laterality", "Manufacturer", "ManufacturerModelName", "InstitutionName",
@@ -59,15 +59,21 @@ OPTIONAL_KEYS = {  # for includefield. Of an instance, it returns any attribute
     ),
 }  # fmt: skip
 MAX_RESULTS = {QueryLevel.STUDY: 1000, QueryLevel.SERIES: 1000, QueryLevel.INSTANCE: 5000}
-MAX_VALUE_CHARACTERS = 256  # but for a list of UIDs
+MAX_CANDIDATES = 20_000  # series and instances that one search may examine, including skipped ones
+STUDIES_PER_QUERY = 20
+MAX_VALUE_CHARACTERS = 256  # does not apply to a list of UIDs
+MORE_RESULTS = "There are additional results that can be requested"
+NO_FUZZY_MATCHING = "The fuzzymatching parameter is not supported. Only literal matching has been performed."
 
 _OPTIONS = ("limit", "offset", "includefield", "fuzzymatching", "accept", "charset")
 _KEYWORDS = {tag: keyword for keyword, tag in keyword_dict.items()}
 _TIME = re.compile(r"(([01][0-9]|2[0-3])([0-5][0-9]([0-5][0-9]|60)?)?)(\.[0-9]{1,6})?")
 
+router = APIRouter()
+
 
 class QueryError(Exception):
-    """A query cannot be answered. The message quotes none of its values."""
+    """A query is invalid or too broad. The message never quotes its values, which may name a patient."""
 
 
 @dataclass(frozen=True)
@@ -79,87 +85,77 @@ class QidoQuery:
     is_fuzzy: bool
 
 
-def levels_to(level: QueryLevel) -> list[QueryLevel]:
-    return list(QueryLevel)[: list(QueryLevel).index(level) + 1]
-
-
 def parse_query(level: QueryLevel, parameters: Iterable[tuple[str, str]]) -> QidoQuery:
     given: defaultdict[str, list[str]] = defaultdict(list)
     for name, value in parameters:
         given[name if name in _OPTIONS else _keyword(name)].append(value.strip())
     options = {name: given.pop(name, []) for name in _OPTIONS}
     fields = [field.strip() for value in options["includefield"] for field in value.split(",") if field]
-    included = frozenset(_tags(name)[0] for name in (*fields, *given) if name != "all")
+    included = frozenset(_parse_tags(name)[0] for name in (*fields, *given) if name != "all")
     criteria = {
-        key: _match(level, key, values) for key, values in given.items() if "".join(values).strip("*")
+        key: _parse_match(level, key, values) for key, values in given.items() if "".join(values).strip("*")
     }
     _check_order(criteria)
     return QidoQuery(
         criteria,
         None if "all" in fields else included,
-        _count("offset", options["offset"], 0),
-        min(_count("limit", options["limit"], MAX_RESULTS[level]), MAX_RESULTS[level]),
+        _parse_count("offset", options["offset"], 0),
+        min(_parse_count("limit", options["limit"], MAX_RESULTS[level]), MAX_RESULTS[level]),
         "true" in options["fuzzymatching"],
     )
 
 
 def _check_order(criteria: Criteria) -> None:
-    """Only with a range of dates can a study's times run past midnight."""
+    """Refuse a reversed range. StudyTime may run past midnight if StudyDate is given too."""
     for key, match in criteria.items():
         may_wrap = key == "StudyTime" and "StudyDate" in criteria
         if isinstance(match, RangeMatch) and match.first > match.last and not may_wrap:
             raise QueryError(f"The range of {key} ends before it begins.")
 
 
-def _tags(name: str) -> list[int]:
-    """Read an attribute's keyword or tag, after those of any sequences that hold it."""
+def _parse_tags(name: str) -> list[int]:
+    """Parse a keyword or tag, or a dotted path of them into sequences."""
     try:
         return [
             int(part, 16) if re.fullmatch("[0-9A-Fa-f]{8}", part) else keyword_dict[part or "?"]
             for part in name.split(".")
         ]
     except KeyError:
-        raise QueryError(f"{name[:64]!r} is no DICOM keyword or tag, and no option of a search.") from None
+        raise QueryError(f"{name[:64]!r} is not a DICOM keyword, a tag or a search option.") from None
 
 
 def _keyword(name: str) -> str:
-    return ".".join(_KEYWORDS.get(tag) or f"{tag:08X}" for tag in _tags(name))
+    return ".".join(_KEYWORDS.get(tag) or f"{tag:08X}" for tag in _parse_tags(name))
 
 
-def _count(name: str, values: Sequence[str], default: int) -> int:
+def _parse_count(name: str, values: Sequence[str], default: int) -> int:
     if values and not re.fullmatch("[0-9]{1,18}", " ".join(values)):
         raise QueryError(f"{name} takes one whole number, 0 or more.")
     return int(values[0]) if values else default
 
 
-def _match(level: QueryLevel, key: str, values: Sequence[str]) -> Match:
-    keys = [key for above in levels_to(level) for key in MATCHING_KEYS[above]]
+def _parse_match(level: QueryLevel, key: str, values: Sequence[str]) -> Match:
+    levels = list(QueryLevel)
+    keys = [key for above in levels[: levels.index(level) + 1] for key in MATCHING_KEYS[above]]
     if key not in keys:
-        raise QueryError(f"A search for {level} cannot match on {key}. It can on {', '.join(keys)}.")
+        raise QueryError(f"A search for {level} cannot match on {key}. It can match on {', '.join(keys)}.")
     text, vr = ",".join(values), dictionary_VR(key.rpartition(".")[2])
     if re.search(r"[\x00-\x1f]", text) or (vr != "UI" and len(text) > MAX_VALUE_CHARACTERS):
         raise QueryError(f"{key} takes up to {MAX_VALUE_CHARACTERS} characters, and no control character.")
-    if vr in ("UI", "CS"):
-        return _any_of(key, vr, [value.strip() for value in re.split(r"[,\\]", text)])
-    if len(values) > 1:
+    items = [value.strip() for value in re.split(r"[,\\]", text)]
+    if len(values) > 1 and vr not in ("UI", "CS"):
         raise QueryError(f"{key} is given twice, and takes one value.")
-    return _single(key, vr, text)
-
-
-def _any_of(key: str, vr: str, values: Sequence[str]) -> Match:
-    if vr == "CS":
-        return WildcardMatch(tuple(value.upper() for value in values))
-    if re.search(r"[*?]", "".join(values)):
-        raise QueryError(f"{key} takes whole UIDs, with no wildcard.")
-    return UidListMatch(frozenset(values))
-
-
-def _single(key: str, vr: str, text: str) -> Match:
     match vr:
+        case "CS":
+            return WildcardMatch(tuple(item.upper() for item in items))
+        case "UI" if re.search(r"[*?]", text):
+            raise QueryError(f"{key} takes whole UIDs, with no wildcard.")
+        case "UI":
+            return UidListMatch(frozenset(items))
         case "DA":
-            return _dates(key, text)
+            return _parse_dates(key, text)
         case "TM":
-            return _times(key, text)
+            return _parse_times(key, text)
         case "IS" if not re.fullmatch("[+-]?[0-9]{1,12}", text):
             raise QueryError(f"{key} takes a whole number.")
         case "IS":
@@ -167,13 +163,13 @@ def _single(key: str, vr: str, text: str) -> Match:
     return NameMatch(text) if vr == "PN" else WildcardMatch((text,))
 
 
-def _ends(text: str) -> tuple[str, str]:
+def _split_range(text: str) -> tuple[str, str]:
     first, dash, last = text.partition("-")
     return first, last if dash else first
 
 
-def _dates(key: str, text: str) -> RangeMatch:
-    first, last = _ends(text)
+def _parse_dates(key: str, text: str) -> RangeMatch:
+    first, last = _split_range(text)
     span = RangeMatch(first or "00010101", last or "99991231")
     if not (_is_date(span.first) and _is_date(span.last)):
         raise QueryError(f"{key} takes a date as YYYYMMDD, or a range: FIRST-LAST, FIRST- or -LAST.")
@@ -187,24 +183,15 @@ def _is_date(text: str) -> bool:
         return False
 
 
-def _times(key: str, text: str) -> RangeMatch:
-    """A time stands for all of its last unit: 10 is 10:00:00 to 10:59:59."""
-    first, last = _ends(text)
+def _parse_times(key: str, text: str) -> RangeMatch:
+    """A partial time covers its whole last unit: 10 means 10:00:00 to 10:59:59."""
+    first, last = _split_range(text)
     begins, ends = _TIME.fullmatch(first or "00"), _TIME.fullmatch(last or "23")
     if not (begins and ends):
         raise QueryError(
             f"{key} takes a time as HH, HHMM or HHMMSS, or a range: FIRST-LAST, FIRST- or -LAST."
         )
     return RangeMatch(begins[1].ljust(6, "0"), f"{ends[1]}5959"[:6], is_range="-" in text)
-
-
-# MERGED: QIDO-RS (PS3.18 10.6). The ledger finds the studies; their series and instances are matched here.
-
-
-MAX_CANDIDATES = 20_000  # the series and instances that one search may look at, its offset included
-STUDIES_AT_ONCE = 20
-
-router = APIRouter()
 
 
 @router.get("/studies")
@@ -214,41 +201,33 @@ router = APIRouter()
 @router.get(STUDY + "/instances")
 @router.get(SERIES + "/instances")
 def search_for(
-    request: Request, site: SiteDep, user: UserDep, target: PathUidsDep, wishes: AcceptDep
+    request: Request, site: SiteDep, user: UserDep, uids: PathUidsDep, accept: AcceptDep
 ) -> Response:
-    level, media_type = (
-        QueryLevel(request.scope["path"].rpartition("/")[2]),
-        choose_media_type(wishes, [DICOM_JSON]),
-    )
+    level = QueryLevel(request.scope["path"].rpartition("/")[2])
+    media_type = choose_media_type(accept, [DICOM_JSON])
     query = parse_query(level, request.query_params.multi_items())
     with site.ledger.read() as ledger:
-        found = _Search(request, site, ledger, query, target).page(level)
+        found = _Search(request, site, ledger, query, uids).page(level)
     page = found[: query.limit]
     with site.ledger.write() as ledger:
         keys = f" by {', '.join(sorted(query.criteria))}" if query.criteria else ""
-        ledger.audit(user, "searched", target.study, f"For {level}{keys}: {len(page)} found")
-    # With no match the standard has 204, on which Orthanc's client fails.
+        ledger.audit(user, "searched", uids.study, f"For {level}{keys}: {len(page)} found")
+    # The standard requires 204 when nothing matches, but Orthanc's client fails on that.
     response = Response(b"[" + b",".join(page) + b"]", media_type=media_type)
-    for warning in _warnings(query, has_more=len(found) > len(page)):
-        response.headers.append("Warning", f'299 parenchyma "{warning}"')
+    for applies, warning in ((len(found) > len(page), MORE_RESULTS), (query.is_fuzzy, NO_FUZZY_MATCHING)):
+        if applies:
+            response.headers.append("Warning", f'299 parenchyma "{warning}"')
     return response
 
 
-def _warnings(query: QidoQuery, has_more: bool) -> Iterator[str]:
-    if has_more:
-        yield "There are additional results that can be requested"
-    if query.is_fuzzy:
-        yield "The fuzzymatching parameter is not supported. Only literal matching has been performed."
-
-
 @dataclass(frozen=True)
-class _Record:
-    """A study, series or instance: what the ledger says of it, and a file that says the rest."""
+class _Entity:
+    """A study, series or instance: the attributes known from the ledger, and a file with the others."""
 
     url: str
     known: Mapping[str, object]
     path: Path | None
-    tags: Collection[int] | None  # those wanted of the file; None for all
+    tags: Collection[int] | None  # the tags to read from the file; None for all
 
     @cached_property
     def attributes(self) -> Attributes:
@@ -259,7 +238,7 @@ class _Record:
         return known
 
     def matches(self, criteria: Mapping[str, Match]) -> bool:
-        """Ask the ledger's values first, which may spare a file."""
+        """Test the ledger's attributes first, so that the file often need not be opened."""
         keys = sorted(criteria, key=lambda key: key not in self.known)
         return all(_any_matches(criteria[key], self._values(key)) for key in keys)
 
@@ -274,43 +253,45 @@ class _Record:
 
 
 def _any_matches(match: Match, values: Sequence[object]) -> bool:
-    assert not isinstance(match, NameMatch)  # only the ledger holds names
+    assert not isinstance(match, NameMatch)  # names are matched only in the ledger
     return any(match.matches(str(value)) for value in values if value is not None)
 
 
 class _Search:
     def __init__(
-        self, request: Request, site: Site, ledger: Transaction, query: QidoQuery, target: PathUids
+        self, request: Request, site: Site, ledger: Transaction, query: QidoQuery, uids: PathUids
     ) -> None:
-        self._request, self._ledger, self._query, self._target = request, ledger, query, target
+        self._request, self._ledger, self._query, self._uids = request, ledger, query, uids
         self._config, self._root, self._candidates = site.config, site.data.root, count(1)
         self._criteria = dict(query.criteria)
-        if target.study:
-            named = self._criteria.get("StudyInstanceUID", UidListMatch(frozenset([target.study])))
+        if uids.study:
+            named = self._criteria.get("StudyInstanceUID", UidListMatch(frozenset([uids.study])))
             assert isinstance(named, UidListMatch)
-            self._criteria["StudyInstanceUID"] = UidListMatch(named.uids & {target.study})
+            self._criteria["StudyInstanceUID"] = UidListMatch(named.uids & {uids.study})
 
     def page(self, level: QueryLevel) -> list[bytes]:
-        """Return the results that were asked for, and one more if there is one."""
+        """Return the requested page, plus one result if there are more."""
         offset, limit = self._query.offset, self._query.limit + 1
         if level is QueryLevel.STUDY:
             found = [[study] for study in self._studies(offset, limit).values()]
         else:
-            matching = self._series() if level is QueryLevel.SERIES else self._instances()
+            series = (entities for _, entities, _ in self._matching_series())
+            matching = series if level is QueryLevel.SERIES else self._instances()
             found = list(islice(matching, offset, offset + limit))
         return [
-            dicom_json.dumps({tag: value for record in records for tag, value in record.attributes.items()})
-            for records in found
+            dicom_json.dumps({tag: value for entity in entities for tag, value in entity.attributes.items()})
+            for entities in found
         ]
 
-    def _studies(self, offset: int, limit: int) -> dict[str, _Record]:
+    def _studies(self, offset: int, limit: int) -> dict[str, _Entity]:
         found = search.find_studies(self._ledger, self._config, self._criteria, offset, limit)
-        extents = search.extents(self._ledger, self._config, [study.id for study in found])
+        sizes = search.series_sizes(self._ledger, self._config, [study.id for study in found])
         return {
-            study.attributes["StudyInstanceUID"]: self._study(study, extents[study.id]) for study in found
+            study.attributes["StudyInstanceUID"]: self._study_entity(study, sizes[study.id])
+            for study in found
         }
 
-    def _study(self, study: FoundStudy, series: Sequence[search.Extent]) -> _Record:
+    def _study_entity(self, study: FoundStudy, series: Sequence[search.SeriesSize]) -> _Entity:
         uid, tags = study.attributes["StudyInstanceUID"], self._optional_tags(QueryLevel.STUDY)
         known = {
             **study.attributes,
@@ -320,32 +301,29 @@ class _Search:
             "InstanceAvailability": "ONLINE",
         }
         path = self._root / search.stored_objects(self._ledger, self._config, uid)[0].path if tags else None
-        return _Record(url_of(self._request, uid), known, path, tags)
+        return _Entity(url_of(self._request, uid), known, path, tags)
 
-    def _members(self) -> Iterator[tuple[str, list[_Record], list[StoredObject]]]:
-        """Yield each matching series: its study's UID, the records of both, and its objects."""
-        for offset in count(0, STUDIES_AT_ONCE):
-            studies = self._studies(offset, STUDIES_AT_ONCE)
+    def _matching_series(self) -> Iterator[tuple[str, list[_Entity], list[StoredObject]]]:
+        """For each matching series, yield its study's UID, the study and series entities, and its objects."""
+        for offset in count(0, STUDIES_PER_QUERY):
+            studies = self._studies(offset, STUDIES_PER_QUERY)
             for uid, study in studies.items():
                 by_series: defaultdict[str, list[StoredObject]] = defaultdict(list)
-                for each in search.stored_objects(self._ledger, self._config, uid, self._target.series):
+                for each in search.stored_objects(self._ledger, self._config, uid, self._uids.series):
                     by_series[each.series_uid].append(each)
                 for objects in by_series.values():
-                    if self._matches(series := self._one_series(uid, objects), QueryLevel.SERIES):
+                    if self._matches(series := self._series_entity(uid, objects), QueryLevel.SERIES):
                         yield uid, [study, series], objects
-            if len(studies) < STUDIES_AT_ONCE:
+            if len(studies) < STUDIES_PER_QUERY:
                 return
 
-    def _series(self) -> Iterator[list[_Record]]:
-        return (records for _, records, _ in self._members())
-
-    def _instances(self) -> Iterator[list[_Record]]:
-        for study_uid, records, objects in self._members():
+    def _instances(self) -> Iterator[list[_Entity]]:
+        for study_uid, entities, objects in self._matching_series():
             for each in objects:
-                if self._matches(instance := self._instance(study_uid, each), QueryLevel.INSTANCE):
-                    yield [*records, instance]
+                if self._matches(instance := self._instance_entity(study_uid, each), QueryLevel.INSTANCE):
+                    yield [*entities, instance]
 
-    def _one_series(self, study_uid: str, objects: Sequence[StoredObject]) -> _Record:
+    def _series_entity(self, study_uid: str, objects: Sequence[StoredObject]) -> _Entity:
         first = objects[0]
         known = {
             "SeriesInstanceUID": first.series_uid,
@@ -354,27 +332,27 @@ class _Search:
         }
         tags = _required_tags(QueryLevel.SERIES) | self._optional_tags(QueryLevel.SERIES)
         url = url_of(self._request, study_uid, first.series_uid)
-        return _Record(url, known, self._root / first.path, tags)
+        return _Entity(url, known, self._root / first.path, tags)
 
-    def _instance(self, study_uid: str, stored: StoredObject) -> _Record:
+    def _instance_entity(self, study_uid: str, stored: StoredObject) -> _Entity:
         known = {"SOPInstanceUID": stored.sop_instance_uid, "SOPClassUID": stored.sop_class_uid}
         included = self._query.included
         tags = None if included is None else _required_tags(QueryLevel.INSTANCE) | included
         url = url_of(self._request, study_uid, stored.series_uid, stored.sop_instance_uid)
-        return _Record(url, known, self._root / stored.path, tags)
+        return _Entity(url, known, self._root / stored.path, tags)
 
     def _optional_tags(self, level: QueryLevel) -> frozenset[int]:
         tags = frozenset(keyword_dict[key] for key in OPTIONAL_KEYS[level])
         return tags if self._query.included is None else tags & self._query.included
 
-    def _matches(self, record: _Record, level: QueryLevel) -> bool:
+    def _matches(self, entity: _Entity, level: QueryLevel) -> bool:
         if next(self._candidates) > MAX_CANDIDATES:
             raise QueryError(
-                f"The search would look at more than {MAX_CANDIDATES} series and instances. "
+                f"The search would examine more than {MAX_CANDIDATES} series and instances. "
                 "Narrow it by study, patient or date."
             )
         criteria = {key: self._criteria[key] for key in MATCHING_KEYS[level] if key in self._criteria}
-        return record.matches(criteria)
+        return entity.matches(criteria)
 
 
 def _required_tags(level: QueryLevel) -> frozenset[int]:

@@ -1,4 +1,4 @@
-"""The answer to STOW-RS: what was stored, and why the rest was not (PS3.18 Annex I)."""
+"""STOW-RS (PS3.18 10.5). Each part goes to intake as it arrives, and is acknowledged only once stored."""
 
 import asyncio
 import logging
@@ -26,13 +26,23 @@ from node.web.dicomweb import dicom_json
 from node.web.dicomweb.accept import AcceptDep, choose_media_type
 from node.web.dicomweb.dicom_json import Attributes
 
-ANSWER_TYPES = (DICOM_JSON, "application/dicom+xml")
+log = logging.getLogger(__name__)
+
+RESPONSE_TYPES = (DICOM_JSON, "application/dicom+xml")
+FAILURE_REASONS = REFUSALS | {WrongStudyError: 0xC409}
+MAX_PARTS = 20_000
+META_BYTES = 2048  # enough for the file meta information
+SKIP_SECONDS = 3.0  # allowed for discarding the rest of a refused object, in order to reach the next
 
 _STORED = "ReferencedSOPSequence"
 _NAMESPACE = "http://dicom.nema.org/PS3.19/models/NativeDICOM"
 
+router = APIRouter()
 
-class Receipt:
+
+class _StoreResponse:
+    """Lists the objects that were stored, and why the others were not (PS3.18 annex I)."""
+
     def __init__(self, study_url: str | None) -> None:
         self.status_if_none_stored = 409
         self._study_url = study_url
@@ -41,14 +51,14 @@ class Receipt:
     def acknowledge(self, sop_class_uid: str, sop_instance_uid: str, url: str) -> None:
         self._add(_STORED, _reference(sop_class_uid, sop_instance_uid) | {"RetrieveURL": url})
 
-    def fail(self, sop_class_uid: str, sop_instance_uid: str, reason: int, why: str) -> None:
-        failure: dict[str, object] = {"FailureReason": reason, "ErrorComment": why}
+    def fail(self, sop_class_uid: str, sop_instance_uid: str, reason: int, comment: str) -> None:
+        failure: dict[str, object] = {"FailureReason": reason, "ErrorComment": comment}
         if sop_instance_uid:
             self._add("FailedSOPSequence", _reference(sop_class_uid, sop_instance_uid) | failure)
         else:
             self._add("OtherFailuresSequence", failure)
 
-    def as_response(self, media_type: str) -> Response:
+    def encode(self, media_type: str) -> Response:
         attributes = dicom_json.from_values({"RetrieveURL": self._study_url, **self._items})
         if media_type == DICOM_JSON:
             return Response(dicom_json.dumps(attributes), self._status, media_type=media_type)
@@ -73,7 +83,7 @@ def _reference(sop_class_uid: str, sop_instance_uid: str) -> dict[str, object]:
 
 
 def _as_xml(parent: Element, attributes: Attributes) -> Element:
-    """The Native DICOM Model of PS3.19, as far as a receipt needs it: no names and no binary values."""
+    """Write the Native DICOM Model of PS3.19, without person names and binary values, which never occur."""
     for tag, attribute in sorted(attributes.items()):
         keyword, vr = keyword_for_tag(int(tag, 16)), attribute["vr"]
         element = SubElement(parent, "DicomAttribute", {"tag": tag, "vr": vr, "keyword": keyword})
@@ -85,31 +95,18 @@ def _as_xml(parent: Element, attributes: Attributes) -> Element:
     return parent
 
 
-# MERGED: STOW-RS (PS3.18 10.5): each part goes to intake as it arrives, and is acknowledged only once stored.
-
-
-log = logging.getLogger(__name__)
-
-FAILURE_REASONS = REFUSALS | {WrongStudyError: 0xC409}
-MAX_PARTS = 20_000
-META_BYTES = 2048  # holds a file's own UIDs
-SKIP_SECONDS = 3.0  # for the rest of a refused object to pass, so that those behind it can be stored
-
-router = APIRouter()
-
-
 @router.post("/studies")
 @router.post(STUDY)
 async def store(
-    request: Request, site: SiteDep, user: UserDep, target: PathUidsDep, wishes: AcceptDep
+    request: Request, site: SiteDep, user: UserDep, uids: PathUidsDep, accept: AcceptDep
 ) -> Response:
     _check_media_type(request)
-    answer_type = choose_media_type(wishes, ANSWER_TYPES)
-    # Uploads have threads of their own, so that they never keep a search or a viewer waiting.
+    response_type = choose_media_type(accept, RESPONSE_TYPES)
+    # Uploads have their own thread limit, so that they never delay searches or retrievals.
     uploads: CapacityLimiter = request.app.state.uploads
     uploads.total_tokens = site.config.limits.associations
-    receipt = await to_thread.run_sync(_Upload(request, user, target.study).run, limiter=uploads)
-    return receipt.as_response(answer_type)
+    response = await to_thread.run_sync(_Upload(request, user, uids.study).run, limiter=uploads)
+    return response.encode(response_type)
 
 
 def _check_media_type(request: Request) -> None:
@@ -120,12 +117,12 @@ def _check_media_type(request: Request) -> None:
         raise HTTPException(415, "Send the body with no Content-Encoding.")
 
 
-class _AbandonedError(Exception):
-    """The rest of a body is not worth waiting for."""
+class _UploadAbortedError(Exception):
+    """The node will not read the rest of the body."""
 
 
-class _Body:
-    """A request's body, for a thread that may block."""
+class _BlockingBody:
+    """A request's body as a blocking iterator, for a worker thread."""
 
     def __init__(self, request: Request) -> None:
         self._chunks = request.stream()
@@ -136,7 +133,7 @@ class _Body:
         return iter(lambda: from_thread.run(self._next), b"")
 
     @contextmanager
-    def within(self, seconds: float) -> Iterator[None]:
+    def time_limit(self, seconds: float) -> Iterator[None]:
         self._deadline = self._loop.time() + seconds
         yield
         self._deadline = None
@@ -144,10 +141,10 @@ class _Body:
     async def _next(self) -> bytes:
         try:
             async with asyncio.timeout_at(self._deadline):
-                await asyncio.sleep(0)  # a body that is always ready must meet the deadline too
+                await asyncio.sleep(0)  # lets the timeout fire even if data is always ready
                 return await anext(self._chunks, b"")
         except TimeoutError:
-            raise _AbandonedError("The rest of the request was not read, after a refused object.") from None
+            raise _UploadAbortedError("The request was not read beyond a refused object.") from None
         except ClientDisconnect:
             return b""
 
@@ -156,66 +153,67 @@ class _Upload:
     def __init__(self, request: Request, user: str, study_uid: str | None) -> None:
         self._request, self._user, self._study_uid = request, user, study_uid
         self._intake: Intake = request.app.state.intake
-        self._body, self._receipt = _Body(request), Receipt(url_of(request, study_uid) if study_uid else None)
+        self._body = _BlockingBody(request)
+        self._response = _StoreResponse(url_of(request, study_uid) if study_uid else None)
 
-    def run(self) -> Receipt:
+    def run(self) -> _StoreResponse:
         try:
             self._store_all()
         except MultipartError as error:
-            self._break_off(400, CANNOT_UNDERSTAND, error)
+            self._abort(400, CANNOT_UNDERSTAND, error)
         except StalledError as error:
-            self._break_off(408, PROCESSING_FAILURE, error)
-        except _AbandonedError as error:
-            self._break_off(409, OUT_OF_RESOURCES, error)
-        return self._receipt
+            self._abort(408, PROCESSING_FAILURE, error)
+        except _UploadAbortedError as error:
+            self._abort(409, OUT_OF_RESOURCES, error)
+        return self._response
 
     def _store_all(self) -> None:
         number = 0
         for number, part in enumerate(read_parts(self._request.headers["content-type"], self._body), start=1):
             if number > MAX_PARTS:
-                raise _AbandonedError(f"Only the first {MAX_PARTS} objects of a request are read.")
+                raise _UploadAbortedError(f"Only the first {MAX_PARTS} objects of a request are read.")
             if not self._store(part):
-                with self._body.within(SKIP_SECONDS):
+                with self._body.time_limit(SKIP_SECONDS):
                     deque(part, maxlen=0)
         if not number:
             raise MultipartError("The body has no parts.")
 
     def _store(self, part: Iterator[bytes]) -> bool:
-        beginning = _beginning(part)
+        head = _read_head(part)
         try:
-            stored = self._intake.receive(chain([beginning], part), self._user, only_study=self._study_uid)
+            stored = self._intake.receive(chain([head], part), self._user, only_study=self._study_uid)
         except (MultipartError, StalledError):
-            self._receipt.fail(*_uids(beginning), CANNOT_UNDERSTAND, "The object did not arrive whole.")
+            self._response.fail(*_sop_uids(head), CANNOT_UNDERSTAND, "The object arrived incomplete.")
             raise
         except RefusedError as refusal:
             log.warning("Refused an object from %s. %s", self._user, refusal)
-            self._receipt.fail(*_uids(beginning), FAILURE_REASONS[type(refusal)], str(refusal))
+            self._response.fail(*_sop_uids(head), FAILURE_REASONS[type(refusal)], str(refusal))
         except Exception:
             log.exception("An object from %s could not be stored", self._user)
-            self._receipt.fail(*_uids(beginning), PROCESSING_FAILURE, "The node met a fault. See its log.")
+            self._response.fail(*_sop_uids(head), PROCESSING_FAILURE, "Internal error. See the node's log.")
         else:
             url = url_of(self._request, stored.study_uid, stored.series_uid, stored.sop_instance_uid)
-            self._receipt.acknowledge(stored.sop_class_uid, stored.sop_instance_uid, url)
+            self._response.acknowledge(stored.sop_class_uid, stored.sop_instance_uid, url)
             return True
         return False
 
-    def _break_off(self, status: int, reason: int, error: Exception) -> None:
-        log.warning("An upload from %s was broken off. %s", self._user, error)
-        self._receipt.fail("", "", reason, str(error))
-        self._receipt.status_if_none_stored = status
+    def _abort(self, status: int, reason: int, error: Exception) -> None:
+        log.warning("An upload from %s was aborted. %s", self._user, error)
+        self._response.fail("", "", reason, str(error))
+        self._response.status_if_none_stored = status
 
 
-def _beginning(part: Iterator[bytes]) -> bytes:
-    beginning = b""
-    while len(beginning) < META_BYTES and (chunk := next(part, None)) is not None:
-        beginning += chunk
-    return beginning
+def _read_head(part: Iterator[bytes]) -> bytes:
+    head = b""
+    while len(head) < META_BYTES and (chunk := next(part, None)) is not None:
+        head += chunk
+    return head
 
 
-def _uids(beginning: bytes) -> tuple[str, str]:
-    """Return the class and instance that a refused file says it is."""
+def _sop_uids(head: bytes) -> tuple[str, str]:
+    """Return a file's SOP class and instance UIDs, or empty strings if they cannot be read."""
     try:
-        meta = read_meta(BytesIO(beginning[:META_BYTES]))
+        meta = read_meta(BytesIO(head[:META_BYTES]))
         return str(meta.MediaStorageSOPClassUID), str(meta.MediaStorageSOPInstanceUID)
     except VALUE_ERRORS:
         return "", ""
