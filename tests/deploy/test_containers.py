@@ -102,7 +102,7 @@ def test_the_trials_two_configs_bring_results_back_once_moved_to_loopback(tmp_pa
 
 def test_the_builder_gets_all_of_the_source_and_no_scan_or_secret(tmp_path):
     system_program("docker-compose")
-    packages = ("analyzers", "node", "sr_templates", "LICENSE", "README.md", "pyproject.toml")
+    packages = ("analyzers", "node", "parenchyma", "sr_templates", "LICENSE", "README.md", "pyproject.toml")
     needed = {*output_of("git", "ls-files", *packages, cwd=ROOT).splitlines(), "deploy/docker/health.py"}
     for name in (*needed, *STRAYS):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
