@@ -1,4 +1,8 @@
-"""Image files: scans and masks in, as NIfTI, NRRD or MetaImage, and maps out, as NIfTI."""
+"""Reading scans and masks from NIfTI, NRRD and MetaImage files, and writing maps as NIfTI.
+
+NIfTI is parsed here, because ITK's reader fills a truncated file with zeros, and silently picks one of two
+conflicting orientations.
+"""
 
 import gzip
 import zlib
@@ -17,113 +21,10 @@ from analyzers.errors import UnfitInputError
 from analyzers.geometry import PADDING_HU, Grid, Source, Volume
 from analyzers.input_checks import MAX_PADDING_HU, has_hounsfield_scale
 from analyzers.results import VoxelMap
-from analyzers.volume_headers import Affine, check_size, unreadable_error, with_square_axes
+from analyzers.volume_headers import Affine, check_size, unreadable_error, with_orthogonal_axes
 
 _ITK_READERS = {volume_headers.NRRD: "NrrdImageIO", volume_headers.METAIMAGE: "MetaImageIO"}
-
-
-def read_values(path: Path, in_place_of_nan: int = 0) -> tuple[NDArray[Any], Grid]:
-    image = sitk.DICOMOrient(_read(path, in_place_of_nan), "LPS")
-    return sitk.GetArrayFromImage(image), _grid_of(image)
-
-
-def read_scan(path: Path) -> Volume:
-    values, grid = read_values(path, in_place_of_nan=PADDING_HU)
-    if not has_hounsfield_scale(values):
-        raise UnfitInputError(
-            f"{path.name} is not in HU: its values run from {values.min():.5g} to {values.max():.5g}, and "
-            "do not have air near −1000 and soft tissue near 0. Export it with no window, offset or scaling."
-        )
-    hu = np.rint(values, dtype=np.float32).clip(PADDING_HU, 2**15 - 1).astype(np.int16)
-    hu[hu <= MAX_PADDING_HU] = PADDING_HU
-    return Volume(hu, grid, Source(str(path), path.name, f"{max(grid.spacing_zyx_mm):.3g} mm"))
-
-
-def read_labels(path: Path, grid: Grid) -> NDArray[np.uint16]:
-    """Return a mask's labels at the voxels of a scan, whatever grid the mask is on."""
-    image = _read(path, in_place_of_nan=0)
-    values = sitk.GetArrayViewFromImage(image)
-    if values.min() < 0 or values.max() >= 2**16 or (values.dtype.kind == "f" and (values % 1).any()):
-        raise UnfitInputError(f"{path.name} is no mask: its values are not whole numbers from 0 to 65535.")
-    return _labels_on(grid, image)
-
-
-def place_labels(
-    labels: NDArray[np.uint8], affine_lps: NDArray[np.float64], grid: Grid
-) -> NDArray[np.uint16]:
-    """Do the same for an array whose indices a 4×4 matrix takes to patient coordinates."""
-    return _labels_on(grid, _as_image(labels, affine_lps[:3, [2, 1, 0, 3]]))
-
-
-def write_map(voxel_map: VoxelMap, path: Path) -> None:
-    image = sitk.GetImageFromArray(voxel_map.values, isVector=voxel_map.values.ndim == 4)
-    origin, spacing, direction = _itk_geometry(voxel_map.grid)
-    image.SetOrigin(origin)
-    image.SetSpacing(spacing)
-    image.SetDirection(direction)
-    sitk.WriteImage(image, path)
-
-
-def _read(path: Path, in_place_of_nan: int) -> sitk.Image:
-    itk_reader = _ITK_READERS.get(volume_headers.format_of(path) or "")
-    values, affine = _read_with_itk(path, itk_reader) if itk_reader else read_nifti(path)
-    if values.dtype.kind == "f":
-        values[~np.isfinite(values)] = in_place_of_nan
-    return _as_image(values, affine)
-
-
-def _read_with_itk(path: Path, itk_reader: str) -> tuple[NDArray[Any], Affine]:
-    header = volume_headers.read_text_header(path)
-    volume_headers.check_geometry_is_stated(path, header)
-    reader = sitk.ImageFileReader()
-    reader.SetImageIO(itk_reader)
-    reader.SetFileName(str(path))
-    try:
-        reader.ReadImageInformation()
-        volume_headers.check_size(path, reader.GetSize(), reader.GetNumberOfComponents() == 1)
-        volume_headers.check_compressed_data(path, header, prod(reader.GetSize()))
-        image = reader.Execute()
-    except RuntimeError as error:
-        raise volume_headers.unreadable_error(path) from error
-    steps_mm = np.reshape(image.GetDirection(), (3, 3)) * image.GetSpacing()
-    affine = np.column_stack([steps_mm, image.GetOrigin()])
-    return sitk.GetArrayFromImage(image), volume_headers.with_square_axes(path, affine)
-
-
-def _as_image(values: NDArray[Any], affine: Affine) -> sitk.Image:
-    image = sitk.GetImageFromArray(values)
-    spacing_mm = np.linalg.norm(affine[:, :3], axis=0)
-    image.SetSpacing(spacing_mm.tolist())
-    image.SetDirection((affine[:, :3] / spacing_mm).ravel().tolist())
-    image.SetOrigin(affine[:, 3].tolist())
-    return image
-
-
-def _labels_on(grid: Grid, image: sitk.Image) -> NDArray[np.uint16]:
-    size = grid.shape_zyx[::-1]
-    placed = sitk.Resample(
-        image, size, sitk.Transform(), sitk.sitkNearestNeighbor, *_itk_geometry(grid), 0, sitk.sitkUInt16
-    )
-    labels: NDArray[np.uint16] = sitk.GetArrayFromImage(placed)
-    return labels
-
-
-def _itk_geometry(grid: Grid) -> tuple[list[float], list[float], list[float]]:
-    direction = np.array(grid.axes_lps[::-1]).T.ravel().tolist()
-    return list(grid.origin_lps_mm), list(grid.spacing_zyx_mm[::-1]), direction
-
-
-def _grid_of(image: sitk.Image) -> Grid:
-    x, y, z = map(tuple, np.reshape(image.GetDirection(), (3, 3)).T.tolist())
-    return Grid(image.GetSize()[::-1], image.GetSpacing()[::-1], image.GetOrigin(), (z, y, x))
-
-
-# MERGED: The voxels of a NIfTI-1 file, and where they lie.
-#
-# ITK's reader is not used: it fills a truncated file with zeros, and picks one of two conflicting orientations.  # noqa: E501
-
-
-_HEADER_BYTES = 348
+_HEADER_BYTES = 348  # of NIfTI-1
 _FIELDS = {  # type and offset, from nifti1.h
     "sizeof_hdr": ("i4", 0),
     "dim": ("8i2", 40),
@@ -150,10 +51,106 @@ _DIRECTIONS = ("left and right", "front and back", "head and feet")
 _CHUNK_BYTES = 2**24
 
 
-def read_nifti(path: Path) -> tuple[NDArray[Any], Affine]:
-    """Return the scaled values, with the file's first axis last, and their place in the patient."""
+def read_values(path: Path, in_place_of_nan: int = 0) -> tuple[NDArray[Any], Grid]:
+    image = sitk.DICOMOrient(_read(path, in_place_of_nan), "LPS")
+    return sitk.GetArrayFromImage(image), _grid_of(image)
+
+
+def read_scan(path: Path) -> Volume:
+    values, grid = read_values(path, in_place_of_nan=PADDING_HU)
+    if not has_hounsfield_scale(values):
+        raise UnfitInputError(
+            f"{path.name} is not in HU: its values run from {values.min():.5g} to {values.max():.5g}, and "
+            "do not have air near −1000 and soft tissue near 0. Export it with no window, offset or scaling."
+        )
+    hu = np.rint(values, dtype=np.float32).clip(PADDING_HU, 2**15 - 1).astype(np.int16)
+    hu[hu <= MAX_PADDING_HU] = PADDING_HU
+    return Volume(hu, grid, Source(str(path), path.name, f"{max(grid.spacing_zyx_mm):.3g} mm"))
+
+
+def read_labels(path: Path, grid: Grid) -> NDArray[np.uint16]:
+    """Return a mask file's labels, resampled to a scan's grid."""
+    image = _read(path, in_place_of_nan=0)
+    values = sitk.GetArrayViewFromImage(image)
+    if values.min() < 0 or values.max() >= 2**16 or (values.dtype.kind == "f" and (values % 1).any()):
+        raise UnfitInputError(f"{path.name} is not a mask: its values are not whole numbers from 0 to 65535.")
+    return _resample_labels(grid, image)
+
+
+def place_labels(
+    labels: NDArray[np.uint8], affine_lps: NDArray[np.float64], grid: Grid
+) -> NDArray[np.uint16]:
+    """Resample labels to a scan's grid. `affine_lps` is the 4×4 matrix from their indices to LPS mm."""
+    return _resample_labels(grid, _as_image(labels, affine_lps[:3, [2, 1, 0, 3]]))
+
+
+def write_map(voxel_map: VoxelMap, path: Path) -> None:
+    image = sitk.GetImageFromArray(voxel_map.values, isVector=voxel_map.values.ndim == 4)
+    origin, spacing, direction = _itk_geometry(voxel_map.grid)
+    image.SetOrigin(origin)
+    image.SetSpacing(spacing)
+    image.SetDirection(direction)
+    sitk.WriteImage(image, path)
+
+
+def _read(path: Path, in_place_of_nan: int) -> sitk.Image:
+    itk_reader = _ITK_READERS.get(volume_headers.format_of(path) or "")
+    values, affine = _read_with_itk(path, itk_reader) if itk_reader else _read_nifti(path)
+    if values.dtype.kind == "f":
+        values[~np.isfinite(values)] = in_place_of_nan
+    return _as_image(values, affine)
+
+
+def _read_with_itk(path: Path, itk_reader: str) -> tuple[NDArray[Any], Affine]:
+    header = volume_headers.read_text_header(path)
+    volume_headers.check_geometry_is_stated(path, header)
+    reader = sitk.ImageFileReader()
+    reader.SetImageIO(itk_reader)
+    reader.SetFileName(str(path))
     try:
-        with _open(path) as file:
+        reader.ReadImageInformation()
+        check_size(path, reader.GetSize(), reader.GetNumberOfComponents() == 1)
+        volume_headers.check_compressed_data(path, header, prod(reader.GetSize()))
+        image = reader.Execute()
+    except RuntimeError as error:
+        raise unreadable_error(path) from error
+    steps_mm = np.reshape(image.GetDirection(), (3, 3)) * image.GetSpacing()
+    affine = np.column_stack([steps_mm, image.GetOrigin()])
+    return sitk.GetArrayFromImage(image), with_orthogonal_axes(path, affine)
+
+
+def _as_image(values: NDArray[Any], affine: Affine) -> sitk.Image:
+    image = sitk.GetImageFromArray(values)
+    spacing_mm = np.linalg.norm(affine[:, :3], axis=0)
+    image.SetSpacing(spacing_mm.tolist())
+    image.SetDirection((affine[:, :3] / spacing_mm).ravel().tolist())
+    image.SetOrigin(affine[:, 3].tolist())
+    return image
+
+
+def _resample_labels(grid: Grid, image: sitk.Image) -> NDArray[np.uint16]:
+    size = grid.shape_zyx[::-1]
+    placed = sitk.Resample(
+        image, size, sitk.Transform(), sitk.sitkNearestNeighbor, *_itk_geometry(grid), 0, sitk.sitkUInt16
+    )
+    labels: NDArray[np.uint16] = sitk.GetArrayFromImage(placed)
+    return labels
+
+
+def _itk_geometry(grid: Grid) -> tuple[list[float], list[float], list[float]]:
+    direction = np.array(grid.axes_lps[::-1]).T.ravel().tolist()
+    return list(grid.origin_lps_mm), list(grid.spacing_zyx_mm[::-1]), direction
+
+
+def _grid_of(image: sitk.Image) -> Grid:
+    x, y, z = map(tuple, np.reshape(image.GetDirection(), (3, 3)).T.tolist())
+    return Grid(image.GetSize()[::-1], image.GetSpacing()[::-1], image.GetOrigin(), (z, y, x))
+
+
+def _read_nifti(path: Path) -> tuple[NDArray[Any], Affine]:
+    """Return the scaled values, with the file's first axis last, and their affine."""
+    try:
+        with _open_nifti(path) as file:
             header, byte_order = _read_header(file)
             size = header["dim"][1 : header["dim"][0] + 1].tolist()
             check_size(path, size[:3] if prod(size[3:]) == 1 else size, header["datatype"] in _DATATYPES)
@@ -168,8 +165,8 @@ def read_nifti(path: Path) -> tuple[NDArray[Any], Affine]:
     return values, affine
 
 
-def _open(path: Path) -> BufferedIOBase:
-    """Look at the contents, since downloads are often unpacked and keep their name."""
+def _open_nifti(path: Path) -> BufferedIOBase:
+    """Detect gzip from the contents, since a download is often unpacked without being renamed."""
     with path.open("rb") as file:
         is_gzipped = file.read(2) == b"\x1f\x8b"
     return gzip.open(path) if is_gzipped else path.open("rb")
@@ -185,27 +182,27 @@ def _read_header(file: BufferedIOBase) -> tuple[Any, str]:
 
 
 def _read_voxels(file: BufferedIOBase, dtype: np.dtype[Any], shape: list[int]) -> NDArray[Any]:
-    """Read in chunks, so that a short file takes no more memory than it has data."""
+    """Read in chunks, so that a header that overstates the size cannot exhaust memory."""
     stored, size_bytes = bytearray(), prod(shape) * dtype.itemsize
     while chunk := file.read(min(_CHUNK_BYTES, size_bytes - len(stored))):
         stored += chunk
-    file.read(1)  # at its end, gzip verifies the checksum
+    file.read(1)  # gzip verifies the checksum only at the end of the file
     return np.frombuffer(stored, dtype).reshape(shape).astype(dtype.newbyteorder("="), copy=False)
 
 
 def _choose_affine(path: Path, header: Any) -> Affine:
-    """Take the form that is in the scanner's millimetres, provided that the header agrees with itself."""
+    """Choose the qform or sform that is in scanner coordinates. Refuse a header that contradicts itself."""
     qform = _qform(header) if header["qform_code"] > 0 else None
     sform = header["srow"].astype(float) if header["sform_code"] > 0 else None
     if qform is not None and sform is not None:
         _check_same_directions(path, qform, sform)
         is_moved = not np.allclose(qform[:, 3], sform[:, 3], atol=0.01)
-        # Many libraries label every sform as aligned. One that really is has moved the scan.
+        # Many libraries label every sform as "aligned". A real alignment also moves the origin.
         if header["sform_code"] > _ALIGNED_ANAT or (header["sform_code"] == _ALIGNED_ANAT and is_moved):
             sform = None
     if (affine := qform if sform is None else sform) is None:
         raise UnfitInputError(f"{path.name} states no orientation, so left cannot be told from right.")
-    affine = with_square_axes(path, affine)
+    affine = with_orthogonal_axes(path, affine)
     sizes, stated = np.linalg.norm(affine[:, :3], axis=0), np.abs(header["pixdim"][1:4])
     if not np.allclose(sizes, stated, rtol=0.005):
         in_sform, in_pixdim = (" × ".join(f"{size:.4g}" for size in each) for each in (sizes, stated))
@@ -226,14 +223,14 @@ def _qform(header: Any) -> NDArray[np.float64]:
 
 
 def _check_same_directions(path: Path, qform: NDArray[np.float64], sform: NDArray[np.float64]) -> None:
-    """An alignment may turn the axes a little, but by less than 45°."""
-    disputed = {
+    """Refuse axes that differ by 45° or more. An alignment to a template rotates them by less."""
+    conflicting = {
         int(np.abs(one).argmax())
         for one, other in zip(qform.T[:3], sform.T[:3], strict=True)
         if one @ other < np.sqrt(0.5) * np.linalg.norm(one) * np.linalg.norm(other)
     }
-    if disputed:
-        directions = ", and on ".join(_DIRECTIONS[axis] for axis in sorted(disputed))
+    if conflicting:
+        directions = ", and on ".join(_DIRECTIONS[axis] for axis in sorted(conflicting))
         raise UnfitInputError(
             f"{path.name} states two orientations, a qform and an sform, which disagree on {directions}. "
             "Convert it again from the DICOM images, or set the code of the wrong form to 0."

@@ -1,4 +1,4 @@
-"""The formats of image files, and the checks on their headers.
+"""Recognising NIfTI, NRRD and MetaImage files, and checking their headers, without importing SimpleITK.
 
 ITK reads NRRD and MetaImage, but assumes an orientation where none is stated, and opens any file that a
 header names. So their text headers are read here first.
@@ -45,7 +45,7 @@ def format_of(path: Path | str) -> str | None:
 
 
 def with_data_file(path: Path) -> list[Path]:
-    """Return a file, and the one that holds its voxels if it is a detached header."""
+    """Return the file, followed by its data file if it is a detached header."""
     if format_of(path) not in (NRRD, METAIMAGE):
         return [path]
     try:
@@ -57,7 +57,7 @@ def with_data_file(path: Path) -> list[Path]:
 def unreadable_error(path: Path) -> UnfitInputError:
     kind = format_of(path) or "NIfTI, NRRD or MetaImage"
     return UnfitInputError(
-        f"{path.name} cannot be read as {kind}: it is cut short, damaged, or of another kind."
+        f"{path.name} cannot be read as {kind}: it is cut short, damaged, or in another format."
     )
 
 
@@ -68,18 +68,18 @@ def check_size(path: Path, size: Sequence[int], is_scalar: bool) -> None:
         raise UnfitInputError(f"{path.name} has {prod(size):,} voxels; the limit is {MAX_VOXELS:,}.")
 
 
-def with_square_axes(path: Path, affine: Affine) -> Affine:
-    """Undo the rounding of a header's numbers, and refuse a real shear."""
+def with_orthogonal_axes(path: Path, affine: Affine) -> Affine:
+    """Correct the small skew that comes from rounding in a header, and refuse a real shear."""
     spacing_mm = np.linalg.norm(affine[:, :3], axis=0)
     if not (np.isfinite(affine).all() and spacing_mm.all()):
         raise UnfitInputError(f"{path.name} states no valid voxel size and position.")
     axes = affine[:, :3] / spacing_mm
     if (skew_deg := degrees(asin(min(np.abs(axes.T @ axes - np.eye(3)).max(), 1)))) > MAX_SKEW_DEG:
         raise UnfitInputError(
-            f"{path.name} is sheared: its axes are {skew_deg:.1f}° from square, as after a gantry tilt. "
-            "Reconstruct it without tilt."
+            f"{path.name} is sheared: its axes are {skew_deg:.1f}° from perpendicular, as after a gantry "
+            "tilt. Reconstruct it without tilt."
         )
-    left, _, right = np.linalg.svd(axes)  # their product is the nearest set of square axes
+    left, _, right = np.linalg.svd(axes)  # their product is the nearest orthogonal matrix
     return np.column_stack([left @ right * spacing_mm, affine[:, 3]])
 
 
@@ -88,14 +88,14 @@ def read_text_header(path: Path) -> TextHeader:
     try:
         with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as contents:
             text = contents[:MAX_TEXT_HEADER_BYTES].decode("latin-1")
-            # MetaIO's parser is lax about lines, so a second mention anywhere could be the one that it obeys.
+            # MetaIO does not parse strictly by line, so it might use a second ElementDataFile anywhere.
             has_one_data_file = is_nrrd or len(re.findall(b"ElementDataFile", contents)) == 1
     except (OSError, ValueError) as error:
         raise unreadable_error(path) from error
     # NRRD's header ends at an empty line or with the file, and MetaImage's with the name of the data file.
     end = re.search(r"\n\r?\n|\Z" if is_nrrd else r"(?m)^[ \t]*ElementDataFile[ \t]*=.*\n?", text)
-    is_of_its_kind = has_one_data_file and is_nrrd == text.startswith("NRRD")
-    if end is None or end.end() == MAX_TEXT_HEADER_BYTES or not is_of_its_kind:
+    has_expected_format = has_one_data_file and is_nrrd == text.startswith("NRRD")
+    if end is None or end.end() == MAX_TEXT_HEADER_BYTES or not has_expected_format:
         raise unreadable_error(path)
     lines = (line.partition(": " if is_nrrd else "=") for line in re.split("[\r\n]", text[: end.end()]))
     pairs = [("".join(name.lower().split()), value.strip()) for name, _, value in lines]

@@ -1,4 +1,4 @@
-"""A phantom's round trip: from a stand-in PACS to a real node, and its results back."""
+"""The demo: a small PACS sends a phantom to a real node, and receives the results."""
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
@@ -38,15 +38,16 @@ Figures = Mapping[str, Mapping[str, float]]
 
 
 def run_demo(out: Path, spacing_zyx_mm: Triple = PHANTOM_SPACING_MM) -> bool:
+    """Return whether both studies were analysed and sent back."""
     log_to_stderr(logging.WARNING)
-    scans = _emptied(out / "scans")
+    scans = _without_earlier_demo(out / "scans")
     with (
         TemporaryDirectory() as data_dir,
-        _pacs(_emptied(out / "results")) as pacs,
+        _pacs(_without_earlier_demo(out / "results")) as pacs,
         Node(_config(data_dir, pacs), warm_up=True) as node,
     ):
         with _step("Making a chest phantom, on inspiration and on expiration"):
-            from analyzers.phantom.pair import PhantomSpec, make_pair  # the worker warms up meanwhile
+            from analyzers.phantom.pair import PhantomSpec, make_pair  # imports torch while the worker starts
 
             phantom = make_pair(PhantomSpec(spacing_zyx_mm))
         with _step(f"Sending its radiograph and its CT by C-STORE to a node on {LOOPBACK}:{node.port}"):
@@ -55,19 +56,18 @@ def run_demo(out: Path, spacing_zyx_mm: Triple = PHANTOM_SPACING_MM) -> bool:
             ct = _send(write_study(phantom, scans), node)
         with _step("Waiting for the node to analyse both studies and send its results back"):
             reports = node.wait(ct), node.wait(radiograph)
-    return _conclude(*reports, phantom.truth, out)
+    return _show_results(*reports, phantom.truth, out)
 
 
 @contextmanager
 def _step(title: str) -> Iterator[None]:
-    with spinner() as progress:
-        progress.add_task(title)
+    with spinner(title):
         yield
     print_line(f"{title}: done.", "dim")
 
 
-def _emptied(folder: Path) -> Path:
-    """Remove an earlier demo's files, and nothing else."""
+def _without_earlier_demo(folder: Path) -> Path:
+    """Create the folder, or delete only the demo's own files from it."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         for path in folder.glob("demo-*.dcm"):
@@ -79,7 +79,7 @@ def _emptied(folder: Path) -> Path:
 
 @contextmanager
 def _pacs(folder: Path) -> Iterator[DimsePeer]:
-    """Run a storage provider that saves what it is sent."""
+    """Run a storage SCP that saves what it receives."""
     numbers = count(1)
 
     def store(event: evt.Event) -> int:
@@ -118,12 +118,12 @@ def _send(paths: Sequence[Path], node: Node) -> str:
         for path in paths:
             answer = sender.store(first.sop_class_uid, read_instance(path).sop_instance_uid, path)
             if answer.fate is not SendStatus.STORED:
-                raise StartError(f"The node did not take the phantom. {answer.note}")
+                raise StartError(f"The node did not store the phantom. {answer.note}")
     node.settle(first.study_uid)
     return first.study_uid
 
 
-def _conclude(ct: StudyReport, radiograph: StudyReport, planted: Figures, out: Path) -> bool:
+def _show_results(ct: StudyReport, radiograph: StudyReport, planted: Figures, out: Path) -> bool:
     for report in (ct, radiograph):
         if report.state is not StudyState.DONE:
             print_line(f"The study {report.description!r} ended as {report.state}. {report.reason}", "red")
@@ -132,8 +132,10 @@ def _conclude(ct: StudyReport, radiograph: StudyReport, planted: Figures, out: P
     pages = [found for found in map(dcmread, objects) if found.get("BurnedInAnnotation") == "YES"]
     print_line("")
     print_line("The CT pair", "bold")
-    Console().print(_found_against_planted(ct.results[-1].measurements, planted))
-    print_line(f"  Report: {_saved(min(pages, key=lambda page: page.SeriesNumber), out / 'report.png')}")
+    Console().print(_comparison_table(ct.results[-1].measurements, planted))
+    print_line(
+        f"  Report: {_save_as_png(min(pages, key=lambda page: page.SeriesNumber), out / 'report.png')}"
+    )
     _show_scores(ct, pages, out)
     print_line("The radiograph", "bold")
     _show_scores(radiograph, pages, out)
@@ -147,16 +149,16 @@ def _show_scores(study: StudyReport, pages: Sequence[Dataset], out: Path) -> Non
     for score in study.results[-1].scores:
         print_line(score["summary"], "yellow", indent=2)
         page = next(page for page in pages if score["checksum"] in page.get("ImageComments", ""))
-        print_line(f"  Grad-CAM: {_saved(page, out / (score['task'] + '-grad-cam.png'))}")
+        print_line(f"  Grad-CAM: {_save_as_png(page, out / (score['task'] + '-grad-cam.png'))}")
     print_line("")
 
 
-def _saved(page: Dataset, path: Path) -> Path:
+def _save_as_png(page: Dataset, path: Path) -> Path:
     Image.fromarray(page.pixel_array).save(path, compress_level=3)
     return path
 
 
-def _found_against_planted(found: Figures, planted: Figures) -> Table:
+def _comparison_table(found: Figures, planted: Figures) -> Table:
     table = figures_table("Found (planted)", SIDES.values())
     for measure in REPORT_ORDER:
         if measure.key in planted["whole_lung"]:

@@ -1,7 +1,7 @@
-"""What `analyze` and `demo` show on a terminal. Text from scans is never read as markup."""
+"""Printing to a terminal. Text from scans is never interpreted as markup or control characters."""
 
-import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 from rich import box
@@ -13,22 +13,27 @@ from rich.text import Text
 
 from analyzers.ct.measures import REPORT_ORDER, low_attenuation, report_position
 from analyzers.output import JsonObject
-from analyzers.results import Evidence, Measure, Status
+from analyzers.results import Evidence, Status
+from analyzers.thresholds import Thresholds
 from node.wording import counted
 from parenchyma.cohort import StudyRecord
 
-MOST_FILES_NAMED = 5
-_STYLES = {Status.DONE: "bold green", Status.DECLINED: "bold yellow", Status.FAILED: "bold red"}
+MAX_FILES_NAMED = 5
 SIDES = {"whole_lung": "Both lungs", "right_lung": "Right", "left_lung": "Left"}
+_STYLES = {Status.DONE: "bold green", Status.DECLINED: "bold yellow", Status.FAILED: "bold red"}
 
 
-def spinner() -> Progress:
-    """Return one live line on standard error, which is shown only on a terminal."""
+@contextmanager
+def spinner(title: str, is_shown: bool = True) -> Iterator[Callable[[str], None]]:
+    """Show a live line if standard error is a terminal. Yield a function that adds a detail to the title."""
     console = Console(stderr=True)
     columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn()
-    return Progress(
-        *columns, console=console, transient=True, disable=not console.is_terminal, refresh_per_second=4
-    )
+    if not (is_shown and console.is_terminal):
+        yield lambda detail: None
+        return
+    with Progress(*columns, console=console, transient=True, refresh_per_second=4) as progress:
+        task = progress.add_task(title)
+        yield lambda detail: progress.update(task, description=f"{title}: {detail}")
 
 
 def literal_text(text: str, style: str = "") -> Text:
@@ -42,7 +47,25 @@ def print_line(text: str, style: str = "", indent: int = 0) -> None:
         Console().print(literal_text(text, style), soft_wrap=True)
 
 
-def show_record(record: StudyRecord, out: Path, *, in_full: bool) -> None:
+def figures_table(corner: str, titles: Iterable[str]) -> Table:
+    return Table(corner, *(Column(title, justify="right") for title in titles), box=box.SIMPLE_HEAD)
+
+
+def describe_outcomes(counts: Mapping[str, int]) -> str:
+    return f"Studies: {', '.join(f'{number} {outcome}' for outcome, number in counts.items())}."
+
+
+def remarks_of(result: JsonObject) -> Iterator[tuple[str, str]]:
+    """Yield the sentences that must be shown wherever a result's summary is, each with its style."""
+    for score, summary in zip(result["scores"], result["score_summaries"], strict=True):
+        yield summary, "yellow" if score["evidence"] == Evidence.RESEARCH else ""
+    for limit in result["lifted_limits"]:
+        yield f"Caveat: analysed with --force, outside the usual limits. {limit}", "yellow"
+    for warning in result["warnings"]:
+        yield f"Warning: {warning}", "yellow"
+
+
+def show_record(record: StudyRecord, out: Path, thresholds: Thresholds, *, in_full: bool) -> None:
     print_line(f"Patient {record.patient_id or 'without an ID'}, study {record.study}", "bold")
     if record.reason:
         print_line(f"Not analysed. {record.reason}", indent=2)
@@ -51,66 +74,46 @@ def show_record(record: StudyRecord, out: Path, *, in_full: bool) -> None:
         if sentence := result["summary"] or result["reason"]:
             print_line(sentence, indent=4)
         if in_full and result["measurements"]:
-            _show_figures(result["measurements"])
-        for score, summary in zip(result["scores"], result["score_summaries"], strict=True):
-            print_line(summary, "yellow" if score["evidence"] == Evidence.RESEARCH else "", indent=4)
-        _show_remarks(result, in_full)
-        _show_pages(result, out)
+            _show_figures(result["measurements"], thresholds)
+        for remark, style in remarks_of(result):
+            print_line(remark, style, indent=4)
+        for note in (*result["notes"], *result.get("parameters", ())) if in_full else ():
+            print_line(note, "dim", indent=4)
+        _show_page_paths(result, out)
     print_line("")
 
 
 def show_unreadable(unreadable: Mapping[Path, str]) -> None:
-    for why in list(unreadable.values())[:MOST_FILES_NAMED]:
+    for why in list(unreadable.values())[:MAX_FILES_NAMED]:
         print_line(f"Skipped. {why}", "dim")
-    if len(unreadable) > MOST_FILES_NAMED:
-        others = counted(len(unreadable) - MOST_FILES_NAMED, "more file")
+    if len(unreadable) > MAX_FILES_NAMED:
+        others = counted(len(unreadable) - MAX_FILES_NAMED, "more file")
         print_line(f"Skipped {others}; result.json lists them all.", "dim")
 
 
-def figures_table(corner: str, titles: Iterable[str]) -> Table:
-    return Table(corner, *(Column(title, justify="right") for title in titles), box=box.SIMPLE_HEAD)
-
-
-def _show_remarks(result: JsonObject, in_full: bool) -> None:
-    for limit in result["lifted_limits"]:
-        print_line(f"Caveat: analysed with --force, outside the usual limits. {limit}", "yellow", indent=4)
-    for warning in result["warnings"]:
-        print_line(f"Warning: {warning}", "yellow", indent=4)
-    for note in (*result["notes"], *result.get("parameters", ())) if in_full else ():
-        print_line(note, "dim", indent=4)
-
-
-def _show_pages(result: JsonObject, out: Path) -> None:
-    """Each score has one page, after those of the findings."""
-    first_of_scores = len(result["pages"]) - len(result["scores"])
-    for page in result["pages"][:first_of_scores][:1]:
-        print_line(f"    Report: {out / page}")
-    for page in result["pages"][first_of_scores:]:
+def _show_page_paths(result: JsonObject, out: Path) -> None:
+    """The report's pages come first, then one Grad-CAM page for each score."""
+    report_pages = len(result["pages"]) - len(result["scores"])
+    if report_pages:
+        print_line(f"    Report: {out / result['pages'][0]}")
+    for page in result["pages"][report_pages:]:
         print_line(f"    Grad-CAM: {out / page}")
 
 
-def _show_figures(measured: Mapping[str, Mapping[str, float]]) -> None:
+def _show_figures(measured: Mapping[str, Mapping[str, float]], thresholds: Thresholds) -> None:
     regions = {title: measured[key] for key, title in SIDES.items() if key in measured}
-    measures = {key: _measure_of(key) for values in regions.values() for key in values}
-    reported = sorted((each for each in measures.values() if each and each.code), key=report_position)
+    keys = dict.fromkeys(key for values in regions.values() for key in values)
+    known = {each.key: each for each in (low_attenuation(thresholds.emphysema_hu), *REPORT_ORDER)}
+    reported = sorted((known[key] for key in keys if key in known and known[key].code), key=report_position)
     table = figures_table("", regions)
+
+    def add_row(label: str, key: str, format_value: Callable[[float], str]) -> None:
+        table.add_row(Text(label), *(format_value(v[key]) if key in v else "–" for v in regions.values()))
+
     for measure in reported:
-        table.add_row(measure.label, *_cells(regions, measure.key, measure.format))
-    for key in (key for key, measure in measures.items() if measure is None):
-        table.add_row(Text(key), *_cells(regions, key, "{:.4g}".format))
+        add_row(measure.label, measure.key, measure.format)
+    for key in (key for key in keys if key not in known):  # a plugin's measures, known only by their keys
+        add_row(key, key, "{:.4g}".format)
     Console().print(Padding.indent(table, 3))
     for measure in (measure for measure in reported if measure.definition):
         print_line(f"{measure.label}: {measure.definition}.", "dim", indent=4)
-
-
-def _measure_of(key: str) -> Measure | None:
-    """Return None for a measure of another package's analyzer, of which a record holds only the key."""
-    known = next((measure for measure in REPORT_ORDER if measure.key == key), None)
-    custom = re.fullmatch(r"laa(\d+)_pct", key)
-    return known or (low_attenuation(-int(custom[1])) if custom else None)
-
-
-def _cells(
-    regions: Mapping[str, Mapping[str, float]], key: str, printed: Callable[[float], str]
-) -> list[str]:
-    return [printed(values[key]) if key in values else "–" for values in regions.values()]

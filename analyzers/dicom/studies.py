@@ -1,5 +1,6 @@
-"""Files gathered into studies."""
+"""Finding the studies in files, folders and ZIP archives, and checking that each has one patient."""
 
+import os
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -19,9 +20,10 @@ class Study:
     patient: Patient
     instances: tuple[Instance, ...]  # never our own results
     conflict: str | None = None  # how its images disagree on the patient, or on the study
-    damaged: tuple[str, ...] = ()  # a sentence on each broken file that is, or may be, part of it
+    damaged: tuple[str, ...] = ()  # a message for each damaged file that is, or may be, part of the study
     volume_files: tuple[Path, ...] = ()  # NIfTI, NRRD or MetaImage scans, in place of instances
-    excluded: tuple[Instance, ...] = ()  # by a routing rule: they may inform a choice, but are never measured
+    excluded: tuple[Instance, ...] = ()  # by a routing rule; used to choose series, but never measured
+    unassigned_damage: tuple[str, ...] = ()  # those of `damaged` whose series is unknown
 
     @classmethod
     def of_nifti(cls, *paths: Path | str) -> "Study":
@@ -32,31 +34,45 @@ class Study:
 @dataclass(frozen=True)
 class FoundStudies:
     studies: list[Study]
-    unreadable: Mapping[Path, str]  # why each of these belongs to no study
+    unreadable: Mapping[Path, str]  # the files that belong to no study, each with the reason
     archives: Sequence[Archive] = ()
 
     def close(self) -> None:
-        """Remove the files that were unpacked from archives now, not once the last reference has gone."""
+        """Delete the files unpacked from archives now, without waiting for garbage collection."""
         for archive in self.archives:
             archive.close()
 
 
 def is_volume_file(path: Path | str) -> bool:
-    """Say whether a file is NIfTI, or NRRD or MetaImage, which are accepted wherever NIfTI is."""
+    """Say from its name whether a file is NIfTI, NRRD or MetaImage."""
     return format_of(path) is not None
 
 
+def volume_study(paths: Sequence[Path | str]) -> Study:
+    if len(paths) > 2 or not all(map(is_volume_file, paths)):
+        raise ValueError(
+            "Give one or two NIfTI, NRRD or MetaImage scans of one patient, and no DICOM with them."
+        )
+    return Study.of_nifti(*paths)
+
+
 def find_studies(
-    paths: Iterable[Path | str], on_file: Callable[[Path], None] = lambda path: None
+    paths: Path | str | Iterable[Path | str], on_file: Callable[[Path], None] = lambda path: None
 ) -> list[Study]:
-    """Return the studies in these files, folders and ZIP archives, at any depth."""
-    return search_paths(paths, on_file).studies
+    """Return the studies in files, folders at any depth and ZIP archives.
+
+    One or two NIfTI, NRRD or MetaImage files make one study. A missing path raises `FileNotFoundError`.
+    """
+    named = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
+    for path in named:
+        os.stat(path)  # noqa: PTH116 - Path("") would be the working directory
+    return [volume_study(named)] if any(map(is_volume_file, named)) else search_paths(named, on_file).studies
 
 
 def search_paths(
     paths: Iterable[Path | str], on_file: Callable[[Path], None] = lambda path: None
 ) -> FoundStudies:
-    """Read every header once, and account for the files that belong to no study."""
+    """Read every DICOM header once. A file that is missing or unreadable is listed, and raises no error."""
     refused: dict[Path, str] = {}
     archives: list[Archive] = []
     with ExitStack() as on_failure:
@@ -69,7 +85,7 @@ def search_paths(
 def _files_in(
     paths: Iterable[Path | str], archives: list[Archive], refused: dict[Path, str]
 ) -> Iterator[Path]:
-    """Yield each file, with an archive's files in its place. Add to `archives` and `refused` on the way."""
+    """Yield each file and each archive member. Add the archives and the errors to the last two arguments."""
 
     def note_error(path: Path, error: OSError) -> None:
         refused[path] = file_message(path, f"cannot be read: {error.strerror}")
@@ -100,14 +116,14 @@ def _read_studies(
             if error.is_damaged:
                 damaged_by_folder[path.parent].append(str(error))
         on_file(display_path(path))
-    # A broken file in a folder of many studies says nothing of any: their geometry must show them whole.
+    # If a folder has several studies, a damaged file cannot be assigned to one. Gaps in a series still show.
     studies_in = Counter(folder for found in by_study.values() for folder in {i.path.parent for i in found})
     damaged = {folder: found for folder, found in damaged_by_folder.items() if studies_in[folder] == 1}
-    return [_gather(instances, damaged) for instances in by_study.values()], unreadable
+    return [_make_study(instances, damaged) for instances in by_study.values()], unreadable
 
 
 def _join_lone_slices(studies: Sequence[Study]) -> list[Study]:
-    """Where each CT slice of a patient's folder has its own study UID, decline them once, as one study."""
+    """Merge a folder's CT slices that each have their own study UID, so that they are declined only once."""
     lone: defaultdict[tuple[Path, Patient], list[Study]] = defaultdict(list)
     for study in studies:
         if len(study.instances) == len(study.instances[0].slices) == 1:
@@ -123,23 +139,31 @@ def _join_lone_slices(studies: Sequence[Study]) -> list[Study]:
     return list(by_uid.values())
 
 
-def _gather(found: Sequence[Instance], damaged_by_folder: Mapping[Path, list[str]]) -> Study:
+def _make_study(found: Sequence[Instance], damaged_by_folder: Mapping[Path, list[str]]) -> Study:
     intact = {(each.series_uid, each.sop_instance_uid) for each in found if not each.damage}
-    # A broken copy of an image that is also here whole loses nothing.
+    # Ignore a damaged copy of an image if an intact copy is also here.
     instances = tuple(i for i in found if not i.damage or (i.series_uid, i.sop_instance_uid) not in intact)
     folders = dict.fromkeys(each.path.parent for each in instances) if damaged_by_folder else {}
-    damaged = [each.damage for each in instances if each.damage]
-    damaged += [sentence for folder in folders for sentence in damaged_by_folder.get(folder, ())]
+    unassigned = tuple(message for folder in folders for message in damaged_by_folder.get(folder, ()))
+    damaged = (*(each.damage for each in instances if each.damage), *unassigned)
     patients = [patient for patient, _ in Counter(each.patient for each in instances).most_common()]
-    return Study(found[0].study_uid, _merge(patients), instances, find_conflict(patients), tuple(damaged))
+    return Study(
+        found[0].study_uid,
+        _merge_patients(patients),
+        instances,
+        find_conflict(patients),
+        damaged,
+        unassigned_damage=unassigned,
+    )
 
 
-def _merge(patients: Sequence[Patient]) -> Patient:
-    """Take each field from the commonest record that fills it."""
+def _merge_patients(patients: Sequence[Patient]) -> Patient:
+    """Take each field from the first patient record that has a value for it."""
     return Patient(*(next(filter(None, values), "") for values in zip(*map(astuple, patients), strict=True)))
 
 
 def find_conflict(patients: Sequence[Patient]) -> str | None:
+    """Return a message if the records identify different patients. An empty field matches any value."""
     stated = {fact for patient in patients for fact in _identity(patient) if fact[-1]}
     counts = Counter((field, part) for field, part, _ in stated)
     if fields := sorted({field for (field, _), count in counts.items() if count > 1}):
@@ -148,7 +172,7 @@ def find_conflict(patients: Sequence[Patient]) -> str | None:
 
 
 def _identity(patient: Patient) -> Iterator[tuple[str, int, str]]:
-    """Yield (field, part, value) for what identifies a patient, without differences that mean nothing."""
+    """Yield (field, part, value) for each identifying field, with its formatting normalised."""
     yield "ID", 0, patient.id
     yield "ID issuer", 0, patient.issuer
     yield "birth date", 0, patient.birth_date.replace(".", "").replace("-", "")

@@ -1,4 +1,4 @@
-"""The `parenchyma` command. Each subcommand imports what is heavy only once it runs."""
+"""The `parenchyma` command. Subcommands import slow libraries only when they run, so `--help` is quick."""
 
 import os
 from typing import Annotated
@@ -46,5 +46,5 @@ def main(
 
     Start with `parenchyma demo`.
     """
-    # Torch's threads otherwise spin as they wait, which is ten times slower once any core is busy.
+    # Otherwise torch's threads busy-wait, which is ten times slower if another program is using a core.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")

@@ -1,33 +1,27 @@
-"""`parenchyma analyze`."""
+"""`parenchyma analyze` and `parenchyma demo`: the two commands that need no PACS and no config."""
 
 import signal
 import sys
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import typer
 
-from analyzers.thresholds import EMPHYSEMA_HU, TRAPPING_HU, Thresholds
-from parenchyma.cli.common import Device, exit_on_error
+from analyzers.thresholds import EMPHYSEMA_HU, TRAPPING_HU
+from parenchyma.cli.common import Device, exit_on_error, fail
 
-if TYPE_CHECKING:
-    from analyzers.dicom.studies import FoundStudies
-    from node.config import Config
-
-T = TypeVar("T")
+_PANEL = "Choosing series and masks"
 
 
 def _series(phase: str) -> Any:
     text = f"The {phase}: a series number, description or UID, or a NIfTI, NRRD or MetaImage file."
-    return typer.Option(metavar="SERIES", help=text, rich_help_panel="Your own choices")
+    return typer.Option(metavar="SERIES", help=text, rich_help_panel=_PANEL)
 
 
 def _mask(text: str) -> Any:
-    return typer.Option(
-        metavar="FILE", exists=True, dir_okay=False, help=text, rich_help_panel="Your own choices"
-    )
+    return typer.Option(metavar="FILE", exists=True, dir_okay=False, help=text, rich_help_panel=_PANEL)
 
 
 def _threshold(text: str, default_hu: int) -> Any:
@@ -51,7 +45,10 @@ def analyze(
         ),
     ] = False,
     force: Annotated[
-        bool, typer.Option("--force", help="Lift the acquisition limits. Results say which.")
+        bool,
+        typer.Option(
+            "--force", help="Lift the acquisition limits. Each result lists those that were lifted."
+        ),
     ] = False,
     dicom: Annotated[bool, typer.Option(help="Write the SR, SEG and captures.")] = True,
     config: Annotated[
@@ -78,62 +75,51 @@ def analyze(
     Writes result.json, results.csv, report pages and DICOM objects. Each score gets a Grad-CAM page;
     research scores are always included, and marked as such. Run it again to resume.
     Exits 0 if something was done and nothing failed, 1 if anything failed, 2 on bad usage, and 3 if
-    nothing was fit.
+    no scan was fit for analysis.
     """
-    from analyzers.protocol import Options
-    from node.config import chosen_models
-    from parenchyma.api import closing_line, outcome_of, run_cohort
-    from parenchyma.display import print_line
-    from sr_templates.types import Policy
+    from parenchyma import api
+    from parenchyma.arguments import ArgumentError, NoStudyError
+    from parenchyma.display import describe_outcomes, print_line
 
-    series = _given(inspiration=inspiration, expiration=expiration)
-    masks = _given(inspiration=inspiration_mask, expiration=expiration_mask, lobes=lobes)
-    if expiration and expiration == (inspiration or expiration):
-        raise typer.BadParameter(
-            "Give --inspiration too, and let it name another series.", param_hint="--expiration"
-        )
-    site = _site_settings(config)
-    thresholds = _thresholds(site, emphysema_hu, trapping_hu)
-    options = Options(
-        _present(device or site.device), force, maps, series, masks, chosen_models(site), thresholds
+    try:
+        with exit_on_error(), _exit_cleanly_on_signals():
+            outcomes = api.analyze(
+                paths,
+                inspiration=inspiration or None,
+                expiration=expiration or None,
+                inspiration_mask=inspiration_mask,
+                expiration_mask=expiration_mask,
+                lobes=lobes,
+                emphysema_hu=emphysema_hu,
+                trapping_hu=trapping_hu,
+                force=force,
+                maps=maps,
+                dicom=dicom,
+                device=device.value if device else None,
+                config=config,
+                out=out,
+                verbose=True,
+            ).outcomes
+    except NoStudyError as error:
+        print_line("No DICOM study was found.")
+        raise typer.Exit(3) from error
+    except ArgumentError as error:
+        flags = ["PATH" if name == "scans" else f"--{name.replace('_', '-')}" for name in error.arguments]
+        raise typer.BadParameter(error.problem, param_hint=" and ".join(flags)) from error
+    except OSError as error:
+        if isinstance(error, FileNotFoundError) and error.filename in {inspiration, expiration, config} - {
+            None
+        }:
+            raise typer.BadParameter(f"There is no file {error.filename}.") from error
+        fail(f"Stopped: {error}. Correct that, then run the same command to resume.")
+    print_line(
+        f"{describe_outcomes(outcomes)} The figures are in {out / 'results.csv'} and {out / 'result.json'}."
     )
-    with _exiting_cleanly_on_signals(), closing(_find(paths or [], list(series.values()))) as found:
-        if masks and len(found.studies) > 1:
-            raise typer.BadParameter(f"A mask fits one study, and {len(found.studies)} were found.")
-        try:
-            out.mkdir(parents=True, exist_ok=True)
-            records = run_cohort(found, out, options, Policy(site.palette, dicom))
-        except OSError as error:
-            typer.echo(f"Stopped: {error}. Put that right, then run the same command to resume.", err=True)
-            raise typer.Exit(1) from error
-    print_line(closing_line(records, out))
-    outcomes = set(map(outcome_of, records))
     raise typer.Exit(1 if "failed" in outcomes else 0 if "done" in outcomes else 3)
 
 
-def _given(**values: T | None) -> dict[str, T]:
-    return {key: value for key, value in values.items() if value}
-
-
-def _site_settings(config: Path | None) -> "Config":
-    from node.config import Config, load_config_for_analysis
-
-    with exit_on_error():
-        return load_config_for_analysis(config) if config else Config()
-
-
-def _thresholds(site: "Config", emphysema_hu: int | None, trapping_hu: int | None) -> Thresholds:
-    try:
-        return Thresholds(
-            site.emphysema_hu if emphysema_hu is None else emphysema_hu,
-            site.trapping_hu if trapping_hu is None else trapping_hu,
-        )
-    except ValueError as error:
-        raise typer.BadParameter(str(error)) from error
-
-
 @contextmanager
-def _exiting_cleanly_on_signals() -> Iterator[None]:
+def _exit_cleanly_on_signals() -> Iterator[None]:
     """These signals would otherwise end the process at once, and leave unpacked archives on disk."""
     fatal = [each for each in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(each) == signal.SIG_DFL]
     for each in fatal:
@@ -145,38 +131,6 @@ def _exiting_cleanly_on_signals() -> Iterator[None]:
             signal.signal(each, signal.SIG_DFL)
 
 
-def _present(device: str) -> str:
-    if device == Device.CUDA:
-        from analyzers.devices import NoGpuError, choose_device
-
-        try:
-            choose_device(device)
-        except NoGpuError as error:
-            raise typer.BadParameter(str(error)) from error
-    return str(device)
-
-
-def _find(paths: list[Path], named: list[str]) -> "FoundStudies":
-    from analyzers.dicom.studies import FoundStudies, Study, is_volume_file
-    from parenchyma.api import look_through
-
-    names = list(dict.fromkeys([*named, *map(str, paths)]))
-    if not any(map(is_volume_file, names)):
-        if not paths:
-            raise typer.BadParameter("Give the files or folders to analyse.", param_hint="PATH")
-        return look_through(paths)
-    if len(names) > 2 or not all(map(is_volume_file, names)):
-        raise typer.BadParameter(
-            "Give one or two NIfTI, NRRD or MetaImage files of one patient, and no DICOM beside them."
-        )
-    if missing := [name for name in names if not Path(name).is_file()]:
-        raise typer.BadParameter(f"There is no file {missing[0]}.")
-    return FoundStudies([Study.of_nifti(*names)], {})
-
-
-# MERGED: `parenchyma demo`.
-
-
 def demo(
     out: Annotated[
         Path, typer.Option(metavar="DIR", file_okay=False, help="Where scans and results go.")
@@ -184,7 +138,7 @@ def demo(
 ) -> None:
     """Send a synthetic patient's CT pair and radiograph through a real node, and show what comes back.
 
-    The measurements are compared with what was planted. Each study also gets a research score with Grad-CAM.
+    The measurements are shown beside the known values. Each study also gets a research score with Grad-CAM.
     """
     from parenchyma.demo import run_demo
 

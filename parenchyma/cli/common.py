@@ -1,4 +1,4 @@
-"""What the node's commands print in common."""
+"""Options, error handling and signal handling that several commands share."""
 
 import signal
 import time
@@ -22,7 +22,7 @@ ConfigFile = Annotated[Path, typer.Option("--config", metavar="FILE", help="The 
 
 @contextmanager
 def exit_on_error() -> Iterator[None]:
-    """Turn an expected error into its sentence, with exit code 2 for a wrong config and 1 otherwise."""
+    """Print an expected error without a traceback. Exit with code 2 for a wrong config, and 1 otherwise."""
     try:
         yield
     except (ConfigError, StartError, UnknownStudyError) as error:
@@ -42,10 +42,9 @@ def print_what_comes_back(config: "Config") -> None:
     typer.echo("\n".join(summarize_config(config, installed_analyzers())))
 
 
-# MERGED: The signals that stop or reload a long-running command.
-
-
 class SignalQueue:
+    """Collects the signals that stop or reload a long-running command."""
+
     def __init__(self) -> None:
         self._received: deque[int] = deque()  # a handler that set an Event could deadlock on its lock
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):

@@ -1,4 +1,4 @@
-"""A study's record: what the terminal and the tables show of it, and when a resumed run keeps it."""
+"""A study's record: what the terminal and the tables show of it, and when a resumed run reuses it."""
 
 import csv
 import json
@@ -30,7 +30,7 @@ def shown(tmp_path, capsys):
     def show(*results):
         record = StudyRecord("", "1.2", "P", None, list(results))
         write_tables(tmp_path, [record], {})
-        show_record(record, tmp_path, in_full=True)
+        show_record(record, tmp_path, Thresholds(emphysema_hu=-930), in_full=True)
         assert json.loads((tmp_path / "result.json").read_text())["results"] == list(results)
         with (tmp_path / "results.csv").open(encoding="utf-8") as file:
             rows = [(row["analyzer"], row["status"]) for row in csv.DictReader(file)]
@@ -40,19 +40,19 @@ def shown(tmp_path, capsys):
 
 
 @pytest.mark.parametrize("status", ["done", "declined", "failed"])
-def test_a_decline_that_a_fallback_answered_is_only_in_result_json(shown, status):
+def test_a_decline_followed_by_a_fallbacks_result_is_only_in_result_json(shown, status):
     radiograph = entry("cf_ild", "declined", reason="It is lateral.")
-    said, rows = shown(radiograph, NO_PAIR, entry("lung_density", status))
+    output, rows = shown(radiograph, NO_PAIR, entry("lung_density", status))
     assert rows == [("cf_ild", "declined"), ("lung_density", status)]
-    assert said == f"Patient P, study 1.2 cf_ild: declined It is lateral. lung_density: {status}"
+    assert output == f"Patient P, study 1.2 cf_ild: declined It is lateral. lung_density: {status}"
 
 
-def test_the_table_names_a_custom_threshold_and_keeps_a_figure_that_only_the_whole_has(shown):
+def test_the_table_names_a_custom_threshold_and_shows_a_figure_that_only_the_whole_lung_has(shown):
     side = {"haa_pct": 3.0, "laa930_pct": 7.25, "laa950_pct": 2.0, "jacobian": 1.5}
     measurements = {"whole_lung": side | {"sample_laa856_pct": 20.0}, "right_lung": side}
     details = {"parameters": ["Emphysema is −930 HU."], "lifted_limits": ["The slices are thick."]}
 
-    said, _ = shown(entry("lung_density", "done", measurements=measurements, **details))
+    output, _ = shown(entry("lung_density", "done", measurements=measurements, **details))
 
     for words in (
         "LAA-930 7.2 % 7.2 %",
@@ -61,11 +61,11 @@ def test_the_table_names_a_custom_threshold_and_keeps_a_figure_that_only_the_who
         "Emphysema is −930 HU.",
         "Caveat: analysed with --force, outside the usual limits. The slices are thick.",
     ):
-        assert words in said
-    assert "jacobian" not in said
+        assert words in output
+    assert "jacobian" not in output
 
 
-def test_a_record_is_kept_only_for_the_same_thresholds_and_analyzers(tmp_path, monkeypatch):
+def test_a_record_is_reused_only_for_the_same_thresholds_and_analyzers(tmp_path, monkeypatch):
     (tmp_path / "dose.dcm").write_bytes(tiny.as_bytes(tiny.dose_screen("1.2")))
     (study,) = find_studies([tmp_path])
 

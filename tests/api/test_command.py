@@ -1,3 +1,5 @@
+"""The `analyze` command."""
+
 import csv
 import json
 import shutil
@@ -14,6 +16,7 @@ from typer.testing import CliRunner
 
 from analyzers.lung_density import LungDensity
 from analyzers.results import VoxelMap
+from analyzers.thresholds import Thresholds
 from analyzers.volume_files import write_map
 from parenchyma.cli import app
 from tests.chests import StudyOnDisk, cropped, dice, lobes_of
@@ -22,7 +25,7 @@ from tests.chests import StudyOnDisk, cropped, dice, lobes_of
 @dataclass
 class Run:
     exit_code: int
-    said: str
+    output: str
     out: object
 
     @property
@@ -51,7 +54,7 @@ def pair(phantom_folder, tmp_path):
     return shutil.copytree(phantom_folder, tmp_path / "pair")
 
 
-def nifti(values, grid, path):
+def write_nifti(values, grid, path):
     write_map(VoxelMap(values, grid), path)
     return path
 
@@ -60,8 +63,8 @@ def test_a_scan_gives_figures_objects_and_pages(analyze, phantom, phantom_folder
     run = analyze(phantom_folder / "inspiration")
     declined, done = run.results
     assert (run.exit_code, declined["status"], done["status"]) == (0, "declined", "done")
-    assert "declined" not in run.said + " ".join(row["status"] for row in run.rows)
-    assert done["summary"] in run.said
+    assert "declined" not in run.output + " ".join(row["status"] for row in run.rows)
+    assert done["summary"] in run.output
     assert done["patient_id"] == "PHANTOM-001"
     assert {"read", "segment", "register", "total"} <= done["seconds"].keys()
     assert {"SR", "SEG"} < {dcmread(run.out / path).Modality for path in done["objects"]}
@@ -72,10 +75,10 @@ def test_a_scan_gives_figures_objects_and_pages(analyze, phantom, phantom_folder
     ]
 
 
-def test_an_empty_folder_is_said_to_hold_no_study(analyze, tmp_path):
+def test_an_empty_folder_exits_3_with_no_study(analyze, tmp_path):
     (tmp_path / "empty").mkdir()
     run = analyze(tmp_path / "empty")
-    assert (run.exit_code, run.results, run.said) == (3, [], "No DICOM study was found.")
+    assert (run.exit_code, run.results, run.output) == (3, [], "No DICOM study was found.")
 
 
 def test_a_gap_in_the_lungs_gives_a_reason_and_no_figures(analyze, pair):
@@ -108,7 +111,7 @@ def test_a_pair_from_two_patients_is_declined(analyze, phantom, tmp_path):
     [
         ([], "Give the files"),
         (["nowhere"], "does not exist"),
-        ([".", "--expiration", "3"], "--inspiration too"),
+        ([".", "--expiration", "3"], "--expiration: Give the inspiration too"),
         (["--inspiration", "nowhere.nii"], "no file nowhere.nii"),
         ([".", "--config", "nowhere.yaml"], "nowhere.yaml"),
         pytest.param(
@@ -120,20 +123,22 @@ def test_a_pair_from_two_patients_is_declined(analyze, phantom, tmp_path):
 )
 def test_bad_usage_exits_2(analyze, arguments, words):
     run = analyze(*arguments)
-    assert (run.exit_code, words in run.said) == (2, True), run.said
+    assert (run.exit_code, words in run.output) == (2, True), run.output
 
 
-def test_text_from_a_scan_stays_text(analyze, phantom, tmp_path):
+def test_a_patient_id_is_never_read_as_markup_a_formula_or_a_path(analyze, phantom, tmp_path):
     hostile = '=HYPERLINK("x")[red]../..'
     StudyOnDisk(tmp_path / "scans").add(cropped(phantom.inspiration, z=slice(10)), PatientID=hostile)
     run = analyze(tmp_path / "scans")
-    assert hostile in run.said
+    assert hostile in run.output
     assert [(row["patient_id"], row["status"]) for row in run.rows] == [(f"'{hostile}", "not analysed")]
     assert sorted(path.name for path in tmp_path.iterdir()) == ["out", "scans"]
 
 
 @pytest.mark.slow
-def test_a_cohort_outlives_a_fault_writes_as_it_goes_and_resumes(analyze, phantom, tmp_path, monkeypatch):
+def test_a_cohort_continues_after_a_failure_saves_each_study_and_resumes(
+    analyze, phantom, tmp_path, monkeypatch
+):
     for name in "ABC":
         StudyOnDisk(tmp_path / "scans" / name).add(phantom.inspiration, PatientID=name)
     seen, faults, real = [], {"A": ZeroDivisionError, "C": KeyboardInterrupt}, LungDensity.run
@@ -164,29 +169,29 @@ def test_a_series_is_named_by_number_or_description(analyze, phantom_folder):
     assert done["status"] == "done"
     assert list(done["passed_over"].values()) == ["Other series were asked for."]
     assert (
-        'This study has: series 2 "Chest inspiration"' in analyze(phantom_folder, "--inspiration", "9").said
+        'This study has: series 2 "Chest inspiration"' in analyze(phantom_folder, "--inspiration", "9").output
     )
 
 
 def test_a_supplied_mask_is_measured_and_a_wrong_one_declined(analyze, phantom, phantom_folder, tmp_path):
     mask, grid = ndimage.binary_erosion(phantom.lungs), phantom.inspiration.grid
-    path = nifti(mask.view("uint8"), grid, tmp_path / "mask.nii")
+    path = write_nifti(mask.view("uint8"), grid, tmp_path / "mask.nii")
     run = analyze(phantom_folder / "inspiration", "--inspiration-mask", path, "--no-dicom")
     right_l = (mask & (phantom.lungs == 1)).sum() * 1e-5
     assert run.results[1]["measurements"]["right_lung"]["inspiratory_volume_l"] == pytest.approx(
         right_l, rel=1e-3
     )
-    nifti(phantom.expiratory_lungs, phantom.expiration.grid, path)
+    write_nifti(phantom.expiratory_lungs, phantom.expiration.grid, path)
     assert (
         "does not lie on the lungs"
-        in analyze(phantom_folder / "inspiration", "--inspiration-mask", path).said
+        in analyze(phantom_folder / "inspiration", "--inspiration-mask", path).output
     )
 
 
-def test_a_file_that_only_claims_to_be_nifti_is_declined(analyze, tmp_path):
+def test_a_text_file_named_as_nifti_is_declined(analyze, tmp_path):
     (tmp_path / "scan.nii.gz").write_text("no scan")
     run = analyze(tmp_path / "scan.nii.gz")
-    assert (run.exit_code, "cannot be read as NIfTI" in run.said) == (3, True)
+    assert (run.exit_code, "cannot be read as NIfTI" in run.output) == (3, True)
 
 
 @pytest.mark.slow
@@ -195,9 +200,9 @@ def test_nifti_files_give_the_dicom_result_and_maps_that_overlay_them(
 ):
     paths = []
     for name, volume in (("b", phantom.expiration), ("a", phantom.inspiration)):
-        paths.append(nifti(volume.hu, volume.grid, tmp_path / f"{name}.nii.gz"))
+        paths.append(write_nifti(volume.hu, volume.grid, tmp_path / f"{name}.nii.gz"))
         sitk.WriteImage(sitk.DICOMOrient(sitk.ReadImage(paths[-1], sitk.sitkFloat32), "RAI"), paths[-1])
-    lobes = nifti(lobes_of(phantom.lungs), phantom.inspiration.grid, tmp_path / "lobes.nii")
+    lobes = write_nifti(lobes_of(phantom.lungs), phantom.inspiration.grid, tmp_path / "lobes.nii")
 
     run = analyze(*paths, "--maps", "--lobes", lobes)
 
@@ -207,7 +212,7 @@ def test_nifti_files_give_the_dicom_result_and_maps_that_overlay_them(
     by_lobe_l = sum(values["expiratory_volume_l"] for region, values in figures.items() if "lobe" in region)
     assert by_lobe_l == pytest.approx(figures["whole_lung"]["expiratory_volume_l"], abs=1e-3)
     assert (result["objects"], bool(result["pages"])) == ([], True)
-    truth = sitk.ReadImage(nifti(phantom.lungs, phantom.inspiration.grid, tmp_path / "truth.nii"))
+    truth = sitk.ReadImage(write_nifti(phantom.lungs, phantom.inspiration.grid, tmp_path / "truth.nii"))
     for key in ("prm", "lungs", "lobes", "jacobian", "adi", "sri", "air_volume_change"):
         overlay = sitk.Resample(
             sitk.ReadImage(run.out / result["maps"][key]), truth, interpolator=sitk.sitkNearestNeighbor
@@ -222,7 +227,7 @@ def test_nifti_files_give_the_dicom_result_and_maps_that_overlay_them(
     assert np.mean(errors_mm) < 0.7
 
 
-def test_a_nodes_file_gives_its_models_without_its_secrets(analyze, tmp_path):
+def test_a_nodes_config_is_read_for_its_models_without_its_secrets(analyze, tmp_path):
     (empty := tmp_path / "empty").mkdir()
     secrets = """
         ledger: "${UNSET_LEDGER}"
@@ -234,4 +239,41 @@ def test_a_nodes_file_gives_its_models_without_its_secrets(analyze, tmp_path):
     assert analyze(empty, "--config", config).exit_code == 3
     config.write_text(secrets + "models: {copd: nowhere}")
     run = analyze(empty, "--config", config)
-    assert (run.exit_code, "models.copd" in run.said) == (2, True), run.said
+    assert (run.exit_code, "models.copd" in run.output) == (2, True), run.output
+
+
+@pytest.fixture
+def thresholds_used(tmp_path, monkeypatch):
+    """Return the command's outcome, and the thresholds that it would have analysed with."""
+    used = []
+    monkeypatch.setattr(
+        "parenchyma.api.run_cohort", lambda _, __, options, *___: used.append(options.thresholds)
+    )
+    (config := tmp_path / "node.yaml").write_text("emphysema_hu: -960\ntrapping_hu: -900\n")
+
+    def run(flags):
+        arguments = [str(config) if each == "FILE" else each for each in flags.split()]
+        return CliRunner().invoke(app, ["analyze", str(tmp_path), "--out", str(tmp_path), *arguments]), used
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("", (-950, -856)),
+        ("--emphysema-hu -910 --trapping-hu -850", (-910, -850)),
+        ("--config FILE", (-960, -900)),
+        ("--config FILE --emphysema-hu -950", (-950, -900)),
+    ],
+)
+def test_a_threshold_flag_overrides_the_config(thresholds_used, flags, expected):
+    assert thresholds_used(flags)[1] == [Thresholds(*expected)]
+
+
+@pytest.mark.parametrize(
+    "flags", ["--emphysema-hu 950", "--trapping-hu 0", "--config FILE --emphysema-hu -890"]
+)
+def test_an_impossible_threshold_is_bad_usage(thresholds_used, flags):
+    outcome, used = thresholds_used(flags)
+    assert (outcome.exit_code, "threshold" in outcome.output, used) == (2, True, [])

@@ -3,6 +3,7 @@ import pickle
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pydicom
 import pytest
@@ -83,11 +84,33 @@ def test_stray_files_and_links_change_nothing(tmp_path):
     assert found.unreadable[tmp_path / "notes.dcm"] == 'File "notes.dcm" is not DICOM.'
 
 
+@pytest.mark.parametrize("kind", [str, Path])
+def test_one_path_needs_no_list(tmp_path, kind):
+    save(series(), tmp_path)
+    assert [study.uid for study in find_studies(kind(tmp_path))] == ["1.2.3"]
+
+
+@pytest.mark.parametrize("paths", ["absent", ["absent.nii"], [".", "absent"], ""])
+def test_a_missing_path_raises(tmp_path, monkeypatch, paths):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(FileNotFoundError):
+        find_studies(paths)
+
+
+def test_two_volume_files_are_one_study_and_three_are_refused(tmp_path):
+    paths = [tmp_path / name for name in ("in.nii.gz", "ex.nrrd", "other.mha")]
+    for path in paths:
+        path.touch()
+    assert [study.volume_files for study in find_studies(paths[:2])] == [tuple(paths[:2])]
+    with pytest.raises(ValueError, match="one or two"):
+        find_studies(paths)
+
+
 def test_an_empty_folder_has_no_studies(tmp_path):
     assert find_studies([tmp_path]) == []
 
 
-def test_a_file_name_cannot_drive_the_terminal(tmp_path):
+def test_control_characters_are_removed_from_file_names(tmp_path):
     (path := tmp_path / "a\x1b[2J").write_text("text")
     with pytest.raises(UnreadableFileError, match=r'"a \[2J" is not DICOM'):
         read_instance(path)
@@ -152,7 +175,7 @@ def test_images_of_two_patients_are_a_conflict_that_names_neither(tmp_path, keyw
         {"PatientName": "", "PatientBirthDate": "", "PatientSex": ""},
     ],
 )
-def test_differences_that_mean_nothing_are_no_conflict(tmp_path, other):
+def test_differences_of_case_padding_or_empty_fields_are_no_conflict(tmp_path, other):
     study = study_of(tmp_path, {}, other)
     assert (study.conflict, study.patient) == (None, Patient("P1", "", "Doe^Jane", "19600310", "F"))
 

@@ -1,0 +1,169 @@
+"""Checks the arguments of `parenchyma.analyze`, and turns images in memory into files."""
+
+import sys
+from collections.abc import Iterable, Iterator
+from numbers import Integral, Real
+from os import PathLike, fspath
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from analyzers.dicom.studies import is_volume_file
+from analyzers.thresholds import Thresholds
+from node.config import Config, load_config_for_analysis
+
+DEVICES = ("auto", "cpu", "cuda")
+_PATH_OR_IMAGE = "a path, a SimpleITK image or a nibabel NIfTI image"
+
+
+class ArgumentError(ValueError):
+    """An argument has a wrong value, or contradicts another."""
+
+    def __init__(self, arguments: str | Iterable[str], problem: str) -> None:
+        self.arguments = (arguments,) if isinstance(arguments, str) else tuple(arguments)
+        self.problem = problem
+        super().__init__(self.arguments, problem)
+
+    def __str__(self) -> str:
+        return f"{' and '.join(self.arguments)}: {self.problem}"
+
+
+class NoStudyError(ArgumentError):
+    """The paths exist, but hold no readable DICOM image."""
+
+
+def as_path(argument: str, value: object, expected: str = "a path") -> Path:
+    if not isinstance(value, str | PathLike):
+        raise _wrong_type(argument, value, expected)
+    if not fspath(value):  # Path("") is the working directory
+        raise ArgumentError(argument, "The path is empty.")
+    return Path(value)
+
+
+def output_path(value: object) -> Path:
+    if (path := as_path("out", value)).exists() and not path.is_dir():
+        raise ArgumentError("out", f"{path} is a file. Give a folder.")
+    return path
+
+
+def check_flags(**flags: object) -> None:
+    """A text such as "no" is true in Python, and must not switch `force` on."""
+    for argument, value in flags.items():
+        if not isinstance(value, bool | np.bool_):
+            raise _wrong_type(argument, value, "True or False")
+
+
+def read_config(value: object) -> Config:
+    return Config() if value is None else load_config_for_analysis(_existing_path("config", value))
+
+
+def checked_device(device: object) -> str:
+    if not isinstance(device, str):
+        raise _wrong_type("device", device, "a string")
+    if device not in DEVICES:
+        raise ArgumentError("device", f"{device!r} is not one of {', '.join(DEVICES)}.")
+    if device == "cuda":
+        from analyzers.devices import NoGpuError, choose_device  # torch is slow to import
+
+        try:
+            choose_device(device)
+        except NoGpuError as error:
+            raise ArgumentError("device", str(error)) from error
+    return str(device)
+
+
+def checked_thresholds(defaults: Thresholds, **thresholds_hu: Any) -> Thresholds:
+    given = {argument: hu for argument, hu in thresholds_hu.items() if hu is not None}
+    for argument, hu in given.items():
+        if not isinstance(hu, Real):
+            raise _wrong_type(argument, hu, "a number of HU")
+        if not float(hu).is_integer():
+            raise ArgumentError(argument, f"The threshold is {hu} HU; it must be a whole number.")
+    try:
+        return Thresholds(**vars(defaults) | {argument: int(hu) for argument, hu in given.items()})
+    except ValueError as error:
+        raise ArgumentError(given, str(error)) from error
+
+
+class InputFiles:
+    """Finds the file for each argument that is a scan or a mask.
+
+    An image in memory is written to `folder`, so that it passes the same checks as a user's file.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._written: dict[int, Path] = {}  # by the image's id, so an image given twice is one file
+
+    def scans(self, value: object) -> list[Path]:
+        if not isinstance(value, list | tuple | Iterator):
+            return [] if value is None else [self._path("scans", value, "scan")]
+        return [self._path(f"scans[{at}]", each, f"scan-{at + 1}") for at, each in enumerate(list(value))]
+
+    def series(self, role: str, value: object) -> str:
+        """Return what `Options.series` takes: a series' number, description or UID, or a file's path."""
+        if isinstance(value, Integral) and not isinstance(value, bool):
+            return str(value)
+        if isinstance(value, str) and value and not is_volume_file(value):
+            return value
+        if not is_volume_file(path := self._path(role, value, role)):
+            raise ArgumentError(role, f"{path} is not a NIfTI, NRRD or MetaImage file. Pass DICOM as scans.")
+        return str(path)
+
+    def mask(self, argument: str, value: object) -> Path:
+        if not (path := self._path(argument, value, argument)).is_file():
+            raise ArgumentError(argument, f"{path} is not a file.")
+        return path
+
+    def _path(self, argument: str, value: Any, stem: str) -> Path:
+        # Whoever has such an image has imported its library, so neither is imported here.
+        sitk, nibabel = sys.modules.get("SimpleITK"), sys.modules.get("nibabel")
+        if id(value) in self._written:
+            return self._written[id(value)]
+        if sitk and isinstance(value, sitk.Image):
+            _check_shape(argument, value.GetSize(), value.GetNumberOfComponentsPerPixel() == 1)
+            steps_mm = np.reshape(value.GetDirection(), (3, 3)) * value.GetSpacing()
+            _check_geometry(argument, np.column_stack([steps_mm, value.GetOrigin()]))
+            sitk.WriteImage(value, path := self._folder / f"{stem}.nrrd")
+        elif nibabel and isinstance(value, nibabel.Nifti1Pair):
+            shape = value.shape[:3] if np.prod(value.shape[3:]) == 1 else value.shape
+            _check_shape(argument, shape, value.get_data_dtype().kind in "iuf")
+            _check_geometry(argument, None if value.affine is None else value.affine[:3])
+            voxels = value.get_fdata(caching="unchanged", dtype=np.float32)
+            copy = nibabel.Nifti1Image(voxels, value.affine, value.header)
+            copy.set_data_dtype(np.float32)  # in an integer type, nibabel would rescale the values
+            copy.to_filename(path := self._folder / f"{stem}.nii")
+        else:
+            return _existing_path(argument, value, _PATH_OR_IMAGE)
+        return self._written.setdefault(id(value), path)
+
+
+def _existing_path(argument: str, value: object, expected: str = "a path") -> Path:
+    path = as_path(argument, value, expected)
+    try:
+        path.stat()
+    except (FileNotFoundError, NotADirectoryError) as error:
+        raise FileNotFoundError(error.errno, f"{argument}: No such file or folder", value) from error
+    return path
+
+
+def _check_shape(argument: str, shape: tuple[int, ...], is_scalar: bool) -> None:
+    if len(shape) != 3 or min(shape) < 2:
+        raise ArgumentError(argument, f"The image's size is {' × '.join(map(str, shape))}. Give a 3D image.")
+    if not is_scalar:
+        raise ArgumentError(argument, "The image has several values in each voxel. Give a scalar image.")
+
+
+def _check_geometry(argument: str, affine: Any) -> None:
+    """An image made from a bare array has a default geometry, which would give wrong volumes and sides."""
+    if affine is None or np.array_equal(affine, np.eye(3, 4)):
+        raise ArgumentError(
+            argument,
+            "The image has the default geometry of a bare array: 1 mm voxels, starting at the origin. "
+            "Give it the scan's spacing, origin and direction.",
+        )
+
+
+def _wrong_type(argument: str, value: object, expected: str) -> TypeError:
+    return TypeError(f"{argument}: Expected {expected}, but got {type(value).__name__}.")
