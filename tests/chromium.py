@@ -6,18 +6,20 @@ from playwright.sync_api import expect, sync_playwright
 
 from tests.peers import system_program
 
-QUIET = (
+NO_NETWORK_FLAGS = (
     "--disable-quic",
     "--no-first-run",
     "--disable-background-networking",
     "--disable-component-update",
     "--disable-sync",
 )
-PATIENCE_MS = 90_000
+TIMEOUT_MS = 90_000
 
 
 @contextmanager
 def chromium(*flags):
-    expect.set_options(timeout=PATIENCE_MS)
+    expect.set_options(timeout=TIMEOUT_MS)
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=system_program("chromium"), args=[*QUIET, *flags])
+        yield playwright.chromium.launch(
+            executable_path=system_program("chromium"), args=[*NO_NETWORK_FLAGS, *flags]
+        )

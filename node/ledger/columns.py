@@ -1,4 +1,4 @@
-"""The base of every table: which column a Python type becomes, on SQLite and PostgreSQL alike."""
+"""The base class of the tables, and the column type of each Python type on SQLite and PostgreSQL."""
 
 import json
 from datetime import UTC, datetime
@@ -24,7 +24,7 @@ class UtcTime(TypeDecorator[datetime]):
 
 
 class JsonText(TypeDecorator[Any]):
-    """PostgreSQL's own type refuses NaN, which SQLite keeps."""
+    """JSON stored as text, because PostgreSQL's JSON type refuses NaN, which SQLite accepts."""
 
     impl = Text
     cache_ok = True
@@ -39,8 +39,8 @@ class JsonText(TypeDecorator[Any]):
 _JSON = JSON().with_variant(JsonText(), "postgresql")
 
 
-def _by_value(states: type[StrEnum]) -> Enum:
-    """Plain text, so that a new state needs no change of type."""
+def _enum_as_text(states: type[StrEnum]) -> Enum:
+    """Store an enum's values as text, so that adding a state needs no migration."""
     return Enum(states, native_enum=False, length=16, values_callable=lambda kind: [str(s) for s in kind])
 
 
@@ -54,14 +54,14 @@ class BaseRow(DeclarativeBase):
         }
     )
     type_annotation_map: ClassVar[dict[Any, Any]] = {
-        int: BigInteger().with_variant(Integer(), "sqlite"),  # SQLite numbers rows only by that name
+        int: BigInteger().with_variant(Integer(), "sqlite"),  # SQLite auto-increments only INTEGER keys
         str: Text,  # on PostgreSQL, a migration must give each such column COLLATE "C"
         datetime: UtcTime,
         list[str]: _JSON,
         dict[str, Any]: _JSON,
         list[dict[str, Any]]: _JSON,
         **{
-            states: _by_value(states)
+            states: _enum_as_text(states)
             for states in (JobState, DeliveryState, CommitmentState, FetchState, ResultState, Status)
         },
     }

@@ -1,4 +1,4 @@
-"""The ledger's connection, transactions and upgrades."""
+"""Opening and upgrading the ledger, its transactions, and its SQLite engine."""
 
 import logging
 import sqlite3
@@ -30,13 +30,15 @@ _STUDY = select(StudyRow).filter_by(uid=bindparam("uid"))
 
 
 class Transaction(Session):
-    now: datetime
+    """A session from `Ledger.read` or `Ledger.write`."""
+
+    now: datetime  # when the transaction began
 
     def after(self, seconds: float) -> datetime:
         return self.now + timedelta(seconds=seconds)
 
     def touch_study(self, study_id: int) -> StudyRow:
-        """Return a study, marked as changed so that the clerk reviews it. For writers only."""
+        """Return a study, marked as changed so that the notice worker reviews it. Only for writers."""
         study = self.get_one(StudyRow, study_id)
         study.changed_at = self.now
         return study
@@ -45,23 +47,23 @@ class Transaction(Session):
         return self.scalar(_STUDY, {"uid": uid})
 
     def note(self, study: StudyRow, message: str, actor: str = "node") -> None:
-        """Add to a study's timeline, and to the log once that is committed."""
+        """Add an event to a study's timeline, and log it after the commit."""
         self.add(EventRow(study_id=study.id, at=self.now, actor=actor, message=message))
         study.changed_at = self.now
         self.info.setdefault("notes", []).append(f"Study {study.uid}: {message}")
 
-    def audit(self, actor: str, action: str, study_uid: str | None = None, detail: str = "") -> None:
-        """Add to the audit trail. `action` is one verb, and `detail` holds no patient details."""
-        self.add(AuditRow(at=self.now, actor=actor, action=action, study_uid=study_uid, detail=detail))
-
     def note_once(self, study: StudyRow, message: str, actor: str) -> None:
-        """For what each image of a series would repeat."""
+        """Add an event unless the timeline has it already, as when each image of a series causes it."""
         if not self.scalar(select(EventRow.id).filter_by(study_id=study.id, message=message).limit(1)):
             self.note(study, message, actor)
 
+    def audit(self, actor: str, action: str, study_uid: str | None = None, detail: str = "") -> None:
+        """Add to the audit trail. `action` is one verb, and `detail` must have no patient details."""
+        self.add(AuditRow(at=self.now, actor=actor, action=action, study_uid=study_uid, detail=detail))
+
 
 class Database(Protocol):
-    """One writer at a time, across all processes and machines. Each reader sees one moment."""
+    """An engine that allows one writer at a time, across all machines, and gives each reader a snapshot."""
 
     name: str  # for messages, so without a password
     reader: Engine
@@ -70,10 +72,10 @@ class Database(Protocol):
     def now(self, transaction: Session) -> datetime: ...
 
     def lock_for_serving(self) -> None:
-        """Keep other nodes out, until it is closed."""
+        """Stop any other node from serving this database, until `close`."""
 
     def prepare(self) -> None:
-        """Make it ready for a migration, or raise a `StartError`."""
+        """Get the database ready for a migration, or raise a `StartError`."""
 
     def check_exists(self) -> None: ...
 
@@ -83,20 +85,22 @@ class Database(Protocol):
 
 
 class Ledger:
-    """On PostgreSQL if there is a `url`, and otherwise in the data directory."""
+    """The node's database: PostgreSQL if there is a `url`, and otherwise SQLite in the data directory."""
 
     def __init__(
         self, data_dir: Path, clock: Callable[[], datetime] | None = None, *, url: SecretStr | None = None
     ) -> None:
         self.path = data_dir / pairing.SQLITE_FILE
-        self.database = _postgresql(url) if url else SqliteDatabase(self.path)
-        self._data_dir, self._clock, self._is_apart = data_dir, clock, url is not None
-        self._turn = threading.Lock()  # SQLite's own waiting polls, and can starve a thread
-        self._is_in_doubt = False
+        self.database = _open_postgresql(url) if url else SqliteDatabase(self.path)
+        self._data_dir, self._clock, self._is_on_postgresql = data_dir, clock, url is not None
+        self._write_lock = threading.Lock()  # SQLite polls for its own lock, which can starve a thread
+        self._last_commit_is_unknown = False
 
     @contextmanager
     def read(self) -> Iterator[Transaction]:
-        if self._is_in_doubt:  # a commit that was cut off may yet land, and a reader may delete its files
+        # A commit whose connection was lost may still complete. Wait for it by taking the write lock,
+        # because a reader that does not see the commit may delete the files that it refers to.
+        if self._last_commit_is_unknown:
             with self.write():
                 pass
         with Transaction(self.database.reader) as transaction:
@@ -105,15 +109,20 @@ class Ledger:
 
     @contextmanager
     def write(self) -> Iterator[Transaction]:
-        """Everything done in the block is on disk when it ends, or nothing is."""
-        with self._taking_turn(), Transaction(self.database.writer) as transaction, transaction.begin():
-            transaction.now, self._is_in_doubt = self._now(transaction), False
+        """Commit the block's changes to disk when it ends, or roll them all back if it raises."""
+        with (
+            self._holding_write_lock(),
+            Transaction(self.database.writer) as transaction,
+            transaction.begin(),
+        ):
+            transaction.now, self._last_commit_is_unknown = self._now(transaction), False
             yield transaction
         for message in transaction.info.get("notes", ()):
             log.info("%s", message)
 
     @contextmanager
     def translate_errors(self) -> Iterator[None]:
+        """Turn a database error into a `StartError` that names the ledger."""
         try:
             yield
         except DatabaseError as error:
@@ -122,74 +131,71 @@ class Ledger:
     def upgrade(self) -> None:
         """Create the ledger, or bring it to this version's schema."""
         self.migrate()
-        if self._is_apart:
+        if self._is_on_postgresql:
             with self.translate_errors():
-                self._pair()
+                self._pair_with_data_directory()
 
     def migrate(self) -> None:
         try:
             with self.translate_errors():
                 self.database.prepare()
                 with self.database.writer.begin() as connection:
-                    command.upgrade(_migrations(connection), "head")
+                    command.upgrade(_alembic_config(connection), "head")
         except CommandError as error:
             advice = "was written by a newer version. Install that version."
             raise StartError(f"{self.database.name} {advice}") from error
 
     def check_schema(self) -> None:
-        """For commands that run beside a node, and so must not upgrade the ledger under it."""
+        """Refuse another version's ledger. Only `serve` upgrades it, because a node may be using it."""
         self.database.check_exists()
         with self.translate_errors(), self.database.reader.connect() as connection:
             found = MigrationContext.configure(connection).get_current_revision()
-            if found != ScriptDirectory.from_config(_migrations(connection)).get_current_head():
+            if found != ScriptDirectory.from_config(_alembic_config(connection)).get_current_head():
                 state = "is of another version" if found else "is empty"
                 raise StartError(f"{self.database.name} {state}. Start this version's `parenchyma serve`.")
-            if self._is_apart:
+            if self._is_on_postgresql:
                 pairing.check(connection, self._data_dir)
 
     def erase_deleted_rows(self) -> None:
-        """Overwrite what the database still holds of deleted rows, where it can."""
-        with self._turn:
+        """Overwrite what remains on disk of deleted rows, if the engine allows that."""
+        with self._write_lock:
             self.database.erase_deleted_rows()
 
     def close(self) -> None:
         self.database.close()
 
     @contextmanager
-    def _taking_turn(self) -> Iterator[None]:
-        with self._turn:
+    def _holding_write_lock(self) -> Iterator[None]:
+        with self._write_lock:
             try:
                 yield
             except DatabaseError as error:
-                self._is_in_doubt |= error.connection_invalidated
+                self._last_commit_is_unknown |= error.connection_invalidated
                 raise
 
     def _now(self, transaction: Transaction) -> datetime:
         return self._clock() if self._clock else self.database.now(transaction)
 
-    def _pair(self) -> None:
+    def _pair_with_data_directory(self) -> None:
         with self.database.writer.begin() as connection:
             if not pairing.are_both_new(connection, self._data_dir):
                 pairing.check(connection, self._data_dir)
-                connection.execute(update(ClusterRow).values(terms=None))  # they were the last node's
+                connection.execute(update(ClusterRow).values(terms=None))  # the previous node's settings
                 return
             token = pairing.new_token(connection)
         pairing.mark(self._data_dir, token)
 
 
-def _postgresql(url: SecretStr) -> Database:
+def _open_postgresql(url: SecretStr) -> Database:
     from node.ledger.postgresql import PostgresqlDatabase  # psycopg is an extra
 
     return PostgresqlDatabase(url)
 
 
-def _migrations(connection: Connection) -> AlembicConfig:
+def _alembic_config(connection: Connection) -> AlembicConfig:
     config = AlembicConfig(attributes={"connection": connection})
     config.set_main_option("script_location", "node.ledger:migrations")
     return config
-
-
-# MERGED: The ledger as a file in the data directory.
 
 
 class SqliteDatabase:
@@ -209,7 +215,7 @@ class SqliteDatabase:
         return datetime.now(UTC)
 
     def lock_for_serving(self) -> None:
-        """The lock on the data directory covers this file."""
+        """The node's lock on the data directory already covers this file."""
 
     def prepare(self) -> None:
         pairing.check_sqlite(self._path)
@@ -226,7 +232,7 @@ class SqliteDatabase:
             raise StartError(f"{self._path} cannot be read. Run this as the node's own user.") from error
 
     def erase_deleted_rows(self) -> None:
-        """Empty the log, which still holds the rows that were deleted."""
+        """Truncate the write-ahead log, which still contains the deleted rows."""
         with closing(self.reader.raw_connection()) as connection:
             connection.cursor().execute("PRAGMA wal_checkpoint(TRUNCATE)")
 
@@ -244,13 +250,10 @@ def _begin_sqlite(connection: Connection) -> None:
     connection.exec_driver_sql("BEGIN IMMEDIATE" if writes else "BEGIN")
 
 
-# MERGED: Reading the audit trail.
-
-
 def audit_entries(
     ledger: Transaction, study: str | None, actor: str | None, since: datetime | None
 ) -> Iterator[AuditRow]:
-    """Yield entries, oldest first. `study` is an accession number, or the UID of even a deleted study."""
+    """Yield entries, oldest first. `study` is an accession number, or a UID (even of a deleted study)."""
     query = select(AuditRow).order_by(AuditRow.at, AuditRow.id)
     if study is not None:
         by_accession = select(StudyRow.uid).filter_by(accession_number=study)

@@ -1,6 +1,6 @@
-"""The usual image: the next of a series under way, whose UID is new and whose patient is known.
+"""A faster way to record the common case: a new image of a known series and a known patient.
 
-It is entered as `images.record` would enter it, but by statements that are built once and load no objects.
+It writes what `images.record` would, but its statements are built once and load no ORM objects.
 """
 
 from datetime import timedelta
@@ -16,15 +16,15 @@ from node.ledger.jobs import HAS_FILES
 from node.ledger.tables import InstanceRow, JobRow, ObjectRow, PatientRow, SeriesRow, StudyRow
 from node.lifecycle import JobState
 
-_TWIN, _ANY_JOB = aliased(SeriesRow), aliased(JobRow)
-_IS_UNUSUAL = or_(
+_OTHER_SERIES, _ANY_JOB = aliased(SeriesRow), aliased(JobRow)
+_NEEDS_FULL_PATH = or_(
     exists().where(InstanceRow.sop_instance_uid == bindparam("image")),
     exists().where(ObjectRow.sop_instance_uid == bindparam("image")),
-    exists().where(_TWIN.uid == SeriesRow.uid, _TWIN.id != SeriesRow.id),
+    exists().where(_OTHER_SERIES.uid == SeriesRow.uid, _OTHER_SERIES.id != SeriesRow.id),
     ~HAS_FILES,
 )
 _STUDY = select(StudyRow.id).filter_by(uid=bindparam("study"), conflict=None)
-_FOR_EACH_PATIENT = (
+_KNOWN_ROWS = (
     select(
         *(PatientRow.patient_id, PatientRow.issuer, PatientRow.name, PatientRow.birth_date, PatientRow.sex),
         *(PatientRow.id.label("patient"), SeriesRow.id.label("series"), JobRow.id.label("settling_job")),
@@ -33,7 +33,7 @@ _FOR_EACH_PATIENT = (
     )
     .join_from(SeriesRow, PatientRow, PatientRow.study_id == SeriesRow.study_id)
     .outerjoin(JobRow, and_(JobRow.study_id == SeriesRow.study_id, JobRow.state == JobState.SETTLING))
-    .where(SeriesRow.study_id == bindparam("study"), SeriesRow.uid == bindparam("series"), ~_IS_UNUSUAL)
+    .where(SeriesRow.study_id == bindparam("study"), SeriesRow.uid == bindparam("series"), ~_NEEDS_FULL_PATH)
 )
 _NEW_INSTANCE = insert(InstanceRow)
 _TOUCH_STUDY = (
@@ -45,12 +45,14 @@ _RESTART_TIMER = update(JobRow).filter_by(id=bindparam("job"))
 
 
 def record(ledger: Transaction, arrival: ReceivedImage, max_wait_seconds: float) -> bool:
-    """Enter an image if it is of the usual kind, and say whether it was."""
+    """Record an image if it is the common case. Otherwise write nothing, and return False."""
     instance, execute, now = arrival.instance, ledger.connection().execute, ledger.now
     if (study := execute(_STUDY, {"study": instance.study_uid}).scalar()) is None:
         return False
     keys = {"study": study, "series": instance.series_uid, "image": instance.sop_instance_uid}
-    known = next((row for row in execute(_FOR_EACH_PATIENT, keys).all() if _adds_nothing(arrival, row)), None)
+    known = next(
+        (row for row in execute(_KNOWN_ROWS, keys).all() if _changes_no_known_row(arrival, row)), None
+    )
     if known is None:
         return False
     execute(_NEW_INSTANCE, arrival.as_row(study, known.series, known.patient, now))
@@ -63,8 +65,8 @@ def record(ledger: Transaction, arrival: ReceivedImage, max_wait_seconds: float)
     return True
 
 
-def _adds_nothing(arrival: ReceivedImage, known: Row[*tuple[Any, ...]]) -> bool:
-    """Say whether the rows of its patient, series and job can stay as they are."""
+def _changes_no_known_row(arrival: ReceivedImage, known: Row[*tuple[Any, ...]]) -> bool:
+    """Say whether the rows of the image's patient, series and job need no update."""
     priority = arrival.priority
     needs_a_job = arrival.accepted_by and (known.priority is not None or known.has_had_a_job)
     return (

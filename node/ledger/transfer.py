@@ -1,4 +1,4 @@
-"""A whole ledger from one database to the other."""
+"""Copying a whole ledger between SQLite and PostgreSQL, for `move-ledger` and backups."""
 
 from contextlib import closing
 from pathlib import Path
@@ -12,38 +12,38 @@ from node.ledger.database import Ledger
 from node.ledger.tables import SCHEMA, ClusterRow, StudyRow
 from node.storage import DataDirectory, sync_folder
 
-ROWS_A_BATCH = 500
+ROWS_PER_BATCH = 500
 MOVED_FILE = "ledger.moved.sqlite"
 _TABLES = [table for table in SCHEMA.sorted_tables if table is not ClusterRow.__table__]
 
 
 def copy_rows(source: Connection, target: Connection) -> None:
-    """Replace the target's rows. They keep their ids, and go oldest first, as a result names an older one."""
+    """Replace the target's rows, keeping their ids. Copy in id order: a result may refer to an older one."""
     for table in reversed(_TABLES):
         target.execute(delete(table))
     for table in _TABLES:
-        rows = source.execute(select(table).order_by(table.c.id).execution_options(yield_per=ROWS_A_BATCH))
+        rows = source.execute(select(table).order_by(table.c.id).execution_options(yield_per=ROWS_PER_BATCH))
         for batch in rows.partitions():
             target.execute(insert(table), [row._asdict() for row in batch])
     advance_id_sequences(target)
 
 
 def advance_id_sequences(connection: Connection) -> None:
-    """PostgreSQL's counters take no notice of rows that came with their ids."""
+    """PostgreSQL does not advance a sequence when a row is inserted with its id."""
     for table in _TABLES if connection.dialect.name == "postgresql" else ():
         sequence = func.pg_get_serial_sequence(table.name, "id")
         connection.execute(select(func.setval(sequence, func.max(table.c.id))))
 
 
 def move_to_postgresql(data_dir: Path, url: SecretStr) -> int:
-    """Return the number of studies. The SQLite file is set aside last, so a move that fails loses nothing."""
+    """Return the number of studies. The SQLite file is renamed last, so a failed move loses nothing."""
     with closing(Ledger(data_dir)) as source, closing(Ledger(data_dir, url=url)) as target:
         source.database.check_exists()
         with DataDirectory(data_dir).locked():
             source.upgrade()
             target.database.lock_for_serving()
             target.migrate()
-            studies, token = _fill(source, target)
+            studies, token = _copy_ledger(source, target)
             source.erase_deleted_rows()
             source.close()
             pairing.mark(data_dir, token)
@@ -52,7 +52,7 @@ def move_to_postgresql(data_dir: Path, url: SecretStr) -> int:
     return studies
 
 
-def _fill(source: Ledger, target: Ledger) -> tuple[int, str]:
+def _copy_ledger(source: Ledger, target: Ledger) -> tuple[int, str]:
     with target.translate_errors(), source.read() as old, target.database.writer.begin() as new:
         if pairing.holds_studies(new):
             raise StartError(f"{target.database.name} already holds studies. Name an empty database.")

@@ -1,4 +1,4 @@
-"""The latest studies in some states, at a cost that does not grow with the ledger."""
+"""The worklist's queries: paging, filtering by state and searching, at a cost independent of ledger size."""
 
 import re
 from collections import defaultdict
@@ -17,14 +17,24 @@ from node.ledger.results import IS_UP_TO_DATE
 from node.ledger.tables import PatientRow, ResultRow, SeriesRow, StudyRow
 from node.lifecycle import StudyState
 
-_MOMENT = "%Y%m%d%H%M%S%f"
+_CURSOR_TIME_FORMAT = "%Y%m%d%H%M%S%f"
 _NEWEST_FIRST = select(StudyRow).order_by(StudyRow.last_received_at.desc(), StudyRow.id.desc())
-# As a range, since SQLite would not use the index for IS NOT NULL.
+# Written as a range, because SQLite would not use the index for IS NOT NULL.
 _HAS_CHANGED = StudyRow.changed_at > datetime.fromtimestamp(0, UTC)
+_STATES_LISTED_WITHOUT_REASON = (StudyState.DONE, StudyState.HELD)
+MAX_INDEXED_MATCHES = 500
+MAX_NAME_WORDS = 6
+
+# An analyzer's result that is up to date, in a study whose images agree on the patient.
+IS_VALID_RESULT = ResultRow.study.has(
+    IS_UP_TO_DATE & ResultRow.notice.is_(None) & StudyRow.conflict.is_(None)
+)
+
+_StudyChild = TypeVar("_StudyChild", PatientRow, ResultRow, SeriesRow)
 
 
 class PageCursor(NamedTuple):
-    """Where a page ends. Studies that come meanwhile do not move it."""
+    """The last study of a page. Unlike an offset, it does not shift when new studies arrive."""
 
     received_at: datetime
     study_id: int
@@ -36,11 +46,11 @@ class PageCursor(NamedTuple):
     @classmethod
     def parse(cls, text: str) -> Self:
         if not (parts := re.fullmatch(r"([0-9]{20})-([0-9]{1,18})", text)):
-            raise ValueError("That is no place in the worklist.")
-        return cls(datetime.strptime(parts[1], _MOMENT).replace(tzinfo=UTC), int(parts[2]))
+            raise ValueError("The worklist cursor is malformed.")
+        return cls(datetime.strptime(parts[1], _CURSOR_TIME_FORMAT).replace(tzinfo=UTC), int(parts[2]))
 
     def __str__(self) -> str:
-        return f"{self.received_at:{_MOMENT}}-{self.study_id}"
+        return f"{self.received_at:{_CURSOR_TIME_FORMAT}}-{self.study_id}"
 
     def older(self) -> Clause:
         at = StudyRow.last_received_at
@@ -54,20 +64,25 @@ def latest_studies(
     wanted: Collection[StudyState] = (),
     where: Sequence[Clause] = (),
 ) -> Sequence[StudyRow]:
-    """The state column answers, but for the few studies that have changed since it was written."""
+    """Return the newest studies in any `wanted` state, or in all states if none is given.
+
+    The stored state is used, except for the few studies that have changed since it was written.
+    """
     studies = _NEWEST_FIRST.where(*where)
     if patient_id is not None:
         of_patient = StudyRow.id.in_(select(PatientRow.study_id).filter_by(patient_id=patient_id))
-        return list(islice(_now_in(ledger, wanted, ledger.scalars(studies.where(of_patient)).all()), limit))
+        return list(
+            islice(_currently_in(ledger, wanted, ledger.scalars(studies.where(of_patient)).all()), limit)
+        )
     if not wanted:
         return ledger.scalars(studies.limit(limit)).all()
     changed = _newest_first(ledger.scalars(select(StudyRow).where(_HAS_CHANGED, *where)))
-    settled = studies.where(_HAS_CHANGED.is_not(True)).limit(limit)
-    unchanged = (study for state in wanted for study in ledger.scalars(settled.filter_by(state=state)))
-    return _newest_first({*islice(_now_in(ledger, wanted, changed), limit), *unchanged})[:limit]
+    reviewed = studies.where(_HAS_CHANGED.is_not(True)).limit(limit)
+    unchanged = (study for state in wanted for study in ledger.scalars(reviewed.filter_by(state=state)))
+    return _newest_first({*islice(_currently_in(ledger, wanted, changed), limit), *unchanged})[:limit]
 
 
-def _now_in(
+def _currently_in(
     ledger: Transaction, wanted: Collection[StudyState], studies: Iterable[StudyRow]
 ) -> Iterator[StudyRow]:
     return (study for study in studies if not wanted or study_state.state_of(ledger, study)[0] in wanted)
@@ -77,17 +92,13 @@ def _newest_first(studies: Iterable[StudyRow]) -> list[StudyRow]:
     return sorted(studies, key=lambda study: (study.last_received_at, study.id), reverse=True)
 
 
-# MERGED: Studies found by what a person types: the beginning of a name, an ID or an accession number, or a UID.  # noqa: E501
-
-
-MAX_INDEXED_MATCHES = 500
-MOST_WORDS = 6
-
-
 def search_clause(ledger: Transaction, text: str) -> Clause:
-    """A few matches are quickest found by their indexes, and many by reading the latest studies in turn."""
-    of_patient = [*_beginning(PatientRow.patient_id, text), *_named(text)]
-    of_study = [*_beginning(StudyRow.accession_number, text), StudyRow.uid == text]
+    """Match the start of a patient's name or ID or of an accession number, or a whole study UID.
+
+    Indexes find a few matches fastest. When there are many, scanning the newest studies is faster.
+    """
+    of_patient = [*_starts_with(PatientRow.patient_id, text), *_name_clauses(text)]
+    of_study = [*_starts_with(StudyRow.accession_number, text), StudyRow.uid == text]
     by_index = union_all(
         *(select(PatientRow.study_id).where(clause) for clause in of_patient),
         *(select(StudyRow.id).where(clause) for clause in of_study),
@@ -98,40 +109,31 @@ def search_clause(ledger: Transaction, text: str) -> Clause:
     return or_(*of_study, exists().where(PatientRow.study_id == StudyRow.id, or_(*of_patient)))
 
 
-def _beginning(column: Column, text: str) -> list[Clause]:
-    return [_fits(column, f"{spelling}*") for spelling in dict.fromkeys([text, text.upper(), text.lower()])]
+def _starts_with(column: Column, text: str) -> list[Clause]:
+    return [
+        _matches(column, f"{spelling}*") for spelling in dict.fromkeys([text, text.upper(), text.lower()])
+    ]
 
 
-def _named(text: str) -> list[Clause]:
-    """The family name comes first in DICOM, but may be any of the words typed."""
-    words = re.findall(r"[^\s,^]+", text.casefold())[:MOST_WORDS]
-    holds_all = [_fits(PatientRow.folded_name, f"*{word}*") for word in words]
-    return [and_(_fits(PatientRow.folded_name, f"{word}*"), *holds_all) for word in words]
+def _name_clauses(text: str) -> list[Clause]:
+    """A DICOM name starts with the family name, which may be any of the typed words."""
+    words = re.findall(r"[^\s,^]+", text.casefold())[:MAX_NAME_WORDS]
+    contains_all = [_matches(PatientRow.folded_name, f"*{word}*") for word in words]
+    return [and_(_matches(PatientRow.folded_name, f"{word}*"), *contains_all) for word in words]
 
 
-def _fits(column: Column, pattern: str) -> Clause:
+def _matches(column: Column, pattern: str) -> Clause:
     return WildcardMatch((pattern,)).clause(column)
-
-
-# MERGED: Studies as a list shows them: whose they are, their state, and the results that stand.
-
-
-IS_VALID_RESULT = ResultRow.study.has(
-    IS_UP_TO_DATE & ResultRow.notice.is_(None) & StudyRow.conflict.is_(None)
-)
-_PLAIN = (StudyState.DONE, StudyState.HELD)
-
-Member = TypeVar("Member", PatientRow, ResultRow, SeriesRow)
 
 
 @dataclass(frozen=True)
 class WorklistEntry:
     study: StudyRow
-    patients: Sequence[PatientRow]  # more than one only while its images disagree
+    patients: Sequence[PatientRow]  # more than one only while the images disagree on the patient
     modalities: Sequence[str]
     state: StudyState
     reason: str | None
-    results: Sequence[ResultRow]  # that stand, oldest first
+    results: Sequence[ResultRow]  # the valid ones, oldest first
 
 
 def worklist_entries(ledger: Transaction, studies: Sequence[StudyRow]) -> list[WorklistEntry]:
@@ -140,9 +142,9 @@ def worklist_entries(ledger: Transaction, studies: Sequence[StudyRow]) -> list[W
     return [
         WorklistEntry(
             study,
-            patients[study.id] if study.conflict else sorted(patients[study.id], key=_fullness)[-1:],
+            patients[study.id] if study.conflict else sorted(patients[study.id], key=_identity_length)[-1:],
             list(dict.fromkeys(each.modality for each in series[study.id] if each.modality)),
-            *_state(ledger, study),
+            *_listed_state(ledger, study),
             results[study.id],
         )
         for study in studies
@@ -150,22 +152,22 @@ def worklist_entries(ledger: Transaction, studies: Sequence[StudyRow]) -> list[W
 
 
 def _by_study(
-    ledger: Transaction, table: type[Member], studies: Sequence[StudyRow], *where: Clause
-) -> dict[int, list[Member]]:
+    ledger: Transaction, table: type[_StudyChild], studies: Sequence[StudyRow], *where: Clause
+) -> dict[int, list[_StudyChild]]:
     rows = select(table).where(table.study_id.in_([study.id for study in studies]), *where)
-    found: dict[int, list[Member]] = defaultdict(list)
+    found: dict[int, list[_StudyChild]] = defaultdict(list)
     for row in ledger.scalars(rows.order_by(table.study_id, table.id)):
         found[row.study_id].append(row)
     return found
 
 
-def _fullness(patient: PatientRow) -> int:
+def _identity_length(patient: PatientRow) -> int:
     return len(patient.patient_id + patient.name + patient.birth_date + patient.sex)
 
 
-def _state(ledger: Transaction, study: StudyRow) -> study_state.Explained:
-    """Most studies are done or held, and their results say all that a list needs."""
-    if study.state and not study.changed_at and study.state in _PLAIN:
+def _listed_state(ledger: Transaction, study: StudyRow) -> study_state.Explained:
+    """Use the stored state of a done or held study. Most are, and computing a state takes several queries."""
+    if study.state and not study.changed_at and study.state in _STATES_LISTED_WITHOUT_REASON:
         return StudyState(study.state), None
     state, reason = study_state.state_of(ledger, study)
-    return state, None if state in _PLAIN else reason
+    return state, None if state in _STATES_LISTED_WITHOUT_REASON else reason

@@ -1,4 +1,4 @@
-"""The ledger, for commands that run beside a node."""
+"""`parenchyma backup` and `parenchyma move-ledger`, and how commands open the ledger of a running node."""
 
 import getpass
 from collections.abc import Iterator
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 @contextmanager
 def open_site(config_file: Path, *, calls_peers: bool = False) -> Iterator["Site"]:
+    """Unless the command calls peers, it needs no secret of the config but the ledger's URL."""
     from node.config import load_config, load_config_for_ledger
     from node.ledger.database import Ledger
     from node.site import Site
@@ -29,16 +30,13 @@ def open_site(config_file: Path, *, calls_peers: bool = False) -> Iterator["Site
             yield Site(config, (), ledger)
 
 
-# MERGED: `parenchyma backup`.
-
-
 def backup(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new folder, on another disk.")],
     config: ConfigFile = DEFAULT_CONFIG,
 ) -> None:
     """Copy the data directory, whether or not the node is running. The copy can serve as `data_dir`.
 
-    It exits 1 if no backup was made, or if files that the ledger lists have been lost.
+    Exits with 1 if no backup was made, or if files that the ledger lists are missing.
     """
     from node.backup import BackupError, back_up
 
@@ -54,11 +52,8 @@ def backup(
         fail("\n".join(["The data directory has lost these:", *sorted(made.lost)]))
 
 
-# MERGED: `parenchyma move-ledger`.
-
-
 def move_ledger(config: ConfigFile = DEFAULT_CONFIG) -> None:
-    """Move the data directory's own ledger to the empty PostgreSQL database that the config names.
+    """Move the ledger from SQLite to the empty PostgreSQL database that the config names.
 
     Stop the node first. This is also how a backup is restored to PostgreSQL.
     """
@@ -71,4 +66,4 @@ def move_ledger(config: ConfigFile = DEFAULT_CONFIG) -> None:
             raise ConfigError(f"{config} names no database. Give PostgreSQL's URL under `ledger`.")
         studies = move_to_postgresql(settings.data_dir, settings.ledger)
     typer.echo(f"Moved the ledger, with {counted(studies, 'study', 'studies')}.")
-    typer.echo(f"{settings.data_dir / MOVED_FILE} still holds patient data. Delete it once all is well.")
+    typer.echo(f"{settings.data_dir / MOVED_FILE} still has patient data. Delete it once the node works.")

@@ -1,4 +1,4 @@
-"""`parenchyma studies`."""
+"""`parenchyma studies`: the commands that list studies and act on them."""
 
 import getpass
 import json
@@ -23,16 +23,19 @@ studies = typer.Typer(
     no_args_is_help=True,
 )
 
+_STUDY_HELP = "A Study Instance UID or an accession number."
+StudyArgument = Annotated[str, typer.Argument(metavar="STUDY", help=_STUDY_HELP)]
+
 
 @studies.command("list")
 def list_studies(
     config: ConfigFile = DEFAULT_CONFIG,
     patient: Annotated[str | None, typer.Option(metavar="ID", help="Only this patient's studies.")] = None,
     state: Annotated[
-        list[StudyState] | None, typer.Option(help="Only studies in this state. It may be repeated.")
+        list[StudyState] | None, typer.Option(help="Only studies in this state. Repeat it for several.")
     ] = None,
     attention: Annotated[
-        bool, typer.Option("--attention", help="Only those that wait for you: failed, parked, blocked, held.")
+        bool, typer.Option("--attention", help="Only studies that are failed, parked, blocked or held.")
     ] = False,
     limit: Annotated[int, typer.Option(min=1, max=10**9, metavar="N", help="How many to list.")] = 20,
 ) -> None:
@@ -47,14 +50,9 @@ def list_studies(
     typer.echo("\n".join(list_lines(found)) if found else if_none)
 
 
-StudyArgument = Annotated[
-    str, typer.Argument(metavar="STUDY", help="A Study Instance UID or an accession number.")
-]
-
-
 @studies.command()
 def show(study: StudyArgument, config: ConfigFile = DEFAULT_CONFIG) -> None:
-    """Show a study's series, which were used or passed over and why, its results, and its timeline."""
+    """Show a study's state, series, results, deliveries and timeline."""
     from node.ledger import reports
     from parenchyma.cli.study_text import show_lines
 
@@ -70,23 +68,23 @@ def release(
         typer.Argument(metavar="[STUDY]...", help="Study Instance UIDs or accession numbers."),
     ] = None,
     config: ConfigFile = DEFAULT_CONFIG,
-    every: Annotated[bool, typer.Option("--all", help="Every study that has something held.")] = False,
+    release_all: Annotated[bool, typer.Option("--all", help="Every study that has held results.")] = False,
     research: Annotated[
         bool,
-        typer.Option("--research", help="Send held-back research scores instead, once the config allows."),
+        typer.Option("--research", help="Send held-back research scores instead, if the config allows them."),
     ] = False,
 ) -> None:
-    """Send the results that `delivery: hold` or a back-fill kept back."""
+    """Send held results: those of a back-fill, or those made under `delivery: hold`."""
     from node.ledger import admin_actions, reports
 
-    if every == bool(names):
+    if release_all == bool(names):
         raise typer.BadParameter("Name studies, or give --all, but not both.")
     with open_site(config) as site:
-        with site.ledger.read() as ledger:  # a mistyped name releases nothing
+        with site.ledger.read() as ledger:  # look up all names first, so that a typo releases nothing
             named = [reports.find(ledger, name).uid for name in names or ()]
-            uids = admin_actions.releasable(ledger, research=research) if every else named
-        counts = [_release(site, uid, research, is_named=not every) for uid in dict.fromkeys(uids)]
-    if every and not any(counts):
+            uids = admin_actions.releasable(ledger, research=research) if release_all else named
+        counts = [_release(site, uid, research, is_named=not release_all) for uid in dict.fromkeys(uids)]
+    if release_all and not any(counts):
         fail("Nothing to release.")
     if not any(counts):
         raise typer.Exit(1)
@@ -96,7 +94,7 @@ def release(
 
 
 def _release(site: "Site", uid: str, research: bool, *, is_named: bool) -> int:
-    """Each study has its own transaction, so that a long list never keeps images waiting."""
+    """Use one transaction for each study, so that a long list does not block incoming images."""
     from node.ledger import admin_actions, reports
 
     with site.ledger.write() as ledger:
@@ -118,7 +116,7 @@ def retry(
         bool, typer.Option("--rerun", help="Make a new version of the results, even from the same images.")
     ] = False,
 ) -> None:
-    """Send a study's parked objects again. Analyse it again if it failed, or if no rule took it."""
+    """Retry a study's unsent objects, and analyse it again if it failed or no routing rule matched it."""
     from node.ledger import admin_actions, reports
 
     done = []
@@ -129,7 +127,7 @@ def retry(
         if admin_actions.reanalyse(ledger, row, getpass.getuser(), rerun=rerun):
             done.append("The study will be analysed again.")
         report = reports.report(ledger, row)
-    _conclude(done, _why_no_retry(report))
+    _print_or_fail(done, _why_no_retry(report))
 
 
 def _why_no_retry(report: "StudyReport") -> str:
@@ -145,10 +143,10 @@ def retract(
     config: ConfigFile = DEFAULT_CONFIG,
     reason: Annotated[
         RejectionReason,
-        typer.Option(help="The rejection note's title: patient safety, quality, or a wrong worklist entry."),
+        typer.Option(help="The reason on the rejection note: patient safety, quality or a wrong worklist."),
     ] = RejectionReason.SAFETY,
 ) -> None:
-    """Take a study's results back: whoever got any is sent a rejection note and a withdrawal page."""
+    """Retract a study's results. Destinations that have any get a rejection note and a withdrawal page."""
     from node.ledger import admin_actions, reports
 
     with open_site(config) as site, site.ledger.write() as ledger:
@@ -158,22 +156,19 @@ def retract(
     done = [retraction.summary] if retraction else []
     if retraction and retraction.destinations:
         is_blocked = report.state is StudyState.BLOCKED
-        when = "once the study's images agree on the patient" if is_blocked else "next"
+        when = "once the study's images agree on the patient" if is_blocked else "shortly"
         done.append(f"The running node sends a rejection note and a withdrawal page {when}.")
-    _conclude(done, _nothing_to("retract", report))
+    _print_or_fail(done, _nothing_to("retract", report))
 
 
 def _nothing_to(verb: str, report: "StudyReport") -> str:
     return f"Nothing to {verb}: study {report.uid} is {report.state}. {report.reason or ''}".strip()
 
 
-def _conclude(done: Sequence[str], otherwise: str) -> None:
+def _print_or_fail(done: Sequence[str], otherwise: str) -> None:
     if not done:
         fail(otherwise)
     typer.echo("\n".join(done))
-
-
-# MERGED: `parenchyma studies delete`.
 
 
 def delete(
@@ -181,10 +176,10 @@ def delete(
     config: ConfigFile = DEFAULT_CONFIG,
     yes: Annotated[bool, typer.Option("--yes", help="Do not ask first.")] = False,
     force: Annotated[
-        bool, typer.Option("--force", help="Delete it even with work or delivery outstanding.")
+        bool, typer.Option("--force", help="Delete it even if an analysis or a delivery is unfinished.")
     ] = False,
 ) -> None:
-    """Remove a study's images, results and patient details from the node. The PACS keeps its own."""
+    """Remove a study's images, results and patient details from the node, but not from the PACS."""
     from node import retention
 
     with open_site(config) as site:
@@ -199,21 +194,16 @@ def delete(
     typer.echo("Deleted.")
 
 
-# MERGED: `parenchyma studies audit`.
-
-
 def audit(
-    study: Annotated[
-        str | None, typer.Argument(metavar="[STUDY]", help="A Study Instance UID or an accession number.")
-    ] = None,
+    study: Annotated[str | None, typer.Argument(metavar="[STUDY]", help=_STUDY_HELP)] = None,
     config: ConfigFile = DEFAULT_CONFIG,
-    actor: Annotated[str | None, typer.Option(metavar="NAME", help="An AE title, or a user's name.")] = None,
+    actor: Annotated[str | None, typer.Option(metavar="NAME", help="Only this AE title or user.")] = None,
     since: Annotated[
-        datetime | None, typer.Option(formats=["%Y-%m-%d"], metavar="DATE", help="Such as 2024-01-31.")
+        datetime | None, typer.Option(formats=["%Y-%m-%d"], metavar="DATE", help="From this day: YYYY-MM-DD.")
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="One JSON object a line.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object per line.")] = False,
 ) -> None:
-    """Show who sent, read, released, retried or deleted what, oldest first."""
+    """Show the audit trail, oldest first: who sent, read, released, retracted or deleted each study."""
     from analyzers.input_checks import printable
     from node.ledger.database import audit_entries
 

@@ -1,4 +1,4 @@
-"""Studies as plain lines, with every UID whole so that it can be copied."""
+"""The text that `studies list` and `studies show` print. UIDs are never shortened, so they can be copied."""
 
 import textwrap
 from collections.abc import Iterator, Sequence
@@ -7,14 +7,7 @@ from pathlib import Path
 
 from analyzers.input_checks import printable
 from node.config import Config
-from node.ledger.reports import (
-    DeliveryReport,
-    NoticeReport,
-    ResultReport,
-    SeriesReport,
-    StudyReport,
-    describe_use,
-)
+from node.ledger.reports import DeliveryReport, NoticeReport, ResultReport, StudyReport, describe_use
 from node.lifecycle import CommitmentState, ResultState
 from node.wording import counted
 
@@ -27,14 +20,14 @@ _COMMITMENTS = {
 
 
 def list_lines(studies: Sequence[StudyReport]) -> Iterator[str]:
-    rows = [(_local(s.received_at), s.state, s.accession_number, s.uid, s.reason or "") for s in studies]
-    return _columns([("Received", "State", "Accession", "Study", "Why"), *rows])
+    rows = [(_local_time(s.received_at), s.state, s.accession_number, s.uid, s.reason or "") for s in studies]
+    return _columns([("Received", "State", "Accession", "Study", "Reason"), *rows])
 
 
 def show_lines(study: StudyReport, config: Config) -> Iterator[str]:
-    yield from _columns(list(_facts(study)))
+    yield from _columns(list(_heading_rows(study)))
     yield "\nSeries"
-    yield from _columns([_series_row(series, study, config) for series in study.series])
+    yield from _columns(list(_series_rows(study, config)))
     for result in (result for result in study.results if not result.is_superseded):
         yield ""
         yield from map(printable, _result_lines(result, config.data_dir))
@@ -42,10 +35,10 @@ def show_lines(study: StudyReport, config: Config) -> Iterator[str]:
         yield ""
         yield from map(printable, _notice_lines(notice))
     yield "\nTimeline"
-    yield from _columns([("", _local(event.at), event.actor, event.message) for event in study.events])
+    yield from _columns([("", _local_time(event.at), event.actor, event.message) for event in study.events])
 
 
-def _facts(study: StudyReport) -> Iterator[tuple[str, str]]:
+def _heading_rows(study: StudyReport) -> Iterator[tuple[str, str]]:
     yield "Study", f"{study.uid}  {study.description}"
     yield "Accession", study.accession_number
     yield "Patient ID", ", ".join(study.patient_ids)
@@ -56,28 +49,28 @@ def _facts(study: StudyReport) -> Iterator[tuple[str, str]]:
         yield "Purged", "Retention has freed its images. Its results can still be retracted."
 
 
-def _series_row(series: SeriesReport, study: StudyReport, config: Config) -> tuple[str, ...]:
-    images, use = counted(series.images, "image"), describe_use(series, study, config)
-    return "", series.number, series.modality, series.description, images, use
+def _series_rows(study: StudyReport, config: Config) -> Iterator[tuple[str, ...]]:
+    for series in study.series:
+        images, use = counted(series.images, "image"), describe_use(series, study, config)
+        yield "", series.number, series.modality, series.description, images, use
 
 
 def _result_lines(result: ResultReport, data_dir: Path) -> Iterator[str]:
     version = f", version {result.version}" if result.version else ""
-    standing = "" if result.standing is ResultState.CURRENT else f", {result.standing}"
-    yield f"{result.analyzer}{version}: {result.status}{standing}"
+    state = "" if result.standing is ResultState.CURRENT else f", {result.standing}"
+    yield f"{result.analyzer}{version}: {result.status}{state}"
     if result.rule:
         yield f"  Rule: {result.rule}"
     yield from (f"  {sentence}" for sentence in (result.reason, result.note) if sentence)
-    for text in filter(
-        None, (result.legend.get("summary"), *result.legend.get("parameters", ()), *result.notes)
-    ):
-        yield from textwrap.wrap(f"  {text}", 100, subsequent_indent="    ")
+    legend = result.legend
+    for text in filter(None, (legend.get("summary"), *legend.get("parameters", ()), *result.notes)):
+        yield from _wrap(text)
     yield from (f"  Warning: {warning}" for warning in result.warnings)
     for region, values in list(result.measurements.items())[:1]:
         numbers = ", ".join(f"{key}={value:.4g}" for key, value in values.items())
-        yield from textwrap.wrap(f"  {region}: {numbers}", 100, subsequent_indent="    ")
+        yield from _wrap(f"{region}: {numbers}")
     for score in result.scores:
-        yield from textwrap.wrap(f"  {score['summary']}", 100, subsequent_indent="    ")
+        yield from _wrap(score["summary"])
         yield f"    SHA-256 {score['checksum']}"
     yield from map(_delivery_line, result.deliveries)
     if result.folder:
@@ -86,14 +79,18 @@ def _result_lines(result: ResultReport, data_dir: Path) -> Iterator[str]:
 
 def _notice_lines(notice: NoticeReport) -> Iterator[str]:
     subjects = f", for {counted(notice.subjects, 'object')}" if notice.subjects else ""
-    yield f"{notice.title} of {_local(notice.made_at)}{subjects}"
-    yield from textwrap.wrap(f"  {notice.reason}", 100, subsequent_indent="  ")
+    yield f"{notice.title} of {_local_time(notice.made_at)}{subjects}"
+    yield from _wrap(notice.reason, "  ")
     yield from map(_delivery_line, notice.deliveries)
 
 
 def _delivery_line(delivery: DeliveryReport) -> str:
     state = f"{delivery.state}{_COMMITMENTS[delivery.commitment]}"
     return f"  {delivery.destination}: {delivery.objects} {state}. {delivery.note or ''}".rstrip()
+
+
+def _wrap(text: str, later_indent: str = "    ") -> list[str]:
+    return textwrap.wrap(f"  {text}", 100, subsequent_indent=later_indent)
 
 
 def _columns(rows: Sequence[Sequence[str]]) -> Iterator[str]:
@@ -103,5 +100,5 @@ def _columns(rows: Sequence[Sequence[str]]) -> Iterator[str]:
         yield printable("  ".join(cells)).rstrip()
 
 
-def _local(time: datetime) -> str:
+def _local_time(time: datetime) -> str:
     return f"{time.astimezone():%Y-%m-%d %H:%M:%S}"

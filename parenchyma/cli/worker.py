@@ -16,11 +16,11 @@ log = logging.getLogger(__name__)
 def worker(
     config: ConfigFile = DEFAULT_CONFIG,
     takes: Annotated[JobClass, typer.Option(help="Which studies this machine analyses.")] = JobClass.ALL,
-    processes: Annotated[int, typer.Option(min=1, help="Studies analysed at once.")] = 1,
+    processes: Annotated[int, typer.Option(min=1, help="How many studies to analyse at once.")] = 1,
 ) -> None:
-    """Analyse studies for a `serve` on another machine. The config names the `ledger` and the `broker`.
+    """Analyse studies for a node on another machine. The config must set `ledger` and `broker`.
 
-    It logs to standard error. Ctrl-C or SIGTERM stops it, and hands its studies back to the other workers.
+    Logs to standard error. Ctrl-C or SIGTERM stops it, and returns its unfinished studies to the queue.
     """
     signals = SignalQueue()
     with exit_on_error():
@@ -29,5 +29,5 @@ def worker(
         log_to_stderr(logging.INFO)
         with remote_worker(config, takes, processes):
             while signals.next() == signal.SIGHUP:
-                log.info("A worker needs no reload. It reads its file again when `serve` has new settings.")
+                log.info("A worker needs no reload. It rereads its config when `serve` has new settings.")
     log.info("Stopped.")

@@ -13,6 +13,6 @@ def make_console(tmp_path):
 
 @pytest.fixture(scope="module")
 def console(tmp_path_factory):
-    """Shared by a module's tests, each of which keeps to studies of its own."""
-    with ConsoleHarness(tmp_path_factory.mktemp("desk")) as bench:
-        yield bench
+    """Shared by a module's tests, so each test must use only the studies that it adds."""
+    with ConsoleHarness(tmp_path_factory.mktemp("console")) as harness:
+        yield harness

@@ -1,4 +1,4 @@
-"""A bench with its console open, and a signed-in client without JavaScript."""
+"""A node harness that serves the console, with a signed-in HTTP client that runs no JavaScript."""
 
 import csv
 import html
@@ -23,16 +23,16 @@ class ConsoleHarness(WebHarness):
         self.user = self.signed_in()
         return self
 
-    def visitor(self, **headers):
+    def anonymous_client(self, **headers):
         headers = {"Accept": "text/html", "Origin": self.origin} | headers
         client = httpx.Client(base_url=self.origin, headers=headers, trust_env=False, timeout=60)
         return self._running.enter_context(client)
 
     def signed_in(self, name="admin", token=TOKEN):
-        visitor = self.visitor()
-        assert visitor.post("/sign-in", data={"name": name, "token": token}).status_code == 303
-        visitor.follow_redirects = True
-        return visitor
+        client = self.anonymous_client()
+        assert client.post("/sign-in", data={"name": name, "token": token}).status_code == 303
+        client.follow_redirects = True
+        return client
 
     def study(self, make=tiny.make_pair, **attributes):
         """Analyse a new study, and return its UID."""

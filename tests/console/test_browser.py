@@ -16,7 +16,7 @@ from pydicom.uid import SegmentationStorage, generate_uid
 
 from node.config import load_config
 from node.service import Node
-from tests.chromium import PATIENCE_MS, chromium
+from tests.chromium import TIMEOUT_MS, chromium
 from tests.console.harness import FORMULA_NAME, HTML_NAME, SCORED
 from tests.filled_ledger import fill, identity
 from tests.node import tiny
@@ -52,17 +52,19 @@ def browser():
 
 
 @pytest.fixture
-def visit(browser):
-    """Gives a signed-in tab, and fails if it asks another origin for anything, or meets an error."""
-    tabs, faults = [], []
+def open_console(browser):
+    """Open signed-in tabs. The test fails if one makes a request to another origin, or has a script error."""
+    tabs, problems = [], []
 
     def open_tab(origin, **options):
         tabs.append(page := browser.new_page(base_url=origin, **options))
-        page.set_default_timeout(PATIENCE_MS)
-        page.on("request", lambda request: request.url.startswith(f"{origin}/") or faults.append(request.url))
-        page.on("console", lambda note: "Content Security Policy" in note.text and faults.append(note.text))
-        page.on("pageerror", lambda error: faults.append(error))
-        page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
+        page.set_default_timeout(TIMEOUT_MS)
+        page.on(
+            "request", lambda request: request.url.startswith(f"{origin}/") or problems.append(request.url)
+        )
+        page.on("console", lambda note: "Content Security Policy" in note.text and problems.append(note.text))
+        page.on("pageerror", lambda error: problems.append(error))
+        page.on("dialog", lambda dialog: (problems.append(dialog.message), dialog.dismiss()))
         page.goto("/")
         expect(page.get_by_label("Name")).to_be_focused()
         for text, key in (("admin", "Tab"), (TOKEN, "Enter")):
@@ -74,7 +76,7 @@ def visit(browser):
     yield open_tab
     for page in tabs:
         page.close()
-    assert faults == []
+    assert problems == []
 
 
 @contextmanager
@@ -94,23 +96,23 @@ def names(page):
     return page.locator("#list tbody a")
 
 
-def test_release_resend_rerun_and_retract_reach_the_pacs(visit, tmp_path):
+def test_release_resend_rerun_and_retract_reach_the_pacs(open_console, tmp_path):
     def kinds(pacs):
         return [one.SeriesDescription for one in pacs.stored if one.Modality in ("SR", "SEG", "KO")]
 
-    with Receiver(refuse=[SegmentationStorage]) as fussy:
-        config = load_config(write_config(tmp_path, fussy.port, web=WEB, delivery="hold"))
+    with Receiver(refuse=[SegmentationStorage]) as without_seg:
+        config = load_config(write_config(tmp_path, without_seg.port, web=WEB, delivery="hold"))
         with Node(config, tiny.ANALYZERS) as node:
-            page, uid = visit(f"http://{LOOPBACK}:{node.web_port}"), generate_uid()
+            page, uid = open_console(f"http://{LOOPBACK}:{node.web_port}"), generate_uid()
             send(node.port, tiny.make_pair(uid))
             names(page).click()
             state = page.locator("#state")
             expect(state).to_contain_text("Held")
-            assert fussy.stored == []
+            assert without_seg.stored == []
 
             press(page, "Release")
             expect(state).to_contain_text("Parked")
-            assert kinds(fussy) == ["Tiny SR"]
+            assert kinds(without_seg) == ["Tiny SR"]
 
             with Receiver() as pacs:
                 node.reload(load_config(write_config(tmp_path, pacs.port, web=WEB)))
@@ -130,10 +132,10 @@ def test_release_resend_rerun_and_retract_reach_the_pacs(visit, tmp_path):
                 assert note.ConceptNameCodeSequence[0].CodeValue == "113001"
 
 
-def test_the_keyboard_alone_finds_and_releases_a_study(visit, make_console):
+def test_the_keyboard_alone_finds_and_releases_a_study(open_console, make_console):
     console = make_console(delivery="hold")
     console.study(PatientName="Other^Otto")
-    uid, page = console.study(), visit(console.origin)
+    uid, page = console.study(), open_console(console.origin)
     focused = page.locator(":focus")
 
     page.keyboard.press("Tab")
@@ -157,10 +159,12 @@ def test_the_keyboard_alone_finds_and_releases_a_study(visit, make_console):
     assert console.due()
 
 
-def test_a_refresh_keeps_the_focus_and_the_scroll_and_a_sign_out_clears_the_screen(visit, make_console):
+def test_a_refresh_keeps_the_focus_and_the_scroll_and_a_sign_out_clears_the_screen(
+    open_console, make_console
+):
     console = make_console()
     fill(console.ledger, 30)
-    page = visit(console.origin, viewport={"width": 1280, "height": 500})
+    page = open_console(console.origin, viewport={"width": 1280, "height": 500})
     link = page.locator(f"a[href$='{identity(15)['StudyInstanceUID']}']")
     link.focus()
     place = link.bounding_box()
@@ -175,11 +179,11 @@ def test_a_refresh_keeps_the_focus_and_the_scroll_and_a_sign_out_clears_the_scre
     page.wait_for_url("**/sign-in")
 
 
-def test_everything_but_upload_works_without_javascript(visit, make_console):
+def test_everything_but_upload_works_without_javascript(open_console, make_console):
     console = make_console(delivery="hold")
     console.study()
     console.study(PatientName=FORMULA_NAME, PatientID="E1")
-    page = visit(console.origin, java_script_enabled=False)
+    page = open_console(console.origin, java_script_enabled=False)
 
     page.get_by_role("searchbox").fill("e1")
     page.get_by_label("State").select_option("Needs attention")
@@ -198,7 +202,7 @@ def test_everything_but_upload_works_without_javascript(visit, make_console):
 
 
 def test_dropped_folders_and_chosen_files_are_stored_and_each_refusal_is_explained(
-    visit, make_console, tmp_path
+    open_console, make_console, tmp_path
 ):
     console, uid, folder = make_console(limits={"object_mb": 1}), generate_uid(), tmp_path / "disc"
     console.study()
@@ -208,7 +212,7 @@ def test_dropped_folders_and_chosen_files_are_stored_and_each_refusal_is_explain
     (folder / "inner").mkdir(parents=True)
     for name, content in [*unfit.items(), *((f"inner/{n}", image) for n, image in enumerate(images[1:]))]:
         (folder / name).write_bytes(content)
-    page = visit(console.origin)
+    page = open_console(console.origin)
     page.goto("/upload")
 
     devtools = page.context.new_cdp_session(page)
@@ -234,10 +238,10 @@ def test_dropped_folders_and_chosen_files_are_stored_and_each_refusal_is_explain
     assert ("admin", uid) in [entry[:2] for entry in console.audit("sent")]
 
 
-def test_every_page_keeps_html_as_text_and_is_legible_light_dark_and_narrow(visit, make_console):
+def test_every_page_escapes_html_and_is_legible_in_both_themes_on_a_narrow_screen(open_console, make_console):
     console = make_console(analyzers=SCORED, delivery="hold")
     uid = console.study(PatientName=HTML_NAME, StudyDescription="<script>alert(2)</script>")
-    page = visit(console.origin, viewport={"width": 360, "height": 700})
+    page = open_console(console.origin, viewport={"width": 360, "height": 700})
 
     for path in (
         "/",
@@ -280,7 +284,7 @@ def test_a_form_on_another_port_of_the_same_host_changes_nothing(browser, make_c
     assert console.due() == []
 
 
-def test_the_console_works_behind_a_proxy_that_ends_tls_and_says_nothing_of_it(visit, make_console):
+def test_the_console_works_behind_a_tls_proxy_that_adds_no_forwarding_headers(open_console, make_console):
     console, tls = make_console(delivery="hold"), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     trustme.CA().issue_cert(LOOPBACK).configure_cert(tls)
     console.study()
@@ -295,7 +299,7 @@ def test_the_console_works_behind_a_proxy_that_ends_tls_and_says_nothing_of_it(v
     proxy = ThreadingTCPServer((LOOPBACK, 0), Relay)
     proxy.daemon_threads = True
     with running(proxy) as port:
-        page = visit(f"https://{LOOPBACK}:{port}", ignore_https_errors=True)
+        page = open_console(f"https://{LOOPBACK}:{port}", ignore_https_errors=True)
         names(page).click()
         press(page, "Release")
         expect(page.get_by_role("alert")).to_contain_text("Released")

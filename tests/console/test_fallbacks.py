@@ -1,4 +1,4 @@
-"""The console shows the result or the reason that matters, with the settings that it was made with."""
+"""Where analyzers fall back on each other, the console shows only the last one's result or reason."""
 
 from functools import partial
 
@@ -13,8 +13,8 @@ from tests.node.tiny import make_series
 
 @pytest.fixture(scope="module")
 def console(tmp_path_factory):
-    with ConsoleHarness(tmp_path_factory.mktemp("desk"), analyzers=CHAIN) as bench:
-        yield bench
+    with ConsoleHarness(tmp_path_factory.mktemp("console"), analyzers=CHAIN) as harness:
+        yield harness
 
 
 def exported(console, uid):

@@ -19,13 +19,13 @@ def is_signed_in(client):
     return client.get("/peers", follow_redirects=False).status_code == 200
 
 
-def test_every_page_but_the_sign_in_sends_a_stranger_there(console):
+def test_every_other_page_redirects_an_anonymous_user_to_the_sign_in(console):
     paths = create_app(console.site, console.intake).openapi()["paths"]
     routes = [(method, re.sub("{.*?}", "1", path)) for path, methods in paths.items() for method in methods]
     pages = [route for route in routes if not route[1].startswith(("/dicom-web", "/metrics", "/static/"))]
-    stranger = console.visitor()
+    anonymous = console.anonymous_client()
 
-    replies = {(method, path): stranger.request(method, path) for method, path in pages}
+    replies = {(method, path): anonymous.request(method, path) for method, path in pages}
 
     assert len(pages) > 12
     assert {
@@ -36,22 +36,22 @@ def test_every_page_but_the_sign_in_sends_a_stranger_there(console):
     }
 
 
-def test_a_sign_in_leads_on_to_the_page_that_was_wanted(console):
-    visitor = console.visitor()
-    form = visitor.get("/?state=held", follow_redirects=True).text
-    onward = re.search(r'name="next" value="(.*?)"', form)[1]
+def test_a_sign_in_redirects_to_the_page_that_was_requested(console):
+    client = console.anonymous_client()
+    form = client.get("/?state=held", follow_redirects=True).text
+    next_path = re.search(r'name="next" value="(.*?)"', form)[1]
 
-    assert visitor.post("/sign-in", data=ADMIN | {"next": onward}).headers["Location"] == "/?state=held"
+    assert client.post("/sign-in", data=ADMIN | {"next": next_path}).headers["Location"] == "/?state=held"
 
 
 @pytest.mark.parametrize(
-    "onward", ["//x.invalid", "/\\x.invalid", "/\t/x.invalid", "https://x.invalid", "/a\n"]
+    "next_path", ["//x.invalid", "/\\x.invalid", "/\t/x.invalid", "https://x.invalid", "/a\n"]
 )
-def test_a_sign_in_never_leads_to_another_site(console, onward):
-    visitor = console.visitor()
+def test_a_sign_in_never_redirects_to_another_site(console, next_path):
+    client = console.anonymous_client()
 
-    assert visitor.post("/sign-in", data=ADMIN | {"next": onward}).headers["Location"] == "/"
-    assert visitor.get("/sign-in", params={"next": onward}).headers["Location"] == "/"
+    assert client.post("/sign-in", data=ADMIN | {"next": next_path}).headers["Location"] == "/"
+    assert client.get("/sign-in", params={"next": next_path}).headers["Location"] == "/"
 
 
 @pytest.mark.parametrize(
@@ -63,7 +63,7 @@ def test_a_sign_in_never_leads_to_another_site(console, onward):
     ],
 )
 def test_the_cookie_is_hidden_from_scripts_and_secure_behind_a_tls_proxy(console, headers, is_secure):
-    response = console.visitor(**headers).post("/sign-in", data=ADMIN)
+    response = console.anonymous_client(**headers).post("/sign-in", data=ADMIN)
 
     attributes = set(response.headers["Set-Cookie"].split("; ")[1:])
     assert attributes == {"HttpOnly", "Path=/", "SameSite=lax", *["Secure"] * is_secure}
@@ -71,7 +71,7 @@ def test_the_cookie_is_hidden_from_scripts_and_secure_behind_a_tls_proxy(console
 
 def test_a_copy_of_the_cookie_is_useless_after_the_sign_out(console):
     user = console.signed_in()
-    copy = console.visitor()
+    copy = console.anonymous_client()
     copy.cookies = dict(user.cookies)
     assert is_signed_in(copy)
 
@@ -90,7 +90,7 @@ def test_a_session_ends_when_its_hours_are_up(make_console, monkeypatch):
     assert [is_signed_in_after(1.9), is_signed_in_after(2.1)] == [True, False]
 
 
-def test_a_reload_ends_the_sessions_of_a_changed_or_removed_token_alone(make_console):
+def test_a_reload_ends_only_the_sessions_of_a_changed_or_removed_token(make_console):
     console = make_console(web={"tokens": {"admin": TOKEN, "ann": "one", "bo": "two"}})
     users = [console.user, console.signed_in("ann", "one"), console.signed_in("bo", "two")]
 
@@ -99,10 +99,10 @@ def test_a_reload_ends_the_sessions_of_a_changed_or_removed_token_alone(make_con
     assert [is_signed_in(user) for user in users] == [True, False, False]
 
 
-def test_a_session_does_not_come_back_with_its_token(make_console):
+def test_restoring_a_removed_token_does_not_restore_its_session(make_console):
     console = make_console()
     console.reload(web={"tokens": {"viewer": "another"}})
-    assert console.visitor().get("/sign-in").status_code == 200
+    assert console.anonymous_client().get("/sign-in").status_code == 200
 
     console.reload()
 
@@ -114,7 +114,7 @@ def test_sign_ins_are_audited_and_a_token_in_the_wrong_field_is_kept_nowhere(mak
     caplog.set_level(logging.INFO, "node")
 
     for name, token in [("viewer", TOKEN), (PLAIN_TOKEN, "viewer")]:
-        refusal = console.visitor().post("/sign-in", data={"name": name, "token": token})
+        refusal = console.anonymous_client().post("/sign-in", data={"name": name, "token": token})
         assert (refusal.status_code, "Set-Cookie" in refusal.headers) == (403, False)
     console.user.post("/sign-out")
 
@@ -124,14 +124,14 @@ def test_sign_ins_are_audited_and_a_token_in_the_wrong_field_is_kept_nowhere(mak
     assert PLAIN_TOKEN not in caplog.text
 
 
-def test_guessing_is_slowed_in_the_form_and_in_headers_together(make_console, monkeypatch):
+def test_wrong_tokens_in_the_form_and_in_headers_share_one_throttle(make_console, monkeypatch):
     clock = SimpleNamespace(monotonic=lambda: 1000.0)
     monkeypatch.setattr(auth, "time", clock)
     monkeypatch.setattr(auth, "FREE_ATTEMPTS", 4)
     console = make_console()
 
     def statuses(token):
-        in_form = console.visitor().post("/sign-in", data={"name": "admin", "token": token})
+        in_form = console.anonymous_client().post("/sign-in", data={"name": "admin", "token": token})
         return in_form.status_code, console.http.get("/studies", auth=("admin", token)).status_code
 
     assert [statuses("stale") for _ in range(3)] == [(403, 401)] * 3
@@ -143,13 +143,15 @@ def test_guessing_is_slowed_in_the_form_and_in_headers_together(make_console, mo
 
 
 def test_an_oversized_sign_in_is_refused(console):
-    assert console.visitor().post("/sign-in", data={"name": "x" * 10_000}).status_code == 400
-    assert console.visitor().post("/sign-in", files={"name": b"x"}).status_code == 400
+    assert console.anonymous_client().post("/sign-in", data={"name": "x" * 10_000}).status_code == 400
+    assert console.anonymous_client().post("/sign-in", files={"name": b"x"}).status_code == 400
     padded = b"&" * 2**16 + f"name=viewer&token={PLAIN_TOKEN}".encode()
-    assert console.visitor(**{"Content-Type": FORM}).post("/sign-in", content=padded).status_code == 413
+    assert (
+        console.anonymous_client(**{"Content-Type": FORM}).post("/sign-in", content=padded).status_code == 413
+    )
 
 
-def test_callers_that_stall_in_a_sign_in_keep_no_one_out(make_console):
+def test_stalled_sign_ins_do_not_block_other_clients(make_console):
     console = make_console(web={"connections": 4})
     head = f"POST /sign-in HTTP/1.1\r\nHost: node\r\nContent-Type: {FORM}\r\nContent-Length: 99\r\n"
     with ExitStack() as stalled:

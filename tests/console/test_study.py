@@ -18,7 +18,7 @@ from tests.node import tiny
 from tests.peers import Receiver, free_port, wait_for
 
 
-def pictures(console, uid):
+def report_images(console, uid):
     urls = re.findall(r'<img src="(/studies/.*?)"', console.page(f"/studies/{uid}"))
     return [np.asarray(Image.open(BytesIO(console.user.get(url).content))) for url in urls]
 
@@ -44,7 +44,7 @@ def test_a_study_shows_its_numbers_series_deliveries_and_timeline_and_is_audited
     assert [read for read in console.audit("read") if read[1] == uid] == [("admin", uid, "In the console")]
 
 
-def test_the_pictures_are_the_pages_that_the_pacs_gets_and_a_held_back_score_is_shown_as_research(
+def test_the_images_equal_those_sent_and_a_held_back_score_is_shown_as_research(
     make_console,
 ):
     console = make_console(analyzers=SCORED)
@@ -53,7 +53,7 @@ def test_the_pictures_are_the_pages_that_the_pacs_gets_and_a_held_back_score_is_
         one.pixel_array for one in console.deliver() if one.get("BurnedInAnnotation") == "YES"
     ]
 
-    shown, text = pictures(console, uid), text_of(console.page(f"/studies/{uid}"))
+    shown, text = report_images(console, uid), text_of(console.page(f"/studies/{uid}"))
 
     assert len(shown) == 3
     assert np.array_equal(shown[0], report)
@@ -62,24 +62,24 @@ def test_the_pictures_are_the_pages_that_the_pacs_gets_and_a_held_back_score_is_
     assert "2 objects held back" in text
 
 
-def test_a_result_that_no_longer_stands_is_marked_on_the_page_and_in_its_pictures(console):
+def test_an_invalid_result_is_marked_on_the_page_and_in_its_images(console):
     uid = console.study()
     console.deliver()
-    (before,) = pictures(console, uid)
+    (before,) = report_images(console, uid)
 
     console.receive(tiny.make_series(uid, 4, slices=1))
     assert "Unconfirmed: do not use this result" in console.page(f"/studies/{uid}")
     console.press(uid, "retract")
 
-    assert re.search("No result stands .*Retracted: do not use", text_of(console.page(f"/studies/{uid}")))
-    (after,) = pictures(console, uid)
+    assert re.search("No valid result .*Retracted: do not use", text_of(console.page(f"/studies/{uid}")))
+    (after,) = report_images(console, uid)
     band, rest = np.split(after, [len(after) - len(before)])
     assert band[0, 0, 0] > 4 * int(band[0, 0, 1])
     assert (rest == rest[..., :1]).all()
 
 
 @pytest.mark.slow
-def test_a_result_of_an_older_ledger_is_shown_by_its_keys(make_console):
+def test_a_result_with_no_legend_is_labelled_with_its_keys(make_console):
     console = make_console(analyzers=SCORED)
     uid = console.study()
     console.do(lambda ledger: ledger.execute(update(ResultRow).values(legend=None)))
@@ -120,7 +120,7 @@ def test_each_button_is_shown_only_where_it_applies(make_console):
     assert "rerun" not in console.buttons(uid)
 
 
-def test_a_destination_that_is_down_shows_in_the_glance_and_its_study_can_be_resent(make_console):
+def test_a_destination_that_is_down_shows_on_the_worklist_and_its_study_can_be_resent(make_console):
     console = make_console(pacs_port=free_port())
     uid = console.study()
     assert "resend" not in console.buttons(uid)
@@ -144,7 +144,7 @@ def test_a_failed_study_can_be_analysed_again(make_console, monkeypatch):
     assert console.versions(uid) == [("tiny_pair", 1, "current")]
 
 
-def test_a_confirmation_does_not_release_what_came_after_it(make_console):
+def test_a_confirmation_does_not_release_a_result_that_was_made_after_it(make_console):
     console, uid = make_console(delivery="hold"), generate_uid()
     console.analyse(tiny.make_series(uid))
     confirmation = console.confirmation(uid, "release")
@@ -226,7 +226,7 @@ def test_an_uploaded_rejection_note_is_not_reported_as_stored(console):
     assert "rejection note" in refused["refusal"]
 
 
-def test_an_upload_that_breaks_off_stores_nothing(make_console):
+def test_an_interrupted_upload_stores_nothing(make_console):
     console = make_console()
     file, ((name, key),) = tiny.as_bytes(tiny.dose_screen(generate_uid())), console.user.cookies.items()
     head = (

@@ -19,7 +19,7 @@ FAMILY, GIVEN = KNOWN["PatientName"].split("^")
 
 
 @pytest.fixture(scope="module")
-def filled(tmp_path_factory):
+def filled_console(tmp_path_factory):
     with ConsoleHarness(tmp_path_factory.mktemp("filled")) as console:
         fill(console.ledger, STUDIES)
         yield console
@@ -42,33 +42,33 @@ def every_page(console, page):
         f"*{GIVEN}",
     ],
 )
-def test_a_study_is_found_by_what_a_person_would_type(filled, text):
-    assert listed(filled.find(text).text) == [KNOWN["StudyInstanceUID"]]
+def test_a_study_is_found_by_what_a_person_would_type(filled_console, text):
+    assert listed(filled_console.find(text).text) == [KNOWN["StudyInstanceUID"]]
 
 
 @pytest.mark.parametrize("text", ["%", "_", "[a-z]", "^", "' OR 1=1 --", "a\0b", "z" * 3000])
-def test_odd_text_finds_nothing(filled, text):
-    assert "No study matches" in filled.find(text).text
+def test_odd_text_finds_nothing(filled_console, text):
+    assert "No study matches" in filled_console.find(text).text
 
 
 @pytest.mark.parametrize("few", [0, 500])
-def test_a_common_name_gives_the_newest_first_by_either_plan(filled, monkeypatch, few):
+def test_a_common_name_gives_the_newest_first_by_index_and_by_scan(filled_console, monkeypatch, few):
     monkeypatch.setattr(worklist, "MAX_INDEXED_MATCHES", few)
     wanted = [tags["StudyInstanceUID"] for tags in ALL if tags["PatientName"].startswith("Müller")]
 
     assert len(wanted) > 5
-    assert every_page(filled, filled.find("MÜL").text) == wanted
+    assert every_page(filled_console, filled_console.find("MÜL").text) == wanted
 
 
-def test_a_search_leaves_no_trace_in_a_url_or_the_audit_trail_and_ends_with_its_session(filled):
-    response = filled.find(KNOWN["PatientID"])
-    other = filled.signed_in()
+def test_a_search_leaves_no_trace_in_a_url_or_the_audit_trail_and_ends_with_its_session(filled_console):
+    response = filled_console.find(KNOWN["PatientID"])
+    other = filled_console.signed_in()
 
     assert (
         KNOWN["PatientID"]
-        not in f"{response.url} {re.findall('href=.*', response.text)} {filled.audit('searched')}"
+        not in f"{response.url} {re.findall('href=.*', response.text)} {filled_console.audit('searched')}"
     )
-    assert filled.audit("searched")
+    assert filled_console.audit("searched")
     assert other.get(response.url).url.query == b""
     assert other.post("/export", data=dict(response.url.params)).status_code == 410
 
@@ -86,11 +86,11 @@ def test_paging_gives_each_study_once_even_if_they_came_together_and_more_arrive
 
 
 @pytest.mark.parametrize("query", ["state=lost", "before=1", f"before={'9' * 20}-1"])
-def test_a_mangled_link_gets_an_error_page(filled, query):
-    assert filled.user.get(f"/?{query}").status_code == 400
+def test_a_malformed_link_gets_an_error_page(filled_console, query):
+    assert filled_console.user.get(f"/?{query}").status_code == 400
 
 
-def test_the_filters_and_the_glance_tell_what_needs_attention(make_console):
+def test_the_filters_and_the_health_figures_show_what_needs_attention(make_console):
     console = make_console(delivery="hold")
     assert "No study has arrived yet" in console.page("/")
     held, settling = console.study(), generate_uid()
@@ -102,7 +102,7 @@ def test_the_filters_and_the_glance_tell_what_needs_attention(make_console):
     console.review()
 
     assert shown == {"attention": [held], "under-way": [settling], "held": [held], "done": []}
-    assert re.search("Needs attention 1 .* Under way 1 .* Taking images", text_of(console.page("/")))
+    assert re.search("Needs attention 1 .* Under way 1 .* Accepting images", text_of(console.page("/")))
     console.reload(limits={"reserve_mb": 2**40})
     assert "images are refused" in console.page("/")
 
@@ -139,16 +139,18 @@ def test_the_export_keeps_a_formula_as_text_and_a_negative_number_as_a_number(ma
     assert console.audit("exported") == [("admin", None, "1 result, of every study")]
 
 
-def test_the_export_holds_every_page_of_the_selection(filled, monkeypatch):
-    monkeypatch.setattr(export, "STUDIES_A_BATCH", 7)
+def test_the_export_includes_every_study_that_matches_the_filter(filled_console, monkeypatch):
+    monkeypatch.setattr(export, "STUDIES_PER_BATCH", 7)
     müllers = [tags["PatientName"] for tags in ALL if tags["PatientName"].startswith("Müller")]
 
-    assert [row["study"] for row in filled.export()] == [tags["StudyInstanceUID"] for tags in ALL]
-    assert [row["patient_name"] for row in filled.export(**filled.find("müller").url.params)] == müllers
-    assert filled.export(state="attention") == []
+    assert [row["study"] for row in filled_console.export()] == [tags["StudyInstanceUID"] for tags in ALL]
+    assert [
+        row["patient_name"] for row in filled_console.export(**filled_console.find("müller").url.params)
+    ] == müllers
+    assert filled_console.export(state="attention") == []
 
 
-def test_a_result_that_no_longer_stands_is_in_neither_the_list_nor_the_export(make_console):
+def test_an_invalid_result_is_in_neither_the_list_nor_the_export(make_console):
     console = make_console()
     uid = console.study()
     assert ("−900" in console.page("/"), len(console.export())) == (True, 1)

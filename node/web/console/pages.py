@@ -1,4 +1,4 @@
-"""The stylesheet, the scripts and the report pages' own typeface. Anyone may fetch them."""
+"""What the console's pages share: static files, templates, the signed-in request and form parsing."""
 
 import hashlib
 import time
@@ -23,39 +23,37 @@ from node.web.dependencies import SiteDep
 from node.web.dicomweb.wado import AUDIT_SECONDS
 from node.web.sessions import Session
 
+MAX_FIELD_BYTES, MAX_FORM_BYTES = 4096, 2**15
+CONTENT_SECURITY_POLICY = (
+    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; font-src 'self'; "
+    "connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
+)
+
 _FONTS = files("weblate_fonts") / "static" / "weblate_fonts" / "source-sans" / "woff2"
-_CONTENTS = {
+_ASSETS = {
     **{file.name: file.read_bytes() for file in (files("node.web.console") / "static").iterdir()},
     **{
         f"{weight.lower()}.woff2": (_FONTS / f"SourceSans3-{weight}.ttf.woff2").read_bytes()
         for weight in ("Light", "Regular", "Semibold")
     },
 }
-# It is in every asset's URL, so that a browser may keep them until an upgrade.
-_EDITION = hashlib.sha256(b"".join(content for _, content in sorted(_CONTENTS.items()))).hexdigest()[:12]
+# Every asset's URL contains this, so that a browser can cache the assets until an upgrade changes them.
+_ASSETS_DIGEST = hashlib.sha256(b"".join(content for _, content in sorted(_ASSETS.items()))).hexdigest()[:12]
 
 router = APIRouter()
 
 
 def asset_url(name: str) -> str:
-    return f"{STATIC}{_EDITION}/{name}"
+    return f"{STATIC}{_ASSETS_DIGEST}/{name}"
 
 
 @router.get(asset_url("{name}"))
 async def fetch_asset(name: str) -> Response:
-    if name not in _CONTENTS:
+    if name not in _ASSETS:
         raise HTTPException(404)
     headers = {"Cache-Control": "max-age=31536000, immutable"}
-    return Response(_CONTENTS[name], headers=headers, media_type=guess_type(name)[0])
+    return Response(_ASSETS[name], headers=headers, media_type=guess_type(name)[0])
 
-
-# MERGED: Templates, and the headers of every page.
-
-
-POLICY = (
-    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; font-src 'self'; "
-    "connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
-)
 
 _TEMPLATES = Environment(
     loader=PackageLoader("node.web.console"),
@@ -73,26 +71,22 @@ def page(request: Request, template: str, status: int = 200, **context: object) 
     session = request.scope.get("session")
     shared = {"user": session and session.user, "ae_title": request.app.state.site.config.ae_title}
     html = _TEMPLATES.get_template(f"{template}.html").render(shared | context)
-    return HTMLResponse(html, status, {"Content-Security-Policy": POLICY})
+    return HTMLResponse(html, status, {"Content-Security-Policy": CONTENT_SECURITY_POLICY})
 
 
 def error_page(request: Request, status: int, message: str) -> HTMLResponse:
     return page(request, "error", status, title=HTTPStatus(status).phrase, message=message)
 
 
-def go_to(path: str) -> RedirectResponse:
-    """The path has no scheme or host, so it is right behind any proxy."""
+def redirect(path: str) -> RedirectResponse:
+    """Give a path without scheme or host, so that the redirect also works behind a proxy."""
     return RedirectResponse(path, HTTPStatus.SEE_OTHER)
 
 
-# MERGED: What a route gets from a request: who is signed in, and their form.
-
-
-FIELD_BYTES, FORM_BYTES = 4096, 2**15
-
-
 @dataclass(frozen=True)
-class Visit:
+class ConsoleRequest:
+    """A request from a browser that has signed in."""
+
     request: Request
     site: Site
     session: Session
@@ -105,7 +99,7 @@ class Visit:
             ledger.audit(self.session.user, action, study_uid, detail)
 
     def audit_once(self, action: str, detail: str, study_uid: str | None = None) -> None:
-        """For what a live page repeats every few seconds."""
+        """Audit at most once in `AUDIT_SECONDS`, because an open page refreshes every few seconds."""
         key = ("audited", action, detail, study_uid or "")
         if time.time() >= (self.session.recall(*key) or 0):
             self.audit(action, detail, study_uid)
@@ -115,25 +109,28 @@ class Visit:
         self.audit_once("read", "In the console", study_uid)
 
 
-async def visit_of(request: Request, site: SiteDep) -> Visit:
-    """A token in a header will not do: a browser would go on sending it after the sign-out."""
+async def require_session(request: Request, site: SiteDep) -> ConsoleRequest:
+    """Refuse a token in a header, because a browser would keep sending it after the sign-out."""
     if session := request.scope["session"]:
-        return Visit(request, site, session)
-    raise HTTPException(403, "The console is for a browser that has signed in. DICOMweb is at /dicom-web.")
+        return ConsoleRequest(request, site, session)
+    raise HTTPException(403, "Sign in with a browser to use the console. DICOMweb is at /dicom-web.")
 
 
-async def _fields(request: Request) -> Mapping[str, str]:
-    if "transfer-encoding" in request.headers or int(request.headers.get("content-length", 0)) > FORM_BYTES:
+async def _read_form(request: Request) -> Mapping[str, str]:
+    if (
+        "transfer-encoding" in request.headers
+        or int(request.headers.get("content-length", 0)) > MAX_FORM_BYTES
+    ):
         raise HTTPException(413, "The form is too long, or does not state its length.")
-    form = await request.form(max_files=0, max_fields=8, max_part_size=FIELD_BYTES)
+    form = await request.form(max_files=0, max_fields=8, max_part_size=MAX_FIELD_BYTES)
     return {name: str(value) for name, value in form.items()}
 
 
-TheVisit = Annotated[Visit, Depends(visit_of)]
-Fields = Annotated[Mapping[str, str], Depends(_fields)]
+ConsoleDep = Annotated[ConsoleRequest, Depends(require_session)]
+FormDep = Annotated[Mapping[str, str], Depends(_read_form)]
 
 
-def study_named(ledger: Transaction, uid: str | None) -> StudyRow:
+def study_or_404(ledger: Transaction, uid: str | None) -> StudyRow:
     if uid and (study := ledger.find_study(uid)):
         return study
-    raise HTTPException(404, "The node holds no such study. It may have been deleted.")
+    raise HTTPException(404, "This study is not on the node. It may have been deleted.")

@@ -1,4 +1,4 @@
-"""The config's peers, each with an echo button."""
+"""The Peers page, with its echo buttons, and the Models page, with each model's card."""
 
 from collections.abc import Sequence
 from datetime import UTC, datetime
@@ -17,63 +17,62 @@ from node.config.peers import WebPeer
 from node.delivery.probe import probe
 from node.ledger import queues
 from node.routing.router import route_of
-from node.web.console.pages import Fields, TheVisit, go_to
+from node.web.console.pages import ConsoleDep, FormDep, redirect
 
 router = APIRouter()
 
 
 @router.get("/peers")
-def show_peers(visit: TheVisit) -> Response:
-    config = visit.site.config
-    with visit.site.ledger.read() as ledger:
+def show_peers(console: ConsoleDep) -> Response:
+    config = console.site.config
+    with console.site.ledger.read() as ledger:
         owed = queues.outbox_stats(ledger)
-    return visit.page(
+    return console.page(
         "peers",
         config=config,
         owed=owed,
-        echoed=visit.session.take("echoed"),  # the keyboard goes on from its button
-        over_web={name for name, peer in config.peers.items() if isinstance(peer, WebPeer)},
+        echoed=console.session.take("echoed"),  # this peer's button keeps the keyboard focus
+        web_peers={name for name, peer in config.peers.items() if isinstance(peer, WebPeer)},
         echoes={
-            name: visit.session.recall("echo", name, peer.location) for name, peer in config.peers.items()
+            name: console.session.recall("echo", name, peer.location) for name, peer in config.peers.items()
         },
     )
 
 
 @router.post("/peers/echo")
-def echo(visit: TheVisit, fields: Fields) -> Response:
-    config, name = visit.site.config, fields.get("peer", "")
+def echo(console: ConsoleDep, form: FormDep) -> Response:
+    config, name = console.site.config, form.get("peer", "")
     if not (peer := config.peers.get(name)):
-        raise HTTPException(404, "The config has no such peer.")
-    visit.session.keep("echo", name, peer.location, note=(probe(config, peer), datetime.now(UTC)))
-    visit.session.keep("echoed", note=name)
-    return go_to("/peers")
-
-
-# MERGED: The models in service and those installed, with their cards.
+        raise HTTPException(404, "The config has no peer of that name.")
+    console.session.keep("echo", name, peer.location, note=(probe(config, peer), datetime.now(UTC)))
+    console.session.keep("echoed", note=name)
+    return redirect("/peers")
 
 
 class ModelEntry(NamedTuple):
     card: Card
     is_starter: bool
     is_in_service: bool
-    is_sent: bool  # under any rule
+    is_sent: bool  # at least one rule lets its scores be sent
     facts: Sequence[tuple[str, str]]
 
 
 @router.get("/models")
-def show_models(visit: TheVisit) -> Response:
-    config, models, faults = visit.site.config, [], []
+def show_models(console: ConsoleDep) -> Response:
+    config, models, errors = console.site.config, [], []
     chosen = chosen_models(config)
     for folder in dict.fromkeys([*filter(None, chosen.values()), *known_models().values()]):
         try:
-            models.append(_model(folder, folder in chosen.values(), config))
+            models.append(_model_entry(folder, folder in chosen.values(), config))
         except ModelError as error:
-            faults.append(str(error))
-    unscored = [TASKS[task] for task, folder in chosen.items() if not folder]
-    return visit.page("models", models=models, faults=faults, tasks=TASKS, unscored=unscored)
+            errors.append(str(error))
+    tasks_without_model = [TASKS[task] for task, folder in chosen.items() if not folder]
+    return console.page(
+        "models", models=models, errors=errors, tasks=TASKS, tasks_without_model=tasks_without_model
+    )
 
 
-def _model(folder: Path, is_in_service: bool, config: Config) -> ModelEntry:
+def _model_entry(folder: Path, is_in_service: bool, config: Config) -> ModelEntry:
     card = without_foreign_validation(read_card(folder))
     routes = [route_of(config, rule.name) for rule in config.rules] or [route_of(config, None)]
     is_sent = any(

@@ -1,4 +1,4 @@
-"""Signing in with a name and a token from the config, and out again."""
+"""Signing in to the console with a name and a token from the config, and signing out."""
 
 import re
 
@@ -8,7 +8,7 @@ from fastapi.responses import Response
 
 from node.site import Site
 from node.web.auth import SIGN_IN, client_address, record_wrong_token, token_owner
-from node.web.console.pages import Fields, TheVisit, go_to, page
+from node.web.console.pages import ConsoleDep, FormDep, page, redirect
 from node.web.dependencies import SiteDep
 from node.wording import counted
 
@@ -16,44 +16,46 @@ router = APIRouter()
 
 
 @router.get(SIGN_IN)
-async def ask_for_token(request: Request) -> Response:
-    onward = _onward(request.query_params.get("next", ""))
-    return go_to(onward) if request.scope["session"] else _form(request, onward)
+async def show_sign_in(request: Request) -> Response:
+    next_path = _local_path(request.query_params.get("next", ""))
+    return redirect(next_path) if request.scope["session"] else _sign_in_page(request, next_path)
 
 
 @router.post(SIGN_IN)
-async def sign_in(request: Request, site: SiteDep, fields: Fields) -> Response:
-    web, onward, address = site.config.web, _onward(fields.get("next", "")), client_address(request)
-    name, token = (fields.get(field, "").strip() for field in ("name", "token"))
+async def sign_in(request: Request, site: SiteDep, form: FormDep) -> Response:
+    web, next_path, address = site.config.web, _local_path(form.get("next", "")), client_address(request)
+    name, token = (form.get(field, "").strip() for field in ("name", "token"))
     assert web
     if seconds := request.app.state.login_throttle.wait_seconds(address):
         refusal = f"Too many wrong tokens. Try again in {counted(seconds, 'second')}."
-        return _form(request, onward, 429, refusal)
+        return _sign_in_page(request, next_path, 429, refusal)
     if token_owner(web.tokens, token.encode(), name.encode()) is None:
         if record_wrong_token(request, f"{name}:{token}"):
-            # An unknown name may be a token, typed in the wrong field.
+            # Do not record an unknown name: it may be a token, typed in the wrong field.
             await _audit(site, name if name in web.tokens else "unknown", "refused", address)
-        return _form(request, onward, 403, "That name and token do not match.")
+        return _sign_in_page(request, next_path, 403, "That name and token do not match.")
     await _audit(site, name, "signed-in", address)
-    response = go_to(onward)
+    response = redirect(next_path)
     request.app.state.sessions.begin(request, response, name, web.tokens[name], web.session_hours)
     return response
 
 
 @router.post("/sign-out")
-async def sign_out(request: Request, visit: TheVisit) -> Response:
-    response = go_to(SIGN_IN)
+async def sign_out(request: Request, console: ConsoleDep) -> Response:
+    response = redirect(SIGN_IN)
     request.app.state.sessions.end(request, response)
-    await _audit(visit.site, visit.session.user, "signed-out", client_address(request))
+    await _audit(console.site, console.session.user, "signed-out", client_address(request))
     return response
 
 
-def _form(request: Request, onward: str, status: int = 200, refusal: str | None = None) -> Response:
-    return page(request, "sign_in", status, onward=onward, refusal=refusal, user=None)
+def _sign_in_page(
+    request: Request, next_path: str, status: int = 200, refusal: str | None = None
+) -> Response:
+    return page(request, "sign_in", status, next_path=next_path, refusal=refusal, user=None)
 
 
-def _onward(wanted: str) -> str:
-    """Only a path of this origin. Browsers take `//host`, also with a backslash or a tab, for another."""
+def _local_path(wanted: str) -> str:
+    """Prevent an open redirect. Browsers read `//host` as another site, even with a backslash or a tab."""
     return wanted if re.fullmatch(r"/(?!/)[\w./?=&%+~,-]*", wanted, re.ASCII) else "/"
 
 

@@ -1,4 +1,4 @@
-"""A study's buttons. What cannot be called back from a PACS is confirmed first, on a page of its own."""
+"""One study in the console: its page, its report images and its buttons."""
 
 import hashlib
 from io import BytesIO
@@ -20,18 +20,16 @@ from node.ledger.reports import ResultReport, StudyReport, describe_use
 from node.ledger.tables import StudyRow
 from node.ledger.worklist import worklist_entries
 from node.lifecycle import ResultState, StudyState
-from node.web.console.pages import Fields, TheVisit, Visit, go_to, study_named
+from node.web.console.pages import ConsoleDep, ConsoleRequest, FormDep, redirect, study_or_404
 from node.web.dependencies import STUDY, PathUidsDep
 from node.wording import counted
 from sr_templates.pages.canvas import BRIGHT, TextStyle
 from sr_templates.types import RejectionReason
 
-_UNLESS_HELD = "Unless the config holds them, its results go straight to their destinations."
-
 
 class Button(NamedTuple):
     label: str
-    question: str | None = None  # None if it needs no confirming
+    question: str | None = None  # asked first, if the action can put something new in a PACS
     consequence: str = ""
 
 
@@ -39,7 +37,7 @@ BUTTONS = {
     Action.RELEASE: Button(
         "Release",
         "Release this study’s results?",
-        "They go into the patient’s record at once. They can be retracted later, but not unseen.",
+        "They go into the patient’s record at once. You can retract them, but someone may read them first.",
     ),
     Action.RELEASE_RESEARCH: Button(
         "Release research scores",
@@ -47,97 +45,186 @@ BUTTONS = {
         "Their models are not validated at this site. They go into the patient’s record, marked as research.",
     ),
     Action.RESEND: Button("Resend"),
-    Action.ANALYSE: Button("Analyse", "Analyse this study?", _UNLESS_HELD),
+    Action.ANALYSE: Button(
+        "Analyse", "Analyse this study?", "The results are sent at once, unless the config holds them."
+    ),
     Action.RERUN: Button(
         "Rerun",
         "Make a new version of this study’s results?",
-        "The study is analysed again, with the models now in service. The new version says that it "
+        "The study is analysed again, with the current models and settings. The new version says that it "
         "replaces the old one, and may go straight into the patient’s record.",
     ),
     Action.RETRACT: Button(
         "Retract",
         "Retract this study’s results?",
-        "Every destination that has any of them is sent a rejection note and a withdrawal page, and nothing "
-        "else of them is sent. This cannot be undone: only a rerun makes results again.",
+        "Each destination that received results gets a rejection note and a withdrawal page. Unsent results "
+        "are cancelled. This cannot be undone, but a rerun makes new results.",
     ),
 }
-REJECTIONS = {
+REJECTION_LABELS = {
     RejectionReason.SAFETY: "Patient safety",
     RejectionReason.QUALITY: "Quality",
     RejectionReason.WORKLIST: "Wrong worklist entry",
 }
+_WHY_INVALID = {
+    ResultState.FLAGGED: "The study has changed, so this result no longer applies.",
+    ResultState.REPLACED: "A later version replaces it.",
+    ResultState.WITHDRAWN: "The node withdrew it.",
+    ResultState.RETRACTED: "An administrator retracted it.",
+    ResultState.CANCELLED: "It was cancelled before it was sent.",
+    ResultState.WITHHELD: "No DICOM objects were made for it.",
+}
+_BANNER_COLOUR, _BANNER_HEIGHT = (176, 32, 36), 96
+_BANNER_TEXT = TextStyle(48, BRIGHT, "Semibold")
 
 router = APIRouter()
 
 
-class Message(NamedTuple):
+class DoNotUse(NamedTuple):
+    """Why a result must not be used."""
+
+    label: str
+    reason: str
+
+
+def do_not_use(result: ResultReport, study: StudyReport) -> DoNotUse | None:
+    if result.standing is not ResultState.CURRENT:
+        return DoNotUse(result.standing.capitalize(), result.note or _WHY_INVALID[result.standing])
+    if not result.is_confirmed or study.state is StudyState.BLOCKED:
+        return DoNotUse("Unconfirmed", "The study has changed, and no analysis has confirmed this result.")
+    return None
+
+
+@router.get(STUDY)
+def show_study(console: ConsoleDep, uids: PathUidsDep) -> Response:
+    config = console.site.config
+    assert config.web
+    with console.site.ledger.read() as ledger:
+        study = study_or_404(ledger, uids.study)
+        console.audit_reading(study.uid)
+        report = reports.report(ledger, study)
+        shown = [(each, do_not_use(each, report)) for each in report.results if not each.is_superseded]
+        usable = [result for result, warning in shown if not warning]
+        current = [result for result in report.results if result.standing is ResultState.CURRENT]
+        return console.page(
+            "study",
+            report=report,
+            entry=worklist_entries(ledger, [study])[0],
+            valid=[result for result in usable if result.status is Status.DONE],
+            not_done=[result for result in usable if result.status is not Status.DONE],
+            invalid=[(result, why) for result, why in shown[::-1] if why and result.status is Status.DONE],
+            series=[(series, describe_use(series, report, config)) for series in report.series],
+            used_series={source["uid"] for result in current for source in result.inputs.values()},
+            actions=_available_buttons(ledger, study, config),
+            viewer=viewer_link(config.web.viewer_url, study.uid, study.accession_number),
+            message=console.session.take("message", study.uid),
+        )
+
+
+@router.get(STUDY + "/pages/{instance}")
+def show_report_page(console: ConsoleDep, uids: PathUidsDep) -> Response:
+    """Return a secondary capture as PNG. If its result is invalid, it is grey under a red banner."""
+    with console.site.ledger.read() as ledger:
+        report = reports.report(ledger, study_or_404(ledger, uids.study))
+    pages = {page.uid: (page, result) for result in report.results for page in result.pages}
+    if uids.instance not in pages:
+        raise HTTPException(404, "The study has no such page, or retention has freed it.")
+    page, result = pages[uids.instance]
+    console.audit_reading(report.uid)
+    image, file = _read_capture(console.site.data.root / page.path), BytesIO()
+    if warning := do_not_use(result, report):
+        image = _with_banner(image, f"{warning.label}: do not use this result")
+    image.save(file, "PNG", compress_level=2)
+    return Response(file.getvalue(), media_type="image/png")
+
+
+def _read_capture(path: Path) -> Image.Image:
+    with open_stored_file(path) as stored:
+        pixels = stored.bulk[PIXEL_TAGS[0]]
+        content = b"".join(stored.read(pixels, 0, pixels.length or 0))
+        return Image.frombytes("RGB", (stored.dataset.Columns, stored.dataset.Rows), content)
+
+
+def _with_banner(image: Image.Image, text: str) -> Image.Image:
+    sheet = Image.new("RGB", (image.width, image.height + _BANNER_HEIGHT), _BANNER_COLOUR)
+    sheet.paste(image.convert("L"), (0, _BANNER_HEIGHT))
+    centre = (sheet.width / 2, _BANNER_HEIGHT / 2)
+    ImageDraw.Draw(sheet).text(centre, text, _BANNER_TEXT.colour, _BANNER_TEXT.font(text), anchor="mm")
+    return sheet
+
+
+class FlashMessage(NamedTuple):
     text: str
     is_done: bool
 
 
-def offered(ledger: Transaction, study: StudyRow, config: Config) -> dict[Action, Button]:
+def _available_buttons(ledger: Transaction, study: StudyRow, config: Config) -> dict[Action, Button]:
     return {action: BUTTONS[action] for action in admin_actions.available_actions(ledger, study, config)}
 
 
 @router.get(STUDY + "/{name}")
-def confirm(visit: TheVisit, target: PathUidsDep, name: str) -> Response:
-    action = _action(name)
-    with visit.site.ledger.read() as ledger:
-        study = study_named(ledger, target.study)
-        if action not in offered(ledger, study, visit.site.config) or not BUTTONS[action].question:
-            return go_to(f"/studies/{study.uid}")
+def confirm(console: ConsoleDep, uids: PathUidsDep, name: str) -> Response:
+    action = _parse_action(name)
+    with console.site.ledger.read() as ledger:
+        study = study_or_404(ledger, uids.study)
+        if (
+            action not in _available_buttons(ledger, study, console.site.config)
+            or not BUTTONS[action].question
+        ):
+            return redirect(f"/studies/{study.uid}")
         report = reports.report(ledger, study)
-        visit.audit_reading(study.uid)
-        return visit.page(
+        console.audit_reading(study.uid)
+        return console.page(
             "confirm",
             action=action,
             button=BUTTONS[action],
             report=report,
             entry=worklist_entries(ledger, [study])[0],
-            seen=_digest_of(ledger, study),
-            rejections=REJECTIONS if action is Action.RETRACT else {},
+            seen=_study_digest(ledger, study),
+            rejections=REJECTION_LABELS if action is Action.RETRACT else {},
         )
 
 
 @router.post(STUDY + "/{name}")
-def act(visit: TheVisit, target: PathUidsDep, name: str, fields: Fields) -> Response:
-    action, rejection = _action(name), fields.get("reason", RejectionReason.SAFETY)
-    if rejection not in REJECTIONS:
-        raise HTTPException(400, "That is no reason for a retraction.")
-    with visit.site.ledger.write() as ledger:
-        study = study_named(ledger, target.study)
-        is_as_seen = not BUTTONS[action].question or fields.get("seen") == _digest_of(ledger, study)
-        if is_as_seen and action in offered(ledger, study, visit.site.config):
-            message = Message(
-                _carry_out(action, visit, ledger, study, RejectionReason(rejection)), is_done=True
-            )
+def perform_action(console: ConsoleDep, uids: PathUidsDep, name: str, form: FormDep) -> Response:
+    action, rejection = _parse_action(name), form.get("reason", RejectionReason.SAFETY)
+    if rejection not in REJECTION_LABELS:
+        raise HTTPException(400, "The reason for the retraction is not one of the choices.")
+    with console.site.ledger.write() as ledger:
+        study = study_or_404(ledger, uids.study)
+        is_unchanged = not BUTTONS[action].question or form.get("seen") == _study_digest(ledger, study)
+        if is_unchanged and action in _available_buttons(ledger, study, console.site.config):
+            text = _perform(action, console, ledger, study, RejectionReason(rejection))
+            message = FlashMessage(text, is_done=True)
         else:
-            message = Message("Nothing was done: the study has changed since you looked.", is_done=False)
-    visit.session.keep("message", str(target.study), note=message)
-    return go_to(f"/studies/{target.study}")
+            message = FlashMessage(
+                "Nothing was done: the study changed after the page loaded.", is_done=False
+            )
+    console.session.keep("message", str(uids.study), note=message)
+    return redirect(f"/studies/{uids.study}")
 
 
-def _action(name: str) -> Action:
+def _parse_action(name: str) -> Action:
     if name not in BUTTONS:
         raise HTTPException(404)
     return Action(name)
 
 
-def _digest_of(ledger: Transaction, study: StudyRow) -> str:
-    """A confirmation is for the images and results that were there when it was asked for."""
+def _study_digest(ledger: Transaction, study: StudyRow) -> str:
+    """A confirmation applies only to the images and results that the study had when it was shown."""
     made = [(result.analyzer, result.version) for result in reports.report(ledger, study).results]
     return hashlib.sha256(repr((study.revision, made)).encode()).hexdigest()[:16]
 
 
-def _carry_out(
-    action: Action, visit: Visit, ledger: Transaction, study: StudyRow, why: RejectionReason
+def _perform(
+    action: Action, console: ConsoleRequest, ledger: Transaction, study: StudyRow, why: RejectionReason
 ) -> str:
-    user = visit.session.user
+    user = console.session.user
     match action:
         case Action.RELEASE:
             return f"Released {counted(admin_actions.release(ledger, study, user), 'object')}."
         case Action.RELEASE_RESEARCH:
-            count = admin_actions.release_research(ledger, study, user, visit.site.config)
+            count = admin_actions.release_research(ledger, study, user, console.site.config)
             return f"Released {counted(count, 'object')} of research scores."
         case Action.RESEND:
             count = admin_actions.resend(ledger, study, user)
@@ -149,93 +236,3 @@ def _carry_out(
             retraction = admin_actions.retract(ledger, study, user, why)
             assert retraction
             return retraction.summary
-
-
-# MERGED: One study's page.
-
-
-_WHY_NOT = {
-    ResultState.FLAGGED: "It is no longer true of the study.",
-    ResultState.REPLACED: "A later version replaces it.",
-    ResultState.WITHDRAWN: "It was withdrawn.",
-    ResultState.RETRACTED: "An administrator retracted it.",
-    ResultState.CANCELLED: "It was overtaken before it left the node.",
-    ResultState.WITHHELD: "No objects were made of it.",
-}
-
-
-class Mark(NamedTuple):
-    """Why a result must not be used."""
-
-    word: str
-    why: str
-
-
-def mark_of(result: ResultReport, study: StudyReport) -> Mark | None:
-    if result.standing is not ResultState.CURRENT:
-        return Mark(result.standing.capitalize(), result.note or _WHY_NOT[result.standing])
-    if not result.is_confirmed or study.state is StudyState.BLOCKED:
-        return Mark("Unconfirmed", "The study has changed since, and no analysis has confirmed this result.")
-    return None
-
-
-@router.get(STUDY)
-def show_study(visit: TheVisit, target: PathUidsDep) -> Response:
-    config = visit.site.config
-    assert config.web
-    with visit.site.ledger.read() as ledger:
-        study = study_named(ledger, target.study)
-        visit.audit_reading(study.uid)
-        report = reports.report(ledger, study)
-        marked = [(result, mark_of(result, report)) for result in report.results if not result.is_superseded]
-        done = [(result, mark) for result, mark in marked if result.status is Status.DONE]
-        return visit.page(
-            "study",
-            report=report,
-            entry=worklist_entries(ledger, [study])[0],
-            standing=[result for result, mark in done if not mark],
-            unfinished=[result for result, mark in marked if result.status is not Status.DONE and not mark],
-            past=[(result, mark) for result, mark in reversed(done) if mark],
-            series=[(series, describe_use(series, report, config)) for series in report.series],
-            actions=offered(ledger, study, config),
-            viewer=viewer_link(config.web.viewer_url, study.uid, study.accession_number),
-            message=visit.session.take("message", study.uid),
-        )
-
-
-# MERGED: Report pages and Grad-CAM, as the PACS gets them. One that no longer stands says so in its pixels.
-
-
-_BAND, _BAND_HEIGHT = (176, 32, 36), 96
-_STAMP = TextStyle(48, BRIGHT, "Semibold")
-
-
-@router.get(STUDY + "/pages/{instance}")
-def show_picture(visit: TheVisit, target: PathUidsDep) -> Response:
-    with visit.site.ledger.read() as ledger:
-        report = reports.report(ledger, study_named(ledger, target.study))
-    pages = {page.uid: (page, result) for result in report.results for page in result.pages}
-    if target.instance not in pages:
-        raise HTTPException(404, "The study has no such page, or retention has freed it.")
-    page, result = pages[target.instance]
-    visit.audit_reading(report.uid)
-    picture, file = _read(visit.site.data.root / page.path), BytesIO()
-    if mark := mark_of(result, report):
-        picture = _stamped(picture, f"{mark.word}: do not use this result")
-    picture.save(file, "PNG", compress_level=2)
-    return Response(file.getvalue(), media_type="image/png")
-
-
-def _read(path: Path) -> Image.Image:
-    with open_stored_file(path) as stored:
-        pixels = stored.bulk[PIXEL_TAGS[0]]
-        content = b"".join(stored.read(pixels, 0, pixels.length or 0))
-        return Image.frombytes("RGB", (stored.dataset.Columns, stored.dataset.Rows), content)
-
-
-def _stamped(picture: Image.Image, text: str) -> Image.Image:
-    sheet = Image.new("RGB", (picture.width, picture.height + _BAND_HEIGHT), _BAND)
-    sheet.paste(picture.convert("L"), (0, _BAND_HEIGHT))
-    centre = (sheet.width / 2, _BAND_HEIGHT / 2)
-    ImageDraw.Draw(sheet).text(centre, text, _STAMP.colour, _STAMP.font(text), anchor="mm")
-    return sheet

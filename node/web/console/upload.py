@@ -1,4 +1,4 @@
-"""Upload from a browser: one file a request, streamed to intake."""
+"""Upload from a browser: one file in each request, streamed to intake."""
 
 import logging
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ from node.errors import NoSpaceError, RefusedError
 from node.intake.receiving import Intake
 from node.ledger import images
 from node.web.console.formatting import person
-from node.web.console.pages import TheVisit, Visit
+from node.web.console.pages import ConsoleDep, ConsoleRequest
 
 log = logging.getLogger(__name__)
 
@@ -21,43 +21,41 @@ router = APIRouter()
 
 
 @router.get("/upload")
-def show_upload(visit: TheVisit) -> Response:
-    config = visit.site.config
-    return visit.page("upload", config=config, largest_bytes=config.limits.object_mb * MB)
+def show_upload(console: ConsoleDep) -> Response:
+    config = console.site.config
+    return console.page("upload", config=config, largest_bytes=config.limits.object_mb * MB)
 
 
 @router.post("/upload")
-async def upload(request: Request, visit: TheVisit) -> Response:
-    return await to_thread.run_sync(_store, visit, limiter=request.app.state.uploads)
+async def upload(request: Request, console: ConsoleDep) -> Response:
+    return await to_thread.run_sync(_store, console, limiter=request.app.state.uploads)
 
 
-def _store(visit: Visit) -> Response:
-    intake: Intake = visit.request.app.state.intake
+def _store(console: ConsoleRequest) -> Response:
+    intake: Intake = console.request.app.state.intake
     try:
-        stored = intake.receive(_chunks(visit.request), visit.session.user)
+        stored = intake.receive(_chunks(console.request), console.session.user)
     except RefusedError as refusal:
-        log.warning("Refused an object from %s. %s", visit.session.user, refusal)
+        log.warning("Refused an object from %s. %s", console.session.user, refusal)
         status = 507 if isinstance(refusal, NoSpaceError) else 422
-        return JSONResponse({"refusal": _explained(refusal)}, status)
-    with visit.site.ledger.read() as ledger:
+        return JSONResponse({"refusal": _refusal_message(refusal)}, status)
+    with console.site.ledger.read() as ledger:
         study = ledger.find_study(stored.study_uid)
         if study is None or not images.copies(ledger, stored.sop_instance_uid):
-            return JSONResponse(
-                {"refusal": "It is a result or a rejection note, which the node never keeps."}
-            )
+            return JSONResponse({"refusal": "The node does not store its own results or rejection notes."})
         about = [stored.patient.id, study.description, study.accession_number]
     named = {"patient": person(stored.patient.name), "about": " · ".join(filter(None, about))}
     return JSONResponse({"url": f"/studies/{stored.study_uid}", **named})
 
 
-def _explained(refusal: RefusedError) -> str:
-    """Unlike a PACS, a person sends whatever else lies in the folder."""
-    is_stray = isinstance(refusal.__cause__, UnreadableFileError)
-    return "It is not a DICOM image, or is unreadable." if is_stray else str(refusal)
+def _refusal_message(refusal: RefusedError) -> str:
+    """A dropped folder often has files that are not DICOM. A parser's error would not help with those."""
+    is_not_dicom = isinstance(refusal.__cause__, UnreadableFileError)
+    return "The file is not DICOM, or is unreadable." if is_not_dicom else str(refusal)
 
 
 def _chunks(request: Request) -> Iterator[bytes]:
-    """A body that is cut short raises, so that no part of a file is stored."""
+    """Read the body from a worker thread. An interrupted upload raises, so no partial file is stored."""
     chunks = request.stream()
 
     async def next_chunk() -> bytes:

@@ -2,19 +2,19 @@
 
 import { morph } from "./morph.js";
 
-const PAUSE_MS = 3000;
-const PATIENCE_MS = 20000;
+const REFRESH_MS = 3000;
+const TIMEOUT_MS = 20000;
 
 const status = document.getElementById("live-status");
 const toggle = document.getElementById("live-switch");
 let loading = null;
 let updatedAt = new Date();
 
-/** Show the answer to a request in place, unless a later one overtakes it. */
+/** Fetch a page and update the live parts from it. A later call cancels this one. */
 export async function load(url, options = {}) {
   loading?.abort();
   const mine = (loading = new AbortController());
-  const signal = AbortSignal.any([mine.signal, AbortSignal.timeout(PATIENCE_MS)]);
+  const signal = AbortSignal.any([mine.signal, AbortSignal.timeout(TIMEOUT_MS)]);
   try {
     const response = await fetch(url, { ...options, signal, headers: { Accept: "text/html" } });
     if (response.status >= 500) throw new Error(response.statusText);
@@ -27,7 +27,7 @@ export async function load(url, options = {}) {
 }
 
 function show(fresh, url) {
-  // Signed out, or the study is gone: take it off the screen.
+  // The user was signed out, or the study was deleted. Reload, to clear the patient's details from the screen.
   if (!fresh.querySelector("[data-live]")) return location.reload();
   for (const region of document.querySelectorAll("[data-live]")) {
     const hadFocus = region.contains(document.activeElement);
@@ -48,4 +48,4 @@ toggle.addEventListener("click", () => {
   refresh();
 });
 document.addEventListener("visibilitychange", refresh);
-setInterval(refresh, PAUSE_MS);
+setInterval(refresh, REFRESH_MS);

@@ -8,7 +8,7 @@ export function morph(old, fresh) {
   }
   for (const name of new Set([...old.getAttributeNames(), ...fresh.getAttributeNames()])) {
     const value = fresh.getAttribute(name);
-    if (name === "open" || value === old.getAttribute(name)) continue; // opening is the reader's business
+    if (name === "open" || value === old.getAttribute(name)) continue; // keep what the user opened or closed
     value === null ? old.removeAttribute(name) : old.setAttribute(name, value);
   }
   const spare = [...old.childNodes];

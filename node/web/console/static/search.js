@@ -1,4 +1,4 @@
-// The worklist's search: as one types, and a key away.
+// The worklist's search as you type, and its keyboard shortcuts.
 
 import { load } from "./live.js";
 

@@ -1,4 +1,4 @@
-// Sends dropped or chosen files to the node, a few at a time, and accounts for each.
+// Sends dropped or chosen files to the node, a few at a time, and lists the outcome of each.
 
 const AT_ONCE = 3;
 const SIGNED_OUT = "You were signed out. Sign in, and upload these again.";
@@ -6,7 +6,7 @@ const SIGNED_OUT = "You were signed out. Sign in, and upload these again.";
 const drop = document.getElementById("drop");
 const progress = document.getElementById("progress");
 const waiting = [];
-const accounts = new Map();
+const listEntries = new Map();
 const tally = { files: 0, stored: 0, refused: 0, bytes: 0, sentBytes: 0 };
 let senders = 0;
 
@@ -30,23 +30,23 @@ async function sendAll() {
       countedBytes = bytes;
       showProgress();
     };
-    const refusal = whyUnfit(file);
-    account(path, refusal ? { refusal } : await send(file, advance));
+    const refusal = reasonToSkip(file);
+    listFile(path, refusal ? { refusal } : await send(file, advance));
     advance(file.size);
   }
   senders -= 1;
 }
 
-function whyUnfit(file) {
-  if (file.size > drop.dataset.largestBytes) return "It is over limits.object_mb.";
-  if (/^DICOMDIR$/i.test(file.name)) return "It is only the index of a disc, and is not needed.";
-  if (/\.(zip|7z|rar|tar|tgz)$/i.test(file.name)) return "It is an archive. Unpack it, and drop its folder.";
+function reasonToSkip(file) {
+  if (file.size > drop.dataset.largestBytes) return "The file is larger than limits.object_mb.";
+  if (/^DICOMDIR$/i.test(file.name)) return "A DICOMDIR is only the index of a disc, and is not needed.";
+  if (/\.(zip|7z|rar|tar|tgz)$/i.test(file.name)) return "The file is an archive. Unpack it, and drop its folder.";
   return null;
 }
 
 function send(file, advance) {
   return new Promise((resolve) => {
-    const request = new XMLHttpRequest(); // fetch does not tell of an upload's progress
+    const request = new XMLHttpRequest(); // fetch does not report upload progress
     request.open("POST", "/upload");
     request.setRequestHeader("Accept", "application/json, text/html");
     request.responseType = "json";
@@ -62,11 +62,11 @@ function whyUnanswered(request) {
   return "The node did not answer, or the file could not be read. Upload these again.";
 }
 
-function account(path, answer) {
+function listFile(path, answer) {
   const kind = answer.refusal ? "refused" : "stored";
   const key = answer.refusal ?? answer.url;
-  if (!accounts.has(key)) accounts.set(key, { row: newRow(kind, answer), count: 0 });
-  const entry = accounts.get(key);
+  if (!listEntries.has(key)) listEntries.set(key, { row: newRow(kind, answer), count: 0 });
+  const entry = listEntries.get(key);
   entry.row.querySelector(".count").textContent = counted((entry.count += 1));
   entry.row.querySelector(".files")?.append(Object.assign(document.createElement("li"), { textContent: path }));
   tally[kind] += 1;
@@ -108,7 +108,7 @@ async function addEntry(entry) {
     }
   } catch {
     tally.files += 1;
-    account(path, { refusal: "The browser could not read it." });
+    listFile(path, { refusal: "The browser could not read the file." });
     showProgress();
   }
 }
