@@ -19,8 +19,7 @@ from node.ledger.tables import StudyRow
 from node.site import Site
 from node.web.auth import STATIC
 from node.web.console import formatting
-from node.web.dependencies import SiteDep
-from node.web.dicomweb.wado import AUDIT_SECONDS
+from node.web.dependencies import AUDIT_SECONDS, SiteDep
 from node.web.sessions import Session
 
 MAX_FIELD_BYTES, MAX_FORM_BYTES = 4096, 2**15
