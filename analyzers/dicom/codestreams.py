@@ -1,4 +1,4 @@
-"""What a JPEG, JPEG-LS or JPEG 2000 frame says of itself, without decoding it."""
+"""The size and lossiness of a JPEG, JPEG-LS or JPEG 2000 frame, read from its markers."""
 
 import struct
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ class Codestream:
 
 
 def describe_codestream(frame: bytes) -> Codestream | None:
-    """Read the start of a frame. Return None if it is of another kind, or broken."""
+    """Return None if the frame is in another format, or its markers are damaged."""
     try:
         if frame.startswith(_JPEG_START):
             return _describe_jpeg(dict(_segments(frame, 2)))
@@ -43,7 +43,7 @@ def _describe_jpeg_2000(segments: dict[int, bytes]) -> Codestream:
 
 
 def _segments(frame: bytes, at: int) -> Iterator[tuple[int, bytes]]:
-    """Yield each marker and its parameters, as far as the coded data."""
+    """Yield each marker and its parameters, up to the start of the compressed data."""
     marker = None
     while marker not in (_SOS, _SOT) and frame[at] == 0xFF:
         marker, length = struct.unpack_from(">xBH", frame, at)

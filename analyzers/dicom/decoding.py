@@ -1,10 +1,10 @@
-"""Stored values out of files: a CT's as 16-bit words, and the one frame of any other image.
+"""Decoding pixel data, and converting a CT's stored values to Hounsfield units.
 
-The codecs are those of imagecodecs rather than pydicom's plugins: they release the interpreter lock.
+The codecs come from imagecodecs and not from pydicom's plugins, because they release the GIL.
 """
 
 import os
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from io import BytesIO
@@ -26,7 +26,8 @@ from analyzers.errors import UnfitInputError
 from analyzers.geometry import PADDING_HU, Hounsfield, Mask
 from analyzers.input_checks import MAX_PADDING_HU, why_too_large
 
-PixelWords = NDArray[np.uint16]
+PixelWords = NDArray[np.uint16]  # raw pixels, before the unused bits and the sign are interpreted
+Decode = Callable[[], PixelWords]
 Shape = tuple[int, int, int]  # rows, columns, samples
 
 _JPEG_CODECS: dict[str, Callable[[bytes], NDArray[np.generic]]] = {
@@ -41,20 +42,16 @@ _SYNTAXES = {*_COMPRESSED_SYNTAXES, *uid.UncompressedTransferSyntaxes}
 
 @dataclass(frozen=True)
 class PixelFormat:
-    """How a file's frames are laid out."""
-
     rows: int
     columns: int
     frames: int = 1
     sample_bytes: int = 2
-    samples: int = 1  # in a pixel
+    samples: int = 1  # per pixel
     is_planar: bool = False  # uncompressed colour, stored a plane at a time
 
     @classmethod
     def of(cls, header: Header) -> "PixelFormat":
-        rows, columns, bits = (
-            header.binary(keyword) or 0 for keyword in ("Rows", "Columns", "BitsAllocated")
-        )
+        rows, columns, bits = (header.binary(key) or 0 for key in ("Rows", "Columns", "BitsAllocated"))
         frames, samples = header.integer("NumberOfFrames") or 1, header.binary("SamplesPerPixel") or 1
         return cls(rows, columns, frames, bits // 8, samples, header.binary("PlanarConfiguration") == 1)
 
@@ -63,143 +60,120 @@ class PixelFormat:
         return self.rows * self.columns * self.samples * self.sample_bytes
 
 
+@dataclass(frozen=True)
+class _FrameReader:
+    path: Path
+    pixels: PixelLocation
+    format: PixelFormat
+
+    def why_unreadable(self) -> str | None:
+        """Check the transfer syntax, and the length of uncompressed data, without opening the file."""
+        syntax, length = self.pixels.transfer_syntax, self.pixels.length
+        if syntax not in (_COMPRESSED_SYNTAXES if length is None else _SYNTAXES):
+            problem = f"has pixels in a form that cannot be read (transfer syntax {uid.UID(syntax).name})"
+            return file_message(self.path, problem)
+        if length is None:
+            return None
+        spare_bytes = length - self.format.frames * self.format.frame_bytes
+        if not 0 <= spare_bytes < self.format.frame_bytes // self.format.rows:  # padding is under one row
+            return file_message(self.path, "is damaged: its pixels do not match its matrix")
+        return None
+
+    def read(self, indices: Sequence[int]) -> Iterator[tuple[int, bytes]]:
+        """Yield the index and undecoded bytes of these frames. The indices must ascend."""
+        try:
+            with self.path.open("rb") as file:
+                if os.fstat(file.fileno()).st_size != self.pixels.file_bytes:
+                    raise UnfitInputError(file_message(self.path, "changed while the study was being read"))
+                read = self._read_encapsulated if self.pixels.length is None else self._read_native
+                yield from read(file, indices)
+        except PARSING_ERRORS as error:
+            why = f"cannot be read: {error.strerror}" if isinstance(error, OSError) else "has damaged pixels"
+            raise UnfitInputError(file_message(self.path, why)) from error
+
+    def decode(self, frame: bytes) -> PixelWords:
+        shape = self.format.rows, self.format.columns, self.format.samples
+        syntax, dtype = self.pixels.transfer_syntax, f"u{self.format.sample_bytes}"
+        try:
+            if self.pixels.length is not None:
+                byte_order = ">" if syntax == uid.ExplicitVRBigEndian else "<"
+                values = _interleaved(np.frombuffer(frame, byte_order + dtype), shape, self.format.is_planar)
+            elif syntax == uid.RLELossless:
+                planes = imagecodecs.dicomrle_decode(frame, f"<{dtype}")
+                values = _interleaved(np.frombuffer(planes, f"<{dtype}"), shape, is_planar=True)
+            else:
+                _check_codestream(frame, shape)
+                values = _JPEG_CODECS[syntax](frame).reshape(shape)
+        except (RuntimeError, ValueError) as error:
+            raise UnfitInputError(file_message(self.path, "has pixels that cannot be decoded")) from error
+        return values.astype(np.uint16, copy=False)
+
+    def decode_ct_slice(self, frame: bytes) -> PixelWords:
+        # `is_lossy` comes from the first frame alone, so check each of the others here.
+        is_jpeg = self.pixels.length is None and self.pixels.transfer_syntax in _JPEG_CODECS
+        if is_jpeg and not self.pixels.is_lossy and (found := describe_codestream(frame)) and found.is_lossy:
+            raise UnfitInputError(file_message(self.path, "has frames with lossy compression"))
+        return self.decode(frame)[..., 0]
+
+    def _read_native(self, file: BinaryIO, indices: Sequence[int]) -> Iterator[tuple[int, bytes]]:
+        offset, size = self.pixels.offset, self.format.frame_bytes
+        if self.pixels.deflated_from is not None:
+            file = BytesIO(inflate(file, self.pixels.deflated_from, offset + (indices[-1] + 1) * size))
+        for index in indices:
+            file.seek(offset + index * size)
+            yield index, file.read(size)
+
+    def _read_encapsulated(self, file: BinaryIO, indices: Sequence[int]) -> Iterator[tuple[int, bytes]]:
+        file.seek(self.pixels.offset)
+        wanted, count = set(indices), self.format.frames
+        frames = zip(range(count), generate_frames(file, number_of_frames=count), strict=True)
+        return ((index, frame) for index, frame in frames if index in wanted)
+
+
 def why_undecodable(instance: Instance) -> str | None:
-    """Say what the header shows to be wrong with a CT file's pixels."""
-    if instance.damage or (stored := instance.pixel_data) is None:
+    """Return any problem with a CT file's pixels that its header reveals."""
+    if instance.damage or instance.pixel_data is None:
         return instance.damage
-    first, frames = instance.slices[0], len(instance.slices)
-    if reason := why_too_large(frames, first.plane.rows, first.plane.columns):
+    first = instance.slices[0]
+    if reason := why_too_large(len(instance.slices), first.plane.rows, first.plane.columns):
         return reason
     if first.encoding.bits_allocated != 16 or first.encoding.high_bit > 15:
         return file_message(instance.path, "does not hold the 16-bit pixels of a CT image")
-    return _why_not_as_stated(instance.path, stored, _ct_matrix(instance))
+    return _ct_reader(instance).why_unreadable()
 
 
-def read_ct_frames(
-    instance: Instance, indices: Collection[int]
-) -> Iterator[tuple[int, Callable[[], PixelWords]]]:
-    """Read a CT file once, and yield for each wanted frame its index and a call that decodes it."""
+def read_ct_frames(instance: Instance, indices: Collection[int]) -> Iterator[tuple[int, Decode]]:
+    """Read a CT file once. Yield each frame's index and a function that decodes it, in any thread."""
     if reason := why_undecodable(instance):
         raise UnfitInputError(reason)
-    path, stored, matrix = instance.path, instance.pixel_data, _ct_matrix(instance)
-    assert stored is not None
-    for index, frame in _read(path, stored, matrix, sorted(indices)):
-        yield index, partial(_decode_slice, frame, path, stored, matrix)
+    reader = _ct_reader(instance)
+    for index, frame in reader.read(sorted(indices)):
+        yield index, partial(reader.decode_ct_slice, frame)
 
 
-def read_single_frame(path: Path, stored: PixelLocation, matrix: PixelFormat) -> PixelWords:
-    """Return (rows, columns, samples). The caller has held the matrix to its own limits."""
-    if reason := _why_not_as_stated(path, stored, matrix):
+def read_single_frame(path: Path, pixels: PixelLocation, pixel_format: PixelFormat) -> PixelWords:
+    """Return (rows, columns, samples). The caller must have checked the size against its own limits."""
+    reader = _FrameReader(path, pixels, pixel_format)
+    if reason := reader.why_unreadable():
         raise UnfitInputError(reason)
-    [(_, frame)] = _read(path, stored, matrix, [0])
-    return _decode(frame, path, stored, matrix)
+    [(_, frame)] = reader.read([0])
+    return reader.decode(frame)
 
 
-def read_all_frames(path: Path, stored: PixelLocation, matrix: PixelFormat) -> Iterator[PixelWords]:
+def read_all_frames(path: Path, pixels: PixelLocation, pixel_format: PixelFormat) -> Iterator[PixelWords]:
     """Yield (rows, columns, samples) for each frame of any image of 8 or 16 bits."""
-    if matrix.sample_bytes not in (1, 2) or matrix.frames * matrix.frame_bytes <= 0:
+    reader, frames = _FrameReader(path, pixels, pixel_format), pixel_format.frames
+    if pixel_format.sample_bytes not in (1, 2) or frames * pixel_format.frame_bytes <= 0:
         raise UnfitInputError(file_message(path, "has pixels in a form that cannot be read"))
-    size = matrix.frames, matrix.rows, matrix.columns
-    if reason := why_too_large(*size) or _why_not_as_stated(path, stored, matrix):
+    if reason := why_too_large(frames, pixel_format.rows, pixel_format.columns) or reader.why_unreadable():
         raise UnfitInputError(reason)
-    for _, frame in _read(path, stored, matrix, list(range(matrix.frames))):
-        yield _decode(frame, path, stored, matrix)
+    yield from (reader.decode(frame) for _, frame in reader.read(range(frames)))
 
 
 def stored_value_table(bits_stored: int, high_bit: int, is_signed: bool) -> NDArray[np.int32]:
-    """Return the value of each word. Shifting it up and down drops the unused bits and extends the sign."""
+    """Return the stored value of each 16-bit word. The shifts drop the unused bits and extend the sign."""
     words = np.arange(2**16, dtype=np.uint16) << (15 - high_bit)
     return (words.view(np.int16 if is_signed else np.uint16) >> (16 - bits_stored)).astype(np.int32)
-
-
-def _ct_matrix(instance: Instance) -> PixelFormat:
-    plane = instance.slices[0].plane
-    return PixelFormat(plane.rows, plane.columns, len(instance.slices))
-
-
-def _why_not_as_stated(path: Path, stored: PixelLocation, matrix: PixelFormat) -> str | None:
-    if stored.transfer_syntax not in (_COMPRESSED_SYNTAXES if stored.length is None else _SYNTAXES):
-        syntax = uid.UID(stored.transfer_syntax).name
-        return file_message(path, f"has pixels in a form that cannot be read (transfer syntax {syntax})")
-    if stored.length is None:
-        return None
-    spare_bytes = stored.length - matrix.frames * matrix.frame_bytes
-    if not 0 <= spare_bytes < matrix.frame_bytes // matrix.rows:  # some writers pad, but not by a whole row
-        return file_message(path, "is damaged: its pixels do not match its matrix")
-    return None
-
-
-def _read(
-    path: Path, stored: PixelLocation, matrix: PixelFormat, indices: list[int]
-) -> Iterator[tuple[int, bytes]]:
-    try:
-        with path.open("rb") as file:
-            if os.fstat(file.fileno()).st_size != stored.file_bytes:
-                raise UnfitInputError(file_message(path, "changed while the study was being read"))
-            read = _read_encapsulated if stored.length is None else _read_native
-            yield from read(file, stored, matrix, indices)
-    except PARSING_ERRORS as error:
-        fault = f"cannot be read: {error.strerror}" if isinstance(error, OSError) else "has damaged pixels"
-        raise UnfitInputError(file_message(path, fault)) from error
-
-
-def _read_native(
-    file: BinaryIO, stored: PixelLocation, matrix: PixelFormat, indices: list[int]
-) -> Iterator[tuple[int, bytes]]:
-    size = matrix.frame_bytes
-    if stored.deflated_from is not None:
-        file = BytesIO(inflate(file, stored.deflated_from, stored.offset + (indices[-1] + 1) * size))
-    for index in indices:
-        file.seek(stored.offset + index * size)
-        yield index, file.read(size)
-
-
-def _read_encapsulated(
-    file: BinaryIO, stored: PixelLocation, matrix: PixelFormat, indices: list[int]
-) -> Iterator[tuple[int, bytes]]:
-    file.seek(stored.offset)
-    wanted, frames = set(indices), generate_frames(file, number_of_frames=matrix.frames)
-    for index, frame in zip(range(matrix.frames), frames, strict=True):
-        if index in wanted:
-            yield index, frame
-
-
-def _decode_slice(frame: bytes, path: Path, stored: PixelLocation, matrix: PixelFormat) -> PixelWords:
-    is_unsuspected = stored.length is None and stored.transfer_syntax in _JPEG_CODECS and not stored.is_lossy
-    if is_unsuspected and (codestream := describe_codestream(frame)) and codestream.is_lossy:
-        raise UnfitInputError(file_message(path, "has frames with lossy compression"))
-    return _decode(frame, path, stored, matrix)[..., 0]
-
-
-def _decode(frame: bytes, path: Path, stored: PixelLocation, matrix: PixelFormat) -> PixelWords:
-    shape, kind = (matrix.rows, matrix.columns, matrix.samples), f"u{matrix.sample_bytes}"
-    try:
-        if stored.length is not None:
-            byte_order = ">" if stored.transfer_syntax == uid.ExplicitVRBigEndian else "<"
-            values = _interleaved(np.frombuffer(frame, byte_order + kind), shape, matrix.is_planar)
-        elif stored.transfer_syntax == uid.RLELossless:
-            planes = imagecodecs.dicomrle_decode(frame, f"<{kind}")
-            values = _interleaved(np.frombuffer(planes, f"<{kind}"), shape, is_planar=True)
-        else:
-            _check_codestream(frame, shape)
-            values = _JPEG_CODECS[stored.transfer_syntax](frame).reshape(shape)
-    except (RuntimeError, ValueError) as error:
-        raise UnfitInputError(file_message(path, "has pixels that cannot be decoded")) from error
-    return values.astype(np.uint16, copy=False)
-
-
-def _interleaved(values: NDArray[np.generic], shape: Shape, is_planar: bool) -> NDArray[np.generic]:
-    return values.reshape(shape[2], *shape[:2]).transpose(1, 2, 0) if is_planar else values.reshape(shape)
-
-
-def _check_codestream(frame: bytes, shape: Shape) -> None:
-    """A codec allocates what the frame asks for, and may make up the pixels of a short one."""
-    codestream = describe_codestream(frame)
-    if codestream is None or codestream.shape != shape or END_OF_IMAGE not in frame[-256:]:
-        raise ValueError("The frame is cut short or is not of the header's size.")
-
-
-# MERGED: Stored values to Hounsfield units, with the padding marked.
 
 
 def why_not_hounsfield(image: Slice) -> str | None:
@@ -207,37 +181,54 @@ def why_not_hounsfield(image: Slice) -> str | None:
     if not encoding.slope or encoding.intercept is None:
         found = image.unreadable_value("RescaleSlope", "RescaleIntercept") or "no rescale slope and intercept"
         return f"Its images have {found}, so their densities in HU are unknown."
-    # GDCM writes "unspecified" into each CT that it saves; an original image is in HU (PS3.3 C.8.2.1).
+    # GDCM writes "US" (unspecified) into every CT, but an original image is always in HU (PS3.3 C.8.2.1).
     if unit in ("", "HU") or unit.startswith("HOUN") or (unit == "US" and image.technique.is_original):
         return None
     return f'Its pixel values are not in HU (rescale type "{encoding.unit}").'
 
 
 def to_hounsfield(words: PixelWords, encoding: Encoding, out: Hounsfield | None = None) -> Hounsfield:
-    """Convert one slice."""
-    densities, ambiguous = _tables(encoding)
+    """Convert one slice, with its padding set to PADDING_HU."""
+    densities, ambiguous = _lookup_tables(encoding)
     hu = densities.take(words, out=out, mode="wrap")  # the default mode buffers `out`
     if ambiguous is not None:
-        hu[_joined_to_edge(ambiguous.take(words))] = PADDING_HU
+        hu[_connected_to_edge(ambiguous.take(words))] = PADDING_HU
     return hu
 
 
+def _ct_reader(instance: Instance) -> _FrameReader:
+    assert instance.pixel_data is not None
+    plane, frames = instance.slices[0].plane, len(instance.slices)
+    return _FrameReader(instance.path, instance.pixel_data, PixelFormat(plane.rows, plane.columns, frames))
+
+
+def _interleaved(values: NDArray[np.generic], shape: Shape, is_planar: bool) -> NDArray[np.generic]:
+    return values.reshape(shape[2], *shape[:2]).transpose(1, 2, 0) if is_planar else values.reshape(shape)
+
+
+def _check_codestream(frame: bytes, shape: Shape) -> None:
+    """A codec allocates whatever size the frame claims, and may invent pixels if the frame is cut short."""
+    codestream = describe_codestream(frame)
+    if codestream is None or codestream.shape != shape or END_OF_IMAGE not in frame[-256:]:
+        raise ValueError("The frame is cut short, or its size differs from that in the header.")
+
+
 @lru_cache(maxsize=16)
-def _tables(encoding: Encoding) -> tuple[Hounsfield, Mask | None]:
-    """Return, for each 16-bit word, its HU, and whether it is padding that could also be a density."""
+def _lookup_tables(encoding: Encoding) -> tuple[Hounsfield, Mask | None]:
+    """Return the HU of each 16-bit word, and which words are declared padding but also possible densities."""
     stored = stored_value_table(encoding.bits_stored, encoding.high_bit, encoding.is_signed)
     hu = np.rint(stored * (encoding.slope or 1.0) + (encoding.intercept or 0.0))
-    is_fill = hu <= MAX_PADDING_HU
-    densities = np.where(is_fill, PADDING_HU, hu.clip(max=np.iinfo(np.int16).max)).astype(np.int16)
+    is_padding = hu <= MAX_PADDING_HU
+    densities = np.where(is_padding, PADDING_HU, hu.clip(max=np.iinfo(np.int16).max)).astype(np.int16)
     if not encoding.padding:
         return densities, None
     limits = stored[list(encoding.padding)]
-    ambiguous = (stored >= limits.min()) & (stored <= limits.max()) & ~is_fill
+    ambiguous = (stored >= limits.min()) & (stored <= limits.max()) & ~is_padding
     return densities, ambiguous if ambiguous.any() else None
 
 
-def _joined_to_edge(mask: Mask) -> Mask:
-    """Padding declared as −1024 HU is also the density of bullae, but those lie inside the patient."""
+def _connected_to_edge(mask: Mask) -> Mask:
+    """Keep the regions that touch the edge. Bullae can have the padding's value, but lie inside the body."""
     from scipy import ndimage  # slow to import, and seldom needed
 
     labels, count = ndimage.label(mask)

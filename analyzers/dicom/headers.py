@@ -1,4 +1,4 @@
-"""Typed access to undecoded data elements, so that a broken value matters only to who asks for it."""
+"""Typed access to raw data elements. Values are decoded on demand, so an unused bad value is harmless."""
 
 import re
 import struct
@@ -18,7 +18,10 @@ from pydicom.values import convert_SQ
 from analyzers.input_checks import printable
 
 Element = RawDataElement | DataElement
-Record = TypeVar("Record", bound=Hashable)
+Value = TypeVar("Value", bound=Hashable)
+
+# What pydicom raises on bytes that are cut short or are not valid data elements.
+PARSING_ERRORS = (EOFError, OSError, ValueError, TypeError, LookupError, RuntimeError, struct.error)
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,11 +34,11 @@ class Header:
         return keyword_dict[keyword] in self.elements
 
     def code(self, keyword: str) -> str:
-        """Return a value that is ASCII by its VR, such as a UID, a date or a code string."""
+        """Return a value whose VR allows only ASCII, such as a UID, a date or a code string."""
         return printable(self._bytes(keyword).decode("latin-1")).strip()
 
     def text(self, keyword: str) -> str:
-        """Return a name or description, in the data set's character set."""
+        """Return a name or description, decoded with the data set's character set."""
         encodings = convert_encodings(self.code("SpecificCharacterSet").split("\\"))
         delimiters = PN_DELIMS | {ord("=")} if keyword == "PatientName" else TEXT_VR_DELIMS
         return printable(decode_bytes(self._bytes(keyword), encodings, delimiters)).strip()
@@ -44,12 +47,12 @@ class Header:
         """Return the values of a DS or IS. Some programs write a DS with their locale's decimal comma."""
         stored = self._bytes(keyword).rstrip(b"\0")
         if b"," in stored and dictionary_VR(keyword) == "DS":
-            stored = stored.replace(b",", b".")  # two marks in one number are ambiguous, and fail below
+            stored = stored.replace(b",", b".")  # "1,100.5" is ambiguous, and fails to parse below
         try:
             values = tuple(map(float, stored.split(b"\\")))
         except ValueError:
             return ()
-        return values if all(abs(value) < 1e15 for value in values) else ()  # no NaN, and no overflow later
+        return values if all(abs(value) < 1e15 for value in values) else ()  # rejects NaN and huge values
 
     def number(self, keyword: str) -> float | None:
         return next(iter(self.numbers(keyword)), None)
@@ -58,7 +61,7 @@ class Header:
         return None if (value := self.number(keyword)) is None else int(value)
 
     def binary(self, keyword: str, struct_code: str = "H") -> int | None:
-        """Return the whole part of a binary number, by default a US."""
+        """Return the first value of a binary VR, by default US, truncated to an integer."""
         element = self.elements.get(keyword_dict[keyword])
         if not isinstance(element, RawDataElement):
             return None
@@ -69,7 +72,7 @@ class Header:
             return None
 
     def words(self, keyword: str) -> tuple[int, ...]:
-        """Return the values of a US, SS or OW, as unsigned."""
+        """Return the values of a US, SS or OW, as unsigned 16-bit integers."""
         element = self.elements.get(keyword_dict[keyword])
         if not isinstance(element, RawDataElement):
             return ()
@@ -100,29 +103,25 @@ class Header:
         return (element.value or b"") if isinstance(element, RawDataElement) else b""
 
 
-# What pydicom raises on bytes that are cut short or are not data elements.
-PARSING_ERRORS = (EOFError, OSError, ValueError, TypeError, LookupError, RuntimeError, struct.error)
-
-
 def find_word(words: str, text: str) -> str | None:
-    """Return the first of `words`, such as "MIP|MAX IP", in a text of any case and punctuation."""
+    """Return the first match of `words`, such as "MIP|MAX IP", ignoring case and punctuation."""
     found = re.search(rf"\b({words})\b", re.sub("[^A-Z]+", " ", text.upper()))
     return found[0] if found else None
 
 
-def interned(record: Record) -> Record:
-    """Return a recent equal record if there is one, so that the files of a series share their values."""
-    return cast(Record, _first_seen(record))
+def interned(value: Value) -> Value:
+    """Return an equal value seen recently, if any, so that the files of a series share memory."""
+    return cast(Value, _first_seen(value))
 
 
 @lru_cache(maxsize=4096, typed=True)
-def _first_seen(record: Hashable) -> Hashable:
-    return record
+def _first_seen(value: Hashable) -> Hashable:
+    return value
 
 
 @contextmanager
 def without_pydicom_warnings() -> Iterator[None]:
-    """Silence remarks on misspelt character sets and the like, which no user can act on."""
+    """Silence warnings about misspelt character sets and the like, which no user can act on."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="pydicom")
         yield

@@ -1,4 +1,8 @@
-"""What a header says about each CT slice, alike for classic and multi-frame files."""
+"""A compact record of one DICOM file and its CT slices. A cohort can have half a million files.
+
+The node's ledger stores digests of `repr(Instance.slices)` and of the fields of `Patient`. Renaming these
+classes, or changing their fields, would make every stored image look like a corrected one.
+"""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +17,10 @@ from analyzers.dicom.paths import file_message
 from analyzers.geometry import Frame, Triple
 from analyzers.product import MANUFACTURER, MODEL_NAME
 
-# Later groups win: a converted file's leftovers come first.
+CT_CLASSES = (uid.CTImageStorage, uid.EnhancedCTImageStorage, uid.LegacyConvertedEnhancedCTImageStorage)
+MAX_LONE_SLICES = 10  # HRCT may store up to this many expiratory slices, each as a series of its own
+
+# A later group overrides an earlier one, so a converted file's unassigned attributes come first.
 _FUNCTIONAL_GROUPS = (
     "UnassignedSharedConvertedAttributesSequence",
     "UnassignedPerFrameConvertedAttributesSequence",
@@ -46,7 +53,7 @@ class Plane:
 
 @dataclass(frozen=True, slots=True)
 class Encoding:
-    """How stored values stand for densities."""
+    """How stored pixel values map to densities."""
 
     samples: int
     bits_allocated: int
@@ -61,7 +68,7 @@ class Encoding:
 
 @dataclass(frozen=True, slots=True)
 class Technique:
-    """How, and from whom, a slice was made."""
+    """The acquisition and reconstruction settings of a slice, with the patient's position and age."""
 
     series_number: int | None
     description: str
@@ -81,6 +88,8 @@ class Technique:
 
 @dataclass(frozen=True, slots=True)
 class Slice:
+    """A classic CT image, or one frame of a multi-frame one."""
+
     number: int | None  # from 1, in a multi-frame file
     position_lps_mm: Triple | None
     plane: Plane
@@ -89,7 +98,7 @@ class Slice:
     acquisition: tuple[int, int, str]  # acquisition number, temporal position and stack ID
     acquired_at: str
     instance_number: int
-    unreadable: tuple[tuple[str, str], ...] = ()  # keyword and text of each needed number that is malformed
+    unreadable: tuple[tuple[str, str], ...] = ()  # keyword and text of each malformed required number
 
     def unreadable_value(self, *keywords: str) -> str | None:
         """Quote the first of these attributes that is present but malformed."""
@@ -99,7 +108,100 @@ class Slice:
         return None
 
 
-def read_slices(header: Header) -> tuple[Slice, ...]:
+@dataclass(frozen=True, slots=True)
+class Patient:
+    id: str = ""
+    issuer: str = ""
+    name: str = ""
+    birth_date: str = ""
+    sex: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Instance:
+    path: Path
+    sop_class_uid: str
+    sop_instance_uid: str
+    study_uid: str
+    series_uid: str
+    modality: str
+    patient: Patient
+    is_own_result: bool = False
+    damage: str | None = None  # a sentence that names the file
+    pixel_data: PixelLocation | None = None
+    slices: tuple[Slice, ...] = ()  # empty unless it is a CT image
+
+    def as_frame(self) -> Frame:
+        """Return a reference to the whole file, for an image that is not a slice and so has no position."""
+        return Frame(self.path, self.sop_class_uid, self.sop_instance_uid, None, (0, 0, 0))
+
+
+def read_instance(path: Path | str) -> Instance:
+    """Read a file's header. A file that is damaged after its series UID is returned with `damage` set."""
+    path = path if isinstance(path, Path) else Path(path)  # an unpacked file must keep its class
+    with without_pydicom_warnings():
+        return make_instance(path, parse_file(path))
+
+
+def make_instance(path: Path, parsed: ParsedFile) -> Instance:
+    header = parsed.header
+    sop_class_uid, sop_instance_uid, study_uid, series_uid = _read_uids(path, parsed)
+    slices = _read_slices(header) if sop_class_uid in CT_CLASSES else ()
+    return Instance(
+        path=path,
+        sop_class_uid=interned(sop_class_uid),
+        sop_instance_uid=sop_instance_uid,
+        study_uid=interned(study_uid),
+        series_uid=interned(series_uid),
+        modality=interned(header.code("Modality").upper()),
+        patient=interned(_read_patient(header)),
+        is_own_result=_is_own_result(header),
+        damage=_find_damage(path, parsed, slices if sop_class_uid in CT_CLASSES else None),
+        pixel_data=parsed.pixel_data and interned(parsed.pixel_data),
+        slices=slices,
+    )
+
+
+def _read_uids(path: Path, parsed: ParsedFile) -> tuple[str, ...]:
+    header, meta = parsed.header, parsed.meta
+    uids = {
+        "SOP class": header.code("SOPClassUID") or meta.code("MediaStorageSOPClassUID"),
+        "SOP instance": header.code("SOPInstanceUID") or meta.code("MediaStorageSOPInstanceUID"),
+        "study": header.code("StudyInstanceUID"),
+        "series": header.code("SeriesInstanceUID"),
+    }
+    if uids["SOP class"] == uid.MediaStorageDirectoryStorage:
+        raise UnreadableFileError(file_message(path, "is the index of a disc, not an image"))
+    if missing := next((name for name, value in uids.items() if not value), None):
+        problem = f"{parsed.problem or CUT_SHORT}: it has no {missing} UID"
+        raise UnreadableFileError(file_message(path, problem), is_damaged=not _is_own_result(header))
+    return tuple(uids.values())
+
+
+def _read_patient(header: Header) -> Patient:
+    return Patient(
+        id=header.text("PatientID"),
+        issuer=header.text("IssuerOfPatientID"),
+        name=header.text("PatientName"),
+        birth_date=header.code("PatientBirthDate"),
+        sex=header.code("PatientSex"),
+    )
+
+
+def _is_own_result(header: Header) -> bool:
+    return (header.code("Manufacturer"), header.code("ManufacturerModelName")) == (MANUFACTURER, MODEL_NAME)
+
+
+def _find_damage(path: Path, parsed: ParsedFile, ct_slices: tuple[Slice, ...] | None) -> str | None:
+    if parsed.problem or (ct_slices is not None and parsed.pixel_data is None):
+        return file_message(path, parsed.problem or CUT_SHORT)
+    frames = parsed.header.integer("NumberOfFrames") or 1
+    if ct_slices is not None and len(ct_slices) != frames:
+        return file_message(path, f"is damaged: it has {frames} frames but describes {len(ct_slices)}")
+    return None
+
+
+def _read_slices(header: Header) -> tuple[Slice, ...]:
     if "PerFrameFunctionalGroupsSequence" not in header:
         return (_read_slice(header, None),)
     for shared in header.items("SharedFunctionalGroupsSequence"):
@@ -173,7 +275,7 @@ def _read_technique(header: Header) -> Technique:
         energy_kev=_read_energy_kev(header),
         was_lossy=header.integer("LossyImageCompression") == 1,
         patient_position=header.code("PatientPosition").upper(),
-        # The lungs' size is checked later, and a newborn's are too small to be measured.
+        # A real newborn is still declined later, because its lungs are too small.
         age_years=read_age_years(header, may_be_newborn=False),
         frame_of_reference_uid=header.code("FrameOfReferenceUID"),
     )
@@ -193,107 +295,5 @@ def _read_time(header: Header) -> str:
 
 
 def _read_energy_kev(header: Header) -> int | None:
-    holder = next(iter(header.items("MultienergyCTCharacteristicsSequence")), header)
-    return holder.binary("MonoenergeticEnergyEquivalent", "d")
-
-
-# MERGED: A slim record of one DICOM file: a cohort may have half a million.
-
-
-CT_CLASSES = (uid.CTImageStorage, uid.EnhancedCTImageStorage, uid.LegacyConvertedEnhancedCTImageStorage)
-
-
-@dataclass(frozen=True, slots=True)
-class Patient:
-    id: str = ""
-    issuer: str = ""
-    name: str = ""
-    birth_date: str = ""
-    sex: str = ""
-
-
-@dataclass(frozen=True, slots=True)
-class Instance:
-    path: Path
-    sop_class_uid: str
-    sop_instance_uid: str
-    study_uid: str
-    series_uid: str
-    modality: str
-    patient: Patient
-    is_own_result: bool = False
-    damage: str | None = None  # a sentence that names the file
-    pixel_data: PixelLocation | None = None
-    slices: tuple[Slice, ...] = ()  # of a CT image only
-
-    def as_frame(self) -> Frame:
-        """Refer to the whole file, where it is no slice and so has no position."""
-        return Frame(self.path, self.sop_class_uid, self.sop_instance_uid, None, (0, 0, 0))
-
-
-def read_instance(path: Path | str) -> Instance:
-    """Read a file's header. One that breaks after its series UID is returned, with its `damage`."""
-    path = path if isinstance(path, Path) else Path(path)  # an unpacked file must keep its class
-    with without_pydicom_warnings():
-        return make_instance(path, parse_file(path))
-
-
-def make_instance(path: Path, contents: ParsedFile) -> Instance:
-    header = contents.header
-    sop_class_uid, sop_instance_uid, study_uid, series_uid = _identify(path, contents)
-    slices = read_slices(header) if sop_class_uid in CT_CLASSES else ()
-    return Instance(
-        path=path,
-        sop_class_uid=interned(sop_class_uid),
-        sop_instance_uid=sop_instance_uid,
-        study_uid=interned(study_uid),
-        series_uid=interned(series_uid),
-        modality=interned(header.code("Modality").upper()),
-        patient=interned(_read_patient(header)),
-        is_own_result=_is_own_result(header),
-        damage=_find_damage(path, contents, slices if sop_class_uid in CT_CLASSES else None),
-        pixel_data=contents.pixel_data and interned(contents.pixel_data),
-        slices=slices,
-    )
-
-
-def _identify(path: Path, contents: ParsedFile) -> tuple[str, ...]:
-    header, meta = contents.header, contents.meta
-    uids = {
-        "SOP class": header.code("SOPClassUID") or meta.code("MediaStorageSOPClassUID"),
-        "SOP instance": header.code("SOPInstanceUID") or meta.code("MediaStorageSOPInstanceUID"),
-        "study": header.code("StudyInstanceUID"),
-        "series": header.code("SeriesInstanceUID"),
-    }
-    if uids["SOP class"] == uid.MediaStorageDirectoryStorage:
-        raise UnreadableFileError(file_message(path, "is the index of a disc, not an image"))
-    if missing := next((name for name, value in uids.items() if not value), None):
-        fault = f"{contents.fault or CUT_SHORT}: it has no {missing} UID"
-        raise UnreadableFileError(file_message(path, fault), is_damaged=not _is_own_result(header))
-    return tuple(uids.values())
-
-
-def _read_patient(header: Header) -> Patient:
-    return Patient(
-        id=header.text("PatientID"),
-        issuer=header.text("IssuerOfPatientID"),
-        name=header.text("PatientName"),
-        birth_date=header.code("PatientBirthDate"),
-        sex=header.code("PatientSex"),
-    )
-
-
-def _is_own_result(header: Header) -> bool:
-    return (header.code("Manufacturer"), header.code("ManufacturerModelName")) == (MANUFACTURER, MODEL_NAME)
-
-
-def _find_damage(path: Path, contents: ParsedFile, ct_slices: tuple[Slice, ...] | None) -> str | None:
-    if contents.fault or (ct_slices is not None and contents.pixel_data is None):
-        return file_message(path, contents.fault or CUT_SHORT)
-    frames = contents.header.integer("NumberOfFrames") or 1
-    if ct_slices is not None and len(ct_slices) != frames:
-        return file_message(path, f"is damaged: it has {frames} frames but describes {len(ct_slices)}")
-    return None
-
-
-MAX_LONE_SLICES = 10  # HRCT may store each of this many expiratory slices as a series of its own
+    item = next(iter(header.items("MultienergyCTCharacteristicsSequence")), header)
+    return item.binary("MonoenergeticEnergyEquivalent", "d")

@@ -1,4 +1,4 @@
-"""Reading the lobes out of another program's DICOM SEG."""
+"""Reading lung lobes from another program's DICOM SEG. Import this late: highdicom is slow to load."""
 
 import re
 from pathlib import Path
@@ -20,16 +20,15 @@ _ABBREVIATIONS = {"rul": "upper", "lul": "upper", "rml": "middle", "rll": "lower
 
 
 def read_lobe_seg(instance: Instance, stack: Stack) -> tuple[NDArray[np.uint16], dict[int, str]] | None:
-    """Return labels on the stack's grid and the level of each, or None if it holds no lobes of it."""
+    """Return labels on the stack's grid and each one's level, or None if the SEG has no lobes for it."""
     if instance.damage:
         raise UnfitInputError(instance.damage)
     try:
         with without_pydicom_warnings():
             header = dcmread(instance.path, stop_before_pixels=True, force=True)
-            levels = {
-                item.SegmentNumber: level for item in header.SegmentSequence if (level := _level_of(item))
-            }
-            if len(levels) < 2 or not _is_drawn_on(header, stack):
+            segments = header.SegmentSequence
+            levels = {item.SegmentNumber: level for item in segments if (level := _level_of(item))}
+            if len(levels) < 2 or not _refers_to(header, stack):
                 return None
             lobes = _read_segments(instance.path, header, list(levels))
     except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
@@ -58,7 +57,7 @@ def _level_of(segment: Dataset) -> str | None:
     return None
 
 
-def _is_drawn_on(header: Dataset, stack: Stack) -> bool:
-    """Another reconstruction of the same breath will do, and the overlap with the lungs shows the breath."""
+def _refers_to(header: Dataset, stack: Stack) -> bool:
+    """A shared frame of reference is enough: the caller checks that the lobes overlap the lungs."""
     series = {item.get("SeriesInstanceUID") for item in header.get("ReferencedSeriesSequence", [])}
     return stack.source.uid in series or header.get("FrameOfReferenceUID") == stack.frame_of_reference_uid

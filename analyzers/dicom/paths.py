@@ -1,4 +1,4 @@
-"""The files under the paths that a user names."""
+"""Finding input files in folders and ZIP archives, and naming them in messages."""
 
 import os
 import re
@@ -13,48 +13,6 @@ from pathlib import Path, PurePosixPath
 
 from analyzers.input_checks import printable
 
-
-def walk_files(paths: Iterable[Path | str], on_error: Callable[[Path, OSError], None]) -> Iterator[Path]:
-    """Yield each file once, in order of name, following links. A DICOMDIR stands for its folder."""
-    pending = [_folder_if_index(Path(path)) for path in paths][::-1]
-    seen: set[int | Path] = set()
-    while pending:
-        path = pending.pop()
-        try:
-            if (identity := _identity(path)) in seen:
-                continue
-            seen.add(identity)
-            if path.is_dir():
-                pending += sorted(filter(_is_input_path, path.iterdir()), reverse=True)
-                continue
-        except OSError as error:
-            on_error(path, error)
-        else:
-            yield path
-
-
-def _identity(path: Path) -> int | Path:
-    status = path.stat()
-    # Some network shares number no files.
-    return status.st_dev << 128 | status.st_ino if status.st_ino else path.resolve()
-
-
-def _is_index(path: Path) -> bool:
-    return path.name.upper() == "DICOMDIR" and path.is_file()
-
-
-def _folder_if_index(path: Path) -> Path:
-    return path.parent if _is_index(path) else path
-
-
-def _is_input_path(path: Path) -> bool:
-    """Hidden files are AppleDouble forks, half-made copies and the contents of waste baskets."""
-    return not path.name.startswith(".") and not _is_index(path)
-
-
-# MERGED: ZIP archives, unpacked into a private temporary folder for as long as their files are in use.
-
-
 if sys.platform == "win32":
     from pathlib import WindowsPath as NativePath
 else:
@@ -62,27 +20,29 @@ else:
 
 MAX_ENTRIES = 100_000
 MAX_UNPACKED_BYTES = 32 * 2**30
-MAX_RATIO = 100  # CT packs about 2 to 1
-_ANY_RATIO_BYTES = 256 * 2**20  # masks and phantoms pack very well, and this much does no harm
+MAX_RATIO = 100  # unpacked size over archive size; it is about 2 for CT
+_RATIO_EXEMPT_BYTES = 256 * 2**20  # masks and phantoms compress far better, and this much is harmless
 _SPARE_DISK_BYTES = 256 * 2**20
-_ENCRYPTED = 0x1  # among an entry's flags
+_ENCRYPTED_FLAG = 0x1
 # zipfile unpacks bzip2 and LZMA with no bound on memory, and cannot unpack Deflate64.
-_METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
+_SUPPORTED_METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
 _ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, NotImplementedError)
 
 
 class ArchiveError(Exception):
-    """An archive is refused whole, since any file of it may be part of a scan. The message names it."""
+    """An archive cannot be used. All of it is refused, since any of its files may be part of a scan."""
 
 
 class UnpackedFile(NativePath):
-    """The temporary copy of an archive's member. The copies last while any such path is referred to."""
+    """The temporary copy of an archive member. It keeps its `Archive`, and so the unpacked files, alive."""
 
     archive: "Archive | None" = None  # None in a path that is derived from this one
     member = ""
 
 
 class Archive:
+    """A ZIP file, unpacked into a private temporary folder until it is closed or garbage collected."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self._remove: Callable[[], object] = lambda: None
@@ -108,7 +68,7 @@ class Archive:
         self._remove()
 
     def _checked_members(self, entries: Sequence[zipfile.ZipInfo]) -> list[zipfile.ZipInfo]:
-        """Go by the stated sizes, since zipfile never unpacks more than those."""
+        """Check the limits. The declared sizes can be trusted, since zipfile never unpacks more."""
         if len(entries) > MAX_ENTRIES:
             raise self._error(f"has {len(entries):,} entries, past the limit of {MAX_ENTRIES:,}")
         members = sorted(filter(_is_input_member, entries), key=lambda member: member.filename)
@@ -116,11 +76,11 @@ class Archive:
         unpacks = f"unpacks to {size_bytes / 2**30:.1f} GiB"
         if size_bytes > MAX_UNPACKED_BYTES:
             raise self._error(f"{unpacks}, past the limit of {MAX_UNPACKED_BYTES >> 30} GiB")
-        if size_bytes > max(_ANY_RATIO_BYTES, MAX_RATIO * self.path.stat().st_size):
+        if size_bytes > max(_RATIO_EXEMPT_BYTES, MAX_RATIO * self.path.stat().st_size):
             raise self._error(f"{unpacks}, past the limit of {MAX_RATIO} times its own size")
-        if any(member.flag_bits & _ENCRYPTED for member in members):
+        if any(member.flag_bits & _ENCRYPTED_FLAG for member in members):
             raise self._error("is encrypted. Unpack it with its password, and give the folder")
-        if any(member.compress_type not in _METHODS for member in members):
+        if any(member.compress_type not in _SUPPORTED_METHODS for member in members):
             raise self._error("is compressed by a method other than Deflate. Unpack it, and give the folder")
         if size_bytes + _SPARE_DISK_BYTES > shutil.disk_usage(tempfile.gettempdir()).free:
             advice = "Give fewer archives at a time, or set TMPDIR to a larger disk"
@@ -143,17 +103,42 @@ class Archive:
                     shutil.copyfileobj(packed, copy)
             except _ZIP_ERRORS as error:
                 raise self._error(f'is damaged: "{printable(name.name)}" cannot be unpacked') from error
-            # A run resumes by its files' names, sizes and times, so each unpacking must give the same.
+            # A resumed run compares names, sizes and times, so these must be the same on each unpacking.
             os.utime(file, ns=(changed_ns, changed_ns))
             files.append(file)
         return files
 
-    def _error(self, fault: str) -> ArchiveError:
-        return ArchiveError(f'Archive "{printable(self.path.name)}" {fault}.')
+    def _error(self, problem: str) -> ArchiveError:
+        return ArchiveError(f'Archive "{printable(self.path.name)}" {problem}.')
+
+
+def walk_files(paths: Iterable[Path | str], on_error: Callable[[Path, OSError], None]) -> Iterator[Path]:
+    """Yield each file once, in order of name, following links. A DICOMDIR stands for its folder."""
+    pending = [path.parent if _is_dicomdir(path) else path for path in map(Path, paths)][::-1]
+    seen: set[int | Path] = set()
+    while pending:
+        path = pending.pop()
+        try:
+            if (identity := _identity(path)) in seen:
+                continue
+            seen.add(identity)
+            if path.is_dir():
+                pending += sorted(filter(_is_input_path, path.iterdir()), reverse=True)
+                continue
+        except OSError as error:
+            on_error(path, error)
+        else:
+            yield path
+
+
+def file_message(path: Path, problem: str) -> str:
+    """Return a sentence about a file. It leaves out the folders, which are often named after the patient."""
+    place = f' in "{printable(archive.name)}"' if (archive := archive_of(path)) else ""
+    return f'File "{printable(display_path(path).name)}"{place} {problem}.'
 
 
 def is_archive(path: Path) -> bool:
-    """Go by the name, since office documents and many other files are ZIP archives inside."""
+    """Check the name and not the contents, since Office documents and many other files are also ZIPs."""
     return path.suffix.lower() == ".zip"
 
 
@@ -162,12 +147,25 @@ def archive_of(path: Path) -> Path | None:
 
 
 def display_path(path: Path) -> Path:
-    """Return the path to show: that of an unpacked file is its archive's, followed by its name in there."""
-    return (
-        Path(f"{path.archive.path}/{path.member}")
-        if isinstance(path, UnpackedFile) and path.archive
-        else path
-    )
+    """Return the path to show to users. For an unpacked file, that is ARCHIVE/MEMBER."""
+    if isinstance(path, UnpackedFile) and path.archive:
+        return Path(f"{path.archive.path}/{path.member}")
+    return path
+
+
+def _identity(path: Path) -> int | Path:
+    status = path.stat()
+    # Some network shares have no inode numbers.
+    return status.st_dev << 128 | status.st_ino if status.st_ino else path.resolve()
+
+
+def _is_dicomdir(path: Path) -> bool:
+    return path.name.upper() == "DICOMDIR" and path.is_file()
+
+
+def _is_input_path(path: Path) -> bool:
+    """Skip hidden files: they are AppleDouble forks, unfinished copies and trash folders."""
+    return not path.name.startswith(".") and not _is_dicomdir(path)
 
 
 def _name_of(member: zipfile.ZipInfo) -> PurePosixPath:
@@ -175,13 +173,7 @@ def _name_of(member: zipfile.ZipInfo) -> PurePosixPath:
 
 
 def _is_input_member(member: zipfile.ZipInfo) -> bool:
-    """Leave out what a walk through the unpacked folder would: hidden files, and a disc's index."""
+    """Skip what `walk_files` would skip in the unpacked folder: hidden files and the DICOMDIR."""
     name = _name_of(member)
     is_hidden = any(re.match(r"\.(?!\.$)", part) for part in name.parts)
     return not (member.filename.endswith(("/", "\\")) or is_hidden or name.name.upper() == "DICOMDIR")
-
-
-def file_message(path: Path, fault: str) -> str:
-    """Name a file without its folders, which are often named after the patient."""
-    place = f' in "{printable(archive.name)}"' if (archive := archive_of(path)) else ""
-    return f'File "{printable(display_path(path).name)}"{place} {fault}.'

@@ -1,3 +1,5 @@
+"""WADO-RS: objects, metadata, frames and bulk data."""
+
 from datetime import timedelta
 from io import BytesIO
 from pathlib import Path
@@ -11,6 +13,7 @@ from pydicom.encaps import generate_frames
 from pydicom.pixels import pack_bits
 from pydicom.uid import (
     DeflatedExplicitVRLittleEndian,
+    DigitalXRayImageStorageForPresentation,
     ExplicitVRBigEndian,
     ExplicitVRLittleEndian,
     ImplicitVRLittleEndian,
@@ -24,7 +27,7 @@ from tests.web.harness import ANY_FRAME, AS_STORED, is_serving, path_of, uids_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:pydicom")
 
-SAMPLES = Path(pydicom.__file__).parent / "data"  # files by many makers, which come with pydicom
+SAMPLES = Path(pydicom.__file__).parent / "data"  # files from many vendors, shipped with pydicom
 DICOM = 'multipart/related; type="application/dicom"'
 UNCOMPRESSED = [
     "CT_small.dcm", "MR_small_implicit.dcm", "MR_small_bigendian.dcm", "image_dfl.dcm", "rtdose.dcm",
@@ -40,7 +43,7 @@ COMPRESSED = {
 
 
 def store_sample(web, name, folder="test_files"):
-    """Several samples share their UIDs, so each gets a last digit of its own. No other byte changes."""
+    """Several samples share their UIDs, so each gets new ones of the same length. No other byte changes."""
     file = (SAMPLES / folder / name).read_bytes()
     image = dcmread(BytesIO(file))
     if image.file_meta.TransferSyntaxUID != DeflatedExplicitVRLittleEndian:
@@ -89,7 +92,7 @@ def test_uncompressed_frames_are_little_endian_in_the_order_asked_for(web, name)
 
 
 @pytest.mark.parametrize(("name", "media_type"), COMPRESSED.items())
-def test_compressed_pixels_come_only_as_they_are_stored_and_say_so(web, name, media_type):
+def test_compressed_pixels_are_sent_only_as_stored_with_their_transfer_syntax(web, name, media_type):
     file, image = store_sample(web, name)
     count, syntax = image.get("NumberOfFrames", 1), image.file_meta.TransferSyntaxUID
     frames, last = (
@@ -175,7 +178,7 @@ def test_broken_values_do_not_break_the_metadata(web, uid):
     assert metadata["00080008"]["Value"] == ["DERIVED", None, "X"]
 
 
-def test_one_object_can_be_had_as_a_plain_file(web):
+def test_one_object_can_be_retrieved_without_multipart(web):
     image = store(web)
 
     assert web.http.get(path_of(image), params={"accept": "application/dicom"}).content == tiny.as_bytes(
@@ -191,7 +194,7 @@ def test_one_object_can_be_had_as_a_plain_file(web):
         ("/bulk/FFFFFFFFFF", 404), ("..", 400), ("%00", 400), ("%5Cx", 400), ("%2F..%2F..%2Flock", 404),
     ],
 )  # fmt: skip
-def test_what_is_not_there_and_path_characters_are_refused(web, ending, status):
+def test_missing_resources_and_path_characters_are_refused(web, ending, status):
     assert web.http.get(path_of(store(web)) + ending).status_code == status
 
 
@@ -202,8 +205,8 @@ def test_an_object_is_found_only_under_its_own_study_and_series(web):
         assert web.http.get("/studies/{}/series/{}/instances/{}".format(*uids)).status_code == 404
 
 
-def test_a_file_that_has_gone_never_gives_a_clean_answer_without_it(web, uid, monkeypatch):
-    monkeypatch.setattr(wado, "CHUNK_BYTES", 1)  # so that the answer begins before the last file is opened
+def test_a_missing_file_fails_the_response_and_is_not_silently_left_out(web, uid, monkeypatch):
+    monkeypatch.setattr(wado, "CHUNK_BYTES", 1)  # so that the response begins before the last file is opened
     web.store(tiny.make_series(uid, slices=3))
     web.stored_files()[-1].unlink()
 
@@ -212,16 +215,19 @@ def test_a_file_that_has_gone_never_gives_a_clean_answer_without_it(web, uid, mo
         web.http.get(f"/studies/{uid}/metadata")
 
 
-def test_a_header_too_long_for_memory_is_refused_but_its_object_and_long_pixels_are_not(web, monkeypatch):
-    monkeypatch.setattr("analyzers.dicom.part10.MAX_HEADER_BYTES", 2**16)
-    wordy = store(web, DeflatedExplicitVRLittleEndian, TextValue="x" * 2**17)
+def test_the_header_limit_applies_to_metadata_but_not_to_pixels_or_the_stored_object(web, monkeypatch):
+    long_header = store(web, DeflatedExplicitVRLittleEndian, TextValue="x" * 2**17)
     large = store(web, DeflatedExplicitVRLittleEndian, size=512)
+    monkeypatch.setattr("analyzers.dicom.part10.MAX_HEADER_BYTES", 2**16)  # only now, since intake shares it
 
-    assert [web.http.get(f"{path_of(each)}/metadata").status_code for each in (wordy, large)] == [500, 200]
-    assert web.parts(path_of(wordy), AS_STORED) == [tiny.as_bytes(wordy)]
+    assert [web.http.get(f"{path_of(each)}/metadata").status_code for each in (long_header, large)] == [
+        500,
+        200,
+    ]
+    assert web.parts(path_of(long_header), AS_STORED) == [tiny.as_bytes(long_header)]
 
 
-def test_reads_are_audited_once_a_series_and_not_once_a_frame(web, uid):
+def test_reads_are_audited_per_series_and_not_per_frame(web, uid):
     images = tiny.make_series(uid, slices=3)
     web.store(images)
 
@@ -236,7 +242,7 @@ def test_reads_are_audited_once_a_series_and_not_once_a_frame(web, uid):
 
 
 @pytest.mark.slow
-def test_a_reader_that_stalls_is_dropped_and_its_answer_is_unfinished(make_web, uid):
+def test_a_client_that_stalls_is_disconnected_before_the_response_ends(make_web, uid):
     web = make_web()
     web.store([tiny.dose_screen(uid, size=4096)])
     web.reload(limits={"idle_seconds": 0.5}, web={"connections": 1})
@@ -245,3 +251,23 @@ def test_a_reader_that_stalls_is_dropped_and_its_answer_is_unfinished(make_web, 
         wait_for(lambda: is_serving(web))
         with pytest.raises(httpx.TransportError):
             response.read()
+
+
+def test_pixels_in_a_private_syntax_are_not_sent_as_little_endian(make_web, uid):
+    web, image = make_web(), tiny.make_series(uid, slices=1)[0]
+    image.PixelData = np.frombuffer(image.PixelData, "<i2").byteswap().tobytes()
+    image.file_meta.TransferSyntaxUID = ImplicitVRLittleEndian
+    file = tiny.as_bytes(image).replace(b"1.2.840.10008.1.2\0", b"1.2.840.113619.5.2")  # GE's
+    assert web.store([file]).status_code == 200
+    answer = web.http.get(path_of(image) + "/frames/1", headers={"Accept": "application/octet-stream"})
+    assert answer.status_code == 406
+
+
+def test_a_truncated_resend_of_a_radiograph_does_not_replace_the_intact_one(make_web, uid):
+    kind = {"SOPClassUID": DigitalXRayImageStorageForPresentation, "Modality": "DX"}
+    web, image = make_web(), tiny.make_series(uid, slices=1, **kind)[0]
+    whole = tiny.as_bytes(image)
+    assert web.store([whole]).status_code == 200
+    status = web.store([whole[: whole.index(b"\x20\x00\x32\x00DS") + 10]]).status_code
+    got = web.http.get(path_of(image), headers={"Accept": "application/dicom"}).content
+    assert (status, len(got)) == (409, len(whole))

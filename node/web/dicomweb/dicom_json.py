@@ -17,6 +17,7 @@ from analyzers.dicom.part10 import VALUE_ERRORS, Part10File, to_little_endian
 MAX_INLINE_BYTES = 1024
 
 Attributes = dict[str, dict[str, Any]]  # by tag
+Tags = Collection[int] | None  # None means all
 
 _NAME_GROUPS = ("Alphabetic", "Ideographic", "Phonetic")
 
@@ -26,41 +27,37 @@ def dumps(attributes: Attributes) -> bytes:
 
 
 def from_values(values: Mapping[str, object]) -> Attributes:
-    """Take plain values by keyword: a list for several, and `Attributes` as the items of a sequence."""
-    return {
-        f"{keyword_dict[key]:08X}": _attribute(
-            dictionary_VR(key), value if isinstance(value, list) else [value]
-        )
-        for key, value in values.items()
-    }
+    """Convert values by keyword. Give a list for several values, and `Attributes` for a sequence item."""
+    lists = {key: value if isinstance(value, list) else [value] for key, value in values.items()}
+    return {f"{keyword_dict[key]:08X}": _attribute(dictionary_VR(key), each) for key, each in lists.items()}
 
 
-def from_file(stored: Part10File, url: str, tags: Collection[int] | None = None) -> Attributes:
-    """Describe the object at `url`, or only these of its attributes."""
-    attributes = _of_dataset(stored, stored.dataset, f"{url}/bulk", tags)
+def from_file(stored: Part10File, url: str, tags: Tags = None) -> Attributes:
+    """Convert a stored file, or only the given tags. `url` is the instance's, for its bulk data URIs."""
+    attributes = _from_dataset(stored, stored.dataset, f"{url}/bulk", tags)
     for tag, bulk in stored.bulk.items():
         if tags is None or tag in tags:
             attributes[f"{tag:08X}"] = {"vr": bulk.vr, "BulkDataURI": f"{url}/bulk/{tag:08X}"}
     return attributes
 
 
-def _of_dataset(stored: Part10File, dataset: Dataset, url: str, tags: Collection[int] | None) -> Attributes:
+def _from_dataset(stored: Part10File, dataset: Dataset, url: str, tags: Tags = None) -> Attributes:
     attributes = {}
     for tag, raw in sorted(dataset.items()):
         if tag.element and (tags is None or int(tag) in tags):
             try:
-                attributes[f"{tag:08X}"] = _of_element(stored, dataset[tag], f"{url}/{tag:08X}")
-            except VALUE_ERRORS:  # one broken value must not hide the image
+                attributes[f"{tag:08X}"] = _from_element(stored, dataset[tag], f"{url}/{tag:08X}")
+            except VALUE_ERRORS:  # send a malformed value as empty, so that the rest can be used
                 attributes[f"{tag:08X}"] = {"vr": raw.VR or "UN"}
     return attributes
 
 
-def _of_element(stored: Part10File, element: DataElement, url: str) -> dict[str, Any]:
+def _from_element(stored: Part10File, element: DataElement, url: str) -> dict[str, Any]:
     vr, value = str(element.VR[-2:]), element.value
     if element.keyword == "SpecificCharacterSet":
-        return _attribute(vr, ["ISO_IR 192"])  # as all JSON is
+        return _attribute(vr, ["ISO_IR 192"])  # JSON is always UTF-8
     if vr == "SQ":
-        return _attribute(vr, [_of_dataset(stored, item, f"{url}/{n}", None) for n, item in enumerate(value)])
+        return _attribute(vr, [_from_dataset(stored, item, f"{url}/{n}") for n, item in enumerate(value)])
     if not (value and isinstance(value, bytes)):
         return _attribute(vr, list(value) if isinstance(value, MultiValue | list) else [value])
     if len(value) > MAX_INLINE_BYTES:

@@ -1,4 +1,7 @@
-"""An uncompressed file rewritten in Explicit VR Little Endian, with no value decoded on the way."""
+"""How WADO-RS encodes a stored file: as single frames, or rewritten in Explicit VR Little Endian.
+
+Pixel data are never decompressed here, because a crash in a codec would stop the whole node.
+"""
 
 import struct
 from collections.abc import Iterator, Mapping
@@ -26,67 +29,6 @@ from analyzers.dicom.part10 import (
 from node.web.dicomweb.accept import OCTET_STREAM, Representation
 
 CONVERTED_SYNTAXES = (uid.ImplicitVRLittleEndian, uid.ExplicitVRBigEndian, uid.DeflatedExplicitVRLittleEndian)
-
-
-def as_explicit_little_endian(stored: Part10File) -> Iterator[bytes]:
-    elements = _undecoded(stored.dataset)
-    yield _file_meta(stored)
-    for tag in sorted({*elements, *stored.bulk}):
-        if bulk := stored.bulk.get(tag):
-            if bulk.length is None:
-                raise ValueError("Encapsulated data in an uncompressed transfer syntax.")
-            yield _head(tag, bulk.vr, bulk.length)
-            yield from stored.read(bulk, 0, bulk.length)
-        else:
-            yield _encoded(stored, stored.dataset, elements[tag])
-
-
-def _undecoded(dataset: Dataset) -> Mapping[int, Element]:
-    """Take these before pydicom decodes any. The lengths of groups would no longer be true."""
-    return {int(tag): element for tag, element in sorted(dataset.items()) if tag.element}
-
-
-def _file_meta(stored: Part10File) -> bytes:
-    meta, written = FileMetaDataset(stored.meta), DicomBytesIO()
-    meta.TransferSyntaxUID = uid.ExplicitVRLittleEndian
-    for name in ("SOPClassUID", "SOPInstanceUID"):
-        setattr(meta, f"MediaStorage{name}", stored.dataset.get(name) or meta.get(f"MediaStorage{name}"))
-    write_file_meta_info(written, meta)
-    return bytes(128) + b"DICM" + written.getvalue()
-
-
-def _encoded(stored: Part10File, dataset: Dataset, element: Element) -> bytes:
-    vr = element.VR or _implied_vr(dataset, element.tag)
-    if vr == "SQ":
-        value = b"".join(_item(stored, item) for item in dataset[element.tag].value)
-    else:
-        assert isinstance(element, RawDataElement)
-        value = to_little_endian(element.value or b"", stored.swap_bytes(vr))
-    return _head(element.tag, vr, len(value)) + value
-
-
-def _item(stored: Part10File, item: Dataset) -> bytes:
-    value = b"".join(_encoded(stored, item, element) for element in _undecoded(item).values())
-    return struct.pack("<HHL", 0xFFFE, 0xE000, len(value)) + value
-
-
-def _implied_vr(dataset: Dataset, tag: int) -> str:
-    try:
-        return dataset[tag].VR[-2:]
-    except VALUE_ERRORS:
-        return "UN"
-
-
-def _head(tag: int, vr: str, length: int) -> bytes:
-    if vr not in EXPLICIT_VR_LENGTH_32 and length > 0xFFFF:
-        vr = "UN"  # PS3.5 6.2.2
-    layout = "<HH2s2xL" if vr in EXPLICIT_VR_LENGTH_32 else "<HH2sH"
-    return struct.pack(layout, tag >> 16, tag & 0xFFFF, vr.encode(), length)
-
-
-# MERGED: The frames of a stored image, as they are stored. No codec runs here, where a crash would stop the node.  # noqa: E501
-
-
 FRAME_MEDIA_TYPES = {  # PS3.18 Table 8.7.3-5
     "image/jpeg": tuple(uid.JPEGTransferSyntaxes),
     "image/jls": tuple(uid.JPEGLSTransferSyntaxes),
@@ -106,42 +48,40 @@ class StoredFrames:
     frame_bits: int
 
     @property
-    def forms(self) -> list[Representation]:
-        # A private syntax may order its bytes otherwise, as GE's does.
+    def offers(self) -> list[Representation]:
+        # A private transfer syntax may be big endian, as GE's is.
         if self.pixels.length is not None and not uid.UID(self.syntax).is_private:
             return [UNCOMPRESSED]
         names = [name for name, syntaxes in FRAME_MEDIA_TYPES.items() if self.syntax in syntaxes]
-        # A client that names no transfer syntax takes an octet stream for plain pixels.
-        return [
-            *(Representation(name, self.syntax) for name in names),
-            Representation(OCTET_STREAM, self.syntax, is_implied=False),
-        ]
+        # A client that names no transfer syntax would assume that an octet stream is uncompressed.
+        octet_stream = Representation(OCTET_STREAM, self.syntax, is_implied=False)
+        return [*(Representation(name, self.syntax) for name in names), octet_stream]
 
     def read(self, stored: Part10File, index: int) -> Iterator[bytes]:
         if self.pixels.length is None:
             stored.stream.seek(self.pixels.offset)
             return iter([get_frame(stored.stream, index, number_of_frames=self.count)])
         start, skipped_bits = divmod(index * self.frame_bits, 8)
-        end = _whole_bytes((index + 1) * self.frame_bits)
+        end = ((index + 1) * self.frame_bits + 7) // 8
         if end > self.pixels.length:
             raise EOFError
         chunks = stored.read(self.pixels, start, end)
         return iter([self._repacked(b"".join(chunks), skipped_bits)]) if self.frame_bits % 8 else chunks
 
     def _repacked(self, packed: bytes, skipped_bits: int) -> bytes:
-        """One-bit frames are stored with no padding between them, but each is sent from a new byte."""
+        """One-bit frames are stored with no padding between them, but each is sent starting on a byte."""
         bits = (int.from_bytes(packed, "little") >> skipped_bits) & ((1 << self.frame_bits) - 1)
-        return bits.to_bytes(_whole_bytes(self.frame_bits), "little")
+        return bits.to_bytes((self.frame_bits + 7) // 8, "little")
 
 
 @lru_cache(maxsize=256)
 def locate_frames(path: Path) -> StoredFrames | None:
-    """A viewer asks for one frame at a time, a SEG's header is long, and stored files never change."""
+    """Cached, since viewers fetch frames one by one, SEG headers are long, and stored files never change."""
     with open_stored_file(path) as stored:
         pixels, dataset = next(filter(None, map(stored.bulk.get, PIXEL_TAGS)), None), stored.dataset
         if pixels is None:
             return None
-        is_video = stored.syntax in uid.MPEGTransferSyntaxes  # which is one stream
+        is_video = stored.syntax in uid.MPEGTransferSyntaxes  # all its frames are one stream
         count = 1 if is_video else int(dataset.get("NumberOfFrames") or 1)
         return StoredFrames(pixels, stored.syntax, count, _frame_bits(dataset))
 
@@ -152,5 +92,58 @@ def _frame_bits(dataset: Dataset) -> int:
     return int(dataset.Rows * dataset.Columns * samples * dataset.BitsAllocated)
 
 
-def _whole_bytes(bits: int) -> int:
-    return (bits + 7) // 8
+def as_explicit_little_endian(stored: Part10File) -> Iterator[bytes]:
+    """Rewrite an uncompressed file. Values are copied as bytes, so even malformed ones are preserved."""
+    elements = _raw_elements(stored.dataset)
+    yield _encode_file_meta(stored)
+    for tag in sorted({*elements, *stored.bulk}):
+        if bulk := stored.bulk.get(tag):
+            if bulk.length is None:
+                raise ValueError("Encapsulated data in an uncompressed transfer syntax.")
+            yield _element_header(tag, bulk.vr, bulk.length)
+            yield from stored.read(bulk, 0, bulk.length)
+        else:
+            yield _encode_element(stored, stored.dataset, elements[tag])
+
+
+def _raw_elements(dataset: Dataset) -> Mapping[int, Element]:
+    """Collect the elements before pydicom decodes any. Omit group lengths, which rewriting makes wrong."""
+    return {int(tag): element for tag, element in sorted(dataset.items()) if tag.element}
+
+
+def _encode_file_meta(stored: Part10File) -> bytes:
+    meta, written = FileMetaDataset({e.tag: e for e in stored.meta.elements.values()}), DicomBytesIO()
+    meta.TransferSyntaxUID = uid.ExplicitVRLittleEndian
+    for name in ("SOPClassUID", "SOPInstanceUID"):
+        setattr(meta, f"MediaStorage{name}", stored.dataset.get(name) or meta.get(f"MediaStorage{name}"))
+    write_file_meta_info(written, meta)
+    return bytes(128) + b"DICM" + written.getvalue()
+
+
+def _encode_element(stored: Part10File, dataset: Dataset, element: Element) -> bytes:
+    vr = element.VR or _implied_vr(dataset, element.tag)
+    if vr == "SQ":
+        value = b"".join(_encode_item(stored, item) for item in dataset[element.tag].value)
+    else:
+        assert isinstance(element, RawDataElement)
+        value = to_little_endian(element.value or b"", stored.swap_bytes(vr))
+    return _element_header(element.tag, vr, len(value)) + value
+
+
+def _encode_item(stored: Part10File, item: Dataset) -> bytes:
+    value = b"".join(_encode_element(stored, item, element) for element in _raw_elements(item).values())
+    return struct.pack("<HHL", 0xFFFE, 0xE000, len(value)) + value
+
+
+def _implied_vr(dataset: Dataset, tag: int) -> str:
+    try:
+        return dataset[tag].VR[-2:]
+    except VALUE_ERRORS:
+        return "UN"
+
+
+def _element_header(tag: int, vr: str, length: int) -> bytes:
+    if vr not in EXPLICIT_VR_LENGTH_32 and length > 0xFFFF:
+        vr = "UN"  # PS3.5 6.2.2
+    layout = "<HH2s2xL" if vr in EXPLICIT_VR_LENGTH_32 else "<HH2sH"
+    return struct.pack(layout, tag >> 16, tag & 0xFFFF, vr.encode(), length)

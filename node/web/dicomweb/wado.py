@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 from secrets import token_hex
@@ -19,65 +20,54 @@ from node.ledger.database import Transaction
 from node.ledger.search import StoredObject
 from node.ledger.tables import AuditRow
 from node.web.dependencies import INSTANCE, SERIES, STUDY, PathUidsDep, SiteDep, UserDep, url_of
-from node.web.dicomweb import dicom_json
-from node.web.dicomweb.accept import (
-    AcceptDep,
-    MediaRange,
-    Representation,
-    choose_media_type,
-    choose_representation,
-)
-from node.web.dicomweb.encodings import (
-    CONVERTED_SYNTAXES,
-    UNCOMPRESSED,
-    StoredFrames,
-    as_explicit_little_endian,
-    locate_frames,
-)
+from node.web.dicomweb import dicom_json, encodings
+from node.web.dicomweb.accept import AcceptDep, Representation, choose_media_type, choose_representation
+from node.web.dicomweb.encodings import UNCOMPRESSED, StoredFrames, locate_frames
 from node.wording import counted
 
-AUDIT_SECONDS = 600  # one row stands for a user's reads of a series over this time
+AUDIT_SECONDS = 600  # a user's reads of one series within this time share one audit entry
+
+Part = tuple[Representation, Iterator[bytes]]
 
 router = APIRouter()
 
 
-def _find(site: SiteDep, user: UserDep, target: PathUidsDep) -> dict[Path, StoredObject]:
-    """Nothing is read before the audit trail holds it."""
+def _find_objects(site: SiteDep, user: UserDep, target: PathUidsDep) -> dict[Path, StoredObject]:
+    """Look up the requested files, and record the read in the audit trail before any is opened."""
     assert target.study
     read = (user, target.study, f"Series {target.series}" if target.series else "The whole study")
     with site.ledger.read() as ledger:
         found = search.stored_objects(ledger, site.config, target.study, target.series, target.instance)
         is_audited = _is_audited(ledger, *read)
     if not found:
-        raise HTTPException(404, "The node does not hold that, or may not show it now.")
+        raise HTTPException(404, "No such study, series or instance is stored, or it may not be shown now.")
     if not is_audited:
         with site.ledger.write() as ledger:
-            if not _is_audited(ledger, *read):  # a viewer asks for many frames at once
+            if not _is_audited(ledger, *read):  # a parallel request may have recorded it meanwhile
                 ledger.audit(user, "read", *read[1:])
     return {site.data.root / each.path: each for each in found}
 
 
-Found = Annotated[dict[Path, StoredObject], Depends(_find)]
+RequestedObjects = Annotated[dict[Path, StoredObject], Depends(_find_objects)]
 
 
 @router.get(STUDY)
 @router.get(SERIES)
 @router.get(INSTANCE)
-def retrieve_objects(found: Found, target: PathUidsDep, wishes: AcceptDep) -> Response:
-    chosen = {
-        path: choose_representation(wishes, _forms(path), is_single=bool(target.instance)) for path in found
-    }
-    parts = ((form, _object(path, form)) for path, (form, _) in chosen.items())
+def retrieve_objects(found: RequestedObjects, target: PathUidsDep, accept: AcceptDep) -> Response:
+    is_single = bool(target.instance)
+    chosen = {path: choose_representation(accept, _offers(path), is_single=is_single) for path in found}
+    parts = ((offer, _read_object(path, offer)) for path, (offer, _) in chosen.items())
     if all(is_multipart for _, is_multipart in chosen.values()):
         return _multipart(DICOM, parts)
-    return _single(parts)
+    return _single_part(parts)
 
 
 @router.get(STUDY + "/metadata")
 @router.get(SERIES + "/metadata")
 @router.get(INSTANCE + "/metadata")
-def retrieve_metadata(request: Request, found: Found, study: str, wishes: AcceptDep) -> Response:
-    def described() -> Iterator[bytes]:
+def retrieve_metadata(request: Request, found: RequestedObjects, study: str, accept: AcceptDep) -> Response:
+    def json_array() -> Iterator[bytes]:
         for number, (path, each) in enumerate(found.items()):
             url = url_of(request, study, each.series_uid, each.sop_instance_uid)
             with open_stored_file(path) as stored:
@@ -86,31 +76,31 @@ def retrieve_metadata(request: Request, found: Found, study: str, wishes: Accept
             yield (b"," if number else b"[") + dicom_json.dumps(attributes)
         yield b"]"
 
-    return _streamed(choose_media_type(wishes, [DICOM_JSON]), described())
+    return _stream(choose_media_type(accept, [DICOM_JSON]), json_array())
 
 
 @router.get(INSTANCE + "/frames/{numbers}")
-def retrieve_frames(found: Found, numbers: str, wishes: AcceptDep) -> Response:
+def retrieve_frames(found: RequestedObjects, numbers: str, accept: AcceptDep) -> Response:
     if not re.fullmatch(r"[1-9][0-9]{0,8}(,[1-9][0-9]{0,8})*", numbers):
         raise HTTPException(400, "Frames are numbered from 1, with commas between them.")
     (path,), indices = found, [int(number) - 1 for number in numbers.split(",")]
     frames = locate_frames(path)
     if frames is None or max(indices) >= frames.count:
-        held = counted(frames.count, "frame") if frames else "no frames"
-        raise HTTPException(404, f"The object has {held}.")
-    return _frames(path, frames, indices, wishes)
+        count = counted(frames.count, "frame") if frames else "no frames"
+        raise HTTPException(404, f"The object has {count}.")
+    return _send_frames(path, frames, indices, accept)
 
 
-@router.get(INSTANCE + "/bulk/{place:path}")
-def retrieve_bulk_data(found: Found, place: str, wishes: AcceptDep) -> Response:
-    """`place` is a tag, after the tag and item number of each sequence that holds it."""
+@router.get(INSTANCE + "/bulk/{location:path}")
+def retrieve_bulk_data(found: RequestedObjects, location: str, accept: AcceptDep) -> Response:
+    """`location` is a tag, preceded by TAG/ITEM/ for each sequence that contains it."""
     (path,) = found
-    is_pixels = place in (f"{tag:08X}" for tag in PIXEL_TAGS)
-    if is_pixels and (frames := locate_frames(path)) and frames.forms != [UNCOMPRESSED]:
-        return _frames(path, frames, range(frames.count), wishes)
-    form, is_multipart = choose_representation(wishes, [UNCOMPRESSED], is_single=True)
-    parts = [(form, _bulk_data(path, place))]
-    return _multipart(form.media_type, parts) if is_multipart else _single(parts)
+    is_pixels = location in (f"{tag:08X}" for tag in PIXEL_TAGS)
+    if is_pixels and (frames := locate_frames(path)) and frames.offers != [UNCOMPRESSED]:
+        return _send_frames(path, frames, range(frames.count), accept)
+    offer, is_multipart = choose_representation(accept, [UNCOMPRESSED], is_single=True)
+    parts = [(offer, _read_bulk_data(path, location))]
+    return _multipart(offer.media_type, parts) if is_multipart else _single_part(parts)
 
 
 def _is_audited(ledger: Transaction, user: str, study_uid: str, detail: str) -> bool:
@@ -118,66 +108,63 @@ def _is_audited(ledger: Transaction, user: str, study_uid: str, detail: str) -> 
     return bool(ledger.scalar(select(exists(same.where(AuditRow.at > ledger.after(-AUDIT_SECONDS))))))
 
 
-def _forms(path: Path) -> list[Representation]:
+def _offers(path: Path) -> list[Representation]:
     with open_stored_file(path) as stored:
-        converted = (
-            [Representation(DICOM, ExplicitVRLittleEndian)] if stored.syntax in CONVERTED_SYNTAXES else []
-        )
-        return [Representation(DICOM, stored.syntax), *converted]
+        converted = [ExplicitVRLittleEndian] if stored.syntax in encodings.CONVERTED_SYNTAXES else []
+        return [Representation(DICOM, syntax) for syntax in (stored.syntax, *converted)]
 
 
-def _object(path: Path, form: Representation) -> Iterator[bytes]:
+def _read_object(path: Path, offer: Representation) -> Iterator[bytes]:
     with open_stored_file(path) as stored:
-        if form.syntax == stored.syntax:
+        if offer.syntax == stored.syntax:
             stored.file.seek(0)
             yield from iter(lambda: stored.file.read(CHUNK_BYTES), b"")
         else:
-            yield from as_explicit_little_endian(stored)
+            yield from encodings.as_explicit_little_endian(stored)
 
 
-def _frames(
-    path: Path, frames: StoredFrames, indices: Sequence[int], wishes: Sequence[MediaRange]
-) -> Response:
+def _send_frames(path: Path, frames: StoredFrames, indices: Sequence[int], accept: AcceptDep) -> Response:
     def frame(index: int) -> Iterator[bytes]:
         with open_stored_file(path) as stored:
             yield from frames.read(stored, index)
 
-    form, is_multipart = choose_representation(wishes, frames.forms, is_single=len(indices) == 1)
-    parts = ((form, frame(index)) for index in indices)
-    return _multipart(form.media_type, parts) if is_multipart else _single(parts)
+    offer, is_multipart = choose_representation(accept, frames.offers, is_single=len(indices) == 1)
+    parts = ((offer, frame(index)) for index in indices)
+    return _multipart(offer.media_type, parts) if is_multipart else _single_part(parts)
 
 
-def _bulk_data(path: Path, place: str) -> Iterator[bytes]:
+def _read_bulk_data(path: Path, location: str) -> Iterator[bytes]:
     with open_stored_file(path) as stored:
-        bulk = {f"{tag:08X}": bulk for tag, bulk in stored.bulk.items()}.get(place)
-        yield from stored.read(bulk, 0, bulk.length) if bulk and bulk.length else [_in_header(stored, place)]
+        bulk = {f"{tag:08X}": bulk for tag, bulk in stored.bulk.items()}.get(location)
+        if bulk and bulk.length:
+            yield from stored.read(bulk, 0, bulk.length)
+        else:
+            yield _read_header_value(stored, location)
 
 
-def _in_header(stored: Part10File, place: str) -> bytes:
+def _read_header_value(stored: Part10File, location: str) -> bytes:
     found: Any = stored.dataset
-    try:
-        for depth, step in enumerate(place.split("/")):
+    with suppress(LookupError, ValueError, TypeError, AttributeError, OverflowError):
+        for depth, step in enumerate(location.split("/")):
             found = found[int(step, 10 if depth % 2 else 16)]
         if isinstance(found.value, bytes):
             return to_little_endian(found.value, stored.swap_bytes(found.VR))
-    except (LookupError, ValueError, TypeError, AttributeError, OverflowError):
-        pass
-    raise HTTPException(404, "The object has no bulk data there.")
+    raise HTTPException(404, "The object has no bulk data at this URI.")
 
 
-def _multipart(media_type: str, parts: Iterable[tuple[Representation, Iterator[bytes]]]) -> Response:
+def _multipart(media_type: str, parts: Iterable[Part]) -> Response:
     boundary = token_hex(16)
-    body = write_parts(boundary, ((str(form), chunks) for form, chunks in parts))
-    return _streamed(f'{MULTIPART}; type="{media_type}"; boundary={boundary}', body)
+    body = write_parts(boundary, ((str(offer), chunks) for offer, chunks in parts))
+    return _stream(f'{MULTIPART}; type="{media_type}"; boundary={boundary}', body)
 
 
-def _single(parts: Iterable[tuple[Representation, Iterator[bytes]]]) -> Response:
-    ((form, chunks),) = parts
-    return _streamed(str(form), chunks)
+def _single_part(parts: Iterable[Part]) -> Response:
+    ((offer, chunks),) = parts
+    return _stream(str(offer), chunks)
 
 
-def _streamed(media_type: str, chunks: Iterator[bytes]) -> Response:
-    """An error near the start gets its own status. A later one breaks the answer off, unfinished."""
+def _stream(media_type: str, chunks: Iterator[bytes]) -> Response:
+    """Read two blocks first, so that an early error gets an HTTP status. A later one aborts the response."""
     blocks = _in_blocks(chunks)
     first, second = next(blocks), next(blocks, None)
     if second is None:
@@ -186,7 +173,7 @@ def _streamed(media_type: str, chunks: Iterator[bytes]) -> Response:
 
 
 def _in_blocks(chunks: Iterator[bytes]) -> Iterator[bytes]:
-    """Each block costs a change of thread."""
+    """Join small chunks, since the server switches threads for each block that it sends."""
     block = bytearray()
     for chunk in chunks:
         block += chunk
