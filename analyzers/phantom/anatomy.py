@@ -1,4 +1,4 @@
-"""The shapes of the chest at full inspiration, as signed distances in millimetres."""
+"""The phantom's chest at full inspiration: shapes as signed distances in mm, and the body in HU."""
 
 from dataclasses import dataclass
 
@@ -10,7 +10,11 @@ from torch import Tensor
 from analyzers.phantom.lattice import Course, Lattice, Tubes, rounded_max, smoothstep
 
 DOME_Z_MM = -210.0  # between the tops of the two halves of the diaphragm
-SPINE_DEPTH = 0.56  # of the vertebral bodies, from the middle of the cavity (0) to its back (1)
+SPINE_DEPTH = 0.56  # where the vertebral bodies lie, from the cavity's middle (0) to its back (1)
+
+AIR_HU, FAT_HU, FLUID_HU, BLOOD_HU, MUSCLE_HU, LIVER_HU = -1000.0, -105.0, 12.0, 45.0, 50.0, 60.0
+CARTILAGE_HU, MARROW_HU, CORTEX_HU = 105.0, 170.0, 700.0
+VERTEBRA_MM = 24.0  # from one vertebra or rib to the next
 
 HEART = Tubes.along(
     [(-178, -14, 20, 38), (-192, -36, 46, 38), (-204, -58, 68, 26)],  # left ventricle
@@ -33,6 +37,15 @@ GREAT_VESSELS = Tubes.along(
 )
 TRACHEA = Tubes.along([(70, -20, 0, 8.5), (0, -10, 0, 9), (-50, 1, -3, 9), (-92, 10, -3, 9)])
 OESOPHAGUS = Tubes.along([(70, -4, 3, 5), (-50, 17, 5, 5), (-140, 28, 6, 5), (-225, 12, 14, 6)])
+LIVER = Tubes.along([(-262, 8, -78, 84), (-250, -24, -52, 72), (-236, -56, 22, 30)])
+SPLEEN = Tubes.along([(-258, 56, 78, 26), (-280, 44, 104, 34), (-320, 20, 116, 22)])
+KIDNEYS = Tubes.along([(-322, 46, 58, 22), (-380, 36, 70, 26)], [(-356, 48, -58, 22), (-400, 36, -70, 26)])
+STOMACH = Tubes.along([(-260, -2, 62, 36), (-290, -30, 62, 32), (-340, -56, 20, 20)])
+LEFT_SHOULDER: tuple[Course, ...] = (
+    [(-30, -50, 20, 9), (-18, -44, 62, 6.5), (-4, -12, 112, 6), (4, 14, 146, 6.5)],  # clavicle
+    [(-22, 22, 148, 20), (-26, 22, 151, 20)],  # head of the humerus
+    [(-30, 46, 124, 10), (-12, 66, 100, 5), (-14, 84, 66, 4)],  # spine of the scapula
+)
 
 
 class Outline:
@@ -73,7 +86,7 @@ def _superellipse(back: Tensor, left: Tensor, power: float) -> Tensor:
 
 
 def cavity_level(z: Tensor, y: Tensor, x: Tensor) -> Tensor:
-    """Negative inside the chest wall. Every cross-section is one shape rescaled, so lungs can slide in it."""
+    """Return a level that is negative inside the chest wall. All sections have one shape, so lungs slide."""
     back, left = CAVITY.across(z, y, x)
     angle = torch.atan2(left, back)
     facets = 0.012 * torch.cos(6 * angle + 2.6) + 0.01 * torch.sin(2 * angle) + 0.025 * torch.cos(3 * angle)
@@ -83,18 +96,20 @@ def cavity_level(z: Tensor, y: Tensor, x: Tensor) -> Tensor:
 
 
 def fissure_mm(z: Tensor, y: Tensor, x: Tensor) -> Tensor:
-    """The oblique fissures: negative in the lower lobes."""
+    """Return the signed distance from the oblique fissures, which is negative in the lower lobes."""
     return 0.62 * (z + 152) - 0.78 * y + (x.abs() - 75) ** 2 / 420 - 0.03 * x + 4 * torch.sin(z / 35)
 
 
 @dataclass(frozen=True)
 class Thorax:
+    """Signed distances in mm, which are negative inside each shape."""
+
     lattice: Lattice
     skin: Tensor
     cavity: Tensor
     abdomen: Tensor
     lungs: Tensor
-    leftward: Tensor  # from the plane that parts the lungs
+    leftward: Tensor  # from the surface between the lungs, positive to the left
 
     def cover(self, distance_mm: Tensor, lattice: Lattice) -> Tensor:
         """Return the share of each voxel of another lattice that lies inside one of these shapes."""
@@ -103,14 +118,13 @@ class Thorax:
 
 def shape_thorax(lattice: Lattice, random: torch.Generator) -> Thorax:
     z, y, x = lattice.axes
-    waver = lattice.mottle(28, random)
-    skin = lattice.to_distance(150 * (_superellipse(*SKIN.across(z, y, x), 2.7) - 1)) + 0.8 * waver
+    wobble = lattice.noise(28, random)
+    skin = lattice.to_distance(150 * (_superellipse(*SKIN.across(z, y, x), 2.7) - 1)) + 0.8 * wobble
     cavity = lattice.to_distance(cavity_level(z, y, x))
-    abdomen = lattice.to_distance(z - _diaphragm_z(y, x)) + waver
+    abdomen = lattice.to_distance(z - _diaphragm_z(y, x)) + wobble
     apices = z + (48 - x.abs()).relu() ** 2 / 45
-    leftward = x - (5 + waver + 12 * smoothstep(z, -150, -210) * smoothstep(y, -20, -60)) * smoothstep(
-        z, 0, -60
-    )
+    midline_mm = 5 + wobble + 12 * smoothstep(z, -150, -210) * smoothstep(y, -20, -60)
+    leftward = x - midline_mm * smoothstep(z, 0, -60)
     lungs = rounded_max(rounded_max(cavity, apices, 10), -_mediastinum(lattice, leftward), 10)
     return Thorax(lattice, skin, cavity, abdomen, rounded_max(lungs, -abdomen, 4), leftward)
 
@@ -124,31 +138,13 @@ def _diaphragm_z(y: Tensor, x: Tensor) -> Tensor:
 def _mediastinum(lattice: Lattice, leftward: Tensor) -> Tensor:
     z, y, _ = lattice.axes
     organs = Tubes.joined(HEART, GREAT_VESSELS, TRACHEA, OESOPHAGUS).resized(plus_mm=2.5).cover(lattice)
-    # The lungs almost meet behind the sternum, but part at the neck and under the heart.
+    # The lungs almost meet behind the sternum, but separate at the neck and under the heart.
     front = smoothstep(y, -20, -60)
     half_width = 2 + 9 * (1 - front) + 9 * smoothstep(z, -70, 0) + 34 * smoothstep(z, -165, -215) * front
     half_width = half_width + 20 * torch.exp(-(((z + 118) / 34) ** 2) - ((y - 4) / 20) ** 2)  # the hila
     sheet = leftward.abs() - half_width
     blended = lattice.blur(organs.maximum(lattice.cover(sheet)), 5)
     return torch.minimum(sheet, 13 * (0.42 - blended))
-
-
-# MERGED: Everything around the lungs, painted in Hounsfield units.
-
-
-AIR_HU, FAT_HU, FLUID_HU, BLOOD_HU, MUSCLE_HU, LIVER_HU = -1000.0, -105.0, 12.0, 45.0, 50.0, 60.0
-CARTILAGE_HU, MARROW_HU, CORTEX_HU = 105.0, 170.0, 700.0
-LEVEL_MM = 24.0  # from one vertebra or rib to the next
-
-LIVER = Tubes.along([(-262, 8, -78, 84), (-250, -24, -52, 72), (-236, -56, 22, 30)])
-SPLEEN = Tubes.along([(-258, 56, 78, 26), (-280, 44, 104, 34), (-320, 20, 116, 22)])
-KIDNEYS = Tubes.along([(-322, 46, 58, 22), (-380, 36, 70, 26)], [(-356, 48, -58, 22), (-400, 36, -70, 26)])
-STOMACH = Tubes.along([(-260, -2, 62, 36), (-290, -30, 62, 32), (-340, -56, 20, 20)])
-LEFT_SHOULDER: tuple[Course, ...] = (
-    [(-30, -50, 20, 9), (-18, -44, 62, 6.5), (-4, -12, 112, 6), (4, 14, 146, 6.5)],  # clavicle
-    [(-22, 22, 148, 20), (-26, 22, 151, 20)],  # head of the humerus
-    [(-30, 46, 124, 10), (-12, 66, 100, 5), (-14, 84, 66, 4)],  # spine of the scapula
-)
 
 
 def paint_body(thorax: Thorax, lattice: Lattice, random: torch.Generator) -> tuple[Tensor, Tensor]:
@@ -172,7 +168,7 @@ def _paint_abdomen(hu: Tensor, thorax: Thorax, lattice: Lattice) -> None:
 
 
 def table_hu(lattice: Lattice) -> Tensor:
-    """One slice of the table: a curved carbon shell around foam, under a mattress."""
+    """Return one slice of the scanner's table: a curved carbon shell around foam, under a mattress."""
     _, y, x = lattice.axes
     depth_mm = y - 141 + x**2 / 1700
     shell, foam = (lattice.cover(torch.maximum(depth_mm.abs() - n, x.abs() - 176 - n)) for n in (8, 6))
@@ -185,13 +181,13 @@ def _paint(hu: Tensor, cover: Tensor, tissue_hu: float) -> None:
 
 
 def _muscles(thorax: Thorax, random: torch.Generator) -> Tensor:
-    """The sheets of the chest wall, parted by planes of fat, and the diaphragm."""
+    """Return the signed distance to the diaphragm and the chest wall's muscles, which fat planes divide."""
     z, y, x = thorax.lattice.axes
-    waver = thorax.lattice.mottle(16, random)
+    wobble = thorax.lattice.noise(16, random)
     armpits = 21 * (((z + 75) / 62) ** 2 + ((y + 2) / 36) ** 2 + ((x.abs() - 146) / 32) ** 2).sqrt() - 21
-    fat_mm = 8 + 3 * smoothstep(x.abs(), 40, 150) + 1.3 * waver
+    fat_mm = 8 + 3 * smoothstep(x.abs(), 40, 150) + 1.3 * wobble
     outer = torch.maximum(thorax.skin + fat_mm, -armpits)
-    planes = torch.minimum((thorax.cavity - 13 - waver).abs(), (thorax.cavity - 38 - 3 * waver).abs())
+    planes = torch.minimum((thorax.cavity - 13 - wobble).abs(), (thorax.cavity - 38 - 3 * wobble).abs())
     beside_spine = 4 * smoothstep(x.abs(), 60, 35) * smoothstep(y, 20, 50)
     outer = torch.maximum(outer, 1.5 - planes - beside_spine)
     wall = torch.maximum(torch.minimum(outer, thorax.cavity - 10), -thorax.cavity - 1)
@@ -226,8 +222,9 @@ def _bone_hu(hu: Tensor, points_mm: Tensor, depth: Tensor, lattice: Lattice) -> 
     return hu
 
 
-def _from_level(z: Tensor) -> Tensor:
-    return (z + LEVEL_MM / 2) % LEVEL_MM - LEVEL_MM / 2
+def _level_offset(z: Tensor) -> Tensor:
+    """Return the height above the nearest vertebral level."""
+    return (z + VERTEBRA_MM / 2) % VERTEBRA_MM - VERTEBRA_MM / 2
 
 
 def _ribs(z: Tensor, y: Tensor, side: Tensor, depth: Tensor, behind_spine: Tensor) -> tuple[Tensor, Tensor]:
@@ -235,7 +232,7 @@ def _ribs(z: Tensor, y: Tensor, side: Tensor, depth: Tensor, behind_spine: Tenso
     past_tip_mm = torch.minimum(42 - 0.2 * z - side, -y)
     z_at_spine = z - 0.36 * behind_spine.clamp(max=0) + 0.2 * side - 0.5 * past_tip_mm.relu() - 8
     height_mm = 3.5 + 3 * smoothstep(z_at_spine, 30, -70)
-    rods = 3.8 * (torch.hypot((depth - 6.8) / 3.8, _from_level(z_at_spine) / height_mm) - 1)
+    rods = 3.8 * (torch.hypot((depth - 6.8) / 3.8, _level_offset(z_at_spine) / height_mm) - 1)
     rods = rods.maximum(z_at_spine - 36).maximum(-276 - z_at_spine)
     rods = rods.maximum(torch.minimum(18 - side, y + 20))
     rods = rods.maximum(torch.minimum(torch.minimum(6 - behind_spine, 45 - side), y + 20))
@@ -244,11 +241,11 @@ def _ribs(z: Tensor, y: Tensor, side: Tensor, depth: Tensor, behind_spine: Tenso
 
 def _spine(z: Tensor, y: Tensor, side: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Return the vertebrae, discs and canal, with y counted from the middle of the vertebral bodies."""
-    level = _from_level(z)
+    level = _level_offset(z)
     radius_mm = 13 - z.clamp(-300, 0) / 80 + level**2 / 60
     column, canal = torch.hypot(side, 1.08 * y) - radius_mm, torch.hypot(side, y - 23) - 8
-    arch = torch.maximum(canal - 5.5, _from_level(z + 0.45 * (y - 18)).abs() - 8)
-    spinous = (side - 3).maximum((y - 44).abs() - 13).maximum(_from_level(z + 0.8 * (y - 22)).abs() - 6)
+    arch = torch.maximum(canal - 5.5, _level_offset(z + 0.45 * (y - 18)).abs() - 8)
+    spinous = (side - 3).maximum((y - 44).abs() - 13).maximum(_level_offset(z + 0.8 * (y - 22)).abs() - 6)
     transverse = (torch.hypot(y - 24 - 0.6 * side, level + 2) - 5).maximum(side - 27)
     vertebrae = column.maximum(level.abs() - 9.5).minimum(arch).minimum(spinous).minimum(transverse)
     return vertebrae.maximum(-canal), column, canal

@@ -1,4 +1,7 @@
-"""Scalar fields in the phantom's frame: (z, y, x) millimetres, from the midline at the lung apices."""
+"""The phantom's drawing tools: voxel lattices, and tubes for vessels, airways and rounded organs.
+
+Coordinates are (z, y, x) in millimetres, from the midline at the level of the lung apices.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -14,16 +17,20 @@ from torch.nn.functional import grid_sample
 
 from analyzers.geometry import Grid, Triple
 
+Course = Sequence[tuple[float, float, float, float]]  # points as z, y, x and radius
+
 
 @dataclass(frozen=True)
 class Lattice:
+    """An axis-aligned grid of voxels, with operations on the fields that are sampled on it."""
+
     start_mm: Triple
     spacing_mm: Triple
     shape: tuple[int, int, int]
 
     @classmethod
     def spanning(cls, low_mm: Triple, high_mm: Triple, spacing_mm: Triple) -> Self:
-        """Counts are odd, so that a slice never fills a whole number of bytes in a binary SEG."""
+        """Sizes are odd, which tests the case where a binary SEG's frames do not end on a byte."""
         z, y, x = (int(n) | 1 for n in np.ceil(np.subtract(high_mm, low_mm) / spacing_mm) + 1)
         return cls(low_mm, spacing_mm, (z, y, x))
 
@@ -48,7 +55,7 @@ class Lattice:
         return z[:, None, None], y[None, :, None], x[None, None, :]
 
     def slices(self, first: int, count: int) -> "Lattice":
-        """Return a run of slices, which may reach past this lattice's own."""
+        """Return consecutive slices, which may extend beyond this lattice."""
         z, y, x = self.start_mm
         return Lattice((z + first * self.spacing_mm[0], y, x), self.spacing_mm, (count, *self.shape[1:]))
 
@@ -79,14 +86,14 @@ class Lattice:
         for own, other, spacing_mm in zip(self.axes, onto.axes, self.spacing_mm, strict=True):
             apart_mm = other.reshape(-1, 1).clamp(own.min(), own.max()) - own.flatten()
             weights.append((1 - apart_mm.abs() / spacing_mm).relu())
-        return _mix_axes(field, weights)
+        return _apply_separable(field, weights)
 
     def blur(self, field: Tensor, sigma_mm: float) -> Tensor:
         sigmas = [(axis.reshape(-1, 1) - axis.flatten()) / sigma_mm for axis in self.axes]
-        return _mix_axes(field, [(-(apart**2) / 2).exp() * (apart.abs() < 4) for apart in sigmas])
+        return _apply_separable(field, [(-(apart**2) / 2).exp() * (apart.abs() < 4) for apart in sigmas])
 
-    def mottle(self, grain_mm: float, random: torch.Generator) -> Tensor:
-        """Return a smooth random field of about unit variance, the same at any spacing."""
+    def noise(self, grain_mm: float, random: torch.Generator) -> Tensor:
+        """Return a smooth random field of about unit variance, which does not depend on the spacing."""
         coarse = self.respaced((grain_mm, grain_mm, grain_mm))
         field = coarse.blur(torch.randn(coarse.shape, generator=random), 0.6 * grain_mm)
         return coarse.resample(field / (0.8 * field.std()), self)
@@ -101,7 +108,7 @@ class Lattice:
         return (distance_mm / -self.voxel_mm).add_(0.5).clamp_(0, 1)
 
 
-def _mix_axes(field: Tensor, weights: list[Tensor]) -> Tensor:
+def _apply_separable(field: Tensor, weights: list[Tensor]) -> Tensor:
     along_z, along_y, along_x = (rows / rows.sum(1, keepdim=True) for rows in weights)
     return along_y @ (along_z @ field.flatten(1)).view(-1, *field.shape[1:]) @ along_x.T
 
@@ -116,14 +123,10 @@ def rounded_max(first: Tensor, second: Tensor, radius_mm: float) -> Tensor:
     return torch.maximum(first, second) + (radius_mm - (first - second).abs()).relu() ** 2 / (4 * radius_mm)
 
 
-# MERGED: Vessels, airways and rounded organs, as chains of short cylinders.
-
-
-Course = Sequence[tuple[float, float, float, float]]  # z, y, x and radius in millimetres
-
-
 @dataclass(frozen=True)
 class Tubes:
+    """Chains of short cylinders."""
+
     start_mm: Tensor  # (n, 3)
     end_mm: Tensor
     radius_mm: Tensor
@@ -157,10 +160,10 @@ class Tubes:
         """Return the share of each voxel that the tubes fill."""
         shares = torch.zeros(lattice.shape)
         thin = self.radius_mm < 0.7 * lattice.voxel_mm
-        _deposit(self.where(thin), lattice, shares)
+        _draw_thin(self.where(thin), lattice, shares)
         reach = (self.radius_mm / lattice.voxel_mm + 0.5).ceil() * ~thin
         for voxels in set(reach[~thin].tolist()):
-            _stamp(self.where(reach == voxels), lattice, shares)
+            _draw_thick(self.where(reach == voxels), lattice, shares)
         return shares.clamp_(max=1)
 
 
@@ -171,8 +174,8 @@ def _spline(knots: np.ndarray) -> Tubes:
     return Tubes(curve[:-1, :3], curve[1:, :3], curve[:-1, 3])
 
 
-def _deposit(tubes: Tubes, lattice: Lattice, shares: Tensor) -> None:
-    """Spread the volume of each cylinder, finer than a voxel, over the eight voxels around it."""
+def _draw_thin(tubes: Tubes, lattice: Lattice, shares: Tensor) -> None:
+    """Spread the volume of each cylinder that is thinner than a voxel over the eight voxels around it."""
     index = lattice.to_index((tubes.start_mm + tubes.end_mm) / 2)
     index = index.clamp(torch.zeros(3), torch.tensor(lattice.shape) - 1.001)
     voxels = pi * tubes.radius_mm**2 * tubes.length_mm / prod(lattice.spacing_mm)
@@ -183,7 +186,7 @@ def _deposit(tubes: Tubes, lattice: Lattice, shares: Tensor) -> None:
         shares.view(-1).index_add_(0, corner, voxels * weights[z][0] * weights[y][1] * weights[x][2])
 
 
-def _stamp(tubes: Tubes, lattice: Lattice, shares: Tensor) -> None:
+def _draw_thick(tubes: Tubes, lattice: Lattice, shares: Tensor) -> None:
     """Draw a ball at the start of each cylinder, all at once, each in its own block of voxels."""
     centres, flat, squared_mm = lattice.to_index(tubes.start_mm), torch.tensor(0), torch.tensor(0.0)
     for axis, (spacing_mm, count) in enumerate(zip(lattice.spacing_mm, lattice.shape, strict=True)):

@@ -1,4 +1,7 @@
-"""Lung tissue at full inspiration: healthy, trapping air, or destroyed by emphysema."""
+"""The contents of the phantom's lungs: healthy and diseased parenchyma, bronchi, arteries and veins.
+
+The trees grow by halving each lobe repeatedly (Tawhai et al. 2000).
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,51 +15,14 @@ from torch.nn.functional import normalize
 from analyzers.phantom.anatomy import TRACHEA, Thorax, fissure_mm
 from analyzers.phantom.lattice import Course, Lattice, Tubes
 
-HEALTHY_HU, TRAPPED_HU, EMPHYSEMA_HU = -874.0, -916.0, -990.0  # before the vessels' twigs are added
+HEALTHY_HU, TRAPPED_HU, EMPHYSEMA_HU = -874.0, -916.0, -990.0  # before small vessels are added
 GRAVITY_HU_PER_MM = 0.16
 LOBULES = 1600
-# Vessels and blurred edges hide some of what is planted, so plant more.
+# The share of the added disease that is still measured, since vessels and blurred edges hide the rest.
 TRAPPED_YIELD, EMPHYSEMA_YIELD = 0.72, 0.75
 
-
-def choose_lobules(thorax: Thorax, diseased_pct: float, random: torch.Generator) -> Tensor:
-    """Return 1 in the lobules that do not empty: in clusters, mostly high up, and more on the right."""
-    z, _, x = thorax.lattice.axes
-    near_lung = thorax.lungs < 4
-    points = thorax.lattice.to_mm(near_lung.nonzero())
-    centres = torch.randperm(len(points), generator=random)[:LOBULES]
-    lobule = torch.from_numpy(KDTree(points[centres].numpy()).query(points.numpy())[1])
-    risk = (thorax.lattice.mottle(30, random) + z / 110 - 0.3 * x.sign())[near_lung][centres]
-    risk = (risk + 0.4 * torch.randn(LOBULES, generator=random))[lobule]
-    chosen = risk > _top(risk[thorax.lungs[near_lung] < 0], diseased_pct / 100 / TRAPPED_YIELD)
-    return torch.zeros(near_lung.shape).masked_scatter_(near_lung, chosen.float())
-
-
-def parenchyma_hu(
-    lattice: Lattice, lung: Tensor, diseased: Tensor, emphysema_pct: float, random: torch.Generator
-) -> Tensor:
-    """Return the density of each voxel of the `lung` mask, of which `diseased` gives the share."""
-    z, y, x = lattice.to_mm(lung.nonzero()).T.contiguous()
-    texture = lattice.mottle(2.5, random)[lung]
-    healthy: Tensor = HEALTHY_HU + GRAVITY_HU_PER_MM * y + 9 * texture
-    hu = healthy.lerp(TRAPPED_HU + 0.03 * y + 5 * texture, diseased)
-    # Small holes at the edge of a patch run together at its heart.
-    risk = lattice.mottle(4.5, random)[lung] + lattice.mottle(24, random)[lung] + z / 45 - 0.25 * x.sign()
-    risk -= 12 * (1 - diseased)
-    holes = (3 * (risk - _top(risk, emphysema_pct / 100 / EMPHYSEMA_YIELD)) + 0.5).clamp(0, 1)
-    return hu.lerp(EMPHYSEMA_HU + 3 * texture, holes) + 75 * lattice.cover(fissure_mm(z, y, x).abs() - 0.4)
-
-
-def _top(values: Tensor, share: float) -> float:
-    """Return the value that this share of the values exceed."""
-    return float(np.quantile(values.numpy(), max(0, 1 - share))) if share else np.inf
-
-
-# MERGED: Bronchi, arteries and veins, grown by halving each lobe again and again (Tawhai et al. 2000).
-
-
-TWIGS = 16_000  # of each tree, in both lungs together
-TWIG_RADIUS_MM = 0.25
+TERMINALS = 16_000  # terminal branches of each tree, in both lungs together
+TERMINAL_MM = 0.25  # their radius
 MURRAY_EXPONENT = 2.7  # a branch's radius to this power is the sum of its children's
 SMALLEST_BRONCHUS_MM = 0.8
 HILAR_VESSEL_MM, CENTRAL_AIRWAY_MM = 4.0, 1.5  # wider radii are not lung
@@ -83,12 +49,45 @@ VEINS: tuple[Course, ...] = (
 )
 
 
+def choose_lobules(thorax: Thorax, diseased_pct: float, random: torch.Generator) -> Tensor:
+    """Return 1 in the lobules that trap air. They are clustered, mostly apical, and more on the right."""
+    z, _, x = thorax.lattice.axes
+    near_lung = thorax.lungs < 4
+    points = thorax.lattice.to_mm(near_lung.nonzero())
+    centres = torch.randperm(len(points), generator=random)[:LOBULES]
+    lobule = torch.from_numpy(KDTree(points[centres].numpy()).query(points.numpy())[1])
+    risk = (thorax.lattice.noise(30, random) + z / 110 - 0.3 * x.sign())[near_lung][centres]
+    risk = (risk + 0.4 * torch.randn(LOBULES, generator=random))[lobule]
+    chosen = risk > _cutoff(risk[thorax.lungs[near_lung] < 0], diseased_pct / 100 / TRAPPED_YIELD)
+    return torch.zeros(near_lung.shape).masked_scatter_(near_lung, chosen.float())
+
+
+def parenchyma_hu(
+    lattice: Lattice, lung: Tensor, diseased: Tensor, emphysema_pct: float, random: torch.Generator
+) -> Tensor:
+    """Return the density of each voxel in the `lung` mask. `diseased` is each such voxel's diseased share."""
+    z, y, x = lattice.to_mm(lung.nonzero()).T.contiguous()
+    texture = lattice.noise(2.5, random)[lung]
+    healthy: Tensor = HEALTHY_HU + GRAVITY_HU_PER_MM * y + 9 * texture
+    hu = healthy.lerp(TRAPPED_HU + 0.03 * y + 5 * texture, diseased)
+    # Emphysema is small holes at the edge of a patch, and confluent at its centre.
+    risk = lattice.noise(4.5, random)[lung] + lattice.noise(24, random)[lung] + z / 45 - 0.25 * x.sign()
+    risk -= 12 * (1 - diseased)
+    holes = (3 * (risk - _cutoff(risk, emphysema_pct / 100 / EMPHYSEMA_YIELD)) + 0.5).clamp(0, 1)
+    return hu.lerp(EMPHYSEMA_HU + 3 * texture, holes) + 75 * lattice.cover(fissure_mm(z, y, x).abs() - 0.4)
+
+
+def _cutoff(values: Tensor, share: float) -> float:
+    """Return the value that this share of the values exceed."""
+    return float(np.quantile(values.numpy(), max(0, 1 - share))) if share else np.inf
+
+
 @dataclass(frozen=True)
 class Trees:
     vessels: Tubes
     lumen: Tubes
     walls: Tubes  # of the airways, lumen included
-    hila: Tubes  # what is too wide to count as lung
+    hila: Tubes  # the vessels and airways that are too wide to count as lung
 
     def moved(self, move: Callable[[Tensor], Tensor]) -> "Trees":
         """Airways narrow as the lung empties; vessels do not."""
@@ -97,17 +96,15 @@ class Trees:
 
 
 def grow_trees(thorax: Thorax, random: torch.Generator) -> Trees:
-    bronchial, venous = (_grow(stems, _scatter(thorax, random), random) for stems in (BRONCHI, VEINS))
+    bronchial, venous = (_grow(stems, _targets(thorax, random), random) for stems in (BRONCHI, VEINS))
     aside_mm = 1.8 * bronchial.radius_mm[:, None] * BESIDE_BRONCHUS
     arterial = Tubes(bronchial.start_mm + aside_mm, bronchial.end_mm + aside_mm, bronchial.radius_mm)
     vessels = Tubes.joined(Tubes.along(*ARTERIES, *VEINS), arterial, venous)
     lumen = Tubes.joined(TRACHEA, Tubes.along(*BRONCHI), _visible(bronchial.resized(0.75), thorax))
     walls = lumen.resized(1.2, 0.5)
-    hila = (
-        vessels.where(vessels.radius_mm > HILAR_VESSEL_MM),
-        walls.where(lumen.radius_mm > CENTRAL_AIRWAY_MM),
-    )
-    return Trees(vessels, lumen, walls, Tubes.joined(*hila))
+    hilar_vessels = vessels.where(vessels.radius_mm > HILAR_VESSEL_MM)
+    central_airways = walls.where(lumen.radius_mm > CENTRAL_AIRWAY_MM)
+    return Trees(vessels, lumen, walls, Tubes.joined(hilar_vessels, central_airways))
 
 
 def _visible(bronchi: Tubes, thorax: Thorax) -> Tubes:
@@ -116,10 +113,10 @@ def _visible(bronchi: Tubes, thorax: Thorax) -> Tubes:
     return bronchi.where(bronchi.radius_mm > torch.where(in_lung, SMALLEST_BRONCHUS_MM, 2.5))
 
 
-def _scatter(thorax: Thorax, random: torch.Generator) -> Tensor:
+def _targets(thorax: Thorax, random: torch.Generator) -> Tensor:
     lung = (thorax.lungs < -2).nonzero()
-    index = lung[torch.randint(len(lung), (TWIGS,), generator=random)]
-    return thorax.lattice.to_mm(index + torch.rand(TWIGS, 3, generator=random) - 0.5)
+    index = lung[torch.randint(len(lung), (TERMINALS,), generator=random)]
+    return thorax.lattice.to_mm(index + torch.rand(TERMINALS, 3, generator=random) - 0.5)
 
 
 def _grow(stems: tuple[Course, ...], targets: Tensor, random: torch.Generator) -> Tubes:
@@ -127,17 +124,16 @@ def _grow(stems: tuple[Course, ...], targets: Tensor, random: torch.Generator) -
     tips = torch.tensor([stem[-1][:3] for stem in stems]).float()
     headings = normalize(tips - torch.tensor([stem[-2][:3] for stem in stems]))
     owner = 2 * (targets[:, 2] > 0) + (fissure_mm(*targets.T) < 0)
-    radii, generations = TWIG_RADIUS_MM * owner.bincount() ** (1 / MURRAY_EXPONENT), []
+    radii, generations = TERMINAL_MM * owner.bincount() ** (1 / MURRAY_EXPONENT), []
     while len(targets):
         halves = 2 * owner + _far_half(targets, owner, tips, random)
         halves, owner, counts = torch.unique(halves, return_inverse=True, return_counts=True)
-        parent, child_radii = halves // 2, TWIG_RADIUS_MM * counts ** (1 / MURRAY_EXPONENT)
+        parent, child_radii = halves // 2, TERMINAL_MM * counts ** (1 / MURRAY_EXPONENT)
         reach = torch.where(counts > 1, 0.3 + 0.2 * torch.rand(len(counts), generator=random), 1)
         ends = tips[parent].lerp(_means(targets, owner, len(counts)), reach[:, None])
         bends = tips[parent] + 0.15 * (ends - tips[parent]).norm(dim=1, keepdim=True) * headings[parent]
-        generations.append(
-            _curves(tips[parent], bends, ends, child_radii.lerp(radii[parent], 0.4), child_radii)
-        )
+        start_radii = child_radii.lerp(radii[parent], 0.4)
+        generations.append(_curves(tips[parent], bends, ends, start_radii, child_radii))
         tips, headings, radii = ends, normalize(ends - bends), child_radii
         targets, owner = targets[counts[owner] > 1], owner[counts[owner] > 1]
     return Tubes.joined(*generations)

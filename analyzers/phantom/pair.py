@@ -1,4 +1,7 @@
-"""The chest as a scanner would show it in each phase."""
+"""Making the phantom: the simulated inspiratory and expiratory scans, and their ground truth.
+
+The ground truth shares no code with the analyzers, so that it can test them.
+"""
 
 from dataclasses import dataclass, replace
 from math import ceil
@@ -11,165 +14,23 @@ from torch.nn.functional import pad
 
 from analyzers.geometry import Labels, Mask, Source, Triple, Volume
 from analyzers.phantom.anatomy import AIR_HU, BLOOD_HU, TRACHEA, Thorax, paint_body, shape_thorax, table_hu
-from analyzers.phantom.breathing import RECESS_LIFT, SLAB, Breath, breathe
+from analyzers.phantom.breathing import RECESS_LIFT, SLAB_SLICES, Breath, breathe
 from analyzers.phantom.lattice import Lattice
 from analyzers.phantom.lung_tissue import Trees, choose_lobules, grow_trees, parenchyma_hu
 
+SCAN_LOW_MM, SCAN_HIGH_MM = (-300.0, -140.0, -190.0), (44.0, 155.0, 190.0)
+EXPIRATION_LOW_MM = (-304.0, -140.0, -190.0)  # as on a real scanner, the two phases have different ranges
+SHAPE_SPACING_MM = (3.0, 3.0, 3.0)  # smooth shapes are computed at this spacing, for any scan
 KERNEL_MM = 0.45  # the standard deviation of the scanner's blur
 VESSEL_SHARE = 0.035  # of the lung's volume on inspiration
 BLOOD = BLOOD_HU - AIR_HU
-
-
-@dataclass(frozen=True)
-class ChestModel:
-    """The chest at full inspiration. Densities are HU above air, and so add up as mass does."""
-
-    lattice: Lattice
-    layers: Tensor  # (3, z, y, x): density of body, density of parenchyma, share of lung (right is negative)
-    trees: Trees
-
-
-@dataclass(frozen=True)
-class PhantomScan:
-    lattice: Lattice
-    hu: Tensor
-    lungs: Tensor  # 1 right, 2 left
-    airways: Tensor
-    vessels: Tensor
-
-
-def scan_inspiration(
-    chest: ChestModel, lattice: Lattice, noise_hu: float, random: torch.Generator
-) -> PhantomScan:
-    body, parenchyma, lung = chest.layers[:, -lattice.shape[0] :]
-    # Interpolation blurs the expiration with a mean variance of 1/6 voxel²; match it.
-    layers = _soften(body.clone(), 1 / 12), _soften(parenchyma.clone(), 1 / 12), lung
-    return _scan(lattice, layers, chest.trees, chest.trees.lumen.cover(lattice), noise_hu, random)
-
-
-def scan_expiration(
-    chest: ChestModel, breath: Breath, lattice: Lattice, noise_hu: float, random: torch.Generator
-) -> PhantomScan:
-    warped = torch.empty(3, *lattice.shape)
-    for slab, origins in zip(torch.split(warped, SLAB, 1), breath.origins(lattice), strict=True):
-        slab.copy_(chest.lattice.sample(chest.layers, origins))
-    body, parenchyma, lung = warped
-    # Vessels keep their volume, so the parenchyma between them loses all that the lung loses.
-    parenchyma /= breath.volume_left(lattice).sub_(VESSEL_SHARE).div_(1 - VESSEL_SHARE)
-    trees = chest.trees.moved(breath.to_expiration)
-    # The trachea's back wall has no cartilage, and bows into the lumen.
-    bulge = TRACHEA.moved(lambda points: breath.to_expiration(points) + torch.tensor((0, 8.5, 0)))
-    lumen = trees.lumen.cover(lattice).sub_(bulge.resized(0.7).cover(lattice)).relu_()
-    return _scan(lattice, (body, parenchyma, lung), trees, lumen, noise_hu, random)
-
-
-def _scan(
-    lattice: Lattice,
-    layers: tuple[Tensor, Tensor, Tensor],
-    trees: Trees,
-    lumen: Tensor,
-    noise_hu: float,
-    random: torch.Generator,
-) -> PhantomScan:
-    """Draw the trees afresh in each phase, since they keep their volume as the lung shrinks."""
-    body, parenchyma, lung = layers
-    vessels = trees.vessels.cover(lattice)
-    density = body.lerp_(torch.tensor(BLOOD), trees.walls.cover(lattice).clamp_(min=vessels))
-    density += (BLOOD - density).relu_().clamp_(max=parenchyma)
-    hu = density.addcmul_(density, lumen, value=-1).add_(AIR_HU).clamp_(min=table_hu(lattice))
-    _soften(hu, min(0.25, (KERNEL_MM / lattice.spacing_mm[1]) ** 2 / 2))
-    hu.add_(_noise(lattice, random), alpha=noise_hu).round_().clamp_(min=-1024)
-    airways = lumen > 0.5
-    lungs = ((lung < -0.5).byte() + 2 * (lung > 0.5).byte()) * ((trees.hila.cover(lattice) < 0.5) & ~airways)
-    return PhantomScan(lattice, hu.short(), lungs, airways, vessels > 0.5)
-
-
-def _noise(lattice: Lattice, random: torch.Generator) -> Tensor:
-    """Unit noise that neighbours in a slice share in part, as under a soft kernel."""
-    noise = _soften(torch.randn(lattice.shape, generator=random), 0.14, axes=(1, 2))
-    return noise.div_(noise[0].std())
-
-
-def _soften(field: Tensor, share: float, axes: tuple[int, ...] = (0, 1, 2)) -> Tensor:
-    """Give each voxel this share of its two neighbours, along each axis in turn, in place."""
-    for axis in axes:
-        flow = field.diff(dim=axis)
-        field.narrow(axis, 0, flow.shape[axis]).add_(flow, alpha=share)
-        field.narrow(axis, 1, flow.shape[axis]).sub_(flow, alpha=share)
-    return field
-
-
-# MERGED: The known answer. It shares no code with the analyzers, so that it can judge them.
-
-
 REGIONS = {"whole_lung": (1, 2), "right_lung": (1,), "left_lung": (2,)}
-SHARES = ("normal_pct", "fsad_pct", "emphysema_pct", "unclassified_pct")  # labels 1 to 4
-
-
-def true_prm(inspiration: PhantomScan, expiration: PhantomScan, breath: Breath) -> Labels:
-    """Classify the filtered scans under the true motion. Label 0 is not lung, or is above -500 HU."""
-    inhaled = _filtered(inspiration)
-    counted = (inspiration.lungs > 0) & (inhaled <= -500)
-    places_mm = breath.to_expiration(inspiration.lattice.to_mm(counted.nonzero()))
-    trapped = expiration.lattice.sample(_filtered(expiration)[None].float(), places_mm)[0] <= -856
-    labels = torch.where(inhaled[counted] <= -950, torch.where(trapped, 3, 4), torch.where(trapped, 2, 1))
-    return torch.zeros_like(inspiration.lungs).masked_scatter_(counted, labels.byte()).numpy()
-
-
-def true_figures(
-    prm: Labels, inspiration: PhantomScan, expiration: PhantomScan
-) -> dict[str, dict[str, float]]:
-    figures, voxel_l = {}, inspiration.lattice.grid.voxel_ml / 1000
-    for region, sides in REGIONS.items():
-        inhaled, exhaled = (np.isin(s.lungs.numpy(), sides, kind="sort") for s in (inspiration, expiration))
-        counts = np.bincount(prm[inhaled], minlength=5)[1:]
-        figures[region] = dict(zip(SHARES, (100 * counts / counts.sum()).tolist(), strict=True)) | {
-            "inspiratory_volume_l": voxel_l * int(np.count_nonzero(inhaled)),
-            "expiratory_volume_l": voxel_l * int(np.count_nonzero(exhaled)),
-        }
-    return figures
-
-
-def place_landmarks(
-    thorax: Thorax, inspiration: PhantomScan, breath: Breath, random: torch.Generator
-) -> NDArray[np.float64]:
-    """Return 3,000 points from all through the lungs, then 1,000 from 2 to 6 mm under the pleura."""
-    points = inspiration.lattice.to_mm(inspiration.lungs.nonzero())
-    points = points[torch.randint(len(points), (20_000,), generator=random)]
-    depth_mm = -thorax.lattice.sample(thorax.lungs[None], points)[0]
-    near_pleura = points[(depth_mm > 2) & (depth_mm < 6)]
-    inhaled = torch.cat([points[depth_mm > 2][:3000], near_pleura[-1000:]])
-    return torch.cat([inhaled.flip(1), breath.to_expiration(inhaled).flip(1)], 1).double().numpy()
-
-
-def _filtered(scan: PhantomScan) -> Tensor:
-    return torch.cat([_median_3x3(slab) for slab in torch.split(scan.hu, 8)])
-
-
-def _median_3x3(hu: Tensor) -> Tensor:
-    """Sort each column of three; the median is then that of the highest low, middle and lowest high."""
-    padded = pad(hu, (1, 1, 1, 1))
-    columns = _sort3(padded[:, :-2], padded[:, 1:-1], padded[:, 2:])
-    low, middle, high = (_sort3(rank[..., :-2], rank[..., 1:-1], rank[..., 2:]) for rank in columns)
-    return _sort3(low[2], middle[1], high[0])[1]
-
-
-def _sort3(a: Tensor, b: Tensor, c: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    low, high = a.minimum(b), a.maximum(b)
-    return low.minimum(c), low.maximum(high.minimum(c)), high.maximum(c)
-
-
-# MERGED: Make the phantom: both phases, and the right answer for them.
-
-
-SCAN_LOW_MM, SCAN_HIGH_MM = (-300.0, -140.0, -190.0), (44.0, 155.0, 190.0)
-EXPIRATION_LOW_MM = (-304.0, -140.0, -190.0)  # each phase is planned on its own
-SHAPE_SPACING_MM = (3.0, 3.0, 3.0)  # smooth shapes are worked out on this lattice, whatever the scan's
+PRM_MEASURES = ("normal_pct", "fsad_pct", "emphysema_pct", "unclassified_pct")  # labels 1 to 4
 
 
 @dataclass(frozen=True)
 class PhantomSpec:
-    """Disease is aimed for, up to about 70 % in all; `PhantomPair.truth` holds what came out."""
+    """The disease percentages are targets, up to about 70 % in all. `PhantomPair.truth` has the outcome."""
 
     spacing_zyx_mm: Triple = (1.25, 1.25, 1.25)
     seed: int = 1
@@ -185,17 +46,35 @@ SMALL = PhantomSpec(spacing_zyx_mm=(2.5, 2.0, 2.0))
 
 @dataclass(frozen=True)
 class PhantomPair:
-    """Masks lie on the inspiration's grid, but for `expiratory_lungs`."""
+    """All masks except `expiratory_lungs` are on the inspiratory grid."""
 
     inspiration: Volume
     expiration: Volume
-    lungs: Labels  # 1 right, 2 left; small vessels in, central airways and hilar vessels out
+    lungs: Labels  # 1 right, 2 left; with small vessels, without central airways and hilar vessels
     expiratory_lungs: Labels
     airways: Mask
     blood: Mask  # heart, great vessels and pulmonary vessels
     prm: Labels  # 1 normal, 2 fSAD, 3 emphysema, 4 unclassified
     truth: dict[str, dict[str, float]]  # by region, then by measure, as in result.json
     landmarks: NDArray[np.float64]  # (n, 6): LPS millimetres on inspiration, then on expiration
+
+
+@dataclass(frozen=True)
+class ChestModel:
+    """The chest at full inspiration. Densities are in HU above air, so they are proportional to mass."""
+
+    lattice: Lattice
+    layers: Tensor  # (3, z, y, x): density of body, density of parenchyma, share of lung (right is negative)
+    trees: Trees
+
+
+@dataclass(frozen=True)
+class PhantomScan:
+    lattice: Lattice
+    hu: Tensor
+    lungs: Tensor  # 1 right, 2 left
+    airways: Tensor
+    vessels: Tensor
 
 
 def make_pair(spec: PhantomSpec = PhantomSpec()) -> PhantomPair:
@@ -208,21 +87,20 @@ def make_pair(spec: PhantomSpec = PhantomSpec()) -> PhantomPair:
     diseased = choose_lobules(thorax, spec.trapping_pct + spec.emphysema_pct, random)
     breath = breathe(thorax, diseased, spec.diaphragm_mm, spec.sliding)
     chest, heart = _build_chest(thorax, whole, diseased, spec.emphysema_pct, random)
-    inhaled = scan_inspiration(chest, lattice, spec.noise_hu, random)
-    exhaled = scan_expiration(
-        chest, breath, replace(lattice, start_mm=EXPIRATION_LOW_MM), spec.noise_hu, random
-    )
-    prm = true_prm(inhaled, exhaled, breath)
+    inspiratory = scan_inspiration(chest, lattice, spec.noise_hu, random)
+    expiratory_lattice = replace(lattice, start_mm=EXPIRATION_LOW_MM)
+    expiratory = scan_expiration(chest, breath, expiratory_lattice, spec.noise_hu, random)
+    prm = true_prm(inspiratory, expiratory, breath)
     return PhantomPair(
-        inspiration=_volume(inhaled, "inspiration"),
-        expiration=_volume(exhaled, "expiration"),
-        lungs=inhaled.lungs.numpy(),
-        expiratory_lungs=exhaled.lungs.numpy(),
-        airways=inhaled.airways.numpy(),
-        blood=((heart[below:] | inhaled.vessels) & ~inhaled.airways).numpy(),
+        inspiration=_volume(inspiratory, "inspiration"),
+        expiration=_volume(expiratory, "expiration"),
+        lungs=inspiratory.lungs.numpy(),
+        expiratory_lungs=expiratory.lungs.numpy(),
+        airways=inspiratory.airways.numpy(),
+        blood=((heart[below:] | inspiratory.vessels) & ~inspiratory.airways).numpy(),
         prm=prm,
-        truth=true_figures(prm, inhaled, exhaled),
-        landmarks=place_landmarks(thorax, inhaled, breath, random),
+        truth=true_measurements(prm, inspiratory, expiratory),
+        landmarks=place_landmarks(thorax, inspiratory, breath, random),
     )
 
 
@@ -236,9 +114,8 @@ def _build_chest(
     in_lung, layers = lung > 0, torch.zeros(3, *lattice.shape)
     diseased = thorax.lattice.resample(diseased, lattice)[in_lung]
     layers[0] = body_hu.sub_(AIR_HU).addcmul_(body_hu, lung, value=-1)
-    layers[1].masked_scatter_(
-        in_lung, parenchyma_hu(lattice, in_lung, diseased, emphysema_pct, random) - AIR_HU
-    )
+    parenchyma = parenchyma_hu(lattice, in_lung, diseased, emphysema_pct, random) - AIR_HU
+    layers[1].masked_scatter_(in_lung, parenchyma)
     layers[1] *= lung
     layers[2] = lung.mul_(thorax.lattice.resample(thorax.leftward, lattice).sign_())
     return ChestModel(lattice, layers, trees), heart
@@ -246,3 +123,121 @@ def _build_chest(
 
 def _volume(scan: PhantomScan, phase: str) -> Volume:
     return Volume(scan.hu.numpy(), scan.lattice.grid, Source(uid=phase, label=f"phantom {phase}"))
+
+
+def scan_inspiration(
+    chest: ChestModel, lattice: Lattice, noise_hu: float, random: torch.Generator
+) -> PhantomScan:
+    body, parenchyma, lung = chest.layers[:, -lattice.shape[0] :]
+    # Interpolation blurs the expiration with a mean variance of 1/6 voxel²; match it.
+    layers = _blur(body.clone(), 1 / 12), _blur(parenchyma.clone(), 1 / 12), lung
+    return _scan(lattice, layers, chest.trees, chest.trees.lumen.cover(lattice), noise_hu, random)
+
+
+def scan_expiration(
+    chest: ChestModel, breath: Breath, lattice: Lattice, noise_hu: float, random: torch.Generator
+) -> PhantomScan:
+    warped = torch.empty(3, *lattice.shape)
+    for slab, origins in zip(torch.split(warped, SLAB_SLICES, 1), breath.origins(lattice), strict=True):
+        slab.copy_(chest.lattice.sample(chest.layers, origins))
+    body, parenchyma, lung = warped
+    # Vessels keep their volume, so the parenchyma between them loses all that the lung loses.
+    parenchyma /= breath.volume_ratio(lattice).sub_(VESSEL_SHARE).div_(1 - VESSEL_SHARE)
+    trees = chest.trees.moved(breath.to_expiration)
+    # The trachea's back wall has no cartilage, and bows into the lumen.
+    bulge = TRACHEA.moved(lambda points: breath.to_expiration(points) + torch.tensor((0, 8.5, 0)))
+    lumen = trees.lumen.cover(lattice).sub_(bulge.resized(0.7).cover(lattice)).relu_()
+    return _scan(lattice, (body, parenchyma, lung), trees, lumen, noise_hu, random)
+
+
+def _scan(
+    lattice: Lattice,
+    layers: tuple[Tensor, Tensor, Tensor],
+    trees: Trees,
+    lumen: Tensor,
+    noise_hu: float,
+    random: torch.Generator,
+) -> PhantomScan:
+    """Combine the layers, and draw the trees. Warping the trees would wrongly shrink them with the lung."""
+    body, parenchyma, lung = layers
+    vessels = trees.vessels.cover(lattice)
+    density = body.lerp_(torch.tensor(BLOOD), trees.walls.cover(lattice).clamp_(min=vessels))
+    density += (BLOOD - density).relu_().clamp_(max=parenchyma)
+    hu = density.addcmul_(density, lumen, value=-1).add_(AIR_HU).clamp_(min=table_hu(lattice))
+    _blur(hu, min(0.25, (KERNEL_MM / lattice.spacing_mm[1]) ** 2 / 2))
+    hu.add_(_noise(lattice, random), alpha=noise_hu).round_().clamp_(min=-1024)
+    airways = lumen > 0.5
+    lungs = ((lung < -0.5).byte() + 2 * (lung > 0.5).byte()) * ((trees.hila.cover(lattice) < 0.5) & ~airways)
+    return PhantomScan(lattice, hu.short(), lungs, airways, vessels > 0.5)
+
+
+def _noise(lattice: Lattice, random: torch.Generator) -> Tensor:
+    """Return noise of unit variance that is correlated within a slice, as with a soft kernel."""
+    noise = _blur(torch.randn(lattice.shape, generator=random), 0.14, axes=(1, 2))
+    return noise.div_(noise[0].std())
+
+
+def _blur(field: Tensor, share: float, axes: tuple[int, ...] = (0, 1, 2)) -> Tensor:
+    """Give each voxel this share of its two neighbours, along each axis in turn, in place."""
+    for axis in axes:
+        flow = field.diff(dim=axis)
+        field.narrow(axis, 0, flow.shape[axis]).add_(flow, alpha=share)
+        field.narrow(axis, 1, flow.shape[axis]).sub_(flow, alpha=share)
+    return field
+
+
+def true_prm(inspiration: PhantomScan, expiration: PhantomScan, breath: Breath) -> Labels:
+    """Classify the filtered scans under the true motion. Label 0 is not lung, or is above -500 HU."""
+    inspiratory = _median_filtered(inspiration)
+    counted = (inspiration.lungs > 0) & (inspiratory <= -500)
+    places_mm = breath.to_expiration(inspiration.lattice.to_mm(counted.nonzero()))
+    trapped = expiration.lattice.sample(_median_filtered(expiration)[None].float(), places_mm)[0] <= -856
+    labels = torch.where(inspiratory[counted] <= -950, torch.where(trapped, 3, 4), torch.where(trapped, 2, 1))
+    return torch.zeros_like(inspiration.lungs).masked_scatter_(counted, labels.byte()).numpy()
+
+
+def true_measurements(
+    prm: Labels, inspiration: PhantomScan, expiration: PhantomScan
+) -> dict[str, dict[str, float]]:
+    measurements, voxel_l = {}, inspiration.lattice.grid.voxel_ml / 1000
+    for region, sides in REGIONS.items():
+        inspiratory, expiratory = (
+            np.isin(s.lungs.numpy(), sides, kind="sort") for s in (inspiration, expiration)
+        )
+        counts = np.bincount(prm[inspiratory], minlength=5)[1:]
+        measurements[region] = dict(
+            zip(PRM_MEASURES, (100 * counts / counts.sum()).tolist(), strict=True)
+        ) | {
+            "inspiratory_volume_l": voxel_l * int(np.count_nonzero(inspiratory)),
+            "expiratory_volume_l": voxel_l * int(np.count_nonzero(expiratory)),
+        }
+    return measurements
+
+
+def place_landmarks(
+    thorax: Thorax, inspiration: PhantomScan, breath: Breath, random: torch.Generator
+) -> NDArray[np.float64]:
+    """Return 3,000 points spread through the lungs, then 1,000 from 2 to 6 mm under the pleura."""
+    points = inspiration.lattice.to_mm(inspiration.lungs.nonzero())
+    points = points[torch.randint(len(points), (20_000,), generator=random)]
+    depth_mm = -thorax.lattice.sample(thorax.lungs[None], points)[0]
+    near_pleura = points[(depth_mm > 2) & (depth_mm < 6)]
+    inspiratory = torch.cat([points[depth_mm > 2][:3000], near_pleura[-1000:]])
+    return torch.cat([inspiratory.flip(1), breath.to_expiration(inspiratory).flip(1)], 1).double().numpy()
+
+
+def _median_filtered(scan: PhantomScan) -> Tensor:
+    return torch.cat([_median_3x3(slab) for slab in torch.split(scan.hu, 8)])
+
+
+def _median_3x3(hu: Tensor) -> Tensor:
+    """Sort each column, then take the median of the largest minimum, middle median and smallest maximum."""
+    padded = pad(hu, (1, 1, 1, 1))
+    columns = _sort3(padded[:, :-2], padded[:, 1:-1], padded[:, 2:])
+    low, middle, high = (_sort3(rank[..., :-2], rank[..., 1:-1], rank[..., 2:]) for rank in columns)
+    return _sort3(low[2], middle[1], high[0])[1]
+
+
+def _sort3(a: Tensor, b: Tensor, c: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    low, high = a.minimum(b), a.maximum(b)
+    return low.minimum(c), low.maximum(high.minimum(c)), high.maximum(c)

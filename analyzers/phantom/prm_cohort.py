@@ -1,7 +1,7 @@
-"""Simulated response maps with and without COPD, for the starter model.
+"""Simulated parametric response maps (PRM) with and without COPD, which train the starter model.
 
-The class sets how much disease there is, and nothing else: the lungs' shape, the vessels and where the
-disease lies all come from the seed alone.
+Run `python -m analyzers.phantom.prm_cohort FOLDER`. The label sets only the amount of disease. The shape
+of the lungs, the vessels and the location of the disease all depend on the seed alone.
 """
 
 import argparse
@@ -23,8 +23,9 @@ from analyzers.volume_files import write_map
 # Percent of lung as (mean, SD), without COPD and with it: Ho et al. 2021, Table 1.
 EMPHYSEMA_PCT = {False: (1.7, 2.5), True: (8.5, 7.5)}
 FSAD_PCT = {False: (11.2, 13.4), True: (23.7, 13.6)}
-CORRELATION = 0.6  # of the two; the paper gives none
-MOST_DISEASE_PCT = 90
+CORRELATION = 0.6  # between emphysema and fSAD; assumed, since the paper gives none
+MAX_DISEASE_PCT = 90
+PATIENTS = 2000
 FINE = Lattice.spanning((-335, -135, -185), (15, 135, 185), (3, 3, 3))
 COARSE = FINE.respaced((6, 6, 6))
 
@@ -37,23 +38,22 @@ class DiseaseBurden:
     @classmethod
     def drawn(cls, has_copd: bool, random: np.random.Generator) -> "DiseaseBurden":
         """Draw from gamma distributions with the paper's means and SDs, joined by a Gaussian copula."""
-        ranks = stats.norm.cdf(
-            sqrt(CORRELATION) * random.normal() + sqrt(1 - CORRELATION) * random.normal(size=2)
-        )
+        normals = sqrt(CORRELATION) * random.normal() + sqrt(1 - CORRELATION) * random.normal(size=2)
+        ranks = stats.norm.cdf(normals)
         mean, deviation = np.transpose([FSAD_PCT[has_copd], EMPHYSEMA_PCT[has_copd]])
         percents = stats.gamma.ppf(ranks, (mean / deviation) ** 2, scale=deviation**2 / mean)
-        return cls(*(percents / max(1, percents.sum() / MOST_DISEASE_PCT)).tolist())
+        return cls(*(percents / max(1, percents.sum() / MAX_DISEASE_PCT)).tolist())
 
 
-class _Dice:
+class _Sampler:
     def __init__(self, seed: int) -> None:
         self.random = torch.Generator().manual_seed(seed)
 
     def between(self, low: float, high: float) -> float:
         return low + (high - low) * float(torch.rand((), generator=self.random))
 
-    def mottle(self, least_mm: float, most_mm: float, lattice: Lattice = COARSE) -> Tensor:
-        return lattice.mottle(self.between(least_mm, most_mm), self.random)
+    def noise(self, min_mm: float, max_mm: float, lattice: Lattice = COARSE) -> Tensor:
+        return lattice.noise(self.between(min_mm, max_mm), self.random)
 
     def speckle(self, count: int) -> Tensor:
         return torch.randn(count, generator=self.random)
@@ -61,68 +61,65 @@ class _Dice:
 
 def simulate_prm(burden: DiseaseBurden, seed: int) -> VoxelMap:
     """Return PRM labels with this much disease, as `analyze --maps` would write them."""
-    dice = _Dice(seed)
-    outline_mm, hilum_mm = _lungs(dice)
+    draw = _Sampler(seed)
+    outline_mm, hilum_mm = _lungs(draw)
     lung = (COARSE.resample(outline_mm, FINE) < 0).flatten().nonzero()[:, 0]
-    lung = lung[~_too_dense(lung, _at(lung, hilum_mm), dice)]
+    lung = lung[~_vessels(lung, _at(lung, hilum_mm), draw)]
     labels = torch.zeros(FINE.shape, dtype=torch.uint8)
-    labels.view(-1)[lung] = _classes(lung, burden, dice)
+    labels.view(-1)[lung] = _classes(lung, burden, draw)
     return VoxelMap(labels.numpy(), FINE.grid)
 
 
-def _lungs(dice: _Dice) -> tuple[Tensor, Tensor]:
+def _lungs(draw: _Sampler) -> tuple[Tensor, Tensor]:
     """Return roughly the distance outside the lungs, and the distance from the nearer hilum."""
     z, y, x = COARSE.axes
-    height, depth, width = dice.between(190, 310), dice.between(70, 110), dice.between(115, 160)
-    y = y + dice.between(-0.25, 0.1) * (z + height / 2) + dice.between(-0.1, 0.1) * x
-    x = x + dice.between(-0.07, 0.07) * (z + height / 2) + dice.between(0, 5) * dice.mottle(90, 140)
+    height, depth, width = draw.between(190, 310), draw.between(70, 110), draw.between(115, 160)
+    y = y + draw.between(-0.25, 0.1) * (z + height / 2) + draw.between(-0.1, 0.1) * x
+    x = x + draw.between(-0.07, 0.07) * (z + height / 2) + draw.between(0, 5) * draw.noise(90, 140)
     down, back, left = -z / height, y / depth, x / width  # the chest spans 0 to 1, and -1 to 1
-    sides = [_lung(down, back, side * left, dice) for side in (-1, 1)]
+    sides = [_lung(down, back, side * left, draw) for side in (-1, 1)]
     heart = _norm(
-        (down - dice.between(0.65, 0.85)) / dice.between(0.25, 0.38),
-        (back + dice.between(0.3, 0.55)) / dice.between(0.5, 0.75),
-        (left - dice.between(0.05, 0.25)) / dice.between(0.3, 0.55),
+        (down - draw.between(0.65, 0.85)) / draw.between(0.25, 0.38),
+        (back + draw.between(0.3, 0.55)) / draw.between(0.5, 0.75),
+        (left - draw.between(0.05, 0.25)) / draw.between(0.3, 0.55),
     )
     outline_mm = rounded_max(torch.minimum(*sides), 60 * (1 - heart), 15)
     hilum_mm = _norm((down - 0.45) * height, y, (left.abs() - 0.3) * width)
-    return outline_mm + dice.between(0.5, 3) * dice.mottle(25, 60), hilum_mm
+    return outline_mm + draw.between(0.5, 3) * draw.noise(25, 60), hilum_mm
 
 
-def _lung(down: Tensor, back: Tensor, outward: Tensor, dice: _Dice) -> Tensor:
-    below_apex = down - dice.between(0, 0.06)
-    taper = (1 - below_apex / dice.between(0.5, 0.85)).relu()
-    across = (outward - dice.between(0.2, 0.35)) / dice.between(0.62, 0.78)
-    wall = _norm(taper, back, across.relu(), power=dice.between(1.9, 2.8)) - 1
-    spine = dice.between(0.05, 0.17) * (back - dice.between(0.3, 0.6)).square().mul(-5).exp()
-    mediastinum = dice.between(0.02, 0.12) * (back + 1).clamp(0, 1) + spine + 0.1 * taper - outward
-    dome = _norm((back + dice.between(0.1, 0.5)) / 1.2, (outward - dice.between(0.25, 0.5)) / 0.7)
-    diaphragm = down - dice.between(0.68, 0.85) - dice.between(0.1, 0.35) * dome.square().clamp(max=1)
+def _lung(down: Tensor, back: Tensor, outward: Tensor, draw: _Sampler) -> Tensor:
+    below_apex = down - draw.between(0, 0.06)
+    taper = (1 - below_apex / draw.between(0.5, 0.85)).relu()
+    across = (outward - draw.between(0.2, 0.35)) / draw.between(0.62, 0.78)
+    wall = _norm(taper, back, across.relu(), power=draw.between(1.9, 2.8)) - 1
+    spine = draw.between(0.05, 0.17) * (back - draw.between(0.3, 0.6)).square().mul(-5).exp()
+    mediastinum = draw.between(0.02, 0.12) * (back + 1).clamp(0, 1) + spine + 0.1 * taper - outward
+    dome = _norm((back + draw.between(0.1, 0.5)) / 1.2, (outward - draw.between(0.25, 0.5)) / 0.7)
+    diaphragm = down - draw.between(0.68, 0.85) - draw.between(0.1, 0.35) * dome.square().clamp(max=1)
     return rounded_max(rounded_max(90 * wall, 135 * mediastinum, 25), 220 * diaphragm, 8)
 
 
-def _too_dense(lung: Tensor, hilum_mm: Tensor, dice: _Dice) -> Tensor:
-    """Return the holes in the map: hilar vessels and smaller ones further out."""
-    tubes = torch.hypot(*(dice.mottle(12, 20, FINE).flatten()[lung] for _ in range(2)))
-    is_vessel = tubes < dice.between(0.7, 1.6) * (-hilum_mm / dice.between(35, 50)).exp()
-    is_twig = dice.speckle(len(lung)) > dice.between(2, 2.8)
-    return is_vessel | is_twig | (hilum_mm < dice.between(12, 25))
+def _vessels(lung: Tensor, hilum_mm: Tensor, draw: _Sampler) -> Tensor:
+    """Return the lung voxels that a PRM excludes: hilar vessels, and smaller ones further out."""
+    tubes = torch.hypot(*(draw.noise(12, 20, FINE).flatten()[lung] for _ in range(2)))
+    is_vessel = tubes < draw.between(0.7, 1.6) * (-hilum_mm / draw.between(35, 50)).exp()
+    is_small_vessel = draw.speckle(len(lung)) > draw.between(2, 2.8)
+    return is_vessel | is_small_vessel | (hilum_mm < draw.between(12, 25))
 
 
-def _classes(lung: Tensor, burden: DiseaseBurden, dice: _Dice) -> Tensor:
-    """Disease is the lung most at risk: in patches, mostly high up, with as much speckle as the scan has."""
+def _classes(lung: Tensor, burden: DiseaseBurden, draw: _Sampler) -> Tensor:
+    """Label the voxels of highest risk as diseased. Risk is patchy, mostly apical, and noisy like a scan."""
     z, y, x = COARSE.axes
-    trend = (
-        dice.between(-0.3, 1.2) * z / 70
-        + dice.between(-0.6, 0.2) * y / 50
-        + dice.between(-0.4, 0.4) * x.sign()
-    )
-    patches = _at(lung, trend + dice.mottle(20, 60) + dice.between(0.2, 1) * dice.mottle(8, 16))
-    speckle = dice.between(0.3, 1.2) ** 3
-    trapping = patches + speckle * dice.speckle(len(lung))
-    is_diseased = _top(trapping, (burden.fsad_pct + burden.emphysema_pct) / 100)
-    holes = trapping + dice.between(0.2, 1.5) * _at(lung, dice.mottle(8, 30))
-    holes += dice.between(0.1, 1) * dice.speckle(len(lung))
-    is_destroyed = _top(holes.where(is_diseased, -torch.inf), burden.emphysema_pct / 100)
+    up, back, left = draw.between(-0.3, 1.2), draw.between(-0.6, 0.2), draw.between(-0.4, 0.4)
+    trend = up * z / 70 + back * y / 50 + left * x.sign()
+    patches = _at(lung, trend + draw.noise(20, 60) + draw.between(0.2, 1) * draw.noise(8, 16))
+    speckle = draw.between(0.3, 1.2) ** 3
+    trapping = patches + speckle * draw.speckle(len(lung))
+    is_diseased = _highest(trapping, (burden.fsad_pct + burden.emphysema_pct) / 100)
+    holes = trapping + draw.between(0.2, 1.5) * _at(lung, draw.noise(8, 30))
+    holes += draw.between(0.1, 1) * draw.speckle(len(lung))
+    is_destroyed = _highest(holes.where(is_diseased, -torch.inf), burden.emphysema_pct / 100)
     return torch.where(is_destroyed, prm.EMPHYSEMA, torch.where(is_diseased, prm.FSAD, prm.NORMAL)).byte()
 
 
@@ -134,14 +131,8 @@ def _norm(*offsets: Tensor, power: float = 2) -> Tensor:
     return sum((offset.abs() ** power for offset in offsets), torch.zeros(())).pow(1 / power)
 
 
-def _top(values: Tensor, share: float) -> Tensor:
+def _highest(values: Tensor, share: float) -> Tensor:
     return values > float(np.quantile(values.numpy(), 1 - share, method="higher"))
-
-
-# MERGED: Write the COPD starter's training set: `python -m analyzers.phantom.prm_cohort FOLDER`.
-
-
-PATIENTS = 2000
 
 
 def write_cohort(folder: Path, patients: int) -> Path:

@@ -23,7 +23,7 @@ def shrinkage(chest):
     return 1 / torch.stack(torch.gradient(moved, spacing=5, dim=(0, 1, 2)), -1).det()
 
 
-def test_nothing_folds(shrinkage):
+def test_the_deformation_does_not_fold(shrinkage):
     assert 0.5 < shrinkage.min() < shrinkage.max() < 4
 
 
@@ -33,13 +33,13 @@ def test_healthy_lung_halves_while_trapped_lung_hardly_shrinks(chest, shrinkage)
     assert shrinkage[lungs & diseased].median() < 1.25
 
 
-def test_the_two_maps_undo_each_other(chest):
+def test_the_forward_and_backward_fields_are_inverses(chest):
     lungs, _, breath = chest
     points = LATTICE.points()[lungs]
     assert (breath.to_inspiration(breath.to_expiration(points)) - points).norm(dim=1).mean() < 0.02
 
 
-def test_sliding_is_a_step_at_the_pleura(chest):
+def test_sliding_makes_the_motion_discontinuous_at_the_pleura(chest):
     row = Lattice((-170.0, 20.0, -170.0), (1.0, 1.0, 0.25), (1, 1, 400))  # through the right chest wall
     (origins,) = chest[2].origins(row)
     *_, next_largest, largest = origins[0, 0, :, 0].diff().abs().sort().values

@@ -15,7 +15,7 @@ def thin(phantom):
     return replace(phantom, inspiration=inspiration, expiration=expiration)
 
 
-def findings(*command):
+def stderr_of(*command):
     return subprocess.run(command, capture_output=True, text=True, errors="replace").stderr
 
 
@@ -49,6 +49,8 @@ def test_attributes_override_any_element(thin, tmp_path, name, character_set):
 
 def test_dicom3tools_find_no_error(thin, tmp_path):
     paths = write_study(thin, tmp_path)
-    report = findings("dciodvfy", paths[0]) + findings("dciodvfy", paths[-1]) + findings("dcentvfy", *paths)
+    report = (
+        stderr_of("dciodvfy", paths[0]) + stderr_of("dciodvfy", paths[-1]) + stderr_of("dcentvfy", *paths)
+    )
     assert "CTImage" in report
     assert "Error" not in report

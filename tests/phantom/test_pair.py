@@ -29,7 +29,7 @@ def points_of(mask, volume):
     return volume.grid.to_lps_mm(np.argwhere(mask))
 
 
-def test_the_small_phantom_has_an_awkward_matrix(phantom):
+def test_the_small_phantoms_matrix_is_not_square_and_not_a_multiple_of_8(phantom):
     _, rows, columns = phantom.inspiration.hu.shape
     assert rows != columns
     assert rows * columns % 8
@@ -61,15 +61,15 @@ def test_the_lungs_keep_their_mass_as_they_shrink(pair):
         return (volume.hu[clear_of_the_wall].mean() + 1000) * np.count_nonzero(lungs)
 
     assert np.count_nonzero(pair.expiratory_lungs) < 0.7 * np.count_nonzero(pair.lungs)
-    inhaled, exhaled = mass(pair.inspiration, pair.lungs), mass(pair.expiration, pair.expiratory_lungs)
-    assert exhaled == pytest.approx(inhaled, rel=0.04)
+    inspiratory, expiratory = mass(pair.inspiration, pair.lungs), mass(pair.expiration, pair.expiratory_lungs)
+    assert expiratory == pytest.approx(inspiratory, rel=0.04)
 
 
 def test_landmarks_show_the_same_tissue_in_both_phases(pair):
-    inhaled = hu_at(pair.inspiration, pair.landmarks[:, :3])
+    inspiratory = hu_at(pair.inspiration, pair.landmarks[:, :3])
 
     def match(error_mm):
-        return np.corrcoef(inhaled, hu_at(pair.expiration, pair.landmarks[:, 3:] + error_mm))[0, 1]
+        return np.corrcoef(inspiratory, hu_at(pair.expiration, pair.landmarks[:, 3:] + error_mm))[0, 1]
 
     assert match(0) > 0.7  # an expiratory voxel blurs together up to twice as much tissue
     assert match(0) > max(match(error_mm) for error_mm in np.r_[np.eye(3), -np.eye(3)])
@@ -84,14 +84,14 @@ def test_landmarks_lie_both_deep_and_close_to_the_pleura(phantom):
     assert np.count_nonzero(depths_mm > 15) > 500
 
 
-def test_the_dome_rises_as_far_as_asked(sliding):
+def test_the_diaphragm_rises_by_the_requested_distance(sliding):
     def right_dome_mm(volume, lungs):
         points = points_of(lungs, volume)
         return points[np.hypot(points[:, 0] + 54, points[:, 1] + 15) < 5, 2].min()
 
-    inhaled = right_dome_mm(sliding.inspiration, sliding.lungs)
-    exhaled = right_dome_mm(sliding.expiration, sliding.expiratory_lungs) - TABLE_SHIFT_LPS_MM[2]
-    assert exhaled - inhaled == pytest.approx(50, abs=5)
+    inspiratory = right_dome_mm(sliding.inspiration, sliding.lungs)
+    expiratory = right_dome_mm(sliding.expiration, sliding.expiratory_lungs) - TABLE_SHIFT_LPS_MM[2]
+    assert expiratory - inspiratory == pytest.approx(50, abs=5)
 
 
 def test_the_spine_stays_behind_only_when_the_lungs_slide(phantom, sliding):
@@ -107,7 +107,7 @@ def test_the_spine_stays_behind_only_when_the_lungs_slide(phantom, sliding):
     assert (low[:, 5] - low[:, 2]).min() > 30
 
 
-def test_planted_disease_is_near_the_request_and_worse_on_the_right(phantom):
+def test_the_amount_of_disease_is_near_the_target_and_greater_on_the_right(phantom):
     whole, right, left = (phantom.truth[region] for region in ("whole_lung", "right_lung", "left_lung"))
     assert whole["fsad_pct"] == pytest.approx(SMALL.trapping_pct, abs=3)
     assert whole["emphysema_pct"] == pytest.approx(SMALL.emphysema_pct, abs=3)
