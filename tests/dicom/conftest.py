@@ -5,8 +5,8 @@ import pytest
 
 
 @pytest.fixture(scope="module", autouse=True)
-def _without_earlier_garbage():
-    """Here any warning fails a test, so what other modules left, such as a FileSet's folder, goes first."""
+def _collect_earlier_garbage():
+    """Warnings fail these tests, so first collect other modules' garbage, which can raise ResourceWarning."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ResourceWarning)
         gc.collect()

@@ -1,4 +1,4 @@
-"""The same scan in another form. Each function takes the slices of a series and leaves them unchanged.
+"""Helpers that re-encode a series without changing its densities. None modifies its arguments.
 
 save(as_enhanced(reoriented(load(folder), 5)), other_folder, JPEGLSLossless)
 """
@@ -73,7 +73,7 @@ def decimals(values):
 
 
 def reoriented(slices, orientation):
-    """Store the pixels in one of the eight `ORIENTATIONS`: bits say flip rows, flip columns, transpose."""
+    """Store the pixels in one of `ORIENTATIONS`: its bits flip rows, flip columns and transpose."""
     slices = _copy(slices)
     for image in slices:
         pixels, position = pixel_array(image), np.array(image.ImagePositionPatient, float)
@@ -91,7 +91,7 @@ def reoriented(slices, orientation):
 
 
 def rescaled(slices, slope=1.0, intercept=0.0, signed=True, bits_stored=16):
-    """Store the same densities as other values. They must fit exactly."""
+    """Encode the same densities with another rescale, which must represent them exactly."""
     slices = _copy(slices)
     lowest = -(2 ** (bits_stored - 1)) if signed else 0
     for image in slices:

@@ -1,4 +1,4 @@
-"""Tiny CT series with known densities, and the reader's answer to them."""
+"""Tiny CT series with known densities, and helpers that read them back."""
 
 import numpy as np
 import pytest

@@ -97,7 +97,7 @@ def test_a_members_name_is_never_used_as_a_path(members, pack, tmp_path, tempora
     assert {each.name for each in tmp_path.iterdir()} == {"in", "loose", "temporary"}
 
 
-def test_unpacked_files_last_as_long_as_a_result_could_need_them(members, pack, temporary):
+def test_unpacked_files_are_kept_until_nothing_refers_to_them(members, pack, temporary):
     frame = stack_in(pack(members)).source.frames[0]
     gc.collect()
     assert frame.path.read_bytes() == members["DICOM/IM0000.dcm"]
@@ -133,7 +133,9 @@ def test_messages_name_the_archive_and_its_member(members, pack):
         (UNPACKED_SIZE, "<L", 100, 'is damaged: "IM0009.dcm" cannot be unpacked'),
     ],
 )
-def test_a_bad_entry_refuses_the_whole_archive(members, pack, temporary, offset, layout, value, words):
+def test_an_archive_with_one_bad_entry_is_refused_whole(
+    members, pack, temporary, offset, layout, value, words
+):
     assert words in why_refused(patch_last_entry(pack(members), offset, layout, value))
     assert list(temporary.iterdir()) == []
 
@@ -151,7 +153,7 @@ def test_an_archive_past_a_limit_is_refused(members, pack, monkeypatch, limit, v
     assert words in why_refused(pack(members))
 
 
-def test_a_broken_download_and_an_unusual_method_are_named(members, pack):
+def test_a_truncated_archive_and_an_unsupported_compression_each_get_their_reason(members, pack):
     path = pack(members, method=zipfile.ZIP_BZIP2)
     assert "a method other than Deflate" in why_refused(path)
     path.write_bytes(path.read_bytes()[:-300])

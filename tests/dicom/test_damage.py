@@ -1,4 +1,4 @@
-"""Broken files give a plain reason, and never a shorter or a wrong scan."""
+"""A damaged file gives a clear reason, and never a shorter or a wrong scan."""
 
 import random
 import struct
@@ -28,7 +28,7 @@ def cut(path, keep):
 
 
 @pytest.mark.parametrize("syntax", [uid.ImplicitVRLittleEndian, uid.JPEGLSLossless])
-def test_a_file_cut_at_any_byte_is_known_to_be_damaged(tmp_path, syntax):
+def test_a_file_cut_at_any_byte_is_reported_as_damaged(tmp_path, syntax):
     [path] = save(series()[:1], tmp_path, syntax)
     whole = path.read_bytes()
     end_of_series_uid = whole.index(b"1.2.3.2\0") + 8
@@ -63,21 +63,21 @@ def test_a_slice_cut_before_its_position_makes_its_series_unfit(tmp_path):
 
 
 @pytest.mark.parametrize("keep", [0, 50, 400])
-def test_a_file_cut_before_its_series_is_charged_to_the_studies_in_its_folder(tmp_path, keep):
+def test_a_file_cut_before_its_series_uid_marks_the_study_in_its_folder_as_damaged(tmp_path, keep):
     cut(last := save(series(), tmp_path / "a")[-1], keep)
     save(series(StudyInstanceUID="1.2.4"), tmp_path / "b")
     found = search_paths([tmp_path])
     assert [study.damaged for study in found.studies] == [(found.unreadable[last],), ()]
 
 
-def test_a_cut_copy_of_a_whole_image_loses_nothing(tmp_path):
+def test_a_cut_copy_is_ignored_if_the_image_is_also_there_intact(tmp_path):
     slices = series()
     cut(save([*slices, slices[3]], tmp_path)[-1], -100)
     assert find_studies([tmp_path])[0].damaged == ()
     assert_is_the_clean_scan(volume_in(tmp_path))
 
 
-def test_a_multi_frame_file_cut_in_its_header_is_passed_over_by_name(tmp_path):
+def test_a_multi_frame_file_cut_in_its_header_is_named_in_the_reason(tmp_path):
     [path] = save(as_enhanced(series()), tmp_path)
     cut(path, path.read_bytes().index(b"\xe0\x7f\x10\x00") - 50)
     assert why_passed_over(tmp_path) == 'File "IM0000.dcm" is cut short or damaged.'
@@ -96,32 +96,32 @@ def test_pixels_that_do_not_fit_the_matrix_are_unfit(tmp_path, columns):
     assert "pixels do not match its matrix" in stack_in(tmp_path).defect
 
 
-def spoil_frame(path, spoil):
+def corrupt_frames(path, corrupt):
     image = pydicom.dcmread(path)
-    image.PixelData = encapsulate([spoil(frame) for frame in generate_frames(image.PixelData)])
+    image.PixelData = encapsulate([corrupt(frame) for frame in generate_frames(image.PixelData)])
     image.save_as(path)
 
 
 @pytest.mark.parametrize("syntax", LOSSLESS_SYNTAXES[4:], ids=lambda syntax: syntax.keyword)
-@pytest.mark.parametrize("spoil", [lambda frame: frame[: len(frame) // 2], lambda frame: frame[::-1]])
-def test_an_undecodable_frame_is_named(tmp_path, syntax, spoil):
-    spoil_frame(save(series(), tmp_path, syntax)[4], spoil)
+@pytest.mark.parametrize("corrupt", [lambda frame: frame[: len(frame) // 2], lambda frame: frame[::-1]])
+def test_the_reason_names_a_file_with_an_undecodable_frame(tmp_path, syntax, corrupt):
+    corrupt_frames(save(series(), tmp_path, syntax)[4], corrupt)
     with pytest.raises(UnfitInputError, match=r'"IM0004\.dcm" has pixels that cannot be decoded'):
         volume_in(tmp_path)
 
 
-def test_a_private_transfer_syntax_is_not_guessed_at(tmp_path):
+def test_a_private_transfer_syntax_is_declined(tmp_path):
     for path in save(series(), tmp_path, uid.ImplicitVRLittleEndian):
         path.write_bytes(path.read_bytes().replace(b"1.2.840.10008.1.2\0", b"1.2.840.113619.5.2"))
     assert "transfer syntax 1.2.840.113619.5.2" in stack_in(tmp_path).defect
 
 
-@pytest.mark.parametrize(("change", "fault"), [("unlink", "cannot be read"), ("cut", "changed while")])
-def test_a_file_that_changes_after_its_header_was_read_is_named(tmp_path, change, fault):
+@pytest.mark.parametrize(("change", "problem"), [("unlink", "cannot be read"), ("cut", "changed while")])
+def test_a_file_that_changes_after_its_header_was_read_is_declined(tmp_path, change, problem):
     path = save(series(), tmp_path)[4]
     stack = stack_in(tmp_path)
     path.unlink() if change == "unlink" else cut(path, -2)
-    with pytest.raises(UnfitInputError, match=f'"IM0004.dcm" {fault}'):
+    with pytest.raises(UnfitInputError, match=f'"IM0004.dcm" {problem}'):
         read_volume(stack)
 
 
@@ -129,11 +129,11 @@ def test_a_file_that_changes_after_its_header_was_read_is_named(tmp_path, change
 def test_flipped_header_bytes_raise_only_our_own_errors(tmp_path, is_enhanced):
     slices = series(SpecificCharacterSet="ISO_IR 100")
     path = save(as_enhanced(slices) if is_enhanced else slices, tmp_path)[0]
-    whole, chance, volumes = path.read_bytes(), random.Random(0), []
+    whole, generator, volumes = path.read_bytes(), random.Random(0), []
     for _ in range(60):
-        spoilt = bytearray(whole)
-        spoilt[chance.randrange(128, whole.index(b"\xe0\x7f\x10\x00") + 12)] = chance.randrange(256)
-        path.write_bytes(spoilt)
+        corrupted = bytearray(whole)
+        corrupted[generator.randrange(128, whole.index(b"\xe0\x7f\x10\x00") + 12)] = generator.randrange(256)
+        path.write_bytes(corrupted)
         for stack in (stack for study in find_studies([tmp_path]) for stack in find_stacks(study)[0]):
             with suppress(UnfitInputError):
                 volumes.append(read_volume(stack))
@@ -167,7 +167,9 @@ def test_a_scan_past_a_limit_is_refused_before_allocating(tmp_path, syntax, last
 
 def test_a_frame_that_claims_a_huge_size_is_not_decoded(tmp_path):
     size, huge = struct.pack(">HH", 33, 37), struct.pack(">HH", 30_000, 30_000)
-    spoil_frame(save(series(), tmp_path, uid.JPEGLSLossless)[4], lambda frame: frame.replace(size, huge, 1))
+    corrupt_frames(
+        save(series(), tmp_path, uid.JPEGLSLossless)[4], lambda frame: frame.replace(size, huge, 1)
+    )
     assert peak_bytes_to_refuse(tmp_path, "cannot be decoded") < 2**24
 
 

@@ -1,4 +1,4 @@
-"""Stored values become HU, and padding is never taken for air."""
+"""Stored values are converted to HU, and padding is never mistaken for air."""
 
 import numpy as np
 import pytest
@@ -84,21 +84,21 @@ def assert_only_the_corner_is_padding(folder, hu):
     np.testing.assert_array_equal(volume_in(folder).hu, hu)
 
 
-@pytest.mark.parametrize("fill_hu", [-1500, -2000, -3024, -32768])
-def test_undeclared_fill_far_below_air_is_padding(tmp_path, fill_hu):
+@pytest.mark.parametrize("padding_hu", [-1500, -2000, -3024, -32768])
+def test_undeclared_values_far_below_air_are_padding(tmp_path, padding_hu):
     hu = densities()
-    hu[CORNER], hu[BULLA] = fill_hu, -1100
+    hu[CORNER], hu[BULLA] = padding_hu, -1100
     save(series(hu), tmp_path)
     assert_only_the_corner_is_padding(tmp_path, hu)
 
 
 @pytest.mark.parametrize(
-    ("fill_hu", "vr", "declared"),
+    ("padding_hu", "vr", "declared"),
     [(-1024, "SS", 0), (-1124, "SS", -100), (-1124, "US", 65436), (3071, "SS", 4095)],
 )
-def test_a_declared_value_is_padding_only_where_it_reaches_the_edge(tmp_path, fill_hu, vr, declared):
+def test_a_declared_value_is_padding_only_where_it_reaches_the_edge(tmp_path, padding_hu, vr, declared):
     hu = densities()
-    hu[CORNER] = hu[BULLA] = fill_hu
+    hu[CORNER] = hu[BULLA] = padding_hu
     for image in (slices := series(hu)):
         image.add_new("PixelPaddingValue", vr, declared)
     save(slices, tmp_path)

@@ -72,7 +72,7 @@ def test_frames_in_several_fragments_read_the_same(tmp_path):
 
 
 @pytest.mark.parametrize("orientation", ORIENTATIONS)
-def test_the_source_leads_back_to_the_slices_as_stored(tmp_path, orientation):
+def test_a_volume_can_be_mapped_back_to_the_stored_slices(tmp_path, orientation):
     paths = save(reoriented(series(), orientation), tmp_path)
     volume = volume_in(tmp_path)
     stored = PlaneOrder.of(volume.source.image_orientation).to_stored(volume.hu)
@@ -81,7 +81,7 @@ def test_the_source_leads_back_to_the_slices_as_stored(tmp_path, orientation):
 
 
 @pytest.mark.parametrize(("position", "orientation"), [("HFP", 3), ("FFS", 2), ("FFP", 1), ("FFS", 0)])
-def test_patient_position_adds_no_flip(tmp_path, position, orientation):
+def test_patient_position_does_not_flip_the_volume(tmp_path, position, orientation):
     save(reoriented(series(PatientPosition=position), orientation), tmp_path)
     assert stack_in(tmp_path).patient_position == position
     assert_is_the_clean_scan(volume_in(tmp_path))
@@ -89,7 +89,7 @@ def test_patient_position_adds_no_flip(tmp_path, position, orientation):
 
 @pytest.mark.filterwarnings("ignore:::highdicom")
 @pytest.mark.parametrize("convert", [as_enhanced, resave.as_legacy_converted])
-def test_a_multi_frame_file_gives_the_classic_stack(tmp_path, convert):
+def test_a_multi_frame_file_gives_the_same_stack_as_single_frame_files(tmp_path, convert):
     save(convert(series()[::-1]), tmp_path)
     stack = stack_in(tmp_path)
     assert (stack.kernel, stack.thickness_mm, stack.is_original) == ("B30f", 2, True)

@@ -58,14 +58,14 @@ def test_missing_slices_are_marked_and_filled_from_the_nearest(tmp_path):
     np.testing.assert_array_equal(volume.hu, densities(14)[[0, 1, 2, 3, 4, 4, 7, *range(7, 14)]])
 
 
-def test_a_change_of_step_keeps_the_commonest_and_marks_the_rest(tmp_path):
+def test_uneven_spacing_uses_the_most_common_step_and_marks_the_gaps(tmp_path):
     save(series(z_mm=[*range(0, 20, 2), 23, 28, 33, 38]), tmp_path)
     volume = volume_in(tmp_path)
     assert (volume.grid.shape_zyx[0], volume.grid.spacing_zyx_mm[0]) == (20, 2)
     assert missing(volume) == [10, 11, 12, 13, 15, 16, 17, 18]
 
 
-def test_evenly_spaced_hrct_is_a_whole_stack(tmp_path):
+def test_evenly_spaced_hrct_is_a_stack_without_gaps(tmp_path):
     save(series(z_mm=range(0, 100, 10), SliceThickness=1), tmp_path)
     stack = stack_in(tmp_path)
     assert (stack.grid.spacing_zyx_mm[0], stack.thickness_mm, missing(read_volume(stack))) == (10, 1, [])
@@ -77,7 +77,7 @@ def test_a_far_stray_slice_does_not_stretch_the_grid(tmp_path, stray_mm):
     assert_is_the_clean_scan(volume_in(tmp_path))
 
 
-def test_gantry_tilt_is_found_from_positions_where_the_tag_denies_it(tmp_path):
+def test_gantry_tilt_is_found_from_positions_even_if_the_tag_is_zero(tmp_path):
     cosines = decimals([1, 0, 0, 0, np.cos(np.radians(12)), -np.sin(np.radians(12))])
     save(series(ImageOrientationPatient=cosines, GantryDetectorTilt=0), tmp_path)
     assert "gantry tilt of 12.0°" in stack_in(tmp_path).defect

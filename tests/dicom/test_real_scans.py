@@ -1,4 +1,4 @@
-"""Real scanners' files, against SimpleITK's reader."""
+"""Files from real scanners, compared with SimpleITK's reader."""
 
 import numpy as np
 import pytest
@@ -28,12 +28,12 @@ pytestmark = [pytest.mark.real_scans, pytest.mark.filterwarnings("error")]
 def test_a_real_series_reads_as_simpleitk_reads_it(shared, name, padding_per_slice):
     folder = shared / "data/ct" / name
     volume = read_volume(stack_in(folder))
-    peer = SimpleITK.ReadImage(SimpleITK.ImageSeriesReader.GetGDCMSeriesFileNames(str(folder)))
+    reference = SimpleITK.ReadImage(SimpleITK.ImageSeriesReader.GetGDCMSeriesFileNames(str(folder)))
     is_real = volume.hu != PADDING_HU
     assert np.count_nonzero(~is_real) == padding_per_slice * len(volume.hu)
-    assert np.array_equal(volume.hu[is_real], SimpleITK.GetArrayViewFromImage(peer)[is_real])
+    assert np.array_equal(volume.hu[is_real], SimpleITK.GetArrayViewFromImage(reference)[is_real])
     for zyx in ((0, 0, 0), tuple(size - 1 for size in volume.hu.shape)):
-        assert volume.grid.to_lps_mm(zyx) == pytest.approx(peer.TransformIndexToPhysicalPoint(zyx[::-1]))
+        assert volume.grid.to_lps_mm(zyx) == pytest.approx(reference.TransformIndexToPhysicalPoint(zyx[::-1]))
     assert None not in volume.source.frames
 
 

@@ -1,4 +1,4 @@
-"""Which series become stacks, and what a stack says of itself."""
+"""Which series become stacks, and how a stack is described."""
 
 from copy import deepcopy
 
@@ -56,12 +56,12 @@ def test_a_series_without_its_optional_attributes_is_read(tmp_path):
         ("", "", None),
     ],
 )
-def test_age_is_the_lesser_of_the_stated_one_and_that_by_the_dates(tmp_path, age, born, years):
+def test_age_is_the_lower_of_the_stated_age_and_the_age_from_the_dates(tmp_path, age, born, years):
     save(series(PatientAge=age, PatientBirthDate=born), tmp_path)
     assert stack_in(tmp_path).age_years == years
 
 
-def test_a_patient_is_under_18_on_the_eve_of_that_birthday(tmp_path):
+def test_a_patient_is_under_18_on_the_day_before_that_birthday(tmp_path):
     save(series(PatientBirthDate="20060311"), tmp_path)
     assert 17.99 < stack_in(tmp_path).age_years < 18
 
@@ -96,7 +96,7 @@ def test_other_kinds_of_series_are_passed_over_with_a_reason(tmp_path, attribute
 
 
 @pytest.mark.parametrize(("energy_kev", "stacks"), [(70.0, 1), (140.0, 0)])
-def test_only_monoenergetic_images_near_70_kev_stand_for_a_conventional_scan(tmp_path, energy_kev, stacks):
+def test_only_monoenergetic_images_near_70_kev_are_accepted(tmp_path, energy_kev, stacks):
     (item := Dataset()).MonoenergeticEnergyEquivalent = energy_kev
     save(series(MultienergyCTCharacteristicsSequence=[item]), tmp_path)
     assert len(stacks_in(tmp_path)) == stacks
@@ -122,7 +122,7 @@ def test_thin_axial_series_are_stacks(tmp_path, attributes, is_original):
 
 
 @pytest.mark.parametrize(
-    "intruder",
+    "attributes",
     [
         {"ImageType": ["ORIGINAL", "PRIMARY", "LOCALIZER"]},
         {"SOPClassUID": uid.SecondaryCaptureImageStorage},
@@ -132,8 +132,8 @@ def test_thin_axial_series_are_stacks(tmp_path, attributes, is_original):
         {"AcquisitionNumber": 7},
     ],
 )
-def test_a_scout_or_screen_inside_a_series_is_dropped(tmp_path, intruder):
-    save(series() + series(densities(seed=1), **intruder)[3:4], tmp_path)
+def test_one_image_that_does_not_belong_in_a_series_is_left_out(tmp_path, attributes):
+    save(series() + series(densities(seed=1), **attributes)[3:4], tmp_path)
     assert stack_in(tmp_path).source.label == 'series 2 "Thorax"'
     assert_is_the_clean_scan(volume_in(tmp_path))
 
@@ -165,7 +165,7 @@ def test_two_different_images_with_one_uid_are_a_defect(tmp_path, change):
 
 
 @pytest.mark.parametrize("count", [1, 10])
-def test_different_images_at_one_position_that_nothing_tells_apart_are_a_defect(tmp_path, count):
+def test_different_images_at_one_position_with_the_same_tags_are_a_defect(tmp_path, count):
     save(series() + series(densities(seed=1))[:count], tmp_path)
     assert "same position" in stack_in(tmp_path).defect
 
@@ -182,7 +182,7 @@ def test_different_images_at_one_position_that_nothing_tells_apart_are_a_defect(
         ("SliceThickness", [2] * 10 + [3] * 10),
     ],
 )
-def test_overlapping_acquisitions_in_one_series_are_parted(tmp_path, shift_mm, keyword, values):
+def test_overlapping_acquisitions_in_one_series_are_split(tmp_path, shift_mm, keyword, values):
     slices = series() + series(densities(seed=1), 100 + shift_mm + 2 * np.arange(10))
     for image, value in zip(slices, values, strict=True):
         setattr(image, keyword, value)
@@ -202,7 +202,7 @@ def test_overlapping_acquisitions_in_one_series_are_parted(tmp_path, shift_mm, k
         (4, "FrameOfReferenceUID", lambda n: f"1.2.{n * 7 % 20}"),
     ],
 )
-def test_numbers_that_vary_within_one_pass_do_not_part_it(tmp_path, thickness_mm, keyword, value):
+def test_numbers_that_vary_within_one_pass_do_not_split_it(tmp_path, thickness_mm, keyword, value):
     slices = series(densities(20), SliceThickness=thickness_mm)
     for n, image in enumerate(slices):
         setattr(image, keyword, value(n))
@@ -218,7 +218,7 @@ def test_numbers_that_vary_within_one_pass_do_not_part_it(tmp_path, thickness_mm
         (uid.JPEG2000, {"j2k_cr": [5]}, True),
     ],
 )
-def test_lossy_compression_is_found_where_the_header_denies_it(tmp_path, syntax, compression, is_lossy):
+def test_lossy_compression_is_found_even_if_the_header_says_lossless(tmp_path, syntax, compression, is_lossy):
     slices = series(LossyImageCompression="00")
     save(slices[:9], tmp_path)
     save(slices[9:], tmp_path, syntax, **compression)

@@ -1,4 +1,4 @@
-"""Awkward DICOM exports of the phantom give its true figures, or a decline that names the cause."""
+"""Unusual DICOM exports of the phantom give its true figures, or are declined with the cause."""
 
 from copy import deepcopy
 from dataclasses import replace
@@ -75,7 +75,7 @@ def zoom(images, factor):
         image.PixelSpacing = decimals(factor * np.array(image.PixelSpacing))
 
 
-def with_own_uids(images, keyword="SeriesInstanceUID"):
+def with_unique_uids(images, keyword="SeriesInstanceUID"):
     for image in images:
         setattr(image, keyword, uid.generate_uid())
     return images
@@ -96,7 +96,7 @@ def test_a_newborn_with_an_adults_stated_age_gets_no_figures(phantom, tmp_path):
 
 
 @pytest.mark.parametrize(("stated", "years"), [("058Y", 58), ("009Y", 9), ("000D", 0), ("", None)])
-def test_with_dummy_dates_a_cts_age_is_the_stated_one(tmp_path, stated, years):
+def test_with_dummy_dates_a_ct_uses_the_stated_age(tmp_path, stated, years):
     save(series(PatientAge=stated, **DUMMY_DATES), tmp_path)
     assert stack_in(tmp_path).age_years == years
 
@@ -131,12 +131,12 @@ def test_no_decimal_comma_reaches_the_header_that_results_copy(tmp_path):
         ("ImageOrientationPatient", "axial"),
     ],
 )
-def test_an_unreadable_geometry_is_quoted(tmp_path, keyword, text):
+def test_the_reason_quotes_an_unreadable_geometry_value(tmp_path, keyword, text):
     save_with_texts(series(), tmp_path, lambda image: {keyword: text})
     assert f'"{text}"' in why_passed_over(tmp_path)
 
 
-def test_an_unreadable_rescale_is_quoted(tmp_path):
+def test_the_reason_quotes_an_unreadable_rescale(tmp_path):
     save_with_texts(series(), tmp_path, lambda image: {"RescaleIntercept": "-1.024,0"})
     assert 'unreadable Rescale Intercept, "-1.024,0"' in stack_in(tmp_path).defect
 
@@ -152,25 +152,25 @@ def test_a_scan_split_over_many_series_is_declined_in_one_message(slices, tmp_pa
     assert all(len(result.passed_over) == 1 for result in results.values())
 
 
-def test_a_study_uid_for_each_file_is_declined_once(slices, tmp_path):
-    save(with_own_uids(with_own_uids(slices), "StudyInstanceUID"), tmp_path)
+def test_a_scan_with_a_study_uid_for_each_file_is_declined_once(slices, tmp_path):
+    save(with_unique_uids(with_unique_uids(slices), "StudyInstanceUID"), tmp_path)
     assert f"Each of {len(slices)} CT images has its own study UID" in why_declined(results_in(tmp_path))
 
 
 def test_single_slices_of_many_patients_stay_separate_studies(tmp_path):
-    save(with_own_uids(with_own_uids(series(densities(12)), "PatientID"), "StudyInstanceUID"), tmp_path)
+    save(with_unique_uids(with_unique_uids(series(densities(12)), "PatientID"), "StudyInstanceUID"), tmp_path)
     assert len(find_studies([tmp_path])) == 12
 
 
 @pytest.mark.parametrize(("count", "step_mm"), [(3, 60), (10, 5), (25, 10)])
-def test_spaced_slices_in_series_of_their_own_do_no_harm_to_a_volume(tmp_path, count, step_mm):
+def test_spaced_slices_in_separate_series_do_not_affect_a_volume(tmp_path, count, step_mm):
     spaced = series(densities(count, seed=1), 100 + step_mm * np.arange(count))
-    save(series() + with_own_uids(spaced), tmp_path)
+    save(series() + with_unique_uids(spaced), tmp_path)
     assert_is_the_clean_scan(volume_in(tmp_path))
 
 
 @pytest.mark.parametrize("changed", [slice(70, None), slice(68, 71)], ids=["upper half", "three slices"])
-def test_a_field_of_view_that_changes_within_the_lungs_is_named(slices, tmp_path, changed):
+def test_a_field_of_view_that_changes_within_the_lungs_is_declined(slices, tmp_path, changed):
     zoom(slices[changed], 1.1)
     save(slices, tmp_path)
     reason = why_declined(results_in(tmp_path, force=True))
@@ -178,14 +178,14 @@ def test_a_field_of_view_that_changes_within_the_lungs_is_named(slices, tmp_path
     assert "cut" not in reason
 
 
-def test_a_kernel_that_changes_within_the_lungs_is_named(slices, tmp_path):
+def test_a_kernel_that_changes_within_the_lungs_is_declined(slices, tmp_path):
     for image in slices[70:]:
         image.ConvolutionKernel = "LUNG"
     save(slices, tmp_path)
     assert "kernel changes within the lungs" in why_declined(results_in(tmp_path))
 
 
-def test_a_field_of_view_that_changes_below_the_lungs_does_no_harm(phantom, slices, tmp_path):
+def test_a_field_of_view_that_changes_below_the_lungs_is_accepted(phantom, slices, tmp_path):
     base = np.flatnonzero(phantom.lungs.any((1, 2)))[0]
     zoom(slices[: base - 2], 1.1)
     save(slices, tmp_path)
@@ -195,7 +195,7 @@ def test_a_field_of_view_that_changes_below_the_lungs_does_no_harm(phantom, slic
 
 
 def test_a_stray_coronal_image_is_left_out_with_a_note(phantom, slices, tmp_path):
-    [stray] = with_own_uids(deepcopy(slices[:1]), "SOPInstanceUID")
+    [stray] = with_unique_uids(deepcopy(slices[:1]), "SOPInstanceUID")
     stray.ImageOrientationPatient = CORONAL
     save([stray, *slices], tmp_path)
     result = assert_has_the_phantoms_figures(results_in(tmp_path), phantom)
@@ -221,7 +221,7 @@ def test_images_left_out_for_one_cause_get_one_note(tmp_path, z_mm, attributes, 
 
 def test_a_clean_series_and_its_copies_get_no_note(tmp_path):
     images = series()
-    save(images + images[:2] + with_own_uids(deepcopy(images[2:4]), "SOPInstanceUID"), tmp_path)
+    save(images + images[:2] + with_unique_uids(deepcopy(images[2:4]), "SOPInstanceUID"), tmp_path)
     assert stack_in(tmp_path).notes == ()
 
 
