@@ -1,1 +1,1 @@
-"""Reading DICOM files into studies, and CT series into volumes."""
+"""Reading DICOM: files into studies (`studies.find_studies`), and CT series into volumes (`stacks`)."""

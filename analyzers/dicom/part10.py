@@ -106,9 +106,11 @@ class Part10File:
     def __init__(self, file: BinaryIO) -> None:
         file.seek(0)
         file.seek(meta_start := _end_of_prefix(file.read(_PREAMBLE_BYTES + 4)))
-        meta, self.meta = io.BytesIO(file.read(_FIRST_READ_BYTES)), Header(elements := {})
-        _parse_elements(meta, elements, True, lambda tag, vr, length: tag >> 16 != 2)
-        self.file, self._start = file, meta_start + meta.tell()
+        beginning = io.BytesIO(file.read(_FIRST_READ_BYTES))
+        elements: dict[int, Element] = {}
+        _parse_elements(beginning, elements, True, lambda tag, vr, length: tag >> 16 != 2)
+        self.file, self.meta = file, Header(elements)
+        self._start = meta_start + beginning.tell()  # of the data set
         self.syntax = interned(self.meta.code("TransferSyntaxUID") or str(uid.ImplicitVRLittleEndian))
         self._is_deflated = self.syntax == uid.DeflatedExplicitVRLittleEndian
         self._is_little_endian = self.syntax != uid.ExplicitVRBigEndian
@@ -189,8 +191,8 @@ class Part10File:
             elif raw.value is None:  # deferred for its length, but not binary
                 stream.seek(raw.value_tell)
                 elements[tag] = raw._replace(value=stream.read(raw.length))
-        dataset = Dataset(elements)
-        dataset.set_original_encoding(*found.original_encoding, found.original_character_set)
+        dataset, was_implicit = Dataset(elements), found.original_encoding[0]
+        dataset.set_original_encoding(was_implicit, self._is_little_endian, found.original_character_set)
         return dataset, bulk
 
     def _locate_bulk(self, raw: RawDataElement, dataset: Dataset) -> BulkData:
@@ -396,7 +398,3 @@ class _InflatingStream(io.RawIOBase):
     def _rewind(self) -> None:
         self._file.seek(self._start)
         self._inflater, self._at = zlib.decompressobj(-zlib.MAX_WBITS), 0
-
-
-def read_meta(file: BinaryIO) -> Dataset:
-    return Dataset({element.tag: element for element in Part10File(file).meta.elements.values()})

@@ -9,9 +9,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
-from pydicom import Dataset, uid
+from pydicom import Dataset, FileMetaDataset, uid
 from pydicom.dataelem import RawDataElement
-from pydicom.dataset import FileMetaDataset
 from pydicom.encaps import get_frame
 from pydicom.filebase import DicomBytesIO
 from pydicom.filewriter import write_file_meta_info
@@ -42,6 +41,8 @@ UNCOMPRESSED = Representation(OCTET_STREAM, uid.ExplicitVRLittleEndian)
 
 @dataclass(frozen=True)
 class StoredFrames:
+    """Where a file's frames are, and the representations in which they can be sent."""
+
     pixels: BulkData
     syntax: str
     count: int

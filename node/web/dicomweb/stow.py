@@ -15,7 +15,7 @@ from fastapi.responses import Response
 from pydicom.datadict import keyword_for_tag
 from starlette.requests import ClientDisconnect
 
-from analyzers.dicom.part10 import VALUE_ERRORS, read_meta
+from analyzers.dicom.part10 import VALUE_ERRORS, Part10File
 from analyzers.input_checks import printable
 from node.dicom_status import CANNOT_UNDERSTAND, OUT_OF_RESOURCES, PROCESSING_FAILURE, REFUSALS
 from node.dicomweb.multipart import DICOM, DICOM_JSON, MULTIPART, MediaType, MultipartError, read_parts
@@ -213,7 +213,7 @@ def _read_head(part: Iterator[bytes]) -> bytes:
 def _sop_uids(head: bytes) -> tuple[str, str]:
     """Return a file's SOP class and instance UIDs, or empty strings if they cannot be read."""
     try:
-        meta = read_meta(BytesIO(head[:META_BYTES]))
-        return str(meta.MediaStorageSOPClassUID), str(meta.MediaStorageSOPInstanceUID)
+        meta = Part10File(BytesIO(head[:META_BYTES])).meta
+        return meta.code("MediaStorageSOPClassUID"), meta.code("MediaStorageSOPInstanceUID")
     except VALUE_ERRORS:
         return "", ""

@@ -19,13 +19,20 @@ from node.ledger import search
 from node.ledger.database import Transaction
 from node.ledger.search import StoredObject
 from node.ledger.tables import AuditRow
-from node.web.dependencies import INSTANCE, SERIES, STUDY, PathUidsDep, SiteDep, UserDep, url_of
+from node.web.dependencies import (
+    AUDIT_SECONDS,
+    INSTANCE,
+    SERIES,
+    STUDY,
+    PathUidsDep,
+    SiteDep,
+    UserDep,
+    url_of,
+)
 from node.web.dicomweb import dicom_json, encodings
 from node.web.dicomweb.accept import AcceptDep, Representation, choose_media_type, choose_representation
 from node.web.dicomweb.encodings import UNCOMPRESSED, StoredFrames, locate_frames
 from node.wording import counted
-
-AUDIT_SECONDS = 600  # a user's reads of one series within this time share one audit entry
 
 Part = tuple[Representation, Iterator[bytes]]
 
