@@ -106,7 +106,7 @@ def write_series(volume: Volume, folder: Path | str, **dicom_attributes: object)
         image.add_new("PixelPaddingValue", "SS", PADDING_HU)
     paths = [Path(folder, f"{index + 1:04}.dcm") for index in range(len(volume.hu))]
     for index, path in enumerate(paths):
-        image.update(_new_slice(volume, index) | dicom_attributes)
+        _set_attributes(image, _new_slice(volume, index) | dicom_attributes)
         image.save_as(path, enforce_file_format=True)
     return paths
 
@@ -128,7 +128,7 @@ def radiograph_dataset(picture: Floats, **dicom_attributes: object) -> Dataset:
     image.SeriesInstanceUID, image.SOPInstanceUID = uid.generate_uid(None), uid.generate_uid(None)
     image.Rows, image.Columns = picture.shape
     image.PixelData = np.rint(RADIOGRAPH_WHITE * picture).astype("<u2").tobytes()
-    image.update(dicom_attributes)
+    _set_attributes(image, dicom_attributes)
     return image
 
 
@@ -150,8 +150,13 @@ def _new_image(attributes: dict[str, object]) -> Dataset:
     image = Dataset()
     image.file_meta = FileMetaDataset()
     image.file_meta.TransferSyntaxUID = uid.ExplicitVRLittleEndian
-    image.update(attributes | _new_study())
+    _set_attributes(image, attributes | _new_study())
     return image
+
+
+def _set_attributes(image: Dataset, attributes: dict[str, object]) -> None:
+    for keyword, value in attributes.items():
+        setattr(image, keyword, value)
 
 
 def _new_study() -> dict[str, object]:

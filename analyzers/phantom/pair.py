@@ -23,7 +23,7 @@ EXPIRATION_LOW_MM = (-304.0, -140.0, -190.0)  # as on a real scanner, the two ph
 SHAPE_SPACING_MM = (3.0, 3.0, 3.0)  # smooth shapes are computed at this spacing, for any scan
 KERNEL_MM = 0.45  # the standard deviation of the scanner's blur
 VESSEL_SHARE = 0.035  # of the lung's volume on inspiration
-BLOOD = BLOOD_HU - AIR_HU
+BLOOD = BLOOD_HU - AIR_HU  # its density in HU above air
 REGIONS = {"whole_lung": (1, 2), "right_lung": (1,), "left_lung": (2,)}
 PRM_MEASURES = ("normal_pct", "fsad_pct", "emphysema_pct", "unclassified_pct")  # labels 1 to 4
 
@@ -178,7 +178,7 @@ def _noise(lattice: Lattice, random: torch.Generator) -> Tensor:
 
 
 def _blur(field: Tensor, share: float, axes: tuple[int, ...] = (0, 1, 2)) -> Tensor:
-    """Give each voxel this share of its two neighbours, along each axis in turn, in place."""
+    """Blur in place with the kernel (share, 1 − 2 × share, share), along each axis in turn."""
     for axis in axes:
         flow = field.diff(dim=axis)
         field.narrow(axis, 0, flow.shape[axis]).add_(flow, alpha=share)
@@ -187,7 +187,7 @@ def _blur(field: Tensor, share: float, axes: tuple[int, ...] = (0, 1, 2)) -> Ten
 
 
 def true_prm(inspiration: PhantomScan, expiration: PhantomScan, breath: Breath) -> Labels:
-    """Classify the filtered scans under the true motion. Label 0 is not lung, or is above -500 HU."""
+    """Classify the filtered scans under the true motion. Label 0 means outside the lung or above −500 HU."""
     inspiratory = _median_filtered(inspiration)
     counted = (inspiration.lungs > 0) & (inspiratory <= -500)
     places_mm = breath.to_expiration(inspiration.lattice.to_mm(counted.nonzero()))
@@ -201,13 +201,11 @@ def true_measurements(
 ) -> dict[str, dict[str, float]]:
     measurements, voxel_l = {}, inspiration.lattice.grid.voxel_ml / 1000
     for region, sides in REGIONS.items():
-        inspiratory, expiratory = (
-            np.isin(s.lungs.numpy(), sides, kind="sort") for s in (inspiration, expiration)
-        )
+        inspiratory = np.isin(inspiration.lungs.numpy(), sides, kind="sort")
+        expiratory = np.isin(expiration.lungs.numpy(), sides, kind="sort")
         counts = np.bincount(prm[inspiratory], minlength=5)[1:]
-        measurements[region] = dict(
-            zip(PRM_MEASURES, (100 * counts / counts.sum()).tolist(), strict=True)
-        ) | {
+        percents = (100 * counts / counts.sum()).tolist()
+        measurements[region] = dict(zip(PRM_MEASURES, percents, strict=True)) | {
             "inspiratory_volume_l": voxel_l * int(np.count_nonzero(inspiratory)),
             "expiratory_volume_l": voxel_l * int(np.count_nonzero(expiratory)),
         }
