@@ -1,1 +1,1 @@
-"""Models as folders: what they are for, their cards, and scoring with them."""
+"""Trained models: their tasks, their cards and folders, and inference. Only `inference` imports torch."""

@@ -1,4 +1,4 @@
-"""A model's card: its task, input, training data, figures and evidence. It holds no patient identifier."""
+"""The schema of card.json: a model's task, input, training data and performance. It names no patient."""
 
 from datetime import date
 from math import prod
@@ -10,27 +10,29 @@ from analyzers.models.tasks import TASKS
 from analyzers.results import Evidence
 
 FORMAT = 1
-LONGEST_NAME = 64
-NAME_PATTERN = rf"^[A-Za-z0-9][A-Za-z0-9._-]{{0,{LONGEST_NAME - 1}}}$"  # also a folder's name
-MOST_VALUES = {"cprm": 128**3, "voxresnet": 256**3, "densenet_wildcat": 2048**2}  # in an input's channel
+MAX_NAME_LENGTH = 64
+NAME_PATTERN = rf"^[A-Za-z0-9][A-Za-z0-9._-]{{0,{MAX_NAME_LENGTH - 1}}}$"  # usable as a folder name
+MAX_INPUT_VALUES = {"cprm": 128**3, "voxresnet": 256**3, "densenet_wildcat": 2048**2}  # per channel
 
 NetworkName = Literal["cprm", "voxresnet", "densenet_wildcat"]
-Kind = Literal["radiograph", "prm", "in", "ex", "in_ex", "jacobian", "adi", "sri", "air_change", "ct"]
-Share = Annotated[float, Field(ge=0, le=1)]
+InputKind = Literal["radiograph", "prm", "in", "ex", "in_ex", "jacobian", "adi", "sri", "air_change", "ct"]
+Fraction = Annotated[float, Field(ge=0, le=1)]
 _Margin = Annotated[float, Field(ge=0, le=0.3)]
 
 
 class StrictRecord(BaseModel):
+    """Immutable, and rejects unknown keys and non-finite numbers."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
 
 class InputSpec(StrictRecord):
-    """What a network is given, and so how training and inference both preprocess."""
+    """The input of a network, which sets the preprocessing for both training and inference."""
 
-    kind: Kind
+    kind: InputKind
     shape: tuple[Annotated[int, Field(ge=8, le=2048)], ...]  # (rows, columns) or (z, y, x)
     accepted_views: tuple[Literal["PA", "AP"], ...] = ()  # of a radiograph
-    margins: tuple[_Margin, _Margin, _Margin, _Margin] = (0, 0, 0, 0)  # cut off: top, bottom, left, right
+    margins: tuple[_Margin, _Margin, _Margin, _Margin] = (0, 0, 0, 0)  # cropped: top, bottom, left, right
     window: tuple[float, float] | None = None  # of a volume: the values that become 0 and 1
 
     @property
@@ -44,18 +46,18 @@ class InputSpec(StrictRecord):
         return "voxresnet" if self.kind == "ct" else "cprm"
 
     @model_validator(mode="after")
-    def _fits_its_kind(self) -> Self:
-        is_picture = self.kind == "radiograph"
-        if len(self.shape) != (axes := 2 if is_picture else 3):
-            raise ValueError(f"the shape of a {self.kind} input has {axes} numbers")
-        if is_picture and (min(self.shape) < 64 or not self.accepted_views):
-            raise ValueError("a radiograph input needs 64 pixels a side, and accepted_views")
-        if prod(self.shape) > MOST_VALUES[self.network]:
+    def _check_kind(self) -> Self:
+        is_radiograph = self.kind == "radiograph"
+        if len(self.shape) != (axes := 2 if is_radiograph else 3):
+            raise ValueError(f"the shape of a {self.kind} input must have {axes} numbers")
+        if is_radiograph and (min(self.shape) < 64 or not self.accepted_views):
+            raise ValueError("a radiograph input needs at least 64 pixels a side, and accepted_views")
+        if prod(self.shape) > MAX_INPUT_VALUES[self.network]:
             raise ValueError(
-                f"the shape is too large: {self.kind} takes {MOST_VALUES[self.network]:,} values"
+                f"the shape is too large: the limit is {MAX_INPUT_VALUES[self.network]:,} values"
             )
         if self.window and self.window[0] >= self.window[1]:
-            raise ValueError("a window gives its lower value first")
+            raise ValueError("a window must give its lower value first")
         return self
 
 
@@ -65,34 +67,34 @@ class Counts(StrictRecord):
 
 
 class AucFigure(StrictRecord):
-    """An AUC, with its 95 % interval from resampling patients."""
+    """An AUC, with its 95 % confidence interval from a bootstrap of the patients."""
 
-    measured_on: str  # "out-of-fold predictions of the training patients"
+    measured_on: str  # for example "the training patients, out of fold"
     patients: Counts
-    auc: Share
-    auc_interval: tuple[Share, Share]
+    auc: Fraction
+    auc_interval: tuple[Fraction, Fraction]
 
 
 class Training(StrictRecord):
     patients: Counts
     cases: Counts
     declined_cases: Counts
-    test_patients: Counts  # set aside, and never seen
+    test_patients: Counts  # set aside, and not trained on
     started_from: str  # "random weights", ImageNet, or another model and its checksum
     final_model: str  # how it was made, in a sentence
     recipe: dict[str, JsonValue]
 
 
 class Validation(StrictRecord):
-    """What `evaluate --validate` found at the cut-off, on patients who had no part in choosing it."""
+    """The result of `evaluate --validate`. Patients who set the cut-off do not count in its performance."""
 
     on: date
     figure: AucFigure
-    cutoff: Share
+    cutoff: Fraction
     sensitivity_pct: float = Field(ge=0, le=100)
     specificity_pct: float = Field(ge=0, le=100)
     unchecked_pictures: int = Field(0, ge=0)  # cases that were picture files, whose view and age are unknown
-    attested_unseen: bool = False  # no roster showed that the patients were new to it: the site said so
+    attested_unseen: bool = False  # the model had no roster, and `--attest-unseen` was given
 
 
 class Card(StrictRecord):
@@ -102,10 +104,10 @@ class Card(StrictRecord):
     input: InputSpec
     checksum: str = ""  # SHA-256 of the weights, which `write_model` fills in
     basis: str = Field(min_length=1, max_length=600)  # what it was trained on; every report prints this
-    caveats: tuple[str, ...] = ()  # beyond those of the task
-    credit: str = ""  # for the data and the first weights
+    caveats: tuple[str, ...] = ()  # in addition to those of the task
+    credit: str = ""  # for the data and the pretrained weights
     calibration: tuple[Annotated[float, Field(gt=0)], float] = (1, 0)  # the score's logit is a × output + b
-    cutoff: Share | None = None  # Youden's, on the out-of-fold predictions
+    cutoff: Fraction | None = None  # Youden's, on the out-of-fold predictions
     training: Training | None = None
     figures: tuple[AucFigure, ...] = ()
     validation: Validation | None = None
@@ -119,7 +121,7 @@ class Card(StrictRecord):
         return Evidence.VALIDATED if self.validation else Evidence.RESEARCH
 
     @model_validator(mode="after")
-    def _fits_its_task(self) -> Self:
+    def _check_task(self) -> Self:
         check_task(self.task, self.input)
         return self
 

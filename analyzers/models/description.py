@@ -1,4 +1,4 @@
-"""A model's card in words, for the terminal and the console."""
+"""A model's card as labelled lines of text, for `parenchyma models show` and the web console."""
 
 from collections.abc import Iterator
 
@@ -15,27 +15,31 @@ def describe_card(card: Card) -> Iterator[tuple[str, str]]:
     yield "Views", ", ".join(spec.accepted_views)
     yield "Basis", card.basis
     if training := card.training:
-        yield "Trained on", f"{_patients(training.patients)}, from {training.started_from}"
+        yield "Trained on", f"{_describe_patients(training.patients)}, from {training.started_from}"
         yield "Final model", training.final_model
     for figure in card.figures:
-        yield "Card's figure", _auc(figure)
-    if found := card.validation:
-        yield "Validated", f"{found.on}. {_auc(found.figure)}"
-        shares = f"sensitivity {found.sensitivity_pct:.1f} % and specificity {found.specificity_pct:.1f} %"
-        yield "Cut-off", f"{found.cutoff:.3f}, with {shares}"
-        if found.unchecked_pictures:
-            yield "Pictures", f"{found.unchecked_pictures:,} of the validation's cases were unchecked files"
-        if found.attested_unseen:
-            yield "Attested", "No roster showed that the validation's patients were unseen: this site said so"
+        yield "Card's figure", _describe_auc(figure)
+    if validation := card.validation:
+        yield "Validated", f"{validation.on}. {_describe_auc(validation.figure)}"
+        sensitivity = f"sensitivity {validation.sensitivity_pct:.1f} %"
+        specificity = f"specificity {validation.specificity_pct:.1f} %"
+        yield "Cut-off", f"{validation.cutoff:.3f}, with {sensitivity} and {specificity}"
+        if validation.unchecked_pictures:
+            yield (
+                "Pictures",
+                f"{validation.unchecked_pictures:,} validation cases were unchecked picture files",
+            )
+        if validation.attested_unseen:
+            yield "Attested", "This site stated that the model was not trained on the validation patients"
     yield "Caveats", " ".join((*card.caveats, *task.caveats))
     yield "Credit", card.credit
 
 
-def _auc(figure: AucFigure) -> str:
+def _describe_auc(figure: AucFigure) -> str:
     low, high = figure.auc_interval
-    cohort = f"{figure.measured_on}: {_patients(figure.patients)}"
+    cohort = f"{figure.measured_on}: {_describe_patients(figure.patients)}"
     return f"AUC {figure.auc:.3f} ({low:.3f} to {high:.3f}) on {cohort}"
 
 
-def _patients(counts: Counts) -> str:
+def _describe_patients(counts: Counts) -> str:
     return f"{counts.positive:,} patients with the finding and {counts.negative:,} without"

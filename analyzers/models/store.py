@@ -1,4 +1,7 @@
-"""A model on disk: card.json and weights.safetensors. Nothing is unpickled, and torch is not imported."""
+"""Finding and reading model folders: the starters in this package, and the site's store of installed models.
+
+A model folder contains card.json and weights.safetensors. Nothing is unpickled, and torch is not imported.
+"""
 
 import hashlib
 import json
@@ -12,20 +15,12 @@ from analyzers.models.card import FORMAT, Card
 
 CARD = "card.json"
 WEIGHTS = "weights.safetensors"
-STARTERS = Path(__file__).with_name("starters")  # a folder for each task that has one
+STARTERS = Path(__file__).with_name("starters")  # the shipped models, in folders named after their tasks
+OFF = "off"  # means "no model" in the config, so no model may have this name
 
 
 class ModelError(Exception):
-    """A folder is not a model that this version can trust."""
-
-
-def chosen_model_folder(task: str, models: Mapping[str, Path | None]) -> Path | None:
-    """Return the task's model: the one chosen, else its starter, else none."""
-    starter = STARTERS / task
-    folder = models.get(task, starter if (starter / CARD).is_file() else None)
-    if folder and (card := read_card(folder)).task != task:
-        raise ModelError(f"The model {card.name} is for {card.task}, and was chosen for {task}.")
-    return folder
+    """A model is missing, damaged or unsuitable."""
 
 
 def read_card(folder: Path) -> Card:
@@ -45,12 +40,16 @@ def read_card(folder: Path) -> Card:
 
 
 def describe_field_errors(error: ValidationError) -> str:
-    mistakes = [(".".join(map(str, each["loc"])) or "As a whole", each["msg"]) for each in error.errors()]
-    return " ".join(f"{where}: {what.removeprefix('Value error, ')}." for where, what in mistakes)
+    sentences = []
+    for each in error.errors():
+        # For an error from one of our validators, use our own message without pydantic's prefix.
+        problem = each["ctx"]["error"] if each["type"] == "value_error" else each["msg"]
+        sentences.append(f"{'.'.join(map(str, each['loc'])) or 'As a whole'}: {problem}.")
+    return " ".join(sentences)
 
 
 def read_weights(folder: Path, card: Card) -> bytes:
-    """Return the safetensors file, if it is the one that the card describes."""
+    """Return the content of the weights file, after checking it against the card's checksum."""
     path = folder / WEIGHTS
     try:
         content = path.read_bytes()
@@ -61,36 +60,24 @@ def read_weights(folder: Path, card: Card) -> bytes:
     return content
 
 
-# MERGED: The site's installed models, a folder each, and its record of the validations that it made.
-
-
-OFF = "off"  # the config's word for no model, and so no model's name
-
-
 def store_folder() -> Path:
-    return (
-        Path(os.environ.get("PARENCHYMA_MODELS") or "~/.local/share/parenchyma/models").expanduser().resolve()
-    )
+    folder = os.environ.get("PARENCHYMA_MODELS") or "~/.local/share/parenchyma/models"
+    return Path(folder).expanduser().resolve()
 
 
 def is_starter(folder: Path) -> bool:
     return folder.resolve().is_relative_to(STARTERS.resolve())
 
 
-def has_starters_weights(card: Card) -> bool:
-    """A starter, or a copy of one, has seen only public or simulated data."""
-    return any(read_card(each.parent).checksum == card.checksum for each in STARTERS.glob(f"*/{CARD}"))
-
-
 def known_models() -> dict[str, Path]:
-    """Return the starters and then the installed models, by name."""
+    """Return the folders of the starters and then of the installed models, by name."""
     starters = {read_card(card.parent).name: card.parent for card in sorted(STARTERS.glob(f"*/{CARD}"))}
     return starters | {card.parent.name: card.parent for card in sorted(store_folder().glob(f"[!.]*/{CARD}"))}
 
 
-def find_model(choice: str, beside: Path = Path()) -> Path:
-    """Return the folder of a model given by its name, or by its path from `beside`."""
-    known, folder = known_models(), beside / os.path.expanduser(choice)  # noqa: PTH111  (never raises)
+def find_model(choice: str, relative_to: Path = Path()) -> Path:
+    """Return the folder of a model that is given by its name or by its path."""
+    known, folder = known_models(), relative_to / os.path.expanduser(choice)  # noqa: PTH111  (never raises)
     named, is_model = known.get(choice), os.path.isfile(folder / CARD)  # noqa: PTH113  (never raises)
     if named and is_model and read_card(named).checksum != read_card(folder).checksum:
         raise ModelError(
@@ -98,16 +85,28 @@ def find_model(choice: str, beside: Path = Path()) -> Path:
         )
     if not named and not is_model:
         raise ModelError(
-            f"No model is named {choice!r}, and {folder} holds no {CARD}. "
+            f"No model is named {choice!r}, and {folder} contains no {CARD}. "
             f"Give a model's folder, or one of these names: {', '.join(known) or 'there are none yet'}."
         )
     return named or folder.resolve()
 
 
+def starter_folder(task: str) -> Path | None:
+    return STARTERS / task if (STARTERS / task / CARD).is_file() else None
+
+
+def chosen_model_folder(task: str, models: Mapping[str, Path | None]) -> Path | None:
+    """Return the model that an analysis uses for a task: the one in `models`, else the starter, if any."""
+    folder = models.get(task, starter_folder(task))
+    if folder and (card := read_card(folder)).task != task:
+        raise ModelError(f"The model {card.name} is for {card.task}, and was chosen for {task}.")
+    return folder
+
+
 def default_model(task: str) -> Path | None:
-    """Return the model of a task for which none is chosen: its starter, else the one installed."""
-    if (STARTERS / task / CARD).is_file():
-        return STARTERS / task
+    """Return the model for a task that the config leaves out: the starter, else the only installed model."""
+    if starter := starter_folder(task):
+        return starter
     installed = {name: folder for name, folder in known_models().items() if read_card(folder).task == task}
     if len(installed) > 1:
         raise ModelError(
@@ -118,12 +117,10 @@ def default_model(task: str) -> Path | None:
 
 
 def require_usable_model(folder: Path, task: str) -> Path:
-    """Return the folder, if it holds a whole model for the task that claims no more than this site knows."""
+    """Check that a model is for this task, is undamaged and claims no foreign validation. Return `folder`."""
     card = read_card(folder)
     if card.task != task:
-        raise ModelError(
-            f"The model {card.name} is for {card.task}. Choose it there, and a {task} model here."
-        )
+        raise ModelError(f"The model {card.name} is for {card.task}. Choose a {task} model here.")
     if card != without_foreign_validation(card):
         raise ModelError(
             f"The card in {folder} claims a validation that {store_folder()} has no record of. Validate it "
@@ -134,14 +131,14 @@ def require_usable_model(folder: Path, task: str) -> Path:
 
 
 def validation_record(card: Card) -> Path:
-    """Return the folder that exists only if this site validated these weights, input and cut-off."""
-    facts = {"task", "input", "checksum", "calibration", "validation"}
-    digest = hashlib.sha256(card.model_dump_json(include=facts, exclude_defaults=True).encode())
+    """Return the path of a folder that exists only if this site validated this exact model and cut-off."""
+    fields = {"task", "input", "checksum", "calibration", "validation"}
+    digest = hashlib.sha256(card.model_dump_json(include=fields, exclude_defaults=True).encode())
     return store_folder() / ".validations" / digest.hexdigest()
 
 
 def without_foreign_validation(card: Card) -> Card:
-    """Return the card without any validation that was made elsewhere, or typed in."""
+    """Drop the card's validation unless this site has a record of it."""
     if card.validation and not validation_record(card).is_dir():
         return card.model_copy(update={"validation": None})
     return card

@@ -1,4 +1,4 @@
-"""The questions that a model can answer."""
+"""The classification tasks that a model can be trained for."""
 
 from dataclasses import dataclass
 
@@ -11,11 +11,11 @@ PAIR_KINDS = ("prm", "in", "ex", "in_ex", "jacobian", "adi", "sri", "air_change"
 class Task:
     name: str
     title: str
-    takes: str
-    kinds: tuple[str, ...]  # of input
-    finding: Code  # which only a validated model may state
+    takes: str  # the images that it needs, in words
+    kinds: tuple[str, ...]  # the values that `InputSpec.kind` may have
+    finding: Code  # reported only by a validated model
     caveats: tuple[str, ...]
-    definition: str = ""  # spells out an abbreviation in the title that a reader could mistake
+    definition: str = ""  # spells out an ambiguous abbreviation in the title
 
 
 _COPD = Code("13645005", "SCT", "Chronic obstructive lung disease")

@@ -1,1 +1,1 @@
-"""The three published networks, and Grad-CAM."""
+"""The three published network architectures, and how they are run. Only torch and MONAI are needed here."""

@@ -1,4 +1,7 @@
-"""What the three networks have in common."""
+"""The base class of all three networks, and the two CT networks: 3D-cPRM and VoxResNet.
+
+The order and nesting of the layers give the keys of saved weights, so they must not change.
+"""
 
 from math import prod
 
@@ -16,11 +19,8 @@ class Classifier(nn.Module):
         return logits
 
 
-# MERGED: 3D-cPRM: a small 3D network that tells COPD from a map of an inspiratory and expiratory pair.
-
-
 class Cprm(Classifier):
-    """Three blocks of convolution, batch norm and pooling; then dense layers of 128, 128 and 2."""
+    """3D-cPRM (Ho et al. 2021), which detects COPD in a map made from an inspiration and an expiration."""
 
     def __init__(self, channels: int, shape: tuple[int, ...]) -> None:
         super().__init__()
@@ -32,7 +32,7 @@ class Cprm(Classifier):
             *_convolution(64, 128),
         )
         self.head = nn.Sequential(
-            nn.MaxPool3d(2),  # here, so that Grad-CAM sees the map at twice the resolution
+            nn.MaxPool3d(2),  # in the head, so that Grad-CAM has twice the resolution
             nn.Flatten(),
             nn.Linear(128 * prod(size // 8 for size in shape), 128),
             nn.ReLU(),
@@ -43,30 +43,22 @@ class Cprm(Classifier):
         )
 
 
-def _convolution(inputs: int, outputs: int) -> list[nn.Module]:
-    return [nn.Conv3d(inputs, outputs, 3, padding=1, bias=False), nn.BatchNorm3d(outputs), nn.ReLU(True)]
-
-
 class _LogOdds(nn.Module):
-    """The sigmoid of this is the paper's two-way softmax."""
+    """Reduces two outputs to one logit, whose sigmoid equals the paper's two-class softmax."""
 
     def forward(self, outputs: Tensor) -> Tensor:
         return outputs[:, 1] - outputs[:, 0]
 
 
-# MERGED: The VoxResNet variant that classifies one inspiratory CT.
-
-
 class VoxResNet(Classifier):
-    """Two convolutions of 32; three times a stride of 2 and two VoxRes modules of 64; global pooling."""
+    """The VoxResNet variant that classifies one inspiratory CT."""
 
     def __init__(self) -> None:
         super().__init__()
         stages = [
-            nn.Sequential(_voxresnet_convolution(inputs, 64, stride=2), _VoxRes(), _VoxRes())
-            for inputs in (32, 64, 64)
+            nn.Sequential(_convolution(inputs, 64, stride=2), _VoxRes(), _VoxRes()) for inputs in (32, 64, 64)
         ]
-        self.features = nn.Sequential(_voxresnet_convolution(1, 32), _voxresnet_convolution(32, 32), *stages)
+        self.features = nn.Sequential(_convolution(1, 32), _convolution(32, 32), *stages)
         self.head = nn.Sequential(
             nn.AdaptiveAvgPool3d(1),
             nn.Flatten(),
@@ -77,16 +69,16 @@ class VoxResNet(Classifier):
         )
 
 
-def _voxresnet_convolution(inputs: int, outputs: int, stride: int = 1) -> nn.Module:
-    convolution = nn.Conv3d(inputs, outputs, 3, stride, padding=1, bias=False)
-    return nn.Sequential(convolution, nn.BatchNorm3d(outputs), nn.ReLU(inplace=True))
-
-
 class _VoxRes(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.residual = nn.Sequential(_voxresnet_convolution(64, 64), _voxresnet_convolution(64, 64))
+        self.residual = nn.Sequential(_convolution(64, 64), _convolution(64, 64))
 
     def forward(self, features: Tensor) -> Tensor:
         residual: Tensor = self.residual(features)
         return features + residual
+
+
+def _convolution(inputs: int, outputs: int, stride: int = 1) -> nn.Sequential:
+    convolution = nn.Conv3d(inputs, outputs, 3, stride, padding=1, bias=False)
+    return nn.Sequential(convolution, nn.BatchNorm3d(outputs), nn.ReLU(inplace=True))

@@ -1,1 +1,1 @@
-"""Chest radiographs: reading them, telling what they show, and choosing which to score."""
+"""Chest radiographs: reading them, checking what they show, choosing which to score, and scoring them."""

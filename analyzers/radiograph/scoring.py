@@ -1,8 +1,7 @@
-"""A radiograph as a network takes it: cropped, resized, and with its contrast from −1 to 1."""
+"""Scores the chest radiographs of a study. Training uses the same preprocessing, `picture_input`."""
 
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,75 +14,64 @@ from analyzers.models.card import InputSpec
 from analyzers.models.inference import Model, load_model
 from analyzers.models.store import read_card
 from analyzers.protocol import Analyzer, Case
-from analyzers.radiograph.selection import ChestRadiograph, choose_chests
+from analyzers.radiograph.selection import choose_chests
 from analyzers.results import Attention2d, Result, Score, Status
 
+Crop = tuple[slice, slice]  # rows and columns
 
-class PictureBox(NamedTuple):
-    """A part of a picture. It indexes an array directly."""
-
-    rows: slice
-    columns: slice
-
-
-def picture_input(picture: Floats, spec: InputSpec) -> tuple[Tensor, PictureBox]:
-    """Return the (1, *shape) input of an upright picture from 0 to 1, and the part of it that is used."""
-    height, width = picture.shape
-    top, bottom, left, right = spec.margins
-    box = PictureBox(_inside(height, top, bottom), _inside(width, left, right))
-    part = torch.from_numpy(picture[box].astype("float32"))[None, None]
-    resized = interpolate(part, spec.shape, mode="bilinear", antialias=True)
-    return _standardised(resized)[0], box
-
-
-def _inside(size: int, before: float, after: float) -> slice:
-    return slice(round(size * before), size - round(size * after))
-
-
-def _standardised(picture: Tensor) -> Tensor:
-    """Unlike its least and greatest values, a picture's spread does not hang on a marker or a border."""
-    return ((picture - picture.mean()) / (3 * picture.std() + 1e-6)).clamp(-1, 1)
-
-
-# MERGED: From a study's chests to results.
-
-
-_HEAT_SIDE = 512
+_HEAT_MAP_SIDE_PX = 512
 
 
 def score_study(analyzer: Analyzer, case: Case, folder: Path) -> list[Result]:
+    """Return a result for each scorable chest radiograph, using the model in `folder`."""
     with case.stage("read"):
-        choice = choose_chests(case.study, read_card(folder).input.accepted_views, force=case.options.force)
-    done = Result(analyzer.name, analyzer.version, Status.DONE, passed_over=choice.passed_over)
-    unread = [f"Another file could not be read. {damage}" for damage in case.study.damaged[:1]]
+        views = read_card(folder).input.accepted_views
+        selection = choose_chests(case.study, views, force=case.options.force)
+    done = Result(analyzer.name, analyzer.version, Status.DONE, passed_over=selection.passed_over)
+    unreadable = [f"Another file could not be read. {damage}" for damage in case.study.damaged[:1]]
     with case.stage("score"):
         model = load_model(folder, case.options.device)
         return [
             replace(
                 done,
-                scores=(_score(chest, model),),
+                scores=(_score(chest.picture, model),),
                 inputs={"radiograph": chest.source},
-                warnings=(*chest.warnings, *unread),
+                warnings=(*chest.warnings, *unreadable),
                 lifted_limits=chest.lifted_limits,
             )
-            for chest in choice.chests
+            for chest in selection.chests
         ]
 
 
-def _score(chest: ChestRadiograph, model: Model) -> Score:
-    input, box = picture_input(chest.picture, model.card.input)
+def picture_input(picture: Floats, spec: InputSpec) -> tuple[Tensor, Crop]:
+    """Crop, resize and normalise an upright picture. Return the (1, *shape) input in −1..1, and the crop."""
+    height, width = picture.shape
+    top, bottom, left, right = spec.margins
+    crop = _without_margins(height, top, bottom), _without_margins(width, left, right)
+    cropped = torch.from_numpy(picture[crop].astype("float32"))[None, None]
+    resized = interpolate(cropped, spec.shape, mode="bilinear", antialias=True)
+    # Scale by the standard deviation, because a marker or a border can set the minimum and maximum.
+    return ((resized - resized.mean()) / (3 * resized.std() + 1e-6)).clamp(-1, 1)[0], crop
+
+
+def _without_margins(size: int, before: float, after: float) -> slice:
+    return slice(round(size * before), size - round(size * after))
+
+
+def _score(picture: Floats, model: Model) -> Score:
+    input, crop = picture_input(picture, model.card.input)
     probability, heat = model.explain(input)
-    return model.as_score(probability, Attention2d(chest.picture, _spanning(heat, box, chest.picture.shape)))
+    return model.as_score(probability, Attention2d(picture, _uncrop(heat, crop, picture.shape)))
 
 
-def _spanning(heat: Floats, box: PictureBox, shape: tuple[int, ...]) -> Floats:
-    """Lay the heat of a part of the picture over the whole. What the model never saw stays cold."""
+def _uncrop(heat: Floats, crop: Crop, shape: tuple[int, ...]) -> Floats:
+    """Extend the heat map of a crop to the whole picture, with zeros in the margins."""
     top, bottom, left, right = (
-        round(edge * _HEAT_SIDE / size)
-        for part, size in zip(box, shape, strict=True)
+        round(edge * _HEAT_MAP_SIDE_PX / size)
+        for part, size in zip(crop, shape, strict=True)
         for edge in (part.start, part.stop)
     )
-    whole = np.zeros((_HEAT_SIDE, _HEAT_SIDE), np.float32)
-    seen = Image.fromarray(heat).resize((right - left, bottom - top), Image.Resampling.BILINEAR)
-    whole[top:bottom, left:right] = np.asarray(seen)
+    whole = np.zeros((_HEAT_MAP_SIDE_PX, _HEAT_MAP_SIDE_PX), np.float32)
+    resized = Image.fromarray(heat).resize((right - left, bottom - top), Image.Resampling.BILINEAR)
+    whole[top:bottom, left:right] = np.asarray(resized)
     return whole

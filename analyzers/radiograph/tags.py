@@ -1,4 +1,7 @@
-"""Which files may be radiographs, from what the listener knows of them."""
+"""What the DICOM tags say about a radiograph. Any tag may be absent or wrong.
+
+The listening process imports this module, so it must not import torch.
+"""
 
 from dataclasses import dataclass
 
@@ -19,35 +22,19 @@ _CAPTURE_CLASSES = (
     uid.MultiFrameGrayscaleWordSecondaryCaptureImageStorage,
     uid.MultiFrameTrueColorSecondaryCaptureImageStorage,
 )
-_RADIOGRAPHY = ("CR", "DX", "DR", "RG")
-_UNSTATED = ("", "OT", "SC")  # as film scanners and importers write
+_RADIOGRAPHY_MODALITIES = ("CR", "DX", "DR", "RG")
+_GENERIC_MODALITIES = ("", "OT", "SC")  # written by film scanners and import tools
 
-
-def says_radiograph(instance: Instance) -> bool:
-    is_captured = instance.sop_class_uid in _CAPTURE_CLASSES and instance.modality in _RADIOGRAPHY
-    return is_captured or instance.sop_class_uid in _RADIOGRAPH_CLASSES
-
-
-def may_be_radiograph(instance: Instance) -> bool:
-    is_unstated = instance.sop_class_uid in _CAPTURE_CLASSES and instance.modality in _UNSTATED
-    return not instance.is_own_result and (is_unstated or says_radiograph(instance))
-
-
-# MERGED: What a radiograph's header claims. Any of it may be absent or wrong.
-
-
-LATERAL, OBLIQUE, DECUBITUS = "lateral", "oblique", "decubitus"
-
-_VIEWS_BY_WORDS = {
-    "LLD|RLD|DECUB[A-Z]*": DECUBITUS,
-    "LL|RL|LAT|LATERAL": LATERAL,
-    "RLO|LLO|LAO|RAO|LPO|RPO|OBL|OBLIQUE": OBLIQUE,
+_VIEWS_BY_PATTERN = {
+    "LLD|RLD|DECUB[A-Z]*": "decubitus",
+    "LL|RL|LAT|LATERAL": "lateral",
+    "RLO|LLO|LAO|RAO|LPO|RPO|OBL|OBLIQUE": "oblique",
     "PA|P A|POSTERO ?ANTERIOR": "PA",
     "AP|A P|ANTERO ?POSTERIOR": "AP",
 }
 _CHEST = "CHEST[A-Z]*|THORAX|TORAX|LUNGS?|CXR"
-# Sites write the chest in many languages, so only a part that is known to be another counts as one.
-_OTHER_PARTS = (
+# Sites name the chest in many languages, so an unknown body part is not taken to be another one.
+_OTHER_BODY_PARTS = (
     "ABDOMEN(PELVIS)?|KUB|PELVIS|HIP|FEMUR|THIGH|KNEE|PATELLA|LEG|TIBIA|ANKLE|CALCANEUS|FOOT|TOE|EXTREMITY|"
     "SHOULDER|CLAVICLE|SCAPULA|HUMERUS|ARM|ELBOW|FOREARM|WRIST|HAND|FINGER|THUMB|SKULL|HEAD|JAW|NECK|"
     "[CTLS]{0,2}SPINE|COCCYX|BREAST"
@@ -58,22 +45,32 @@ _ADULT_FIELD_MM = 280  # each side; a newborn's chest is about 100 mm wide, on a
 
 @dataclass(frozen=True)
 class RadiographTags:
-    view: str | None  # PA, AP, or one of the words above
+    view: str | None  # "PA", "AP", "lateral", "oblique" or "decubitus"
     is_chest: bool
-    other_part: str | None
+    other_body_part: str | None  # set if the tags name a body part that is not the chest
     age_years: float | None
     is_for_processing: bool
     is_subtracted: bool  # a dual-energy or bone-suppressed image
 
 
+def is_labelled_radiograph(instance: Instance) -> bool:
+    is_captured = instance.sop_class_uid in _CAPTURE_CLASSES and instance.modality in _RADIOGRAPHY_MODALITIES
+    return is_captured or instance.sop_class_uid in _RADIOGRAPH_CLASSES
+
+
+def may_be_radiograph(instance: Instance) -> bool:
+    is_generic = instance.sop_class_uid in _CAPTURE_CLASSES and instance.modality in _GENERIC_MODALITIES
+    return not instance.is_own_result and (is_generic or is_labelled_radiograph(instance))
+
+
 def read_radiograph_tags(header: Header) -> RadiographTags:
     description = header.text("SeriesDescription")
-    part = f"{header.code('BodyPartExamined')} {_meaning(header, 'AnatomicRegionSequence')}"
-    other_part = None if find_word(_CHEST, part) else find_word(_OTHER_PARTS, part)
+    body_part = f"{header.code('BodyPartExamined')} {_code_meaning(header, 'AnatomicRegionSequence')}"
+    other_body_part = None if find_word(_CHEST, body_part) else find_word(_OTHER_BODY_PARTS, body_part)
     return RadiographTags(
-        view=_view(header, description),
-        is_chest=not other_part and bool(find_word(_CHEST, f"{part} {description}")),
-        other_part=other_part,
+        view=_read_view(header, description),
+        is_chest=not other_body_part and bool(find_word(_CHEST, f"{body_part} {description}")),
+        other_body_part=other_body_part,
         age_years=read_age_years(header, may_be_newborn=_may_be_newborn(header)),
         is_for_processing=header.code("PresentationIntentType").upper() == "FOR PROCESSING"
         or header.code("SOPClassUID") == uid.DigitalXRayImageStorageForProcessing,
@@ -82,7 +79,7 @@ def read_radiograph_tags(header: Header) -> RadiographTags:
 
 
 def _may_be_newborn(header: Header) -> bool:
-    """Only a stated age and an image of an adult's size, together, rule it out."""
+    """A newborn is ruled out only if the header states an age and the field of view is adult-sized."""
     spacing_mm = header.numbers("PixelSpacing") or header.numbers("ImagerPixelSpacing")
     if len(spacing_mm) != 2 or read_stated_age_years(header) is None:
         return True
@@ -90,18 +87,18 @@ def _may_be_newborn(header: Header) -> bool:
     return min(rows * spacing_mm[0], columns * spacing_mm[1]) < _ADULT_FIELD_MM
 
 
-def _view(header: Header, description: str) -> str | None:
-    for text in (header.code("ViewPosition"), _meaning(header, "ViewCodeSequence")):
+def _read_view(header: Header, description: str) -> str | None:
+    for text in (header.code("ViewPosition"), _code_meaning(header, "ViewCodeSequence")):
         if views := _views_in(text):
             return views[0]
-    # A description may name the whole examination: "Chest PA and lateral", or "Chest PA and side".
+    # A description that names several views, like "Chest PA and lateral", describes the whole examination.
     views = _views_in(description)
     return views[0] if len(views) == 1 else None
 
 
 def _views_in(text: str) -> list[str]:
-    return [view for words, view in _VIEWS_BY_WORDS.items() if find_word(words, text)]
+    return [view for pattern, view in _VIEWS_BY_PATTERN.items() if find_word(pattern, text)]
 
 
-def _meaning(header: Header, sequence: str) -> str:
+def _code_meaning(header: Header, sequence: str) -> str:
     return " ".join(item.code("CodeMeaning") for item in header.items(sequence)[:1])

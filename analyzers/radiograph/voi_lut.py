@@ -1,6 +1,7 @@
-"""Stored values to the greys that a viewer shows (PS3.3 C.11), from 0 to 1.
+"""The modality LUT and the VOI LUT or window (PS3.3 C.11): from stored pixels to display values in 0..1.
 
-Each step works on a table of the 65,536 words, so its cost does not grow with the image.
+Each step transforms a lookup table with an entry for each of the 65,536 possible pixel words, so its cost
+does not depend on the size of the image.
 """
 
 from collections.abc import Iterator
@@ -14,78 +15,79 @@ from analyzers.dicom.decoding import PixelWords, stored_value_table
 from analyzers.dicom.headers import Header
 from analyzers.geometry import Floats
 
-Table = NDArray[np.float64]  # a value for each word
+LookupTable = NDArray[np.float64]
 
 FALLBACK_PERCENTILES = (0.1, 99.9)
-_SAMPLED_SIDE = 512
-_LEAST_CONTRAST = 0.2  # between the 1st and 99th percentiles, under a window that suits the image
-_MOST_CLIPPED = 0.8
-_OTHER_FUNCTIONS = ("SIGMOID", "LINEAR_EXACT")  # than LINEAR
+_SAMPLED_SIDE_PX = 512
+_MIN_CONTRAST = 0.2  # from the 1st to the 99th percentile of the display values
+_MAX_CLIPPED_FRACTION = 0.8
+_NON_DEFAULT_FUNCTIONS = ("SIGMOID", "LINEAR_EXACT")
 
 
-def to_greys(words: PixelWords, header: Header) -> tuple[Floats, bool]:
-    """Apply the modality and VOI steps. Also say whether a stated LUT or window was of no use."""
+def apply_luts(words: PixelWords, header: Header) -> tuple[Floats, bool]:
+    """Return the display values, and whether the header's VOI LUT or window was ignored as unusable."""
     bits = min(header.binary("BitsStored") or 16, header.binary("BitsAllocated") or 16)
     high_bit = min(max(header.binary("HighBit") or 0, bits - 1), 15)
     is_signed = header.binary("PixelRepresentation") == 1
     stored = stored_value_table(bits, high_bit, is_signed).astype(np.float64)
-    values, sample = _modality_values(stored, header), _without_padding(_sample(words), stored, header)
-    usable = (table for table in _voi_tables(values, header) if _shows_anatomy(table[sample]))
+    values, sample = _modality_table(stored, header), _without_padding(_subsample(words), stored, header)
+    usable = (table for table in _voi_tables(values, header) if _has_usable_contrast(table[sample]))
     if (table := next(usable, None)) is not None:
         return table.astype(np.float32).take(words), False
-    is_stated = bool(header.items("VOILUTSequence") or header.numbers("WindowWidth"))
-    return _fallback(values, sample).take(words), is_stated
+    has_voi = bool(header.items("VOILUTSequence") or header.numbers("WindowWidth"))
+    return _percentile_table(values, sample).take(words), has_voi
 
 
-def stretched(words: PixelWords) -> Floats:
-    """Return the greys of an image that states no window."""
-    return _fallback(np.arange(2.0**16), _sample(words)).take(words)
+def stretch_contrast(words: PixelWords) -> Floats:
+    """Return the display values of an image that has no window, by stretching between two percentiles."""
+    return _percentile_table(np.arange(2.0**16), _subsample(words)).take(words)
 
 
-def _fallback(values: Table, sample: PixelWords) -> Floats:
+def _percentile_table(values: LookupTable, sample: PixelWords) -> Floats:
     black, white = np.percentile(values[sample], FALLBACK_PERCENTILES)
     return np.asarray(((values - black) / (white - black or 1)).clip(0, 1), np.float32)
 
 
-def _sample(words: PixelWords) -> PixelWords:
-    step = max(1, min(words.shape) // _SAMPLED_SIDE)
+def _subsample(words: PixelWords) -> PixelWords:
+    step = max(1, min(words.shape) // _SAMPLED_SIDE_PX)
     return words[::step, ::step].ravel()
 
 
-def _without_padding(sample: PixelWords, stored: Table, header: Header) -> PixelWords:
+def _without_padding(sample: PixelWords, stored: LookupTable, header: Header) -> PixelWords:
     limits = stored[[*header.words("PixelPaddingValue"), *header.words("PixelPaddingRangeLimit")]]
     if not limits.size:
         return sample
-    real = sample[(stored[sample] < limits.min()) | (stored[sample] > limits.max())]
-    return real if real.size else sample
+    unpadded = sample[(stored[sample] < limits.min()) | (stored[sample] > limits.max())]
+    return unpadded if unpadded.size else sample
 
 
-def _modality_values(stored: Table, header: Header) -> Table:
+def _modality_table(stored: LookupTable, header: Header) -> LookupTable:
     for lut in header.items("ModalityLUTSequence")[:1]:
-        if (values := _looked_up(stored, lut)) is not None:
+        if (values := _apply_lut(stored, lut)) is not None:
             return values
     return stored * (header.number("RescaleSlope") or 1) + (header.number("RescaleIntercept") or 0)
 
 
-def _voi_tables(values: Table, header: Header) -> Iterator[Table]:
-    """Yield the first LUT and then the first window, where each is well formed."""
+def _voi_tables(values: LookupTable, header: Header) -> Iterator[LookupTable]:
+    """Yield the result of the first VOI LUT and then of the first window, skipping a malformed one."""
     for lut in header.items("VOILUTSequence")[:1]:
-        if (greys := _looked_up(values, lut)) is not None:
-            # Descriptors misstate the depth, so the entries give it.
-            yield greys / (2 ** max(int(greys.max()).bit_length(), 1) - 1)
+        if (output := _apply_lut(values, lut)) is not None:
+            # LUT descriptors can state the wrong bit depth, so take it from the largest entry.
+            yield output / (2 ** max(int(output.max()).bit_length(), 1) - 1)
     centre, width = header.number("WindowCenter"), header.number("WindowWidth")
-    function = header.code("VOILUTFunction").upper()
-    if centre is not None and width is not None and width > (0 if function in _OTHER_FUNCTIONS else 1):
-        yield _windowed(values, centre, width, function if function in _OTHER_FUNCTIONS else "LINEAR")
+    if (function := header.code("VOILUTFunction").upper()) not in _NON_DEFAULT_FUNCTIONS:
+        function = "LINEAR"
+    if centre is not None and width is not None and width > (1 if function == "LINEAR" else 0):
+        yield _apply_window(values, centre, width, function)
 
 
-def _looked_up(values: Table, lut: Header) -> Table | None:
-    """pydicom's version wraps around past the end of an 8-bit table, and refuses rescaled values."""
+def _apply_lut(values: LookupTable, lut: Header) -> LookupTable | None:
+    """Used instead of pydicom's, which wraps around past an 8-bit table's end and refuses rescaled values."""
     descriptor, entries = lut.words("LUTDescriptor"), np.array(lut.words("LUTData"), "<u2")
     if len(descriptor) != 3:
         return None
     count, first, bits = descriptor[0] or 2**16, descriptor[1], descriptor[2]
-    if bits == 8 and len(entries) == (count + 1) // 2:  # packed two to a word
+    if bits == 8 and len(entries) == (count + 1) // 2:  # two entries are packed into each word
         entries = entries.view(np.uint8)
     if len(entries) < count:
         return None
@@ -94,16 +96,16 @@ def _looked_up(values: Table, lut: Header) -> Table | None:
     return np.asarray(entries[np.rint(values - first).clip(0, count - 1).astype(int)], np.float64)
 
 
-def _windowed(values: Table, centre: float, width: float, function: str) -> Table:
+def _apply_window(values: LookupTable, centre: float, width: float, function: str) -> LookupTable:
     window = Dataset()
     window.PhotometricInterpretation, window.VOILUTFunction = "MONOCHROME2", function
     window.BitsStored, window.PixelRepresentation = 1, 0  # so that the output runs from 0 to 1
     window.WindowCenter, window.WindowWidth = centre, width
-    with np.errstate(over="ignore"):  # far out on a sigmoid
+    with np.errstate(over="ignore"):  # a sigmoid's exponential overflows far from the centre
         return apply_windowing(values, window)
 
 
-def _shows_anatomy(greys: Table) -> bool:
-    dark, bright = np.percentile(greys, (1, 99))
-    is_clipped = (greys < 0.004) | (greys > 0.996)
-    return bool(bright - dark >= _LEAST_CONTRAST and is_clipped.mean() <= _MOST_CLIPPED)
+def _has_usable_contrast(display_values: LookupTable) -> bool:
+    dark, bright = np.percentile(display_values, (1, 99))
+    is_clipped = (display_values < 0.004) | (display_values > 0.996)
+    return bool(bright - dark >= _MIN_CONTRAST and is_clipped.mean() <= _MAX_CLIPPED_FRACTION)

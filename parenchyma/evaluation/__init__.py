@@ -1,1 +1,1 @@
-"""MERGED: say what this package is for."""
+"""Measures a model on labelled patients that it was not trained on, and validates it. Start at `run`."""

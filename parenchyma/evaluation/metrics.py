@@ -1,4 +1,7 @@
-"""The baseline that a COPD network must beat: a logistic model on two percentages that every report has."""
+"""Metrics beyond the AUC: performance at a cut-off, calibration, the COPD baseline, and subgroups.
+
+The field names of these classes are the keys of figures.json.
+"""
 
 import re
 from collections import Counter
@@ -8,100 +11,181 @@ from itertools import pairwise
 
 import numpy as np
 from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import confusion_matrix, roc_auc_score, roc_curve
 from sklearn.model_selection import PredefinedSplit, cross_val_predict
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from parenchyma.training.auc import (
+    MIN_PATIENTS_FOR_INTERVAL,
     ClassCounts,
-    Decisions,
     Estimate,
     Flags,
-    Roc,
+    Numbers,
     ScoredCases,
     auc,
-    auc_gain,
-    decisions,
-    roc,
+    divide_or_nan,
+    resampled_aucs,
 )
 
-MEASURES = ("fsad_pct", "emphysema_pct")
-FOLDS = 5
-
-
-@dataclass(frozen=True)
-class Baseline:
-    auc: Estimate | None
-    gain: Estimate  # the model's AUC minus the baseline's
-    roc: Roc
-
-
-def compare_with_baseline(
-    cohort: ScoredCases, measurements: Sequence[Mapping[str, float]]
-) -> Baseline | None:
-    """Return None where the cases lack the measures, or a fold would lack a class."""
-    if cohort.patient_counts.fewest < FOLDS or not all(key in m for m in measurements for key in MEASURES):
-        return None
-    rival = baseline_scores(cohort, measurements)
-    return Baseline(auc(rival), auc_gain(cohort, rival), roc(rival))
-
-
-def baseline_scores(cohort: ScoredCases, measurements: Sequence[Mapping[str, float]]) -> ScoredCases:
-    """Score each case with a model fitted on other patients."""
-    features = np.array([[each[key] for key in MEASURES] for each in measurements])
-    # Unweighted, each fold's intercept would follow its prevalence, and that lowers a pooled AUC.
-    model = make_pipeline(StandardScaler(), LogisticRegression(class_weight="balanced"))
-    folds = PredefinedSplit(cohort.folds(FOLDS))
-    probabilities = cross_val_predict(model, features, cohort.labels, cv=folds, method="predict_proba")
-    return replace(cohort, scores=probabilities[:, 1])
-
-
-# MERGED: Figures by a further column of the labels, such as scanner, sex or age.
-
-
-MOST_GROUPS = 12
-EMPTY, OTHERS = "(empty)", "(others)"
+MAX_CALIBRATION_BINS = 10
+CASES_PER_CALIBRATION_BIN = 10
+BASELINE_FEATURES = ("fsad_pct", "emphysema_pct")
+BASELINE_FOLDS = 5
+MAX_SUBGROUPS = 12
 
 _NUMBER = re.compile(r"[-+]?\d{1,15}([.,]\d+)?([eE][-+]?\d\d?)?")
 
 
 @dataclass(frozen=True)
-class Group:
+class CutoffMetrics:
+    """Performance at a cut-off. Proportions run from 0 to 1, and are None where the denominator is 0."""
+
+    patients: ClassCounts
+    true_positives: int
+    false_negatives: int
+    false_positives: int
+    true_negatives: int
+    accuracy: Estimate | None
+    sensitivity: Estimate | None
+    specificity: Estimate | None
+    precision: Estimate | None  # the positive predictive value, shown as PPV
+    f1: Estimate | None
+
+
+@dataclass(frozen=True)
+class RocCurve:
+    false_positive_rate: list[float]
+    sensitivity: list[float]
+
+
+@dataclass(frozen=True)
+class CalibrationBin:
+    mean_score: float
+    share_present: float
+    cases: int
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """What a COPD network must beat: logistic regression on two percentages that every report gives."""
+
+    auc: Estimate | None
+    gain: Estimate  # the model's AUC minus the baseline's
+    roc: RocCurve
+
+
+@dataclass(frozen=True)
+class Subgroup:
     name: str
     patients: ClassCounts
     auc: Estimate | None  # None with one class
-    decisions: Decisions | None
+    decisions: CutoffMetrics | None
 
 
-def figures_by(
-    values: Sequence[str], cohort: ScoredCases, cutoff: float | None, judged: Flags
-) -> list[Group]:
-    """Return each group's figures. Those at the cut-off come from its `judged` cases alone."""
+def at_cutoff(cases: ScoredCases, cutoff: float) -> CutoffMetrics | None:
+    if not len(cases.labels):
+        return None
+    predicted = cases.scores >= cutoff
+    observed = confusion_matrix(cases.labels, predicted, labels=[True, False]).ravel()
+    cells = 2 * ~cases.labels + ~predicted
+    # Element 0 of each array is the observed count, and the others are the bootstrap samples' counts.
+    tp, fn, fp, tn = np.array([observed, *(np.bincount(cells, drawn, 4) for drawn in cases.resamples())]).T
+    patients = cases.patient_counts
+
+    def proportion(part: Numbers, total: Numbers, patient_count: int = patients.smaller) -> Estimate | None:
+        if not total[0]:
+            return None
+        values = divide_or_nan(part, total)
+        estimate = Estimate.from_bootstrap(values[0], values[1:], patient_count)
+        # At 0 or 100 % all bootstrap samples agree, and an interval of zero width would claim certainty.
+        return Estimate(estimate.value) if estimate.low == estimate.high else estimate
+
+    return CutoffMetrics(
+        patients,
+        true_positives=int(tp[0]),
+        false_negatives=int(fn[0]),
+        false_positives=int(fp[0]),
+        true_negatives=int(tn[0]),
+        accuracy=proportion(tp + tn, tp + fn + fp + tn),
+        sensitivity=_exact_at_extremes(proportion(tp, tp + fn, patients.present), patients.present),
+        specificity=_exact_at_extremes(proportion(tn, tn + fp, patients.absent), patients.absent),
+        precision=proportion(tp, tp + fp),
+        f1=proportion(2 * tp, 2 * tp + fp + fn),
+    )
+
+
+def _exact_at_extremes(proportion: Estimate | None, patients: int) -> Estimate | None:
+    """Give a proportion of 0 or 1 its exact binomial interval, counting each patient once."""
+    if proportion is None or proportion.value not in (0, 1) or patients < MIN_PATIENTS_FOR_INTERVAL:
+        return proportion
+    bound = 0.025 ** (1 / patients)
+    return Estimate(1.0, bound, 1.0) if proportion.value else Estimate(0.0, 0.0, 1 - bound)
+
+
+def roc(cases: ScoredCases) -> RocCurve:
+    false_positive_rate, sensitivity, _ = roc_curve(cases.labels, cases.scores)
+    return RocCurve(false_positive_rate.tolist(), sensitivity.tolist())
+
+
+def calibration(cases: ScoredCases) -> list[CalibrationBin]:
+    """Bin the cases by quantiles of the score, so that the bins are about equally full."""
+    count = int(np.clip(len(cases.scores) // CASES_PER_CALIBRATION_BIN, 2, MAX_CALIBRATION_BINS))
+    indices = np.searchsorted(np.quantile(cases.scores, np.arange(1, count) / count), cases.scores)
+    bins = [cases.where(indices == each) for each in np.unique(indices)]
+    return [CalibrationBin(float(b.scores.mean()), float(b.labels.mean()), len(b.labels)) for b in bins]
+
+
+def compare_with_baseline(cases: ScoredCases, measurements: Sequence[Mapping[str, float]]) -> Baseline | None:
+    """Return None if a case lacks the measurements, or if a fold would lack a class."""
+    patient_count = cases.patient_counts.smaller
+    if patient_count < BASELINE_FOLDS or not all(key in m for m in measurements for key in BASELINE_FEATURES):
+        return None
+    baseline = baseline_scores(cases, measurements)
+    gain = roc_auc_score(cases.labels, cases.scores) - roc_auc_score(baseline.labels, baseline.scores)
+    resampled = resampled_aucs(cases) - resampled_aucs(baseline)  # paired, since both use the same seed
+    return Baseline(auc(baseline), Estimate.from_bootstrap(gain, resampled, patient_count), roc(baseline))
+
+
+def baseline_scores(cases: ScoredCases, measurements: Sequence[Mapping[str, float]]) -> ScoredCases:
+    """Score each case with a logistic regression that was fitted on other patients."""
+    features = np.array([[each[key] for key in BASELINE_FEATURES] for each in measurements])
+    # Without class weights, each fold's intercept would follow its prevalence, which lowers a pooled AUC.
+    model = make_pipeline(StandardScaler(), LogisticRegression(class_weight="balanced"))
+    folds = PredefinedSplit(cases.folds(BASELINE_FOLDS))
+    probabilities = cross_val_predict(model, features, cases.labels, cv=folds, method="predict_proba")
+    return replace(cases, scores=probabilities[:, 1])
+
+
+def by_subgroup(
+    values: Sequence[str], cases: ScoredCases, cutoff: float | None, independent: Flags
+) -> list[Subgroup]:
+    """Give metrics for each value of a column. Those at the cut-off use only the `independent` cases."""
     return [
-        Group(
+        Subgroup(
             name,
-            cohort.where(members).patient_counts,
-            auc(cohort.where(members)),
-            None if cutoff is None else decisions(cohort.where(members & judged), cutoff),
+            cases.where(members).patient_counts,
+            auc(cases.where(members)),
+            None if cutoff is None else at_cutoff(cases.where(members & independent), cutoff),
         )
-        for name, members in grouped(values).items()
+        for name, members in group_values(values).items()
     ]
 
 
-def grouped(values: Sequence[str]) -> dict[str, Flags]:
-    """Group cases by their value in any letter case, or by quartile where the values are many numbers."""
-    given = set(values) - {""}
-    is_measure = len(given) > MOST_GROUPS and sum(map(_is_number, values)) > 0.8 * sum(map(bool, values))
-    groups = _by_quartile(values) if is_measure else _by_value(values)
+def group_values(values: Sequence[str]) -> dict[str, Flags]:
+    """Group cases by value, ignoring letter case, or by quartile if there are many distinct numbers."""
+    is_mostly_numbers = sum(map(_is_number, values)) > 0.8 * sum(map(bool, values))
+    is_continuous = is_mostly_numbers and len(set(values) - {""}) > MAX_SUBGROUPS
+    groups = _by_quartile(values) if is_continuous else _by_value(values)
     empty = np.array([not value for value in values])
-    for name, members in {OTHERS: ~np.any([empty, *groups.values()], axis=0), EMPTY: empty}.items():
+    for name, members in {"(others)": ~np.any([empty, *groups.values()], axis=0), "(empty)": empty}.items():
         groups[name] = members | groups.get(name, False)
     return {name: members for name, members in groups.items() if members.any()}
 
 
 def _by_value(values: Sequence[str]) -> dict[str, Flags]:
     keys = np.array([repr(_number(value)) if _is_number(value) else value.casefold() for value in values])
-    commonest = [key for key, _ in Counter(sorted(filter(None, keys))).most_common(MOST_GROUPS)]
+    commonest = [key for key, _ in Counter(sorted(filter(None, keys))).most_common(MAX_SUBGROUPS)]
     commonest.sort(key=lambda key: (_number(key) if _is_number(key) else np.inf, key))
     return {values[int(np.argmax(keys == key))]: keys == key for key in commonest}
 

@@ -1,81 +1,38 @@
-"""From labelled rows to scores, for patients whom the model has never seen."""
+"""Chooses the cut-off, and gathers the metrics that the report, figures.json and the terminal all show."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
 
 import numpy as np
+from sklearn.metrics import brier_score_loss
 
-from analyzers.dicom.studies import is_volume_file
-from analyzers.models.card import Card, InputSpec
+from analyzers.models.card import Card
 from analyzers.models.store import is_starter, read_card, validation_record, without_foreign_validation
-from analyzers.protocol import Options
-from parenchyma.evaluation.metrics import Baseline, Group, compare_with_baseline, figures_by
-from parenchyma.training import auc as figures
-from parenchyma.training.auc import (
-    CalibrationBin,
-    ClassCounts,
-    Decisions,
-    Estimate,
-    Roc,
-    ScoredCases,
-    youden_cutoff,
-)
-from parenchyma.training.labels import MOST_MISTAKES_NAMED, LabelledCase, LabelsError, column_name
+from parenchyma.evaluation import metrics
+from parenchyma.training.auc import ClassCounts, Estimate, ScoredCases, auc, youden_cutoff
+from parenchyma.training.labels import LabelledCase, column_name, describe_lines
 from parenchyma.training.model_folder import lacks_roster, read_roster, trained_on
-from parenchyma.training.preprocessing import is_picture
+from parenchyma.training.preprocessing import is_picture_file, is_prm_file
+
+CUTOFF_FOLDS = 3  # one fold of the patients is used to choose a new cut-off, and the others to measure it
+
+
+class TooFewCasesError(Exception):
+    """Every case of one class was declined."""
 
 
 @dataclass(frozen=True)
 class Prediction:
     row: LabelledCase
     score: float | None  # None if the case was declined
-    reason: str = ""  # why it was
+    reason: str = ""  # why it was declined
     measurements: Mapping[str, float] = field(default_factory=dict)
 
 
-def refuse_seen_patients(folder: Path, rows: Sequence[LabelledCase]) -> None:
-    if seen := trained_on(folder, rows):
-        raise LabelsError(
-            f"{read_card(folder).name} was trained on {len({row.patient for row in seen})} of these "
-            "patients, known by their IDs or their files, so its figures would be too good. "
-            f"Remove {lines_of(seen)}, or use the test patients that `train` set aside."
-        )
-
-
-def predict_cases(
-    folder: Path, rows: Sequence[LabelledCase], options: Options, cache: Path
-) -> Iterator[Prediction]:
-    """Score each row as the node would. Preprocessed cases are kept in `cache`."""
-    from analyzers.models.inference import load_model  # torch is slow to import
-    from parenchyma.training.preprocessing import DeclinedCase, cached_samples
-
-    refuse_seen_patients(folder, rows)
-    model, first_with = load_model(folder, options.device), dict[Path, LabelledCase]()
-    for case in cached_samples(rows, model.card.input, options, cache):
-        if isinstance(case, DeclinedCase):
-            yield Prediction(case.row, None, case.reason)
-        elif (first := first_with.setdefault(case.file, case.row)) is not case.row:
-            raise LabelsError(f"Line {case.row.line} is a copy of the images on line {first.line}. Keep one.")
-        else:
-            yield Prediction(case.row, float(model.predict(case.load()[None])[0]), "", case.measurements)
-
-
-def lines_of(rows: Sequence[LabelledCase]) -> str:
-    named = ", ".join(str(row.line) for row in rows[:MOST_MISTAKES_NAMED])
-    more = len(rows) - MOST_MISTAKES_NAMED
-    return f"line{'s' * (len(rows) > 1)} {named}" + f" and {more} more" * (more > 0)
-
-
-# MERGED: The cut-off that a model is judged at, and the patients who chose it and so cannot judge it.
-
-
-PARTS = 3  # one part of the patients chooses a new cut-off, and the others measure it
-
-
-class Origin(StrEnum):
+class CutoffSource(StrEnum):
     VALIDATION = "validation"
     TRAINING = "training"
     THIS_COHORT = "this_cohort"
@@ -84,48 +41,8 @@ class Origin(StrEnum):
 @dataclass(frozen=True)
 class Cutoff:
     value: float
-    origin: Origin
-    choosers: tuple[LabelledCase, ...] = ()  # those of this cohort's cases that had a part in choosing it
-
-
-def cards_cutoff(folder: Path, card: Card, rows: Sequence[LabelledCase]) -> Cutoff | None:
-    """Return the card's cut-off if this site's patients chose it: one from elsewhere seldom carries over."""
-    if card.validation:
-        return Cutoff(
-            card.validation.cutoff, Origin.VALIDATION, tuple(trained_on(validation_record(card), rows))
-        )
-    is_ours = not is_starter(folder) and any(cohort.patients for cohort in read_roster(folder))
-    if card.cutoff is not None and is_ours:
-        return Cutoff(card.cutoff, Origin.TRAINING)
-    return None
-
-
-def new_cutoff(cohort: ScoredCases, rows: Sequence[LabelledCase]) -> Cutoff | None:
-    if cohort.patient_counts.fewest < PARTS:
-        return None
-    chooses = cohort.folds(PARTS) == PARTS - 1
-    choosers = tuple(row for row, is_chooser in zip(rows, chooses, strict=True) if is_chooser)
-    return Cutoff(youden_cutoff(cohort.where(chooses)), Origin.THIS_COHORT, choosers)
-
-
-# MERGED: Cases that a labels file may name, and that the node never receives.
-
-
-def count_pictures(rows: Sequence[LabelledCase], spec: InputSpec) -> int:
-    """Count the picture files, which skip the checks that a DICOM radiograph must pass."""
-    return sum(spec.kind == "radiograph" and is_picture(row.paths[0]) for row in rows)
-
-
-def count_ready_maps(rows: Sequence[LabelledCase], spec: InputSpec) -> int:
-    """Count the response maps, which skip our segmentation and registration, and may be simulated."""
-    return sum(spec.kind == "prm" and len(row.paths) == 1 and is_volume_file(row.paths[0]) for row in rows)
-
-
-# MERGED: All that an evaluation finds. The report, the JSON file and the terminal each show this.
-
-
-class TooFewCasesError(Exception):
-    """So many cases were declined that a class has none left."""
+    source: CutoffSource
+    tuning_cases: tuple[LabelledCase, ...] = ()  # the cases of this evaluation that were used to choose it
 
 
 @dataclass(frozen=True)
@@ -136,102 +53,95 @@ class DeclineReason:
 
 @dataclass(frozen=True)
 class EvaluationSummary:
+    """The field names, apart from `card`, are keys of figures.json."""
+
     card: Card
-    lacks_roster: bool  # so nothing shows that the model never saw these patients
+    lacks_roster: bool  # so it cannot be checked that the model was not trained on these patients
     is_forced: bool  # the acquisition limits were lifted
-    unchecked_pictures: int  # of the scored cases
-    ready_maps: int  # of the scored cases
+    unchecked_pictures: int  # scored cases that are picture files, and so skip the checks on DICOM tags
+    ready_maps: int  # scored cases that are precomputed response maps, which may be simulated
     patients: ClassCounts  # with a score
     cases: ClassCounts
     declined_cases: ClassCounts
     refusals: list[DeclineReason]  # the commonest first
     auc: Estimate
     cutoff: Cutoff | None  # None if there are too few patients to choose one
-    decisions: Decisions | None  # of the patients who had no part in choosing the cut-off
-    baseline: Baseline | None
-    groups: dict[str, list[Group]]  # by column
+    decisions: metrics.CutoffMetrics | None  # on the patients who were not used to choose the cut-off
+    baseline: metrics.Baseline | None
+    groups: dict[str, list[metrics.Subgroup]]  # by column
     brier_score: float
-    roc: Roc
-    calibration: list[CalibrationBin]
+    roc: metrics.RocCurve
+    calibration: list[metrics.CalibrationBin]
 
 
-def check_cohort(rows: Sequence[LabelledCase], by: Sequence[str] = ()) -> None:
-    """Refuse what cannot be evaluated, before any time goes into scoring it."""
-    if not _counts(rows).fewest:
-        raise LabelsError(f"Every label is {int(rows[0].label)}. Add cases of the other class.")
-    if unknown := [title for title in by if column_name(title) not in rows[0].extra]:
-        further = ", ".join(rows[0].extra) or "they have none"
-        raise LabelsError(f"The labels have no further column {unknown[0]!r}. Name one of theirs: {further}.")
-
-
-def summarise(
-    folder: Path,
-    predictions: Sequence[Prediction],
-    *,
-    by: Sequence[str] = (),
-    renew_cutoff: bool = False,
-    is_forced: bool = False,
+def summarize(
+    folder: Path, predictions: Sequence[Prediction], *, by: Sequence[str], new_cutoff: bool, is_forced: bool
 ) -> EvaluationSummary:
     card = without_foreign_validation(read_card(folder))
     scored = [each for each in predictions if each.score is not None]
     declined = [each for each in predictions if each.score is None]
-    rows, cohort = [each.row for each in scored], _cohort(scored)
-    if (auc := figures.auc(cohort)) is None:
-        raise TooFewCasesError(_why_too_few(declined, cohort))
-    cutoff = (None if renew_cutoff else cards_cutoff(folder, card, rows)) or new_cutoff(cohort, rows)
-    judged = ~np.isin(cohort.patients, [row.patient for row in cutoff.choosers] if cutoff else [])
-    value = cutoff.value if cutoff else None
+    rows, measurements = [each.row for each in scored], [each.measurements for each in scored]
+    cases = ScoredCases.of(rows, np.array([each.score for each in scored]))
+    if (auc_estimate := auc(cases)) is None:
+        raise TooFewCasesError(_describe_missing_class(declined, cases))
+    cutoff = (None if new_cutoff else _existing_cutoff(folder, card, rows)) or _choose_cutoff(cases, rows)
+    independent = ~np.isin(cases.patients, [row.patient for row in cutoff.tuning_cases] if cutoff else [])
+    cutoff_value = cutoff.value if cutoff else None
     return EvaluationSummary(
         card=card,
         lacks_roster=lacks_roster(folder),
         is_forced=is_forced,
-        unchecked_pictures=count_pictures(rows, card.input),
-        ready_maps=count_ready_maps(rows, card.input),
-        patients=cohort.patient_counts,
-        cases=cohort.case_counts,
-        declined_cases=_counts([each.row for each in declined]),
-        refusals=_refusals(declined),
-        auc=auc,
+        unchecked_pictures=sum(card.input.kind == "radiograph" and is_picture_file(r.paths[0]) for r in rows),
+        ready_maps=sum(is_prm_file(row.paths, card.input) for row in rows),
+        patients=cases.patient_counts,
+        cases=cases.case_counts,
+        declined_cases=ClassCounts.of([each.row.label for each in declined]),
+        refusals=_count_reasons(declined),
+        auc=auc_estimate,
         cutoff=cutoff,
-        decisions=None if value is None else figures.decisions(cohort.where(judged), value),
-        baseline=compare_with_baseline(cohort, [s.measurements for s in scored])
-        if card.task == "copd"
-        else None,
+        decisions=metrics.at_cutoff(cases.where(independent), cutoff.value) if cutoff else None,
+        baseline=metrics.compare_with_baseline(cases, measurements) if card.task == "copd" else None,
         groups={
-            name: figures_by([row.extra[name] for row in rows], cohort, value, judged)
+            name: metrics.by_subgroup([row.extra[name] for row in rows], cases, cutoff_value, independent)
             for name in map(column_name, by)
         },
-        brier_score=figures.brier_score(cohort),
-        roc=figures.roc(cohort),
-        calibration=figures.calibration(cohort),
+        brier_score=float(brier_score_loss(cases.labels, cases.scores)),
+        roc=metrics.roc(cases),
+        calibration=metrics.calibration(cases),
     )
 
 
-def _cohort(scored: Sequence[Prediction]) -> ScoredCases:
-    return ScoredCases(
-        np.array([each.row.patient for each in scored], str),
-        np.array([each.row.label for each in scored], bool),
-        np.array([each.score for each in scored], float),
-    )
+def _existing_cutoff(folder: Path, card: Card, rows: Sequence[LabelledCase]) -> Cutoff | None:
+    """Return the card's cut-off if it came from this site's patients. One from elsewhere seldom applies."""
+    if card.validation:
+        tuning_cases = tuple(trained_on(validation_record(card), rows))
+        return Cutoff(card.validation.cutoff, CutoffSource.VALIDATION, tuning_cases)
+    is_trained_here = not is_starter(folder) and any(entry.patients for entry in read_roster(folder))
+    if card.cutoff is not None and is_trained_here:
+        return Cutoff(card.cutoff, CutoffSource.TRAINING)
+    return None
 
 
-def _counts(rows: Sequence[LabelledCase]) -> ClassCounts:
-    present = sum(row.label for row in rows)
-    return ClassCounts(present, len(rows) - present)
+def _choose_cutoff(cases: ScoredCases, rows: Sequence[LabelledCase]) -> Cutoff | None:
+    if cases.patient_counts.smaller < CUTOFF_FOLDS:
+        return None
+    is_tuning = cases.folds(CUTOFF_FOLDS) == CUTOFF_FOLDS - 1
+    tuning_cases = tuple(rows[index] for index in np.flatnonzero(is_tuning))
+    return Cutoff(youden_cutoff(cases.where(is_tuning)), CutoffSource.THIS_COHORT, tuning_cases)
 
 
-def _refusals(declined: Sequence[Prediction]) -> list[DeclineReason]:
-    by_reason = defaultdict(list)
+def _count_reasons(declined: Sequence[Prediction]) -> list[DeclineReason]:
+    labels_by_reason = defaultdict(list)
     for each in declined:
-        by_reason[each.reason].append(each.row)
-    commonest = sorted(by_reason, key=lambda reason: (-len(by_reason[reason]), reason))
-    return [DeclineReason(reason, _counts(by_reason[reason])) for reason in commonest]
+        labels_by_reason[each.reason].append(each.row.label)
+    commonest = sorted(labels_by_reason, key=lambda reason: (-len(labels_by_reason[reason]), reason))
+    return [DeclineReason(reason, ClassCounts.of(labels_by_reason[reason])) for reason in commonest]
 
 
-def _why_too_few(declined: Sequence[Prediction], cohort: ScoredCases) -> str:
-    label = not cohort.case_counts.present
+def _describe_missing_class(declined: Sequence[Prediction], cases: ScoredCases) -> str:
+    label = not cases.case_counts.present
     lost = [each for each in declined if each.row.label == label]
     return (
-        f"Every case with the label {int(label)} was declined ({lines_of([each.row for each in lost])}), "
-        f"so there is nothing to compare. The first: {lost[0].reason}"
+        f"Every case with the label {int(label)} was declined ({describe_lines([e.row for e in lost])}), "
+        f"so the classes cannot be compared. The first reason: {lost[0].reason}"
     )

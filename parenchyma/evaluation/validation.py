@@ -1,4 +1,4 @@
-"""When an evaluation lets a model state findings, and what that writes."""
+"""The criteria for validating a model, which lets its reports state a finding, and the record of that."""
 
 import math
 from collections.abc import Iterator
@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from datetime import date
 from pathlib import Path
 
-from analyzers.models.card import AucFigure, Card, Counts, Validation
+from analyzers.models.card import Card, Validation
 from analyzers.models.store import is_starter, validation_record
-from parenchyma.evaluation.summary import Cutoff, EvaluationSummary, Origin
-from parenchyma.models import free_name, install
+from parenchyma.evaluation.summary import Cutoff, CutoffSource, EvaluationSummary
+from parenchyma.models import install, unused_name
+from parenchyma.training.auc import auc_figure
 from parenchyma.training.model_folder import (
     ROSTER,
     RosterEntry,
@@ -19,105 +20,96 @@ from parenchyma.training.model_folder import (
     write_roster,
 )
 
-FEWEST_PATIENTS = 50  # per class
-AUC_FLOOR = 0.75  # the whole interval lies above it
-LEAST_SHARE = 0.5  # of sensitivity and of specificity, at a cut-off that earlier patients chose
+MIN_PATIENTS = 50  # in each class
+MIN_AUC = 0.75  # the whole confidence interval must lie above this
+MIN_SENSITIVITY_AND_SPECIFICITY = 0.5  # at a cut-off that was chosen on other patients
 
 
 @dataclass(frozen=True)
 class ValidationOutcome:
-    asked: bool
-    shortfalls: list[str]  # none if the model meets the bar
-    validated: Card | None = None  # as it was written
-    is_copy: bool = False
+    requested: bool
+    unmet_criteria: list[str]
+    validated: Card | None = None  # the card that was written, if the model was validated
+    is_copy: bool = False  # the model is a starter, so a validated copy was installed
 
 
-def judge(
-    folder: Path, summary: EvaluationSummary, *, validate: bool, attested_unseen: bool = False
+def check_validation(
+    folder: Path, summary: EvaluationSummary, *, validate: bool, attested_unseen: bool
 ) -> ValidationOutcome:
-    """Compare the figures with the bar and, only if asked and it is met, make the model validated."""
-    if (found := shortfalls(summary, attested_unseen=attested_unseen)) or not validate:
-        return ValidationOutcome(validate, found)
+    """Check the criteria. If `validate` is set and all are met, record the validation on the model's card."""
+    unmet = [*_unmet_case_criteria(summary, attested_unseen), *_unmet_auc_criteria(summary)]
+    if (unmet := unmet or _unmet_cutoff_criteria(summary)) or not validate:
+        return ValidationOutcome(validate, unmet)
     assert summary.cutoff
-    card = summary.card.model_copy(update={"validation": _validation(summary)})
-    # The record comes first, since a card that claims a validation without one is refused.
-    write_roster(validation_record(card), _choosers(summary.cutoff, summary.card))
+    card = summary.card.model_copy(update={"validation": _make_validation(summary)})
+    # Write the record first, because the node refuses a card whose validation has no record.
+    write_roster(validation_record(card), _tuning_roster(summary.cutoff, summary.card))
     if is_starter(folder):
-        card = card.model_copy(update={"name": free_name(card.name, "validated")})
+        card = card.model_copy(update={"name": unused_name(card.name, "validated")})
         install(folder, card)
     else:
         write_card(folder, card)
     return ValidationOutcome(True, [], card, is_starter(folder))
 
 
-def shortfalls(summary: EvaluationSummary, *, attested_unseen: bool) -> list[str]:
-    patients, low = summary.patients, summary.auc.low
-    found = list(_case_shortfalls(summary, attested_unseen))
-    if patients.fewest < FEWEST_PATIENTS:
-        found.append(
-            f"It takes {FEWEST_PATIENTS} scored patients in each class, and there are {patients.present} "
-            f"with the finding and {patients.absent} without."
-        )
-    if low is not None and low <= AUC_FLOOR:
-        found.append(
-            f"The AUC's interval must lie wholly above {AUC_FLOOR}, "
-            f"and it begins at {math.floor(low * 1000) / 1000:.3f}."
-        )
-    return found or _cutoff_shortfalls(summary)
-
-
-def _case_shortfalls(summary: EvaluationSummary, attested_unseen: bool) -> Iterator[str]:
-    """A validation is of new patients, scored as the node would score them."""
+def _unmet_case_criteria(summary: EvaluationSummary, attested_unseen: bool) -> Iterator[str]:
+    """Validation needs enough new patients, scored as the node would score them."""
     if summary.lacks_roster and not attested_unseen:
         yield (
             f"No roster shows that these patients are new to the model. Restore its {ROSTER}, "
             "or use --attest-unseen if you know that they are."
         )
     if summary.is_forced:
-        yield "--force let in scans that the node declines, and a validation is of those that it scores."
+        yield "Validation does not allow --force, which scores scans that the node would decline."
     if summary.ready_maps:
         yield (
-            f"The node scores CT pairs, and ready-made response maps are {summary.ready_maps:,} of these "
-            "cases. Give their inspiration and expiration."
+            f"The node scores CT pairs, but the cases include precomputed response maps "
+            f"({summary.ready_maps:,}). Give their inspiration and expiration instead."
+        )
+    if (patients := summary.patients).smaller < MIN_PATIENTS:
+        yield (
+            f"Validation needs {MIN_PATIENTS} scored patients in each class, and there are "
+            f"{patients.present} with the finding and {patients.absent} without."
         )
 
 
-def _cutoff_shortfalls(summary: EvaluationSummary) -> list[str]:
-    """A model can rank patients well while an old cut-off calls them all one way."""
-    if summary.cutoff and summary.cutoff.origin is Origin.THIS_COHORT:
+def _unmet_auc_criteria(summary: EvaluationSummary) -> Iterator[str]:
+    if (low := summary.auc.low) is not None and low <= MIN_AUC:
+        shown = math.floor(low * 1000) / 1000
+        yield f"The AUC's confidence interval must lie wholly above {MIN_AUC}, and it begins at {shown:.3f}."
+
+
+def _unmet_cutoff_criteria(summary: EvaluationSummary) -> list[str]:
+    """A model can have a high AUC while an old cut-off puts nearly all patients in one class."""
+    if summary.cutoff and summary.cutoff.source is CutoffSource.THIS_COHORT:
         return []
     found = summary.decisions
-    if not (
-        found and found.sensitivity and found.specificity and found.patients.fewest >= FEWEST_PATIENTS / 2
-    ):
-        return ["Too many of these patients chose the card's cut-off. Add others, or use --new-cutoff."]
-    if min(found.sensitivity.value, found.specificity.value) < LEAST_SHARE:
-        return ["The card's cut-off calls most cases of one class wrongly. Choose another with --new-cutoff."]
+    if not (found and found.sensitivity and found.specificity and found.patients.smaller >= MIN_PATIENTS / 2):
+        return [
+            "Too many of these patients were used to choose the cut-off. Add others, or use --new-cutoff."
+        ]
+    if min(found.sensitivity.value, found.specificity.value) < MIN_SENSITIVITY_AND_SPECIFICITY:
+        return ["The card's cut-off misclassifies most cases of one class. Choose another with --new-cutoff."]
     return []
 
 
-def _validation(summary: EvaluationSummary) -> Validation:
-    auc, found = summary.auc, summary.decisions
-    assert summary.cutoff and found and found.sensitivity and found.specificity and auc.low and auc.high  # noqa: PT018
-    figure = AucFigure(
-        measured_on="this site's validation patients",
-        patients=Counts(positive=summary.patients.present, negative=summary.patients.absent),
-        auc=auc.value,
-        auc_interval=(auc.low, auc.high),
-    )
+def _make_validation(summary: EvaluationSummary) -> Validation:
+    figure = auc_figure(summary.auc, summary.patients, "this site's validation patients")
+    at_cutoff = summary.decisions
+    assert figure and summary.cutoff and at_cutoff and at_cutoff.sensitivity and at_cutoff.specificity  # noqa: PT018
     return Validation(
         on=date.today(),
         figure=figure,
         cutoff=summary.cutoff.value,
-        sensitivity_pct=100 * found.sensitivity.value,
-        specificity_pct=100 * found.specificity.value,
+        sensitivity_pct=100 * at_cutoff.sensitivity.value,
+        specificity_pct=100 * at_cutoff.specificity.value,
         unchecked_pictures=summary.unchecked_pictures,
-        attested_unseen=summary.lacks_roster,  # or it would have fallen short
+        attested_unseen=summary.lacks_roster,  # without a roster, only --attest-unseen meets the criteria
     )
 
 
-def _choosers(cutoff: Cutoff, earlier: Card) -> tuple[RosterEntry, ...]:
-    """Remember who chose the cut-off, so that no later evaluation measures it on them."""
-    if cutoff.origin is Origin.VALIDATION:
-        return read_roster(validation_record(earlier))
-    return (roster_entry(cutoff.choosers),)
+def _tuning_roster(cutoff: Cutoff, previous_card: Card) -> tuple[RosterEntry, ...]:
+    """List the patients used to choose the cut-off, so that no later evaluation measures it on them."""
+    if cutoff.source is CutoffSource.VALIDATION:
+        return read_roster(validation_record(previous_card))
+    return (roster_entry(cutoff.tuning_cases),)

@@ -1,1 +1,1 @@
-"""MERGED: say what this package is for."""
+"""Trains a model on labelled cases. Start at `trainer.Trainer`."""

@@ -1,4 +1,7 @@
-"""Training batches. Each depends only on the seed and its step, so a resumed run draws the same ones."""
+"""Samples and augments training batches.
+
+A batch depends only on the seed, the fold and the step, so a resumed run draws the same batches.
+"""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -13,7 +16,7 @@ from torch.nn.functional import affine_grid, avg_pool2d, grid_sample
 from parenchyma.training.labels import LabelledCase
 from parenchyma.training.preprocessing import CachedCase
 from parenchyma.training.recipe import Augmentation, Recipe, TrainingError
-from parenchyma.training.splits import cell
+from parenchyma.training.splits import column_value
 
 
 class Batches:
@@ -21,72 +24,70 @@ class Batches:
         self.cases, self.recipe, self.fold, self.device = cases, recipe, fold, device
         self.per_epoch = ceil(len(cases) / recipe.batch_size)
 
-    def training(self, step: int) -> tuple[Tensor, Tensor]:
-        """Return augmented inputs and their labels."""
-        random = self._random(step)
-        inputs, labels = self._drawn(random)
-        return augmented(inputs.to(self.device), self.recipe.augmentation, random), labels.to(self.device)
+    def augmented(self, step: int) -> tuple[Tensor, Tensor]:
+        """Return the step's augmented inputs, and their labels."""
+        random = self._generator(step)
+        inputs, labels = self._sample(random)
+        return augment(inputs.to(self.device), self.recipe.augmentation, random), labels.to(self.device)
 
-    def plain(self, step: int) -> Tensor:
-        return self._drawn(self._random(step))[0].to(self.device)
+    def unaugmented_inputs(self, step: int) -> Tensor:
+        return self._sample(self._generator(step))[0].to(self.device)
 
-    def _drawn(self, random: Generator) -> tuple[Tensor, Tensor]:
-        indices = self._chances.multinomial(self.recipe.batch_size, replacement=True, generator=random)
+    def _sample(self, random: Generator) -> tuple[Tensor, Tensor]:
+        indices = self._weights.multinomial(self.recipe.batch_size, replacement=True, generator=random)
         cases = [self.cases[index] for index in indices.tolist()]
         labels = torch.tensor([float(case.row.label) for case in cases])
         return torch.stack([case.load() for case in cases]), labels
 
-    def _random(self, step: int) -> Generator:
+    def _generator(self, step: int) -> Generator:
         [seed] = np.random.SeedSequence([self.recipe.seed, self.fold, step]).generate_state(1)
         return Generator().manual_seed(int(seed))
 
     @cached_property
-    def _chances(self) -> Tensor:
-        return torch.tensor(chances([case.row for case in self.cases], self.recipe))
+    def _weights(self) -> Tensor:
+        return torch.tensor(sampling_weights([case.row for case in self.cases], self.recipe))
 
 
-def chances(rows: Sequence[LabelledCase], recipe: Recipe) -> list[float]:
-    """Weigh the rows. When balancing, both classes of a group weigh as much as its rarer one."""
+def sampling_weights(rows: Sequence[LabelledCase], recipe: Recipe) -> list[float]:
+    """With `balance`, the weights of each class in a group add up to the size of the group's rarer class."""
     if not recipe.balance:
         return [1.0] * len(rows)
-    keys = [(tuple(cell(row, column) for column in recipe.balance_within), row.label) for row in rows]
+    keys = [(tuple(column_value(row, name) for name in recipe.balance_within), row.label) for row in rows]
     counts = Counter(keys)
     weights = [min(counts[group, True], counts[group, False]) / counts[group, label] for group, label in keys]
     if not any(weights):
         columns = " and ".join(recipe.balance_within)
-        raise TrainingError(f"No group of {columns} holds both classes, so they cannot be balanced.")
+        raise TrainingError(f"No group of {columns} contains both classes, so they cannot be balanced.")
     return weights
 
 
-# MERGED: Random changes to a training batch that leave its labels true.
-
-
-def augmented(batch: Tensor, limits: Augmentation, random: Generator) -> Tensor:
-    """Change each input of a (batch, channels, *shape) tensor in its own way."""
+def augment(batch: Tensor, limits: Augmentation, random: Generator) -> Tensor:
+    """Apply a different random change to each input of a (batch, channels, *shape) tensor."""
     if limits.rotation_deg or limits.zoom or limits.shift or limits.flip:
-        transforms = _transforms(len(batch), batch.ndim - 2, limits, random).to(batch.device)
+        transforms = _random_affines(len(batch), batch.ndim - 2, limits, random).to(batch.device)
         grid = affine_grid(transforms, list(batch.shape), align_corners=False)
         batch = grid_sample(batch, grid, padding_mode="border", align_corners=False)
     if limits.sharpness:
         detail = batch - avg_pool2d(batch, 3, stride=1, padding=1, count_include_pad=False)
-        batch = batch + detail * _for_each(batch, limits.sharpness, random)
-    return batch * (1 + _for_each(batch, limits.contrast, random))
+        batch = batch + detail * _uniform_per_input(batch, limits.sharpness, random)
+    return batch * (1 + _uniform_per_input(batch, limits.contrast, random))
 
 
-def _transforms(count: int, axes: int, limits: Augmentation, random: Generator) -> Tensor:
-    """Return affine matrices whose first two axes are x and y, as torch's grids have them."""
-    angle = _within(limits.rotation_deg, random, count).deg2rad()
+def _random_affines(count: int, axes: int, limits: Augmentation, random: Generator) -> Tensor:
+    """Return affine matrices whose first two axes are x and y, as `affine_grid` expects."""
+    angle = _uniform(limits.rotation_deg, random, count).deg2rad()
     linear = torch.eye(axes).repeat(count, 1, 1)
     linear[:, :2, :2] = torch.stack([angle.cos(), -angle.sin(), angle.sin(), angle.cos()], 1).view(-1, 2, 2)
-    linear *= 1 + _within(limits.zoom, random, count, 1, 1)
+    linear *= 1 + _uniform(limits.zoom, random, count, 1, 1)
     if limits.flip:
-        linear[_within(1, random, count) < 0, :, 0] *= -1
-    return torch.cat([linear, _within(2 * limits.shift, random, count, axes, 1)], 2)
+        linear[_uniform(1, random, count) < 0, :, 0] *= -1
+    return torch.cat([linear, _uniform(2 * limits.shift, random, count, axes, 1)], 2)
 
 
-def _for_each(batch: Tensor, limit: float, random: Generator) -> Tensor:
-    return _within(limit, random, len(batch), *[1] * (batch.ndim - 1)).to(batch.device)
+def _uniform_per_input(batch: Tensor, limit: float, random: Generator) -> Tensor:
+    return _uniform(limit, random, len(batch), *[1] * (batch.ndim - 1)).to(batch.device)
 
 
-def _within(limit: float, random: Generator, *shape: int) -> Tensor:
+def _uniform(limit: float, random: Generator, *shape: int) -> Tensor:
+    """Return random values from −limit to limit."""
     return (2 * torch.rand(shape, generator=random) - 1) * limit

@@ -1,4 +1,4 @@
-"""The CSV of labelled cases that `train` and `evaluate` read. Messages name lines, never patients."""
+"""Reads and writes the CSV files of labelled cases. Error messages name lines, never patients."""
 
 import csv
 import io
@@ -13,79 +13,90 @@ from pathlib import Path
 from analyzers.output import as_csv, unescape_csv_cell, write_atomically
 
 PAIR_COLUMNS = ("inspiration", "expiration")
-MOST_MISTAKES_NAMED = 10
-MOST_LINES_ABOVE_HEADER = 20
+MAX_LINES_REPORTED = 10
+MAX_LINES_ABOVE_HEADER = 20
 
 _SEPARATORS = ",;\t|"
-_OWN_COLUMNS = {"path", *PAIR_COLUMNS, "patient", "label"}
+_STANDARD_COLUMNS = {"path", *PAIR_COLUMNS, "patient", "label"}
 _SYNONYMS = {"patient_id": "patient", "patientid": "patient"}
-# A spreadsheet writes TRUE and FALSE in its user's language.
-_PRESENT = {"true", "yes", "y", "positive", "wahr", "vrai", "verdadero", "vero", "waar"}
-_ABSENT = {"false", "no", "n", "negative", "falsch", "faux", "falso", "onwaar"}
+# Spreadsheets translate TRUE and FALSE into the user's language.
+_TRUE_WORDS = {"true", "yes", "y", "positive", "wahr", "vrai", "verdadero", "vero", "waar"}
+_FALSE_WORDS = {"false", "no", "n", "negative", "falsch", "faux", "falso", "onwaar"}
 _PLACEHOLDERS = {"", "-", "?", "na", "n/a", "#n/a", "nan", "none", "null", "unknown", "#ref!", "#value!"}
 
 
 class LabelsError(Exception):
-    """The labels cannot be used as they are."""
+    """The labels file is unreadable, has errors, or does not suit the command."""
 
 
 @dataclass(frozen=True)
 class LabelledCase:
+    """One row of a labels file."""
+
     line: int
     paths: tuple[Path, ...]  # absolute: one file or folder, or an inspiration and an expiration
-    patient: str  # spelled one way throughout the file
+    patient: str  # the first spelling of this ID in the file
     label: bool
-    extra: Mapping[str, str] = field(default_factory=dict)  # the further columns, by `column_name`
+    extra: Mapping[str, str] = field(default_factory=dict)  # the other columns, by `column_name`
 
 
 def read_labels(csv_path: Path | str) -> list[LabelledCase]:
     """Return the cases, or raise `LabelsError` with each bad row's line, value and fix."""
     csv_path = Path(csv_path)
-    header, records = _table(csv_path)
-    cases, mistakes = _Cases(csv_path.absolute().parent, header), []
+    header, records = _read_table(csv_path)
+    parser, errors = _RowParser(csv_path.absolute().parent, header), []
     for line, cells in records:
         try:
-            cases.add(line, cells)
-        except LabelsError as mistake:
-            mistakes.append(f"{csv_path}, line {line}: {mistake}")
-    if len(mistakes) > MOST_MISTAKES_NAMED:
-        mistakes[MOST_MISTAKES_NAMED:] = [f"Further bad rows: {len(mistakes) - MOST_MISTAKES_NAMED}."]
-    if mistakes or not cases.rows:
-        raise LabelsError("\n".join(mistakes) or f"{csv_path} has no cases under its header. Add a row each.")
-    return cases.rows
+            parser.add(line, cells)
+        except LabelsError as error:
+            errors.append(f"{csv_path}, line {line}: {error}")
+    if len(errors) > MAX_LINES_REPORTED:
+        errors[MAX_LINES_REPORTED:] = [f"More rows with errors: {len(errors) - MAX_LINES_REPORTED}."]
+    if errors or not parser.rows:
+        raise LabelsError(
+            "\n".join(errors) or f"{csv_path} has no cases under its header. Add a row per case."
+        )
+    return parser.rows
+
+
+def describe_lines(rows: Sequence[LabelledCase]) -> str:
+    """Return, for example, "lines 3, 5"."""
+    numbers = ", ".join(str(row.line) for row in rows[:MAX_LINES_REPORTED])
+    more = len(rows) - MAX_LINES_REPORTED
+    return f"line{'s' * (len(rows) > 1)} {numbers}" + f" and {more} more" * (more > 0)
 
 
 def column_name(title: str) -> str:
-    """Return the name that a column goes by, however its title was typed: "Scan date" is scan_date."""
-    name = re.sub(r"[\s_-]+", "_", _plain(title).casefold())
+    """Normalise a column title: "Scan date" becomes scan_date."""
+    name = re.sub(r"[\s_-]+", "_", _normalize(title).casefold())
     return _SYNONYMS.get(name, name)
 
 
 def patient_key(patient: str) -> str:
-    """Return what is left of an ID after a spreadsheet's changes: P7 is p7, and 007 is 7 and 7.0."""
-    number = re.fullmatch(r"0*(\d+)(?:[.,]0+)?", _plain(patient))
-    return number[1] if number else _plain(patient).casefold()
+    """Normalise an ID so that a spreadsheet's changes do not matter: P7 equals p7, and 007 equals 7.0."""
+    number = re.fullmatch(r"0*(\d+)(?:[.,]0+)?", _normalize(patient))
+    return number[1] if number else _normalize(patient).casefold()
 
 
-def _plain(text: str) -> str:
-    """Return a text as it looks: no-break spaces, wide digits and loose accents become ordinary ones."""
+def _normalize(text: str) -> str:
+    """Replace no-break spaces, full-width digits and combining accents with their ordinary forms."""
     return " ".join(unicodedata.normalize("NFKC", text).split())
 
 
-def _table(csv_path: Path) -> tuple[list[str], list[tuple[int, list[str]]]]:
-    """Return the header and the rows under it. The right separator is the one that shows a header."""
-    text = _text(csv_path)
+def _read_table(csv_path: Path) -> tuple[list[str], list[tuple[int, list[str]]]]:
+    """Return the header and the rows under it, using the first separator that yields a header."""
+    text = _read_text(csv_path)
     for separator in _SEPARATORS:
-        records = _records(text, separator, csv_path)
-        for line, cells in islice(records, MOST_LINES_ABOVE_HEADER):
+        records = _read_records(text, separator, csv_path)
+        for line, cells in islice(records, MAX_LINES_ABOVE_HEADER):
             header = list(map(column_name, cells))
-            if len(_OWN_COLUMNS.intersection(header)) >= 2:
+            if len(_STANDARD_COLUMNS.intersection(header)) >= 2:
                 _check_header(header, f"{csv_path}, line {line}")
                 return header, [row for row in records if list(map(column_name, row[1])) != header]
     raise LabelsError(f"{csv_path} has no header. Make its first line: path,patient,label")
 
 
-def _text(csv_path: Path) -> str:
+def _read_text(csv_path: Path) -> str:
     try:
         return csv_path.read_text(encoding="utf-8-sig")
     except OSError as error:
@@ -94,7 +105,7 @@ def _text(csv_path: Path) -> str:
         raise LabelsError(f'{csv_path} is not UTF-8 text. Save it as "CSV UTF-8".') from None
 
 
-def _records(text: str, separator: str, csv_path: Path) -> Iterator[tuple[int, list[str]]]:
+def _read_records(text: str, separator: str, csv_path: Path) -> Iterator[tuple[int, list[str]]]:
     """Yield each row that is not empty, with the line that it starts on."""
     reader, line = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True), 1
     try:
@@ -119,60 +130,62 @@ def _check_header(header: Sequence[str], where: str) -> None:
 
 
 @dataclass
-class _Cases:
+class _RowParser:
+    """Parses rows one at a time, and checks each against the earlier ones."""
+
     folder: Path
     header: Sequence[str]
     rows: list[LabelledCase] = field(default_factory=list)
     spellings: dict[str, str] = field(default_factory=dict)
     listed: dict[Path, LabelledCase] = field(default_factory=dict)
-    above_listed: dict[Path, LabelledCase] = field(default_factory=dict)
+    parents_of_listed: dict[Path, LabelledCase] = field(default_factory=dict)
 
     def add(self, line: int, cells: Sequence[str]) -> None:
-        named = self._named(cells)
-        typed = _typed_paths(named)
-        named = {name: _plain(value) for name, value in named.items()}
-        extra = {name: value for name, value in named.items() if name and name not in _OWN_COLUMNS}
-        paths = tuple(map(self._existing, typed))
-        row = LabelledCase(line, paths, _patient(named["patient"]), _label(named["label"]), extra)
+        named = self._by_column(cells)
+        typed = _path_cells(named)
+        named = {name: _normalize(value) for name, value in named.items()}
+        extra = {name: value for name, value in named.items() if name and name not in _STANDARD_COLUMNS}
+        paths = tuple(map(self._resolve, typed))
+        row = LabelledCase(line, paths, _parse_patient(named["patient"]), _parse_label(named["label"]), extra)
         row = replace(row, patient=self.spellings.setdefault(patient_key(row.patient), row.patient))
         for text, path in zip(typed, paths, strict=True):
-            self._claim(text, path, row)
+            self._register(text, path, row)
         self.rows.append(row)
 
-    def _named(self, cells: Sequence[str]) -> dict[str, str]:
+    def _by_column(self, cells: Sequence[str]) -> dict[str, str]:
         if any(cells[len(self.header) :]):
             raise LabelsError(
                 f"it has {len(cells)} cells, and the header {len(self.header)}. "
-                "Name each column, and put double quotes around a value that holds the separator."
+                "Name each column, and put double quotes enclosing a value that contains the separator."
             )
         named = dict.fromkeys(self.header, "") | dict(zip(self.header, cells, strict=False))
-        if any(self._holds_a_row(cell) for cell in cells):
-            raise LabelsError("a quoted cell runs on over the rows below. Close its quote.")
+        if any(self._contains_rows(cell) for cell in cells):
+            raise LabelsError("a quoted cell continues over the rows below. Close its quote.")
         return named
 
-    def _holds_a_row(self, cell: str) -> bool:
-        """Tell the rows that an unclosed quote has swallowed from a note of several lines."""
+    def _contains_rows(self, cell: str) -> bool:
+        """Distinguish rows that follow an unclosed quote from a legitimate multi-line note."""
         later = cell.splitlines()[1:]
         return any(line.count(mark) >= len(self.header) - 1 for line in later for mark in _SEPARATORS)
 
-    def _existing(self, typed: str) -> Path:
+    def _resolve(self, typed: str) -> Path:
         text = os.path.expanduser(typed.replace("\\", "/"))  # noqa: PTH111  (never raises)
-        # A Mac spells an accented letter in a file's name as two characters.
+        # macOS stores an accented letter in a file name as two characters.
         for spelling in (text, unicodedata.normalize("NFC", text), unicodedata.normalize("NFD", text)):
             if os.path.exists(self.folder / spelling):  # noqa: PTH110  (never raises)
                 return (self.folder / spelling).resolve()
-        raise LabelsError(f"there is no file or folder {typed!r}. Give its path from {self.folder}.")
+        raise LabelsError(f"there is no file or folder {typed!r}. Give a path relative to {self.folder}.")
 
-    def _claim(self, typed: str, path: Path, row: LabelledCase) -> None:
-        """Refuse what would count twice: a path listed before, or one inside or around such a path."""
-        around = (self.listed[parent] for parent in path.parents if parent in self.listed)
-        if earlier := self.listed.get(path) or self.above_listed.get(path) or next(around, None):
-            raise LabelsError(_repeat(typed, row, earlier, is_same=path in self.listed))
+    def _register(self, typed: str, path: Path, row: LabelledCase) -> None:
+        """Refuse a path that equals, contains or lies inside an earlier one: its images would count twice."""
+        enclosing = (self.listed[parent] for parent in path.parents if parent in self.listed)
+        if earlier := self.listed.get(path) or self.parents_of_listed.get(path) or next(enclosing, None):
+            raise LabelsError(_describe_overlap(typed, row, earlier, is_same=path in self.listed))
         self.listed[path] = row
-        self.above_listed.update(dict.fromkeys(path.parents, row))
+        self.parents_of_listed.update(dict.fromkeys(path.parents, row))
 
 
-def _repeat(typed: str, row: LabelledCase, earlier: LabelledCase, *, is_same: bool) -> str:
+def _describe_overlap(typed: str, row: LabelledCase, earlier: LabelledCase, *, is_same: bool) -> str:
     if earlier is row:
         return f"{typed!r} is in both phases. Give each its own path, or their folder in a column path."
     clash = "is already listed on" if is_same else "shares files with the path on"
@@ -181,7 +194,7 @@ def _repeat(typed: str, row: LabelledCase, earlier: LabelledCase, *, is_same: bo
     return f"{typed!r} {clash} line {earlier.line}. Keep one of the two."
 
 
-def _typed_paths(named: Mapping[str, str]) -> list[str]:
+def _path_cells(named: Mapping[str, str]) -> list[str]:
     is_pair = all(name in named for name in PAIR_COLUMNS)
     if is_pair and named.get("path") and any(named[name] for name in PAIR_COLUMNS):
         raise LabelsError("it has both a path and a phase. Give a path, or an inspiration and an expiration.")
@@ -191,7 +204,7 @@ def _typed_paths(named: Mapping[str, str]) -> list[str]:
     return [named[name] for name in columns]
 
 
-def _patient(typed: str) -> str:
+def _parse_patient(typed: str) -> str:
     if typed.casefold() in _PLACEHOLDERS:
         raise LabelsError(f"patient is {typed!r}. Give an ID that all of this patient's rows share.")
     if re.fullmatch(r"\d([.,]\d+)?E\+\d+", typed, re.IGNORECASE):
@@ -202,28 +215,25 @@ def _patient(typed: str) -> str:
     return typed
 
 
-def _label(typed: str) -> bool:
+def _parse_label(typed: str) -> bool:
     if number := re.fullmatch(r"([01])([.,]0{1,2})?", typed):
         return number[1] == "1"
-    if typed.casefold() not in _PRESENT | _ABSENT:
+    if typed.casefold() not in _TRUE_WORDS | _FALSE_WORDS:
         raise LabelsError(f"label is {typed!r}. Write 1 if the finding is present and 0 if it is not.")
-    return typed.casefold() in _PRESENT
-
-
-# MERGED: The CSV files that a training leaves. They name patients, so they lie beside the model and not in it.  # noqa: E501
+    return typed.casefold() in _TRUE_WORDS
 
 
 def write_cases(path: Path, cases: Sequence[tuple[LabelledCase, Mapping[str, object]]]) -> None:
-    """Write rows as `read_labels` takes them, each with further columns. No rows leave no file."""
+    """Write cases with added columns, in a form that `read_labels` reads. With no cases, remove the file."""
     if not cases:
         path.unlink(missing_ok=True)
         return
-    records = [{**_cells(row), **further} for row, further in cases]
+    records = [{**_to_cells(row), **added} for row, added in cases]
     columns = list(dict.fromkeys(name for record in records for name in record))
     write_atomically(path, as_csv(columns, records).encode("utf-8-sig"))
 
 
-def _cells(row: LabelledCase) -> dict[str, object]:
+def _to_cells(row: LabelledCase) -> dict[str, object]:
     columns = PAIR_COLUMNS if len(row.paths) == 2 else ("path",)
     paths = dict(zip(columns, row.paths, strict=True))
     return {**paths, "patient": row.patient, "label": int(row.label), **row.extra}

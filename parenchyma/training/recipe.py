@@ -1,4 +1,4 @@
-"""How a model is trained, as data. The papers' recipes are the TOML files in `recipes`."""
+"""A recipe is the settings of a training run, read from TOML. The built-in ones are in `recipes/`."""
 
 import tomllib
 from pathlib import Path
@@ -6,11 +6,11 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, ValidationError, model_validator
 
-from analyzers.models.card import InputSpec, Share, StrictRecord, check_task
+from analyzers.models.card import Fraction, InputSpec, StrictRecord, check_task
 from analyzers.models.store import describe_field_errors
 
 RECIPES = Path(__file__).with_name("recipes")
-_OF_ITS_DATA = ("public_data", "basis", "caveats", "credit")  # untrue of other cases, so never inherited
+_NOT_INHERITED = ("public_data", "basis", "caveats", "credit")  # these describe the base's own training data
 
 
 class TrainingError(Exception):
@@ -18,14 +18,14 @@ class TrainingError(Exception):
 
 
 class Augmentation(StrictRecord):
-    """The most that a training input is changed by, either way."""
+    """The largest random change, in either direction, that is made to a training input."""
 
     rotation_deg: float = Field(0, ge=0, le=180)  # in the plane of a picture, or of an axial slice
     zoom: float = Field(0, ge=0, le=0.5)
-    shift: float = Field(0, ge=0, le=0.5)  # as a share of the size
+    shift: float = Field(0, ge=0, le=0.5)  # as a fraction of the size
     flip: bool = False  # left and right
     contrast: float = Field(0, ge=0, le=0.9)
-    sharpness: Share = 0  # of a radiograph
+    sharpness: Fraction = 0  # of a radiograph
 
 
 class Stage(StrictRecord):
@@ -39,9 +39,9 @@ class Stage(StrictRecord):
         return self.steps or (self.epochs or 1) * steps_per_epoch
 
     @model_validator(mode="after")
-    def _has_one_length(self) -> Self:
+    def _check_length(self) -> Self:
         if (self.steps is None) == (self.epochs is None):
-            raise ValueError("a stage gives either steps or epochs")
+            raise ValueError("a stage must give either steps or epochs")
         return self
 
 
@@ -55,24 +55,31 @@ class Recipe(StrictRecord):
     loss: Literal["cross_entropy", "focal"] = "cross_entropy"
     augmentation: Augmentation = Augmentation()
     balance: bool = False  # draw both classes equally often
-    balance_within: tuple[str, ...] = ()  # columns that leak the label: the classes are even in each group
+    balance_within: tuple[
+        str, ...
+    ] = ()  # confounding columns: balance the classes within each of their groups
     only: dict[str, tuple[str, ...]] = Field(default_factory=dict)  # column: the values whose rows are used
-    imagenet: bool = False  # start from those weights
-    renew: str | None = None  # a layer: it and all after it start from random weights all the same
+    imagenet: bool = False  # start from ImageNet weights
+    renew: str | None = None  # this layer and all later ones start from random weights, even if pretrained
     bfloat16: bool = False  # for training; scores always come from float32
     folds: int = Field(5, ge=2)
     test_share: float = Field(0.2, ge=0, le=0.9)  # of the patients
     final_model: Literal["refit", "average"] = "refit"
-    calibrate: bool = False  # spread the scores as the out-of-fold predictions warrant
+    calibrate: bool = False  # apply Platt scaling, fitted on the out-of-fold predictions
     half_precision: bool = False  # of the weights on disk
-    public_data: bool = False  # its patient numbers mean nothing at a site, so the roster knows only files
+    public_data: bool = False  # leave patient IDs out of the roster, as they could match a site's own
     seed: int = Field(0, ge=0, lt=2**32)
     basis: str = Field("", max_length=600)  # for the card, in place of the counts of patients
     caveats: tuple[str, ...] = ()
     credit: str = ""
 
+    def with_steps(self, steps: int) -> Self:
+        """Return a copy in which each stage takes this many steps."""
+        stages = tuple(stage.model_copy(update={"steps": steps, "epochs": None}) for stage in self.stages)
+        return self.model_copy(update={"stages": stages})
+
     @model_validator(mode="after")
-    def _holds_together(self) -> Self:
+    def _check_consistency(self) -> Self:
         check_task(self.task, self.input)
         if self.input.kind != "radiograph" and (self.imagenet or self.augmentation.sharpness):
             raise ValueError("imagenet and sharpness are for radiographs")
@@ -86,29 +93,28 @@ def built_in_recipes() -> list[str]:
 
 
 def read_recipe(source: str | Path, **changes: Any) -> Recipe:
-    """Read a built-in recipe or a TOML file. One that names a `base` gives only what differs from it."""
+    """Read a built-in recipe or a TOML file. Settings that it leaves out come from its `base`, if any."""
     try:
-        return Recipe.model_validate(_merged(_settings(source), changes))
+        return Recipe.model_validate(_merged(_read_settings(source), changes))
     except ValidationError as error:
         raise TrainingError(f"The recipe {source} cannot be used. {describe_field_errors(error)}") from error
 
 
-def _settings(source: str | Path) -> dict[str, Any]:
+def _read_settings(source: str | Path) -> dict[str, Any]:
     names = built_in_recipes()
     path = RECIPES / f"{source}.toml" if source in names else Path(source)
     try:
         settings = tomllib.loads(path.read_text("utf-8-sig"))
     except OSError as error:
-        raise TrainingError(
-            f"There is no recipe {source}. Give a TOML file or {', '.join(names)}."
-        ) from error
+        message = f"There is no recipe {source}. Give a TOML file, or one of {', '.join(names)}."
+        raise TrainingError(message) from error
     except ValueError as error:
         raise TrainingError(f"{path} is not valid TOML: {error}.") from error
     if (base := settings.pop("base", None)) is None:
         return settings
     if base not in names:
         raise TrainingError(f"The base in {path} must be one of {', '.join(names)}.")
-    inherited = {key: value for key, value in _settings(base).items() if key not in _OF_ITS_DATA}
+    inherited = {key: value for key, value in _read_settings(base).items() if key not in _NOT_INHERITED}
     return _merged(inherited, settings)
 
 

@@ -19,7 +19,7 @@ def spec(kind, **more):
     return InputSpec(**{"kind": kind, "shape": (32, 32, 32), **more})
 
 
-def saved(values, path):
+def save_map(values, path):
     write_map(VoxelMap(values, Grid(values.shape, (2, 1, 1.5), (-40, 10, 300))), path)
     return path
 
@@ -32,7 +32,7 @@ def quarters():
 
 
 def test_a_prm_becomes_the_papers_codes_over_the_box_of_the_lungs(tmp_path):
-    sample = load_pair([saved(quarters(), tmp_path / "prm.nii.gz")], spec("prm"), Options())
+    sample = load_pair([save_map(quarters(), tmp_path / "prm.nii.gz")], spec("prm"), Options())
 
     expected = torch.tensor([8, 32, 64, 8]).repeat_interleave(8) / 64
     torch.testing.assert_close(sample.input, expected.expand(1, 32, 32, 32))
@@ -42,7 +42,7 @@ def test_a_prm_becomes_the_papers_codes_over_the_box_of_the_lungs(tmp_path):
 def test_a_prm_saved_as_floats_on_other_axes_gives_the_same_input(tmp_path):
     labels = quarters()
     labels[50:67, 2:9, 11:20] = 3
-    clean = saved(labels, tmp_path / "clean.nii")
+    clean = save_map(labels, tmp_path / "clean.nii")
     turned = sitk.DICOMOrient(sitk.ReadImage(clean, sitk.sitkFloat32), "IRA")
     sitk.WriteImage(turned, tmp_path / "turned.nii")
 
@@ -75,8 +75,8 @@ def test_a_cell_is_placed_back_where_its_voxels_lie_in_a_tilted_scan():
     codes = np.zeros(lung.shape, np.uint8)
     lung[3:67, 5:37, 9:105], codes[61:63, 8, 15:18] = True, 64
 
-    placed = lung_input([codes], lung, grid, spec("prm"))
-    attention = placed.place(placed.values[0].numpy())
+    network_input = lung_input([codes], lung, grid, spec("prm"))
+    attention = network_input.to_patient(network_input.values[0].numpy())
 
     (cell,) = np.argwhere(attention.values > 0.5)
     assert attention.grid.to_lps_mm(cell) == pytest.approx(grid.to_lps_mm((61.5, 8, 16)))
@@ -87,8 +87,8 @@ def test_a_cell_is_placed_back_where_its_voxels_lie_in_a_tilted_scan():
     [np.int16([0, -850]), np.uint8([0, 6]), np.uint8([0, 0]), np.float32([0, 1.5]), np.float32([0, np.nan])],
     ids=["ct", "thirds", "empty", "fractions", "nan"],
 )
-def test_one_nifti_file_that_is_no_prm_is_declined(values, tmp_path):
-    path = saved(np.resize(values, (8, 8, 8)), tmp_path / "other.nii")
+def test_a_single_nifti_file_that_is_not_a_prm_is_declined(values, tmp_path):
+    path = save_map(np.resize(values, (8, 8, 8)), tmp_path / "other.nii")
     with pytest.raises(UnfitInputError, match=r"other\.nii is not a response map"):
         load_pair([path], spec("prm"), Options())
 
@@ -99,7 +99,7 @@ def test_one_nifti_file_that_is_no_prm_is_declined(values, tmp_path):
     [
         (["empty"], "No DICOM study"),
         (["head"], "No series of this study is an axial CT of the lungs"),
-        (["head", "other"], "holds 2 studies"),
+        (["head", "other"], "contains 2 studies"),
         (["head", "scan.nii"], "mixes NIfTI and DICOM"),
         (["scan.nii", "gone.nii"], "cannot be read as NIfTI"),
     ],
@@ -110,7 +110,7 @@ def test_a_case_that_is_not_one_chest_study_is_declined(load, names, reason, tmp
     for name in ("head", "other"):
         write_series(Volume(hu, Grid(hu.shape, (2, 2, 2), (0, 0, 0)), Source("", "")), tmp_path / name)
     (tmp_path / "empty").mkdir()
-    saved(hu, tmp_path / "scan.nii")
+    save_map(hu, tmp_path / "scan.nii")
 
     with pytest.raises(UnfitInputError, match=reason):
         load([tmp_path / name for name in names], spec("in"), Options())
@@ -122,13 +122,13 @@ def pair(phantom_folder):
 
 
 def mean_in_lungs(pair, kind):
-    """Undo a wide window, and the zeros around the lungs."""
+    """Recover the mean value in the lungs, by undoing a wide window and the zero background."""
     wide, below = (pair_input(pair, spec(kind, window=w)).values for w in ((-2000, 2000), (-3000, -2999)))
     return (wide.double().sum((1, 2, 3)) / below[0].sum() * 4000 - 2000).tolist()
 
 
 @pytest.mark.slow
-def test_the_ct_inputs_hold_each_phases_density(pair, phantom):
+def test_the_ct_inputs_keep_each_phases_mean_density(pair, phantom):
     inhaled, exhaled = mean_in_lungs(pair, "in_ex")
 
     assert inhaled == pytest.approx(phantom.inspiration.hu[phantom.lungs > 0].mean(), abs=25)
@@ -146,13 +146,13 @@ def test_the_ct_inputs_hold_each_phases_density(pair, phantom):
         "air_change": measures.AIR_CHANGE,
     }.items(),
 )
-def test_a_mechanics_input_holds_its_measure_and_fits_its_default_window(pair, kind, measure):
+def test_a_mechanics_input_keeps_its_mean_and_fits_its_default_window(pair, kind, measure):
     assert mean_in_lungs(pair, kind) == pytest.approx([pair.mechanics[measure].mean()], abs=0.005)
     assert 0.1 < pair_input(pair, spec(kind)).values[0, 12:20, 12:20, 4:8].mean() < 0.9
 
 
 @pytest.mark.slow
-def test_a_lone_scan_is_no_pair(phantom_folder):
+def test_a_single_scan_is_declined_where_a_pair_is_needed(phantom_folder):
     with pytest.raises(UnfitInputError, match="no inspiratory and expiratory pair"):
         load_pair([phantom_folder / "inspiration"], spec("prm"), Options())
 

@@ -27,14 +27,14 @@ MEASURED = Result("copd_prm", "1", Status.DONE, warnings=("Earlier.",))
 
 @pytest.fixture(scope="module")
 def pair(phantom):
-    """The phantom's true PRM, without the wait for a registration."""
+    """The phantom's true PRM, which avoids a slow registration."""
     inspiration = Phase(phantom.inspiration, phantom.lungs)
     hu, classes = map(inspiration.lung_voxels, (phantom.inspiration.hu, phantom.prm))
     return MeasuredPair(inspiration, None, None, prm.ResponseMap(hu, hu, None, classes), {})
 
 
 @pytest.fixture
-def untrained(tmp_path):
+def write_untrained_model(tmp_path):
     """Write a small model with random weights, and return its folder."""
 
     def write(task, kind):
@@ -52,19 +52,19 @@ def scored(pair, **models):
 
 
 def with_emphysema(pair, lesion):
-    """Return the pair with normal lungs, but for a mask over its lung voxels."""
+    """Return the pair with emphysema where `lesion` is true, and normal lung elsewhere."""
     classes = np.where(lesion, prm.EMPHYSEMA, prm.NORMAL) * (pair.response.classes != prm.EXCLUDED)
     return replace(pair, response=replace(pair.response, classes=classes.astype(np.uint8)))
 
 
-def test_the_starter_scores_the_ill_phantom_high_and_its_lungs_without_disease_low_and_cool(pair):
-    (ill,), (healthy,) = scored(pair).scores, scored(with_emphysema(pair, False)).scores
+def test_the_starters_score_and_heat_map_are_high_with_disease_and_low_without(pair):
+    (diseased,), (healthy,) = scored(pair).scores, scored(with_emphysema(pair, False)).scores
 
-    assert healthy.value < 0.2 < 0.7 < ill.value
-    assert healthy.attention.values.max() < 0.2 < 0.7 < ill.attention.values.max()
+    assert healthy.value < 0.2 < 0.7 < diseased.value
+    assert healthy.attention.values.max() < 0.2 < 0.7 < diseased.attention.values.max()
 
 
-def test_the_starter_is_small_and_says_that_it_knows_only_simulated_lungs():
+def test_the_starter_is_small_and_says_that_it_was_trained_on_simulated_lungs():
     card = read_card(STARTERS / "copd")
 
     assert card.evidence is Evidence.RESEARCH
@@ -81,7 +81,7 @@ def test_the_starters_card_matches_its_recipe():
 
 
 @pytest.mark.parametrize(("side", "height"), [(RIGHT, 0.92), (LEFT, 0.92), (RIGHT, 0.3)])
-def test_heat_peaks_on_a_planted_lesion_in_patient_coordinates(pair, side, height):
+def test_the_heat_map_peaks_on_a_planted_lesion_in_patient_coordinates(pair, side, height):
     inspiration = pair.inspiration
     places_mm = inspiration.cropped.grid.to_lps_mm(np.argwhere(inspiration.in_lung))
     in_side_mm = places_mm[inspiration.lung_voxels(inspiration.sides) == side]
@@ -96,15 +96,18 @@ def test_heat_peaks_on_a_planted_lesion_in_patient_coordinates(pair, side, heigh
     assert (peak_mm[0] < 0) == (side == RIGHT)
 
 
-def test_the_chosen_models_are_the_ones_that_score(pair, untrained):
-    models = {"copd": untrained("copd", "in_ex"), "emphysema_ct": untrained("emphysema_ct", "ct")}
+def test_the_chosen_models_are_the_ones_that_score(pair, write_untrained_model):
+    models = {
+        "copd": write_untrained_model("copd", "in_ex"),
+        "emphysema_ct": write_untrained_model("emphysema_ct", "ct"),
+    }
 
     assert [score.model for score in scored(pair, **models).scores] == ["copd", "emphysema_ct"]
     assert scored(pair, copd=None) == MEASURED
 
 
-def test_a_damaged_model_costs_only_its_own_score_and_only_the_log_says_why(pair, untrained, caplog):
-    models = {"copd": untrained("copd", "prm"), "copd_ct": untrained("copd_ct", "ct")}
+def test_a_damaged_model_loses_only_its_own_score_and_logs_the_cause(pair, write_untrained_model, caplog):
+    models = {"copd": write_untrained_model("copd", "prm"), "copd_ct": write_untrained_model("copd_ct", "ct")}
     (models["copd"] / WEIGHTS).write_bytes(b"cut short")
 
     result = scored(pair, **models)
@@ -118,15 +121,15 @@ def test_a_damaged_model_costs_only_its_own_score_and_only_the_log_says_why(pair
 
 
 @pytest.mark.slow
-def test_the_measurements_go_out_when_a_network_runs_out_of_memory(
-    phantom_folder, untrained, monkeypatch, caplog
+def test_the_measurements_are_kept_when_a_network_runs_out_of_memory(
+    phantom_folder, write_untrained_model, monkeypatch, caplog
 ):
     def explain(self, values):
         raise MemoryError("no room")
 
     monkeypatch.setattr(Model, "explain", explain)
     (study,) = find_studies([phantom_folder / "inspiration"])
-    result = analyze(study, Options(models={"copd_ct": untrained("copd_ct", "ct")})).results[-1]
+    result = analyze(study, Options(models={"copd_ct": write_untrained_model("copd_ct", "ct")})).results[-1]
 
     assert (result.status, result.scores) == (Status.DONE, ())
     assert result.measurements["whole_lung"]["laa950_pct"] > 0
@@ -135,8 +138,8 @@ def test_the_measurements_go_out_when_a_network_runs_out_of_memory(
 
 
 @pytest.mark.slow
-def test_a_pair_is_scored_on_the_inputs_that_training_reads(phantom_folder, untrained, tmp_path):
-    options = Options(maps=True, models={"copd_ct": untrained("copd_ct", "ct")})
+def test_a_pair_is_scored_on_the_inputs_that_training_reads(phantom_folder, write_untrained_model, tmp_path):
+    options = Options(maps=True, models={"copd_ct": write_untrained_model("copd_ct", "ct")})
     (result,) = analyze(find_studies([phantom_folder])[0], options).results
     write_map(result.findings.maps["prm"], tmp_path / "prm.nii.gz")
 
@@ -153,8 +156,8 @@ def test_a_pair_is_scored_on_the_inputs_that_training_reads(phantom_folder, untr
 
 
 @pytest.mark.slow
-def test_a_lone_inspiration_gains_the_voxresnet_scores(phantom_folder, untrained):
-    models = {task: untrained(task, "ct") for task in ("copd_ct", "emphysema_ct")}
+def test_a_single_inspiration_gets_the_voxresnet_scores(phantom_folder, write_untrained_model):
+    models = {task: write_untrained_model(task, "ct") for task in ("copd_ct", "emphysema_ct")}
     result = analyze(find_studies([phantom_folder / "inspiration"])[0], Options(models=models)).results[-1]
 
     assert result.analyzer == "lung_density"

@@ -29,7 +29,7 @@ def test_the_amount_of_disease_changes_nothing_but_the_disease():
     assert np.bincount(ill[ill > 0]) / healthy.sum() == pytest.approx([0, 0.58, 0.3, 0.12], abs=0.001)
 
 
-def test_lungs_vary_in_size_and_disease_is_mostly_high_up():
+def test_lungs_vary_in_size_and_disease_is_mostly_in_the_upper_zones():
     litres, upper_shares = [], []
     for seed in range(8):
         simulated = simulate_prm(DiseaseBurden(20, 5), seed)

@@ -31,14 +31,14 @@ def predictions():
     return list(csv.DictReader(Path("evaluation/predictions.csv").read_text("utf-8-sig").splitlines()))
 
 
-def trained_here(model, cutoff=0.5):
+def mark_as_trained_here(model, cutoff=0.5):
     training = two_classes("training", 2, 2, 1)
     write_roster(model, [roster_entry(read_labels(training))])
     edit_card(model, cutoff=cutoff)
     return training
 
 
-class Page(HTMLParser):
+class ReportPage(HTMLParser):
     def __init__(self):
         super().__init__()
         self.tags, self.attributes, self.text = set(), set(), ""
@@ -52,8 +52,8 @@ class Page(HTMLParser):
         self.text += data
 
 
-def test_the_terminal_the_page_and_the_json_give_the_known_figures(model):
-    trained_here(model)
+def test_the_terminal_the_report_and_the_json_give_the_known_metrics(model):
+    mark_as_trained_here(model)
     logits = [3, 2.5, 2, 1, -1.5, None, None, 1.5, -1, -2, -2.5, -3, None]
     labels = write_cohort("test", logits, [1] * 7 + [0] * 6, Sex=list("FFMMMFFMMFFFF"))
 
@@ -67,17 +67,17 @@ def test_the_terminal_the_page_and_the_json_give_the_known_figures(model):
     assert {group["name"]: group["auc"]["value"] for group in found["groups"]["sex"]} == {"F": 1, "M": 0.5}
     assert found["baseline"]["gain"]["value"] == pytest.approx(0.88 - found["baseline"]["auc"]["value"])
     assert float(predictions()[3]["score"]) == pytest.approx(0.7311, abs=1e-3)
-    for shown in (result.output, Page().text):
+    for shown in (result.output, ReportPage().text):
         assert all(text in shown for text in ("0.880", "80.0 %", "Baseline", "By sex", "The lungs are cut"))
         assert "MRN" not in shown
 
 
-def test_users_text_stays_text_and_the_page_needs_no_other_file(model):
+def test_user_text_is_escaped_and_the_report_is_self_contained(model):
     hostile = ["<script>x()</script>", "[/bold][red]", "<img src=x> {{7*7}} \x1b[2J"]
     edit_card(model, basis="<iframe src=x></iframe>")
     labels = two_classes("test", 3, 3, 1, **{"<b>[/i]": hostile * 2})
 
-    result, page = run("evaluate", model, labels, "--by", "<b>[/i]"), Page()
+    result, page = run("evaluate", model, labels, "--by", "<b>[/i]"), ReportPage()
 
     assert all(text in page.text for text in [*hostile, "<iframe", "By <b>[/i]"])
     assert "polyline" in page.tags
@@ -88,7 +88,7 @@ def test_users_text_stays_text_and_the_page_needs_no_other_file(model):
 
 
 def test_a_patient_or_a_file_that_the_model_trained_on_is_refused_even_once_it_is_installed(model):
-    training = trained_here(model)
+    training = mark_as_trained_here(model)
     labels = two_classes("test", 2, 2, 1, patients=["a", "mrn-TRAINING-0", "b", "c"])
     shutil.copy(training.parent / "1", labels.parent / "3")
     run("models", "add", model, "--name", "installed")
@@ -105,12 +105,12 @@ def test_a_patient_or_a_file_that_the_model_trained_on_is_refused_even_once_it_i
     ("logits", "labels", "more", "code", "message"),
     [
         ([1, 2], [1, 1], [], 2, "Every label is 1"),
-        ([1, 2], [1, 0], ["--by", "site"], 2, "no further column 'site'"),
+        ([1, 2], [1, 0], ["--by", "site"], 2, "no column 'site' to group by"),
         ([None, 2], [1, 0], [], 3, "Every case with the label 1 was declined (line 2)"),
-        ([1, 2], [1, 0], ["--validate"], 1, "Too few patients are left to measure a cut-off"),
+        ([1, 2], [1, 0], ["--validate"], 1, "too few patients to choose a cut-off"),
     ],
 )
-def test_a_cohort_that_shows_nothing_is_explained(model, logits, labels, more, code, message):
+def test_a_cohort_that_cannot_be_evaluated_gets_an_explanation(model, logits, labels, more, code, message):
     result = run("evaluate", model, write_cohort("test", logits, labels), *more)
     assert result.exit_code == code
     assert message in result.output
@@ -122,16 +122,18 @@ def test_a_copy_of_a_case_under_another_name_is_refused(model):
     assert "Line 3 is a copy of the images on line 2" in run("evaluate", model, labels).output
 
 
-def test_validation_measures_the_cutoff_on_other_patients_than_chose_it_then_and_later(model):
+def test_a_validated_cutoff_is_never_measured_on_the_patients_used_to_choose_it(model):
     labels = two_classes("test", 50, 50, 2.5)
-    trained_here(model, cutoff=None)
+    mark_as_trained_here(model, cutoff=None)
 
     result, first = run("evaluate", model, labels, "--validate"), figures()
 
     validation = read_card(model).validation
-    judged = [float(r["score"]) for r in predictions() if (r["label"], r["chose_cutoff"]) == ("1", "0")]
-    assert (result.exit_code, first["evidence"], len(judged)) == (0, "validated", 34)
-    assert validation.sensitivity_pct == pytest.approx(100 * sum(s >= validation.cutoff for s in judged) / 34)
+    independent = [float(r["score"]) for r in predictions() if (r["label"], r["chose_cutoff"]) == ("1", "0")]
+    assert (result.exit_code, first["evidence"], len(independent)) == (0, "validated", 34)
+    assert validation.sensitivity_pct == pytest.approx(
+        100 * sum(s >= validation.cutoff for s in independent) / 34
+    )
     assert (validation.attested_unseen, validation.unchecked_pictures) == (False, 0)
     assert "MRN" not in (model / "card.json").read_text()
     assert load_model(model, "cpu").as_score(0.99, None).verdict.is_present
@@ -144,10 +146,10 @@ def test_validation_measures_the_cutoff_on_other_patients_than_chose_it_then_and
 
 
 @pytest.mark.slow
-def test_meeting_the_bar_changes_nothing_unless_asked(model):
-    trained_here(model)
+def test_meeting_the_criteria_changes_nothing_without_validate(model):
+    mark_as_trained_here(model)
     result = run("evaluate", model, two_classes("test", 50, 50, 3))
-    assert "Meets the bar" in result.output
+    assert "Meets the criteria" in result.output
     assert read_card(model).validation is None
 
 
@@ -156,11 +158,13 @@ def test_meeting_the_bar_changes_nothing_unless_asked(model):
     [
         (49, 4, [], "there are 49 with the finding and 50 without"),
         (50, 1.2, [], "must lie wholly above 0.75, and it begins at 0.7"),
-        (50, 4, ["--force"], "--force let in scans"),
+        (50, 4, ["--force"], "does not allow --force"),
         (50, 4, [], "No roster shows that these patients are new"),
     ],
 )
-def test_a_failed_validation_says_why_and_leaves_the_model(model, store, present, separation, more, why):
+def test_a_failed_validation_says_why_and_leaves_the_model_unchanged(
+    model, store, present, separation, more, why
+):
     before = (model / "card.json").read_bytes()
 
     result = run("evaluate", model, two_classes("test", present, 50, separation), "--validate", *more)
@@ -168,7 +172,7 @@ def test_a_failed_validation_says_why_and_leaves_the_model(model, store, present
     assert result.exit_code == 1
     assert figures()["auc"]["value"] > 0.75
     assert why in result.output
-    assert why in Page().text
+    assert why in ReportPage().text
     assert (model / "card.json").read_bytes() == before
     assert not store.exists()
 
@@ -179,8 +183,8 @@ def test_many_cases_of_few_patients_do_not_validate(model):
 
 
 @pytest.mark.slow
-def test_a_cutoff_that_calls_everyone_negative_must_be_chosen_anew(model):
-    trained_here(model, cutoff=0.9999)
+def test_a_cutoff_that_classifies_everyone_as_negative_must_be_replaced(model):
+    mark_as_trained_here(model, cutoff=0.9999)
     labels = two_classes("test", 50, 50, 4)
 
     assert "Choose another with --new-cutoff" in run("evaluate", model, labels, "--validate").output
@@ -193,21 +197,21 @@ def test_a_starter_is_validated_as_a_copy(tmp_path, monkeypatch, store):
     starter = write_toy(tmp_path / "starters/copd", name="first")
     before, labels = {path: path.read_bytes() for path in starter.iterdir()}, two_classes("test", 50, 50, 4)
 
-    said = [run("evaluate", choice, labels, "--validate").output for choice in ("first", starter)]
+    outputs = [run("evaluate", choice, labels, "--validate").output for choice in ("first", starter)]
 
-    assert "a validated copy is installed as first-validated." in said[0]
-    assert 'models: {copd: "first-validated-2"}' in said[1]
+    assert "a validated copy is installed as first-validated." in outputs[0]
+    assert 'models: {copd: "first-validated-2"}' in outputs[1]
     assert read_card(store / "first-validated").evidence == "validated"
     assert {path: path.read_bytes() for path in starter.iterdir()} == before
     assert run("evaluate", "first-validated", labels, "--validate").exit_code == 0
 
 
-def test_a_model_without_a_roster_is_validated_on_the_sites_word_and_its_card_says_so(model):
+def test_attest_unseen_validates_a_model_without_a_roster_and_its_card_says_so(model):
     result = run("evaluate", model, two_classes("test", 50, 50, 4), "--validate", "--attest-unseen")
 
     assert result.exit_code == 0
     assert read_card(model).validation.attested_unseen
-    assert "this site said so" in run("models", "show", model).output
+    assert "This site stated that the model was not trained" in run("models", "show", model).output
 
 
 def renamed_case(labels, name):
@@ -216,13 +220,13 @@ def renamed_case(labels, name):
     return labels
 
 
-def test_one_ready_made_response_map_keeps_a_model_from_validation(model):
-    trained_here(model)
+def test_one_precomputed_response_map_prevents_validation(model):
+    mark_as_trained_here(model)
 
     result = run("evaluate", model, renamed_case(two_classes("test", 50, 50, 4), "map.nii.gz"), "--validate")
 
     assert result.exit_code == 1
-    assert "ready-made response maps are 1 of these cases" in Page().text
+    assert "include precomputed response maps (1)" in ReportPage().text
     assert read_card(model).validation is None
 
 
@@ -230,16 +234,16 @@ def test_a_validation_says_how_many_of_its_cases_were_unchecked_pictures(tmp_pat
     spec = InputSpec(kind="radiograph", shape=(64, 64), accepted_views=("PA",))
     model = write_toy(tmp_path / "toy")
     edit_card(model, task="cf_ild", input=spec.model_dump())
-    trained_here(model)
+    mark_as_trained_here(model)
     labels = renamed_case(two_classes("test", 50, 50, 4), "chest.PNG")
     scored = [Prediction(row, 0.1 + 0.8 * row.label) for row in read_labels(labels)]
-    monkeypatch.setattr("parenchyma.cli.evaluation_output.predict_cases", lambda *_: scored)
+    monkeypatch.setattr("parenchyma.evaluation.run.predict_cases", lambda *_: scored)
 
     assert run("evaluate", model, labels, "--validate").exit_code == 0
 
     assert read_card(model).validation.unchecked_pictures == figures()["unchecked_pictures"] == 1
-    assert "Unchecked picture files were 1 of the scored cases" in Page().text
-    assert "1 of the validation's cases were unchecked" in run("models", "show", model).output
+    assert "include unchecked picture files (1)" in ReportPage().text
+    assert "1 validation cases were unchecked" in run("models", "show", model).output
 
 
 def test_a_foreign_card_copied_over_a_loaded_model_gives_no_finding(model):
@@ -251,7 +255,7 @@ def test_a_foreign_card_copied_over_a_loaded_model_gives_no_finding(model):
     assert (score.evidence, score.verdict) == ("research", None)
 
 
-def test_another_sites_validation_counts_for_nothing(model):
+def test_another_sites_validation_is_ignored(model):
     edit_card(model, validation=FOREIGN_VALIDATION)
     result = run("evaluate", model, two_classes("test", 5, 5, 2))
     assert (figures()["evidence"], figures()["cutoff"]["chosen_by"]) == ("research", "this_cohort")

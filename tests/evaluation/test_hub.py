@@ -13,7 +13,7 @@ from tests.evaluation.toys import FOREIGN_VALIDATION, edit_card, run
 COMMIT = "a1" * 20
 
 
-class Hub(BaseHTTPRequestHandler):
+class MockHub(BaseHTTPRequestHandler):
     def do_HEAD(self):
         repository, _, rest = self.path.strip("/").partition("/resolve/")
         revision, _, name = rest.partition("/")
@@ -46,7 +46,7 @@ class Hub(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def hub(model, tmp_path, monkeypatch):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+    with ThreadingHTTPServer(("127.0.0.1", 0), MockHub) as server:
         server.folder, server.downloads = model, []
         endpoint = f"http://127.0.0.1:{server.server_port}"
         # What HF_ENDPOINT and its like would have set, had the library not been imported already.
@@ -83,13 +83,13 @@ def test_only_the_card_and_weights_are_fetched_from_one_commit_and_as_research(h
 @pytest.mark.parametrize(
     ("address", "change", "message"),
     [
-        ("hf:lab/other", {}, "No repository lab/other is open to you"),
+        ("hf:lab/other", {}, "The repository lab/other was not found"),
         ("hf:lab/toy@v9", {}, "has no branch, tag or commit v9"),
         ("hf:lab/../toy", {}, "Write hf:OWNER/NAME"),
         ("lab/toy", {}, "There is no folder lab/toy. For Hugging Face, write hf:"),
         ("hf:lab/toy", {"name": "../../out"}, "is not a model card. name:"),
         ("hf:lab/toy", {"checksum": "0" * 64}, "does not match its card's checksum"),
-        ("hf:lab/toy", {"credit": "x" * 2**20}, "is over 1 MB"),
+        ("hf:lab/toy", {"credit": "x" * 2**20}, "is over the limit of 1 MB"),
     ],
 )
 def test_what_cannot_be_fetched_or_trusted_installs_nothing(hub, model, store, address, change, message):
@@ -99,7 +99,7 @@ def test_what_cannot_be_fetched_or_trusted_installs_nothing(hub, model, store, a
     assert message in result.output
 
 
-def test_a_repository_of_another_kind_is_named_as_such(hub, model):
+def test_a_repository_without_a_card_is_refused_before_any_download(hub, model):
     (model / "card.json").unlink()
     assert "has no card.json, so it is not a Parenchyma model" in run("models", "add", "hf:lab/toy").output
     assert hub.downloads == []

@@ -1,4 +1,4 @@
-"""The walk through docs/models.md, by its own commands."""
+"""Runs the commands of the tutorial in docs/models.md."""
 
 import json
 import re
@@ -34,7 +34,7 @@ def blocks(language):
 
 
 def write_studies(folder):
-    """A smooth picture a patient, with a fine mesh over those that have the finding."""
+    """Write one smooth picture per patient, with a fine mesh over those that have the finding."""
     folder.mkdir()
     lines, random = blocks("csv")[0].splitlines()[:1], np.random.default_rng(0)
     for index in range(2 * PATIENTS_PER_CLASS):
@@ -45,13 +45,13 @@ def write_studies(folder):
     (folder / "labels.csv").write_text("\n".join(lines))
 
 
-def test_the_pages_recipe_is_valid():
+def test_the_tutorials_recipe_is_valid():
     Path("recipe.toml").write_text(blocks("toml")[0])
     assert read_recipe("recipe.toml").input.shape == (448, 448)
 
 
 @pytest.mark.slow
-def test_the_pages_commands_end_with_a_validated_finding_in_the_pacs(tmp_path, store, phantom, monkeypatch):
+def test_the_tutorial_ends_with_a_validated_finding_in_the_pacs(tmp_path, store, phantom, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     write_studies(tmp_path / "studies")
     Path("recipe.toml").write_text(TINY_RECIPE)

@@ -1,4 +1,4 @@
-"""What a model knows and says of the cases that it saw."""
+"""What a model's roster and card record about its training data."""
 
 from pathlib import Path
 
@@ -18,7 +18,7 @@ test_share = 0
 """
 
 
-def test_a_case_of_linked_series_is_known_by_what_they_hold():
+def test_a_folder_of_links_has_the_digest_of_the_linked_files():
     for name in "ab":
         Path(f"archive/{name}").mkdir(parents=True)
         Path(f"archive/{name}/slice").write_text(name)
@@ -29,7 +29,7 @@ def test_a_case_of_linked_series_is_known_by_what_they_hold():
     assert content_digest(Path("a")) == content_digest(Path("archive/a")) != content_digest(Path("b"))
 
 
-def test_a_recipe_takes_a_starters_settings_and_not_its_account_of_the_data():
+def test_a_recipe_inherits_a_starters_settings_but_not_its_description_of_the_data():
     Path("ours.toml").write_text('base = "copd-starter"')
 
     ours, starters = read_recipe("ours.toml"), read_recipe("copd-starter")
@@ -39,16 +39,16 @@ def test_a_recipe_takes_a_starters_settings_and_not_its_account_of_the_data():
     assert starters.public_data
 
 
-@pytest.mark.parametrize(("recipe", "is_said"), [("copd-starter", True), ("copd", False)])
-def test_train_says_first_of_all_that_public_data_is_on(recipe, is_said):
+@pytest.mark.parametrize(("recipe", "warns"), [("copd-starter", True), ("copd", False)])
+def test_train_warns_about_public_data_before_reading_the_labels(recipe, warns):
     result = run("train", "absent.csv", "--task", recipe, "--out", "run")
-    assert ("the roster will know no patient ID" in result.output) == is_said
+    assert ("the roster will list no patient IDs" in result.output) == warns
 
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("toy_cases")
-@pytest.mark.parametrize(("source", "is_in_doubt"), [("imported", True), ("starters/copd", False)])
-def test_a_missing_roster_is_inherited_unless_it_is_a_starters(tmp_path, monkeypatch, source, is_in_doubt):
+@pytest.mark.parametrize(("source", "is_unknown"), [("imported", True), ("starters/copd", False)])
+def test_a_missing_roster_is_inherited_unless_it_is_a_starters(tmp_path, monkeypatch, source, is_unknown):
     monkeypatch.setattr("analyzers.models.store.STARTERS", tmp_path / "starters")
     Path("tiny.toml").write_text(TINY_RECIPE)
     labels, first = two_classes("training", 4, 4, 2), write_toy(tmp_path / source)
@@ -56,4 +56,4 @@ def test_a_missing_roster_is_inherited_unless_it_is_a_starters(tmp_path, monkeyp
     result = run("train", labels, "--recipe", "tiny.toml", "--from", first, "--out", "run")
 
     assert result.exit_code == 0, result.output
-    assert lacks_roster(Path("run/model")) == is_in_doubt
+    assert lacks_roster(Path("run/model")) == is_unknown

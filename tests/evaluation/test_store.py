@@ -33,13 +33,7 @@ def test_an_added_model_is_listed_and_shown_and_only_its_own_files_are_copied(mo
 
     assert {path.name for path in store.rglob("*")} == {"toy", "card.json", "weights.safetensors"}
     listed = [line.split() for line in run("models", "list").output.splitlines()]
-    assert ["toy", "copd", "research", "installed"] in listed or [
-        "toy",
-        "copd",
-        "research",
-        "installed",
-        "yes",
-    ] in listed
+    assert ["toy", "copd", "research", "installed"] in listed
     assert any(line[1:] == ["cf_ild", "research", "starter", "yes"] for line in listed)
     shown = run("models", "show", "toy").output
     assert "[/bold] and  [2J" in shown
@@ -72,13 +66,13 @@ def test_a_name_that_is_taken_or_is_a_path_is_refused(model, store, name):
 
 def test_weights_that_are_damaged_or_of_another_network_are_not_installed(model, store):
     write_model(model, read_card(model), {})
-    assert "does not hold the weights of a cprm" in run("models", "add", model).output
+    assert "does not contain the weights of a cprm" in run("models", "add", model).output
     (model / "weights.safetensors").write_bytes(b"cut short")
     assert "does not match its card's checksum" in run("models", "add", model).output
     assert not store.exists()
 
 
-def test_a_name_that_is_also_another_models_folder_is_not_guessed(model):
+def test_a_name_that_is_also_another_models_folder_is_refused_as_ambiguous(model):
     run("models", "add", model)
     write_model(model, read_card(model), {})
     assert "Write ./toy or" in run("models", "show", "toy").output

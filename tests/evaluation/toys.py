@@ -1,4 +1,4 @@
-"""A real 3D-cPRM whose weights pass its input through as the logit, and cases that are one number each."""
+"""A real 3D-cPRM whose weights pass its input through as the logit, and cases that are one logit each."""
 
 import json
 from functools import cache
@@ -35,8 +35,8 @@ def run(*arguments):
     return CliRunner().invoke(app, [str(argument) for argument in arguments], catch_exceptions=False)
 
 
-def write_toy(folder, **facts):
-    card = Card(**{"name": folder.name, "task": "copd", "input": SPEC, "basis": "Made by hand.", **facts})
+def write_toy(folder, **fields):
+    card = Card(**{"name": folder.name, "task": "copd", "input": SPEC, "basis": "Made by hand.", **fields})
     write_model(folder, card, _weights(card.input))
     return folder
 

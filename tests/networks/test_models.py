@@ -69,11 +69,11 @@ def test_a_loaded_model_gains_a_verdict_once_its_card_is_validated(tmp_path, car
         ({"checksum": "0" * 64}, "does not match its card's checksum"),
         ({"task": "cf_ild"}, "the input of cf_ild must be radiograph"),
         ({"name": "../up"}, "name: String should match"),
-        ({"input": {"kind": "prm", "shape": [16, 16, 16]}}, "does not hold the weights of a cprm"),
+        ({"input": {"kind": "prm", "shape": [16, 16, 16]}}, "does not contain the weights of a cprm"),
         ({"input": {"kind": "prm", "shape": [2048, 2048, 2048]}}, "too large"),
     ],
 )
-def test_a_wrong_card_gets_a_plain_error(tmp_path, card, changes, message):
+def test_an_invalid_card_raises_a_model_error(tmp_path, card, changes, message):
     edit_card(tmp_path, **changes)
 
     with pytest.raises(ModelError, match=message):
@@ -83,7 +83,7 @@ def test_a_wrong_card_gets_a_plain_error(tmp_path, card, changes, message):
 @pytest.mark.parametrize(
     ("name", "message"), [("card.json", "not valid JSON"), ("weights.safetensors", "damaged")]
 )
-def test_a_cut_or_missing_file_gets_a_plain_error(tmp_path, card, name, message):
+def test_a_truncated_or_missing_file_raises_a_model_error(tmp_path, card, name, message):
     (tmp_path / name).write_bytes((tmp_path / name).read_bytes()[:-9])
     with pytest.raises(ModelError, match=message):
         load_model(tmp_path, "cpu")
@@ -97,7 +97,7 @@ def test_pickled_weights_are_refused_even_with_the_right_checksum(tmp_path, card
     (tmp_path / "weights.safetensors").write_bytes(content)
     edit_card(tmp_path, checksum=hashlib.sha256(content).hexdigest())
 
-    with pytest.raises(ModelError, match="does not hold the weights"):
+    with pytest.raises(ModelError, match="does not contain the weights"):
         load_model(tmp_path, "cpu")
 
 
@@ -115,9 +115,9 @@ def test_a_pictures_input_ignores_brightness_contrast_and_what_lies_in_its_margi
     duller = 0.2 + picture / 2
     duller[:10] = 1
 
-    (ours, box), (theirs, _) = picture_input(picture, spec), picture_input(duller, spec)
+    (ours, crop), (theirs, _) = picture_input(picture, spec), picture_input(duller, spec)
 
-    assert box == (slice(10, 80), slice(0, 60))
+    assert crop == (slice(10, 80), slice(0, 60))
     assert ours.shape == (1, 64, 64)
     assert torch.allclose(ours, theirs, atol=1e-4)
 

@@ -6,7 +6,7 @@ from analyzers.models.card import InputSpec
 from analyzers.models.inference import build_network
 from analyzers.models.tasks import PAIR_KINDS
 from analyzers.networks.classifiers import VoxResNet
-from analyzers.networks.forward_pass import features_of, grad_cam, heat_map, keeps_its_scores
+from analyzers.networks.forward_pass import compute_features, grad_cam, heat_map, is_mixed_precision_safe
 
 
 def widths(network, kind):
@@ -29,10 +29,10 @@ def test_voxresnet_has_the_papers_layers_and_halves_its_input_three_times():
     assert widths(network, nn.Conv3d) == [32, 32] + [64] * 15
 
 
-def test_wildcat_adds_the_strongest_regions_to_a_part_of_the_weakest():
+def test_wildcat_pools_the_highest_regions_plus_alpha_times_the_lowest():
     from analyzers.networks.densenet import Wildcat
 
-    head = Wildcat(channels=1, maps=2, share=0.2, alpha=0.5)
+    head = Wildcat(channels=1, maps=2, fraction=0.2, alpha=0.5)
     head.maps.weight.data = torch.tensor([1.0, 3.0]).view(2, 1, 1, 1)
     nn.init.zeros_(head.maps.bias)
 
@@ -41,35 +41,35 @@ def test_wildcat_adds_the_strongest_regions_to_a_part_of_the_weakest():
     assert logit.item() == pytest.approx((2 * 8.5 + 0.5 * 2 * 0.5) / 2)
 
 
-@pytest.mark.parametrize("places", [(4, 6), (4, 6, 5)])
-def test_grad_cam_shows_what_raises_the_score_and_is_as_hot_as_the_score(places):
-    features = torch.zeros(1, 2, *places)
+@pytest.mark.parametrize("grid", [(4, 6), (4, 6, 5)])
+def test_grad_cam_shows_what_raises_the_score_and_peaks_at_the_score(grid):
+    features = torch.zeros(1, 2, *grid)
     features[0, 0, 1, 4], features[0, 0, 3, 0], features[0, 1, 2, 2] = 2, 1, 9
 
     def head(maps):
         return maps.flatten(2).mean(2) @ torch.tensor([1.0, -1.0])
 
-    logits, evidence = grad_cam(head, features)
-    heat = heat_map(evidence[0], 0.1, places)
+    logits, activations = grad_cam(head, features)
+    heat = heat_map(activations[0], 0.1, grid)
 
     assert logits == head(features)
     assert torch.allclose(heat, 0.05 * features[0, 0])
-    assert not heat_map(torch.zeros(places), 0.9, places).any()
+    assert not heat_map(torch.zeros(grid), 0.9, grid).any()
 
 
-def test_mixed_precision_is_kept_only_for_a_network_whose_scores_it_leaves_alone():
+def test_mixed_precision_is_safe_only_if_it_does_not_change_the_scores():
     torch.manual_seed(0)
     network = build_network(InputSpec(kind="prm", shape=(8, 8, 8))).eval()
 
-    assert keeps_its_scores(network, (1, 8, 8, 8), slope=1)
+    assert is_mixed_precision_safe(network, (1, 8, 8, 8), slope=1)
     network.head[-2].weight.data *= 1e6
-    assert not keeps_its_scores(network, (1, 8, 8, 8), slope=1)
+    assert not is_mixed_precision_safe(network, (1, 8, 8, 8), slope=1)
 
 
 @torch.no_grad()
 def test_an_input_that_overflows_half_precision_is_scored_in_float32():
     network, batch = build_network(InputSpec(kind="prm", shape=(8, 8, 8))).eval(), torch.ones(1, 1, 8, 8, 8)
 
-    mixed, exact = (features_of(network, 1e6 * batch, mixed=each) for each in (True, False))
+    mixed, exact = (compute_features(network, 1e6 * batch, mixed=each) for each in (True, False))
 
     assert torch.equal(mixed, exact)

@@ -9,7 +9,7 @@ from parenchyma.training.labels import read_labels
 from parenchyma.training.model_folder import trained_on
 from parenchyma.training.preprocessing import load_radiograph
 from parenchyma.training.recipe import read_recipe
-from parenchyma.training.splits import rows_in_scope, set_aside
+from parenchyma.training.splits import choose_test_patients, filter_rows
 
 STARTER = STARTERS / "cf_ild"
 
@@ -20,7 +20,7 @@ def score(path):
     return float(model.predict(picture_input(picture, model.card.input)[0][None])[0])
 
 
-def test_the_cf_ild_starter_comes_from_its_recipe_and_says_what_it_is():
+def test_the_cf_ild_starters_card_matches_its_recipe_and_states_its_limits():
     card, recipe = read_card(STARTER), read_recipe("cf-ild-starter")
     settings = recipe.model_dump(mode="json") | {"only": list(recipe.only)}
 
@@ -35,12 +35,12 @@ def test_the_cf_ild_starter_reaches_its_cards_auc_on_patients_it_never_saw(share
     from sklearn.metrics import roc_auc_score
 
     rows, recipe = read_labels(shared / "data/cxr/nih/labels.csv"), read_recipe("cf-ild-starter")
-    used, aside = rows_in_scope(rows, recipe), set_aside(rows, recipe)
-    test = [row for row in used if row.patient in aside]
+    used, test_patients = filter_rows(rows, recipe), choose_test_patients(rows, recipe)
+    test = [row for row in used if row.patient in test_patients]
 
     auc = roc_auc_score([row.label for row in test], [score(row.paths[0]) for row in test])
 
-    assert trained_on(STARTER, used) == [row for row in used if row.patient not in aside]
+    assert trained_on(STARTER, used) == [row for row in used if row.patient not in test_patients]
     assert auc == pytest.approx(read_card(STARTER).figures[0].auc, abs=0.002)
 
 

@@ -8,7 +8,7 @@ from analyzers.protocol import Options
 
 @pytest.fixture(scope="session")
 def picture(phantom):
-    """The phantom's radiograph, small, and spanning black to white so that no fallback changes it."""
+    """A small radiograph of the phantom. It spans black to white, so contrast stretching changes nothing."""
     small = np.asarray(Image.fromarray(project_radiograph(phantom)).resize((240, 216)))
     return np.interp(small, np.percentile(small, (1, 99)), (0, 1)).astype(np.float32)
 

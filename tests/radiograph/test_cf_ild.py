@@ -37,7 +37,7 @@ def test_the_phantoms_radiograph_is_scored_without_a_warning(phantom, tmp_path, 
     assert [score.task for score in result.scores] == ["cf_ild"]
 
 
-def test_heat_lies_only_where_the_model_looked(picture, run, monkeypatch):
+def test_the_heat_map_is_zero_in_the_margins_that_the_model_crops(picture, run, monkeypatch):
     monkeypatch.setattr("analyzers.models.inference.Model.explain", lambda *_: (1, np.ones((64, 64), "f4")))
     heat = run(film(picture)).results[0].scores[0].attention.heat
     expected = np.zeros_like(heat)
@@ -64,7 +64,7 @@ def test_monochrome1_and_monochrome2_score_the_same(picture, run):
         {"PatientBirthDate": "20020310", "StudyDate": "20200310"},
     ],
 )
-def test_an_adult_pa_chest_is_taken_however_it_is_labelled(tmp_path, picture, tags):
+def test_an_adult_pa_chest_is_accepted_however_it_is_labelled(tmp_path, picture, tags):
     assert chest_of(tmp_path, film(picture, **tags)).warnings == ()
 
 
@@ -78,7 +78,7 @@ def test_an_adult_pa_chest_is_taken_however_it_is_labelled(tmp_path, picture, ta
         ({"PatientOrientation": ["R", "F"]}, "mirrored"),
     ],
 )
-def test_a_doubt_is_a_warning(picture, run, tags, warning):
+def test_a_missing_view_or_age_or_a_mirrored_heart_gives_a_warning(picture, run, tags, warning):
     [result] = run(film(picture, **tags)).results
     assert result.status is Status.DONE
     assert [warning in each for each in result.warnings] == [True]
@@ -98,7 +98,9 @@ def test_a_doubt_is_a_warning(picture, run, tags, warning):
         ({"ImageType": ["DERIVED", "PRIMARY", "", "SOFT_TISSUE"]}, "soft-tissue image"),
     ],
 )
-def test_an_acquisition_limit_declines_until_force_lifts_it_and_says_so(picture, run, tags, cause):
+def test_an_image_outside_a_limit_is_declined_unless_forced_and_then_names_the_limit(
+    picture, run, tags, cause
+):
     [declined], [forced] = run(film(picture, **tags)).results, run(force=True).results
     assert (declined.status, forced.status) == (Status.DECLINED, Status.DONE)
     assert cause in declined.reason
@@ -108,9 +110,9 @@ def test_an_acquisition_limit_declines_until_force_lifts_it_and_says_so(picture,
 @pytest.mark.parametrize(
     ("change", "tags", "cause"),
     [
-        (lambda p: np.rot90(p, 1), {}, "lies on its side"),
+        (lambda p: np.rot90(p, 1), {}, "is rotated by 90°"),
         (lambda p: np.rot90(p, 2), {}, "upside down"),
-        (lambda p: np.rot90(p, 3), {"PatientOrientation": None}, "lies on its side"),
+        (lambda p: np.rot90(p, 3), {"PatientOrientation": None}, "is rotated by 90°"),
         (lambda p: p, {"PatientOrientation": ["L", "H"]}, "upside down"),
         (lambda p: 1 - p, {}, "a negative"),
         (lambda p: p, {"PresentationIntentType": "FOR PROCESSING"}, "FOR PROCESSING"),
@@ -119,7 +121,7 @@ def test_an_acquisition_limit_declines_until_force_lifts_it_and_says_so(picture,
         (lambda p: np.random.default_rng(0).random(p.shape), {}, "frontal view of the whole chest"),
     ],
 )
-def test_force_does_not_score_what_is_no_upright_chest(picture, run, change, tags, cause):
+def test_force_does_not_score_an_image_that_is_not_an_upright_chest(picture, run, change, tags, cause):
     [result] = run(film(change(picture), **tags), force=True).results
     assert result.status is Status.DECLINED
     assert cause in result.reason
@@ -158,9 +160,9 @@ def test_a_late_second_frontal_gets_its_own_result_and_replaces_nothing(picture,
     assert lineage.judge(bases[::-1]) == [New(), Known(earlier)]
 
 
-def test_a_study_past_the_limit_is_declined_unread(run):
+def test_a_study_with_too_many_radiographs_is_declined(run):
     [result] = run(*(film(np.zeros((2, 2))) for _ in range(65))).results
-    assert "65 radiographs, past the limit" in result.reason
+    assert "65 radiographs, over the limit" in result.reason
 
 
 def test_without_a_model_there_is_no_result_and_a_reason(picture, run):

@@ -31,7 +31,7 @@ def test_a_picture_is_turned_as_its_exif_says(tmp_path, picture):
     np.testing.assert_allclose(load_radiograph(tmp_path / "a.png", SPEC), picture, atol=0.01)
 
 
-def test_a_picture_that_is_cut_missing_blank_or_huge_is_declined_by_name(tmp_path, picture):
+def test_a_truncated_missing_blank_or_huge_picture_is_declined_by_name(tmp_path, picture):
     Image.fromarray(eight_bit(picture)).save(cut := tmp_path / "cut.png")
     cut.write_bytes(cut.read_bytes()[:-2000])
     Image.new("L", (9000, 2)).save(tmp_path / "huge.png")

@@ -48,11 +48,11 @@ def test_monochrome1_is_inverted_once_after_its_window(tmp_path, picture, shape)
 
 @pytest.mark.parametrize("tags", [("MONOCHROME1", "IDENTITY"), ("MONOCHROME2", "INVERSE")])
 @pytest.mark.parametrize("is_negative", [False, True])
-def test_the_pixels_decide_where_the_tags_disagree_on_white(tmp_path, picture, tags, is_negative):
+def test_polarity_is_judged_from_the_image_if_the_tags_disagree(tmp_path, picture, tags, is_negative):
     values = 1 - picture if is_negative else picture
     chest = chest_of(tmp_path, film(values, PhotometricInterpretation=tags[0], PresentationLUTShape=tags[1]))
     assert_shows(chest, picture)
-    assert "its pixels decided" in chest.warnings[0]
+    assert "judged from the image" in chest.warnings[0]
 
 
 def test_the_first_window_applies_to_rescaled_signed_values(tmp_path, picture):
@@ -66,20 +66,20 @@ def test_the_first_window_applies_to_rescaled_signed_values(tmp_path, picture):
     assert_shows(chest_of(tmp_path, film_with_values(values, **tags)), 0.25 + picture / 2)
 
 
-def test_a_sigmoid_window_is_a_sigmoid(tmp_path, picture):
+def test_the_sigmoid_voi_lut_function_is_applied(tmp_path, picture):
     chest = chest_of(tmp_path, film(picture, VOILUTFunction="SIGMOID"))
     assert_shows(chest, 1 / (1 + np.exp(2 - 4 * picture)))
 
 
 @pytest.mark.parametrize(("kind", "bits"), [("<u2", 12), ("<u2", 8), ("u1", 8)])
-def test_the_first_voi_lut_comes_before_any_window(tmp_path, picture, kind, bits):
+def test_the_first_voi_lut_takes_precedence_over_a_window(tmp_path, picture, kind, bits):
     ramp = np.linspace(0, 2**bits - 1, 3000)
     luts = [lut(np.rint(ramp**2 / ramp[-1]).astype(kind), 500, bits), lut(ramp.astype(kind), 0, bits)]
     chest = chest_of(tmp_path, film(picture, VOILUTSequence=luts))
     assert_shows(chest, ((4095 * picture - 500) / 2999).clip(0, 1) ** 2)
 
 
-def test_a_modality_lut_comes_before_the_window(tmp_path, picture):
+def test_a_modality_lut_is_applied_before_the_window(tmp_path, picture):
     reversal = lut(np.arange(4096, dtype="<u2")[::-1], 0, 16)
     assert_shows(chest_of(tmp_path, film(1 - picture, ModalityLUTSequence=[reversal])), picture)
 
@@ -91,7 +91,7 @@ def test_without_a_usable_window_the_range_of_the_values_is_shown(tmp_path, pict
     assert any("window hides" in warning for warning in chest.warnings) == (window[0] is not None)
 
 
-def test_padding_and_unused_bits_stay_out_of_the_range(tmp_path, picture):
+def test_contrast_stretching_ignores_padding_and_unused_bits(tmp_path, picture):
     values = twelve_bit(0.5 + picture / 4)
     values[:, :6] = 0
     values[::2] |= 0x8000
@@ -168,15 +168,15 @@ def test_an_uncalibrated_length_is_labelled_as_at_the_detector(tmp_path, picture
 @pytest.mark.parametrize(
     ("tags", "cause"),
     [
-        ({"Rows": 65535, "Columns": 65535}, "past the limit of 8192"),
+        ({"Rows": 65535, "Columns": 65535}, "over the limit of 8192"),
         ({"Rows": 100}, "do not match its matrix"),
-        ({"Rows": 0}, "does not describe its pixels"),
-        ({"BitsAllocated": 32}, "does not describe its pixels"),
+        ({"Rows": 0}, "pixel format that is not supported"),
+        ({"BitsAllocated": 32}, "pixel format that is not supported"),
         ({"NumberOfFrames": 2, "Rows": 108}, "has 2 frames"),
         ({"PixelData": None}, "cut short"),
     ],
 )
-def test_a_header_that_is_not_of_one_whole_image_is_declined(tmp_path, picture, tags, cause):
+def test_an_unsupported_or_inconsistent_pixel_format_is_declined(tmp_path, picture, tags, cause):
     with pytest.raises(UnfitInputError, match=cause):
         chest_of(tmp_path, film(picture, **tags))
 

@@ -1,4 +1,4 @@
-"""Public radiographs that the check never learnt from, through the starter model."""
+"""Public radiographs that the frontal check was not trained on, scored with the starter model."""
 
 import csv
 from collections import Counter
@@ -57,19 +57,19 @@ def test_one_image_as_monochrome1_and_monochrome2_scores_the_same(shared, tmp_pa
     assert reversed_ == pytest.approx(as_saved, abs=0.01)
 
 
-def test_the_check_tells_how_the_chests_of_unseen_patients_are_turned(shared):
+def test_the_frontal_check_finds_the_rotation_and_polarity_of_unseen_chests(shared):
     right = passed = 0
     chests = read_chests(shared / "data", set_aside=True)[:320]
     for index, chest in enumerate(chests):
         turns, is_negative = index % 4, index % 8 > 3
-        sight = classify_image(np.ascontiguousarray(np.rot90(1 - chest if is_negative else chest, -turns)))
-        right += sight.is_frontal and (sight.quarter_turns, sight.is_negative) == (turns, is_negative)
-        passed += bool(index % 8) and sight.is_frontal and not (sight.quarter_turns or sight.is_negative)
+        found = classify_image(np.ascontiguousarray(np.rot90(1 - chest if is_negative else chest, -turns)))
+        right += found.is_frontal and (found.quarter_turns, found.is_negative) == (turns, is_negative)
+        passed += bool(index % 8) and found.is_frontal and not (found.quarter_turns or found.is_negative)
     assert right >= 0.95 * len(chests)
     assert passed == 0
 
 
-def test_the_checks_training_script_learns(shared):
-    lessons = make_example_sources(shared / "data", np.random.default_rng(0))
-    pictures, subjects = draw_batch(lessons)
-    assert (train(lessons, 60).eval()(pictures).argmax(1) == subjects).float().mean() > 0.55
+def test_the_frontal_checks_training_script_learns(shared):
+    sources = make_example_sources(shared / "data", np.random.default_rng(0))
+    pictures, labels = draw_batch(sources)
+    assert (train(sources, 60).eval()(pictures).argmax(1) == labels).float().mean() > 0.55

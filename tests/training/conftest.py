@@ -4,5 +4,5 @@ from tests.training.lesions import load_array
 
 
 @pytest.fixture
-def arrays(monkeypatch):
+def load_arrays(monkeypatch):
     monkeypatch.setattr("parenchyma.training.preprocessing.load_sample", load_array)

@@ -1,4 +1,4 @@
-"""Made cohorts whose positive cases hold one bright lesion, and a quick recipe for each network."""
+"""Synthetic cohorts whose positive cases have one bright lesion, and a quick recipe for each network."""
 
 import csv
 from pathlib import Path
@@ -26,7 +26,7 @@ def quick_recipe(task="copd", steps=4, **changes):
     return read_recipe(task, **{**common, **QUICK[task], **changes})
 
 
-def planted(shape, has_lesion, random):
+def noisy_image(shape, has_lesion, random):
     """Return mottled values from 0 to 1, and the middle of where the lesion is or would be."""
     centre = random.uniform(0.2, 0.8, len(shape)) * shape
     distance = np.linalg.norm(np.moveaxis(np.indices(shape), 0, -1) - centre, axis=-1)
@@ -40,11 +40,11 @@ def write_cohort(folder, shape, patients=24, cases_each=1, *, shuffled=False, pr
     folder.mkdir(parents=True, exist_ok=True)
     random, rows = np.random.default_rng(list(prefix.encode())), []
     labels = np.arange(patients) % 2
-    if shuffled:  # among those with lesions and those without, so that no link is left by luck
+    if shuffled:  # separately with and without lesions, so that no correlation remains by chance
         labels = random.permuted(np.tile(labels[: patients // 2], (2, 1)), axis=1).T.ravel()
     for patient, label in enumerate(labels):
         for case in range(cases_each):
-            values, centre = planted(shape, patient % 2, random)
+            values, centre = noisy_image(shape, patient % 2, random)
             name = _save(folder / f"{prefix}{patient}-{case}", values)
             rows.append((name, f"{prefix}{7000 + patient}", label, " ".join(map(str, centre))))
     with (folder / "labels.csv").open("w", newline="") as file:
@@ -61,7 +61,7 @@ def _save(stem, values):
 
 
 def load_array(paths, spec, options):
-    """Stands in for finding and registering lungs, which these volumes do not have."""
+    """Replace `load_sample`, because these volumes have no lungs to segment or register."""
     if Path(paths[0]).read_bytes().startswith(b"unfit"):
         raise UnfitInputError("The lungs are cut off.")
     return Sample(torch.from_numpy(np.load(paths[0]))[None])

@@ -7,7 +7,7 @@ from typer.testing import CliRunner
 from parenchyma.cli import app
 from tests.training.lesions import write_cohort
 
-pytestmark = pytest.mark.usefixtures("arrays")
+pytestmark = pytest.mark.usefixtures("load_arrays")
 
 
 def parenchyma(*words):
@@ -34,7 +34,7 @@ def test_train_ends_with_the_command_that_evaluates_its_test_patients(tmp_path, 
     assert (card["name"], card["training"]["recipe"]["stages"][0]["steps"]) == ("first", 2)
     evaluated = parenchyma(*shlex.split(trained.stdout.splitlines()[-1])[1:])
     assert evaluated.exit_code == 0, evaluated.output
-    assert "already holds a finished model" in parenchyma(*command).output
+    assert "already contains a finished model" in parenchyma(*command).output
 
 
 @pytest.mark.parametrize(
@@ -47,7 +47,7 @@ def test_train_ends_with_the_command_that_evaluates_its_test_patients(tmp_path, 
         (["--from", "nowhere"], "No model is named 'nowhere'"),
     ],
 )
-def test_bad_usage_gets_a_sentence(command, words, message):
+def test_bad_usage_exits_with_2_and_an_explanation(command, words, message):
     result = parenchyma(*command, *words)
 
     assert (result.exit_code, message in result.stderr) == (2, True), result.output

@@ -17,12 +17,12 @@ NETWORKS = [
 ]
 
 
-def explained(request, folder, recipe, *, shuffled, unseen):
-    """Train, and return the rows of other patients with their scores and heat."""
+def train_and_explain(request, folder, recipe, *, shuffled, unseen):
+    """Train, and return the rows of other patients with their scores and heat maps."""
     if recipe.task != "cf_ild":
-        request.getfixturevalue("arrays")
+        request.getfixturevalue("load_arrays")
     labels = write_cohort(folder / "cohort", recipe.input.shape, 40, shuffled=shuffled)
-    card = Trainer(recipe, folder / "run", "planted").train(read_labels(labels))
+    card = Trainer(recipe, folder / "run", "lesions").train(read_labels(labels))
     rows = read_labels(
         write_cohort(folder / "new", recipe.input.shape, unseen, shuffled=shuffled, prefix="N")
     )
@@ -32,11 +32,11 @@ def explained(request, folder, recipe, *, shuffled, unseen):
 
 
 @pytest.mark.parametrize(("task", "steps", "changes"), NETWORKS)
-def test_a_network_finds_planted_lesions_in_unseen_cases_and_points_at_them(
+def test_a_network_detects_and_localises_planted_lesions_in_unseen_cases(
     request, tmp_path, task, steps, changes
 ):
     recipe = quick_recipe(task, steps, test_share=0, **changes)
-    card, rows, scores, heats = explained(request, tmp_path, recipe, shuffled=False, unseen=20)
+    card, rows, scores, heats = train_and_explain(request, tmp_path, recipe, shuffled=False, unseen=20)
     labels = np.array([row.label for row in rows])
 
     assert roc_auc_score(labels, scores) >= 0.95
@@ -53,7 +53,7 @@ def test_a_network_finds_planted_lesions_in_unseen_cases_and_points_at_them(
 def test_with_shuffled_labels_a_network_scores_at_chance(request, tmp_path, task, steps, changes):
     shape = [64, 64] if task == "cf_ild" else [16, 16, 16]
     recipe = quick_recipe(task, steps // 2, test_share=0, input={"shape": shape}, **changes)
-    card, rows, scores, _ = explained(request, tmp_path, recipe, shuffled=True, unseen=60)
+    card, rows, scores, _ = train_and_explain(request, tmp_path, recipe, shuffled=True, unseen=60)
 
     assert roc_auc_score([row.label for row in rows], scores) == pytest.approx(0.5, abs=0.17)
     low, high = card.figures[0].auc_interval

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from analyzers.models.tasks import TASKS
-from parenchyma.training.batches import augmented, chances
-from parenchyma.training.fitting import learning_rate, loss_of
+from parenchyma.training.batches import augment, sampling_weights
+from parenchyma.training.fitting import compute_loss, learning_rate
 from parenchyma.training.labels import LabelledCase
 from parenchyma.training.recipe import Augmentation, Stage, TrainingError, built_in_recipes, read_recipe
 
@@ -45,12 +45,12 @@ def test_a_wrong_recipe_names_its_mistake(tmp_path, text, message):
         read_recipe(tmp_path / "mine.toml")
 
 
-def test_balancing_leaves_a_leaking_column_no_clue_to_the_label():
+def test_balancing_within_a_column_makes_it_independent_of_the_label():
     cases = [("PA", True)] * 6 + [("pa", False)] * 3 + [("AP", True)] + [("AP", False)] * 9 + [("LL", False)]
     rows = [LabelledCase(0, (), "", label, {"view": view}) for view, label in cases]
     drawn = Counter()
 
-    weights = chances(rows, read_recipe("cf_ild", balance=True, balance_within=["View"]))
+    weights = sampling_weights(rows, read_recipe("cf_ild", balance=True, balance_within=["View"]))
 
     for (view, label), weight in zip(cases, weights, strict=True):
         drawn[view.upper(), label] += weight
@@ -61,12 +61,12 @@ def test_balancing_leaves_a_leaking_column_no_clue_to_the_label():
     ("label", "expected"), [(1, 0.25 * 0.2**2 * -log(0.8)), (0, 0.75 * 0.8**2 * -log(0.2))]
 )
 def test_focal_loss_is_the_published_one(label, expected):
-    loss = loss_of(torch.tensor([0.8]).logit(), torch.tensor([float(label)]), read_recipe("cf_ild"))
+    loss = compute_loss(torch.tensor([0.8]).logit(), torch.tensor([float(label)]), read_recipe("cf_ild"))
 
     assert loss.item() == pytest.approx(expected, rel=1e-4)
 
 
-def test_the_rate_falls_by_a_tenth_after_each_epoch_that_is_no_better_than_the_best():
+def test_the_plateau_schedule_lowers_the_rate_after_each_epoch_without_a_new_best():
     stage, losses = Stage(epochs=9, learning_rate=1, schedule="plateau"), [5, 5, 3, 3, 4, 4, 4, 3, 2, 2, 9]
 
     rates = [learning_rate(stage, losses[:step], steps_per_epoch=2) for step in (0, 4, 6, 8, 11)]
@@ -78,7 +78,7 @@ def test_the_rate_falls_by_a_tenth_after_each_epoch_that_is_no_better_than_the_b
 def test_a_flip_swaps_left_and_right_and_nothing_else(shape):
     one = torch.rand(1, *shape)
 
-    batch = augmented(torch.stack([one] * 12), Augmentation(flip=True), torch.Generator().manual_seed(0))
+    batch = augment(torch.stack([one] * 12), Augmentation(flip=True), torch.Generator().manual_seed(0))
 
     kept, flipped = ([torch.allclose(each, it, atol=1e-5) for each in batch] for it in (one, one.flip(-1)))
     assert 0 < sum(flipped) == 12 - sum(kept) < 12

@@ -19,7 +19,7 @@ from parenchyma.training.recipe import TrainingError
 from parenchyma.training.trainer import Trainer
 from tests.training.lesions import TINY, quick_recipe, write_cohort
 
-pytestmark = pytest.mark.usefixtures("arrays")
+pytestmark = pytest.mark.usefixtures("load_arrays")
 
 
 @pytest.fixture
@@ -31,7 +31,7 @@ def trainer(out, steps=2, source=None, **changes):
     return Trainer(quick_recipe(steps=steps, **TINY | changes), out, out.name, source)
 
 
-def interrupted(run, rows, *at):
+def train_until_interrupted(run, rows, *at):
     def stop(part, done, total):
         if (part, done) == at:
             raise KeyboardInterrupt
@@ -47,11 +47,11 @@ def patients(rows):
 def test_no_fit_sees_a_test_patient_or_a_patient_of_its_own_fold(tmp_path, rows, monkeypatch):
     given = {}
 
-    def noted(cases, recipe, fold, device):
+    def recording_batches(cases, recipe, fold, device):
         given[fold] = patients(case.row for case in cases)
         return Batches(cases, recipe, fold, device)
 
-    monkeypatch.setattr("parenchyma.training.trainer.Batches", noted)
+    monkeypatch.setattr("parenchyma.training.trainer.Batches", recording_batches)
     card = trainer(tmp_path / "run", folds=3).train(rows)
 
     test, scored = read_labels(tmp_path / "run/test.csv"), read_labels(tmp_path / "run/out_of_fold.csv")
@@ -95,8 +95,8 @@ def test_an_interrupted_run_resumes_to_the_same_weights(tmp_path, rows, monkeypa
     whole = trainer(tmp_path / "whole", **settings).train(rows)
     monkeypatch.setattr(fitting, "CHECKPOINT_SECONDS", 0)
     run, steps = trainer(tmp_path / "broken", **settings), []
-    interrupted(run, rows, "Fold 2 of 2", 2)
-    interrupted(run, rows, "Final model", 5)
+    train_until_interrupted(run, rows, "Fold 2 of 2", 2)
+    train_until_interrupted(run, rows, "Final model", 5)
 
     resumed = replace(run, on_progress=lambda part, done, total: steps.append((part, done))).train(rows[::-1])
 
@@ -106,7 +106,7 @@ def test_an_interrupted_run_resumes_to_the_same_weights(tmp_path, rows, monkeypa
 
 def test_a_run_is_not_resumed_with_other_labels_nor_from_a_damaged_checkpoint(tmp_path, rows):
     run = trainer(tmp_path / "run")
-    interrupted(run, rows, "Fold 2 of 2", 1)
+    train_until_interrupted(run, rows, "Fold 2 of 2", 1)
 
     with pytest.raises(TrainingError, match="unfinished run with other cases"):
         run.train([replace(row, label=not row.label) for row in rows])
@@ -115,7 +115,7 @@ def test_a_run_is_not_resumed_with_other_labels_nor_from_a_damaged_checkpoint(tm
         run.train(rows)
 
 
-def test_transfer_keeps_the_features_and_tests_only_on_patients_that_neither_model_saw(tmp_path, rows):
+def test_fine_tuning_keeps_frozen_layers_and_tests_on_patients_that_neither_model_saw(tmp_path, rows):
     first, second = tmp_path / "first/model", tmp_path / "second/model"
     source = trainer(first.parent).train(rows)
     stages = [{"trains": "head", "steps": 2, "learning_rate": 1e-3}]

@@ -5,19 +5,24 @@ import pytest
 from scipy.stats import binomtest
 from sklearn import metrics
 
-from parenchyma.evaluation.metrics import baseline_scores, compare_with_baseline, grouped
-from parenchyma.training import auc
-from parenchyma.training.auc import ClassCounts, ScoredCases
+from parenchyma.evaluation.metrics import (
+    at_cutoff,
+    baseline_scores,
+    calibration,
+    compare_with_baseline,
+    group_values,
+)
+from parenchyma.training.auc import ClassCounts, Estimate, ScoredCases, auc, resampled_aucs, youden_cutoff
 
 
-def cohort_of(labels, scores, patients=None):
+def scored_cases(labels, scores, patients=None):
     patients = range(len(labels)) if patients is None else patients
     return ScoredCases(np.array(patients).astype(str), np.array(labels, bool), np.array(scores, float))
 
 
 def binormal(size=100, separation=1.2):
     labels = np.arange(2 * size) % 2
-    return cohort_of(labels, np.random.default_rng(1).normal(separation * labels))
+    return scored_cases(labels, np.random.default_rng(1).normal(separation * labels))
 
 
 def test_the_interval_agrees_with_delongs():
@@ -25,7 +30,7 @@ def test_the_interval_agrees_with_delongs():
     wins = cohort.scores[cohort.labels][:, None] > cohort.scores[~cohort.labels]
     half_width = 1.96 * np.sqrt((wins.mean(0).var(ddof=1) + wins.mean(1).var(ddof=1)) / 100)
 
-    found = auc.auc(cohort)
+    found = auc(cohort)
 
     assert found.value == pytest.approx(wins.mean())
     assert (found.low, found.high) == pytest.approx(wins.mean() + half_width * np.array([-1, 1]), abs=0.008)
@@ -34,29 +39,29 @@ def test_the_interval_agrees_with_delongs():
 def test_more_cases_of_the_same_patients_in_any_order_do_not_change_the_interval():
     once, order = binormal(30), np.random.default_rng(2).permutation(np.tile(np.arange(60), 5))
     five_times = ScoredCases(once.patients[order], once.labels[order], once.scores[order])
-    assert vars(auc.auc(five_times)) == pytest.approx(vars(auc.auc(once)))
+    assert vars(auc(five_times)) == pytest.approx(vars(auc(once)))
 
 
 def test_each_resample_has_scikit_learns_auc_even_with_ties():
     cohort = binormal(20)
-    cohort = cohort_of(cohort.labels, cohort.scores.round(), np.arange(40) // 3)
+    cohort = scored_cases(cohort.labels, cohort.scores.round(), np.arange(40) // 3)
     expected = [
         metrics.roc_auc_score(cohort.labels, cohort.scores, sample_weight=drawn)
         for drawn in islice(cohort.resamples(), 10)
     ]
-    assert auc.resampled_aucs(cohort)[:10] == pytest.approx(expected)
+    assert resampled_aucs(cohort)[:10] == pytest.approx(expected)
 
 
-def test_a_handful_of_patients_get_no_interval_and_one_class_no_auc():
-    assert auc.auc(cohort_of([0, 0, 1, 1], [1, 3, 2, 4])) == auc.Estimate(0.75)
-    assert auc.auc(cohort_of([1, 1], [1, 2])) is None
+def test_too_few_patients_give_no_interval_and_one_class_gives_no_auc():
+    assert auc(scored_cases([0, 0, 1, 1], [1, 3, 2, 4])) == Estimate(0.75)
+    assert auc(scored_cases([1, 1], [1, 2])) is None
 
 
-def test_the_figures_at_a_cutoff_are_scikit_learns():
+def test_the_metrics_at_a_cutoff_match_scikit_learn():
     cohort = binormal().where(np.arange(200) % 6 != 0)
     labels, called = cohort.labels, cohort.scores >= 0.3
 
-    found = auc.decisions(cohort, 0.3)
+    found = at_cutoff(cohort, 0.3)
 
     for estimate, expected in [
         (found.accuracy, metrics.accuracy_score(labels, called)),
@@ -69,26 +74,26 @@ def test_the_figures_at_a_cutoff_are_scikit_learns():
         assert expected - 0.15 < estimate.low < expected < estimate.high < expected + 0.15
 
 
-def test_precision_is_absent_where_no_case_is_called():
-    found = auc.decisions(binormal(10), 99)
+def test_ppv_is_undefined_if_no_case_is_predicted_positive():
+    found = at_cutoff(binormal(10), 99)
     assert (found.precision, found.sensitivity.value, found.false_negatives) == (None, 0, 10)
 
 
-def test_a_cohort_without_errors_does_not_claim_certainty():
-    found = auc.decisions(binormal(10, separation=20), 10)
+def test_perfect_predictions_get_an_exact_binomial_interval():
+    found = at_cutoff(binormal(10, separation=20), 10)
     exact = binomtest(10, 10).proportion_ci()
     assert (found.sensitivity.low, found.specificity.high) == pytest.approx(exact)
-    assert found.f1 == auc.Estimate(1)
+    assert found.f1 == Estimate(1)
 
 
 def test_the_cutoff_lies_midway_across_the_best_gap():
-    assert auc.youden_cutoff(cohort_of([0, 1, 0, 0, 1, 1], [0.1, 0.15, 0.2, 0.3, 0.7, 0.9])) == 0.5
+    assert youden_cutoff(scored_cases([0, 1, 0, 0, 1, 1], [0.1, 0.15, 0.2, 0.3, 0.7, 0.9])) == 0.5
 
 
 def test_true_probabilities_lie_on_the_calibration_diagonal():
     random = np.random.default_rng(3)
     scores = random.uniform(size=5000)
-    bins = auc.calibration(cohort_of(random.uniform(size=5000) < scores, scores))
+    bins = calibration(scored_cases(random.uniform(size=5000) < scores, scores))
     assert [each.cases for each in bins] == [500] * 10
     assert [each.share_present for each in bins] == pytest.approx(
         [each.mean_score for each in bins], abs=0.06
@@ -96,14 +101,14 @@ def test_true_probabilities_lie_on_the_calibration_diagonal():
 
 
 def test_a_patient_counts_once_and_stays_in_one_fold():
-    cohort = cohort_of([1, 0, 0, 0, 1, 1], range(6), list("aabcdd"))
+    cohort = scored_cases([1, 0, 0, 0, 1, 1], range(6), list("aabcdd"))
     folds = cohort.folds(2)
     assert cohort.patient_counts == ClassCounts(2, 2)
     assert folds[0] == folds[1] != folds[4] == folds[5]
 
 
 def test_the_baseline_is_not_fitted_on_the_patient_that_it_scores():
-    cohort = cohort_of(np.arange(40) // 2 % 2, np.zeros(40), np.arange(40) // 2)
+    cohort = scored_cases(np.arange(40) // 2 % 2, np.zeros(40), np.arange(40) // 2)
     noise = [{"fsad_pct": a, "emphysema_pct": b} for a, b in np.random.default_rng(4).uniform(size=(40, 2))]
     changed = [{"fsad_pct": 90, "emphysema_pct": 90}, *noise[1:]]
 
@@ -123,7 +128,7 @@ def test_a_model_that_only_restates_fsad_gains_nothing_over_the_baseline():
 
 
 def sizes(values):
-    return {name: int(members.sum()) for name, members in grouped(values).items()}
+    return {name: int(members.sum()) for name, members in group_values(values).items()}
 
 
 def test_groups_ignore_letter_case_and_keep_empty_cells_apart():

@@ -1,0 +1,1 @@
+"""Scripts that make the shipped weights. See README.md in this folder."""
