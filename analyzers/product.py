@@ -1,4 +1,4 @@
-"""How the product names itself in the objects it writes, and so knows them when they come back."""
+"""The product's name and version, as written in result objects. The node recognises its objects by name."""
 
 from importlib.metadata import version
 

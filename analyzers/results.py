@@ -1,4 +1,4 @@
-"""The one result type that every analyzer returns and every renderer reads."""
+"""`Result`, which every analyzer returns and the renderer reads, and the types that it is made of."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -15,6 +15,8 @@ LUNG_WINDOW_HU = (-1350.0, 150.0)  # level −600, width 1500
 
 
 class Code(NamedTuple):
+    """A DICOM coded concept."""
+
     value: str
     scheme: str
     meaning: str
@@ -22,30 +24,30 @@ class Code(NamedTuple):
 
 class Status(StrEnum):
     DONE = "done"
-    DECLINED = "declined"  # the input is unfit
-    FAILED = "failed"  # the fault is ours
+    DECLINED = "declined"  # the input is unfit for the analysis
+    FAILED = "failed"  # the software is at fault
 
 
 @dataclass(frozen=True)
 class Unit:
     code: Code  # UCUM
     symbol: str
-    decimals: int  # as printed for people
+    decimals: int  # when printed
 
 
 @dataclass(frozen=True)
 class Measure:
-    """A kind of number. One without a code is for researchers, and stays out of the SR and the pages."""
+    """A kind of measurement. One without a code is for researchers, and is left out of the SR and pages."""
 
     key: str  # in result.json and the CSV
     label: str  # short enough for a page
     unit: Unit
     code: Code | None = None
-    derivation: Code | None = None
+    derivation: Code | None = None  # how the value is derived, such as by taking a mean
     headline: bool = False  # printed large on page one
-    by_region: bool = False  # gets a column in the regional chart, as headline shares do
+    by_region: bool = False  # gets a column in the "By region" chart
     definition: str = ""  # spells out a label that is an abbreviation
-    at_least: float | None = None  # the acceptable range of a quality figure
+    at_least: float | None = None  # with `at_most`, the acceptable range of a quality check
     at_most: float | None = None
 
     def format(self, value: float) -> str:
@@ -54,17 +56,17 @@ class Measure:
 
 @dataclass(frozen=True)
 class Segment:
-    """The voxels of a label map that hold any of `labels`."""
+    """The voxels of a label map whose value is any of `labels`."""
 
     key: str
     label: str
     labels: tuple[int, ...]
     colour_rgb: tuple[int, int, int]
-    category: Code
-    kind: Code
+    category: Code  # Segmented Property Category
+    kind: Code  # Segmented Property Type
     laterality: Code | None = None
     definition: str = ""  # for the legend
-    share: Measure | None = None  # the percentage that these voxels make
+    share: Measure | None = None  # the measure that gives these voxels as a percentage of a region
 
 
 @dataclass(frozen=True)
@@ -80,12 +82,12 @@ class LabelMap:
 @dataclass(frozen=True)
 class Region:
     segment: Segment  # of one of the result's label maps
-    inner_voxel_zyx: tuple[int, int, int]
+    inner_voxel_zyx: tuple[int, int, int]  # any voxel inside it, where a viewer shows the SR's numbers
     values: Mapping[Measure, float]  # finite; a measure that does not apply is left out
 
 
 class DensityBand(NamedTuple):
-    """A range of densities that a label map colours, for a histogram to colour alike."""
+    """A range of HU that a histogram draws in colour, to match the label map."""
 
     lowest_hu: float
     highest_hu: float
@@ -102,7 +104,7 @@ class HistogramAxis:
 
 @dataclass(frozen=True)
 class Histogram:
-    """Voxel counts, with a dimension for each of one or two axes."""
+    """Voxel counts over one axis, or over two for a joint histogram."""
 
     title: str
     axes: tuple[HistogramAxis, ...]
@@ -119,29 +121,29 @@ class VoxelMap:
 
 @dataclass(frozen=True)
 class SecondScan:
-    """A scan that pages show without colours beside the reference, such as the expiration."""
+    """A scan, such as the expiration, that page one shows beside the reference without an overlay."""
 
     title: str
     volume: Volume  # on a grid of its own
     lungs: Labels  # above 0 in the lungs
-    # For spaced slices, which make no coronal view: the reference's z that matches each slice of `volume`.
+    # Only for spaced slices, which cannot be shown coronally: each slice's matching z in the reference.
     matched_z: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
 class Findings:
-    """What a finished analysis found."""
+    """The measurements of a CT analysis, and the images that show them."""
 
     title: str
     summary: str  # a sentence that a radiologist can paste into the report
-    reference: Volume  # the scan that the label maps lie on
-    regions: tuple[Region, ...]  # the whole first, then each side, then the parts of each side
-    label_maps: tuple[LabelMap, ...]  # the first is the one that pages show
+    reference: Volume  # the scan whose grid the label maps share
+    regions: tuple[Region, ...]  # both lungs first, then each lung, then the parts of each lung
+    label_maps: tuple[LabelMap, ...]  # pages and overlays show the first
     histogram: Histogram | None = None
-    quality: Mapping[Measure, float] = field(default_factory=dict)  # of the analysis, not of the patient
-    notes: tuple[str, ...] = ()  # what was assumed or done, which a reader needs to know
-    maps: Mapping[str, VoxelMap] = field(default_factory=dict)  # only where the options ask for them
-    parameters: tuple[str, ...] = ()  # the settings that the figures depend on, which every object names
+    quality: Mapping[Measure, float] = field(default_factory=dict)  # checks, such as of the registration
+    notes: tuple[str, ...] = ()  # assumptions and processing that a reader needs to know about
+    maps: Mapping[str, VoxelMap] = field(default_factory=dict)  # empty unless `Options.maps` is set
+    parameters: tuple[str, ...] = ()  # the settings that the measurements depend on; every object lists them
     second_scan: SecondScan | None = None
 
 
@@ -152,7 +154,7 @@ class Evidence(StrEnum):
 
 @dataclass(frozen=True)
 class Verdict:
-    """What only a validated model may say."""
+    """A positive or negative finding, which only a validated model may give."""
 
     finding: Code
     is_present: bool
@@ -163,8 +165,10 @@ class Verdict:
 
 @dataclass(frozen=True)
 class Attention2d:
+    """A radiograph and its Grad-CAM heat map."""
+
     picture: Floats  # (rows, columns) of the upright radiograph, from 0 for black to 1 for white
-    heat: Floats  # from 0 to 1 on an absolute scale; of any size, and spans the whole picture
+    heat: Floats  # from 0 to 1 on an absolute scale; covers the whole picture, at any resolution
     pixel_aspect: float = 1.0  # a pixel's height over its width
 
 
@@ -177,7 +181,7 @@ class Score:
     checksum: str  # SHA-256 of the weights
     evidence: Evidence
     basis: str  # what the model was trained on, in a sentence or two
-    attention: Attention2d | VoxelMap  # Grad-CAM; a voxel map lies over the findings' reference, on its axes
+    attention: Attention2d | VoxelMap  # Grad-CAM; a VoxelMap's axes are parallel to the reference scan's
     caveats: tuple[str, ...] = ()
     verdict: Verdict | None = None
 
@@ -189,13 +193,13 @@ class Result:
     status: Status
     findings: Findings | None = None  # a done result has findings, scores or both
     scores: tuple[Score, ...] = ()
-    reason: str | None = None  # why it is not done
+    reason: str | None = None  # why it was declined or failed
     inputs: Mapping[str, Source] = field(default_factory=dict)  # by role, such as "inspiration"
-    passed_over: Mapping[str, str] = field(default_factory=dict)  # series UID: why it was not used
+    passed_over: Mapping[str, str] = field(default_factory=dict)  # by series UID: why it was not used
     warnings: tuple[str, ...] = ()
-    lifted_limits: tuple[str, ...] = ()  # the reasons to decline that `force` overrode
-    seconds: Mapping[str, float] = field(default_factory=dict)
-    window_hu: tuple[float, float] = LUNG_WINDOW_HU  # CT images show this range, from black to white
+    lifted_limits: tuple[str, ...] = ()  # the acquisition limits that `force` overrode, as sentences
+    seconds: Mapping[str, float] = field(default_factory=dict)  # time taken, by stage
+    window_hu: tuple[float, float] = LUNG_WINDOW_HU  # the lowest and highest HU that pages and overlays show
 
     @property
     def measurements(self) -> dict[str, dict[str, float]]:
@@ -207,7 +211,7 @@ class Result:
 
 
 def score_entry(score: Score) -> dict[str, Any]:
-    """A score as in result.json. Only a validated model says whether its finding is present."""
+    """Return a score as result.json and the ledger store it. `finding` is None for a research score."""
     return {
         "model": score.model,
         "task": score.task,

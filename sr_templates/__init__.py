@@ -1,1 +1,1 @@
-"""Results in, DICOM objects out: SR, SEG and secondary captures."""
+"""Turns results and notices into DICOM objects (SR, SEG, secondary capture). Start at `render`."""

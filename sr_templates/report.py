@@ -1,6 +1,8 @@
-"""A result's findings, or one of its scores, as they are to be published: what objects and pages share."""
+"""The content that pages and DICOM objects share: title, summary, remarks and parameters.
 
-from abc import ABC, abstractmethod
+A result gives one FindingsReport for its measurements, and one ScoreReport for each of its scores.
+"""
+
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from datetime import datetime
@@ -11,58 +13,52 @@ from typing import NamedTuple
 
 from analyzers.geometry import Source
 from analyzers.results import Findings, LabelMap, Measure, Result, Score
-from sr_templates import score_text
-from sr_templates.encoding import Attributes, new_uid, plain
+from sr_templates.encoding import Attributes, ascii_signs, new_uid
 from sr_templates.header import SourceHeader
+from sr_templates.score_text import score_summary, score_title
 from sr_templates.types import Palette, Policy, Predecessor
 
 DISCLAIMER = "Not a certified medical device. Check these figures against the images."
 
+_BLUE, _GREEN, _RED = (66, 120, 226), (58, 178, 108), (232, 68, 62)
+# Colours that override a segment's own, by segment key. The 3D-cPRM paper shows unclassified lung as normal.
+_PALETTES: dict[Palette, dict[str, tuple[int, int, int]]] = {
+    "standard": {},
+    "paper": {"normal": _BLUE, "fsad": _GREEN, "emphysema": _RED, "unclassified": _BLUE},
+}
 
-class Topic(Enum):
+
+class RemarkKind(Enum):
+    """Each value is the label that is printed before the remark."""
+
     WARNING = "Warning"
     NOTE = "Note"
-    LIFTED_LIMIT = "Caveat"
+    LIFTED_LIMIT = "Caveat"  # an acquisition limit that `--force` overrode
     REPLACEMENT = "Replacement"
 
 
 class Remark(NamedTuple):
-    topic: Topic
+    kind: RemarkKind
     text: str
+
+    def __str__(self) -> str:
+        return f"{self.kind.value}: {self.text}"
 
 
 @dataclass(frozen=True)
-class Report(ABC):
+class Report:
     result: Result
     policy: Policy
     header: SourceHeader | None  # None if the scan was not DICOM
     created: datetime
-
-    @property
-    @abstractmethod
-    def title(self) -> str: ...
-
-    @property
-    @abstractmethod
-    def summary(self) -> str:
-        """What a radiologist can paste into the report."""
-
-    @property
-    @abstractmethod
-    def predecessor(self) -> Predecessor | None:
-        """The SR that this report's own replaces."""
-
-    @property
-    def version(self) -> int:
-        return self.policy.version
-
-    @property
-    def notes(self) -> tuple[str, ...]:
-        return ()
+    title: str
+    summary: str  # for the radiologist to paste into a report
+    notes: tuple[str, ...]
+    predecessor: Predecessor | None  # the SR that this report's SR replaces
 
     @property
     def parameters(self) -> tuple[str, ...]:
-        """The settings that the result's figures depend on. Its scores name them too."""
+        """The settings that the measurements depend on. The reports of scores list them too."""
         return self.result.findings.parameters if self.result.findings else ()
 
     @property
@@ -70,91 +66,61 @@ class Report(ABC):
         return f"Parameters: {'; '.join(self.parameters)}." if self.parameters else ""
 
     @property
-    def replacement(self) -> str | None:
-        """The sentence that a result carries if it is not the first of its kind."""
-        declined_at = self.policy.declined_at
-        of_notice = f'Replaces the "Not analysed" page of {_moment(declined_at)}.' if declined_at else None
-        return " ".join(filter(None, [self._replaced_result(), of_notice])) or None
+    def replacement(self) -> str:
+        """The sentences that say what this result replaces, or "" if it replaces nothing."""
+        version, earlier, sentences = self.policy.version, self.predecessor, []
+        if version > 1:
+            what = f"the result of {_format_time(earlier.created)}" if earlier else f"version {version - 1}"
+            what += ", which was withdrawn" if self.policy.follows_withdrawal else ""
+            what += ", and all earlier versions" if version > 2 else ""  # a PACS may have missed a version
+            sentences.append(f"Version {version}, replaces {what}.")
+        if self.policy.declined_at:
+            sentences.append(f'Replaces the "Not analysed" page of {_format_time(self.policy.declined_at)}.')
+        return " ".join(sentences)
 
-    def _replaced_result(self) -> str | None:
-        if self.version == 1:
-            return None
-        predecessor = self.predecessor
-        what = (
-            f"the result of {_moment(predecessor.created)}" if predecessor else f"version {self.version - 1}"
-        )
-        withdrawn = ", which was withdrawn" * self.policy.follows_withdrawal
-        # A destination that was down may have missed the version between.
-        return (
-            f"Version {self.version}, replaces {what}{withdrawn}{', and all before it' * (self.version > 2)}."
-        )
-
-    @property
-    def remarks(self) -> list[Remark]:
+    def remarks(self, *kinds: RemarkKind) -> list[Remark]:
+        """Return the remarks of the given kinds in that order, or all remarks if no kind is given."""
         texts = {
-            Topic.WARNING: self.result.warnings + (self.header.warnings if self.header else ()),
-            Topic.NOTE: self.notes,
-            Topic.LIFTED_LIMIT: self.result.lifted_limits,
-            Topic.REPLACEMENT: (self.replacement,),
+            RemarkKind.WARNING: self.result.warnings + (self.header.warnings if self.header else ()),
+            RemarkKind.NOTE: self.notes,
+            RemarkKind.LIFTED_LIMIT: self.result.lifted_limits,
+            RemarkKind.REPLACEMENT: (self.replacement,),
         }
-        return [Remark(topic, text) for topic in Topic for text in texts[topic] if text]
+        return [Remark(kind, text) for kind in kinds or RemarkKind for text in texts[kind] if text]
 
     @property
     def image_comments(self) -> list[str]:
-        """What no image may go without."""
-        binding = (Topic.LIFTED_LIMIT, Topic.REPLACEMENT)
-        remarks = [f"{topic.value}: {text}" for topic, text in self.remarks if topic in binding]
-        return list(filter(None, [*remarks, self.parameters_line]))
+        """The lines of Image Comments in each SEG and capture, which may be viewed without the report."""
+        remarks = self.remarks(RemarkKind.LIFTED_LIMIT, RemarkKind.REPLACEMENT)
+        return [*map(str, remarks), self.parameters_line]
 
     @cached_property
     def is_ascii(self) -> bool:
-        """Whether all that the objects say can be written in any character set."""
-        texts = [self.result.analyzer, self.result.version, self.title, self.summary, *self._other_texts()]
-        texts += [*self.parameters, *(remark.text for remark in self.remarks)]
-        return plain("".join(texts)).isascii()
+        """Whether the report's own text is ASCII, and so can be written in any character set."""
+        return ascii_signs("".join(self._texts())).isascii()
 
-    @abstractmethod
-    def _other_texts(self) -> Iterator[str]: ...
+    def _texts(self) -> Iterator[str]:
+        yield from (self.result.analyzer, self.result.version, self.title, self.summary, *self.parameters)
+        yield from (remark.text for remark in self.remarks())
 
 
 @dataclass(frozen=True)
 class FindingsReport(Report):
-    @cached_property
-    def findings(self) -> Findings:
-        """In the policy's colours, with only the measures that may be shown."""
-        assert self.result.findings
-        return _to_show(self.result.findings, self.policy)
+    findings: Findings  # in the policy's palette, with only the measurements that may be shown
 
     @cached_property
     def frame_of_reference(self) -> Attributes:
-        """The scan's own. If it has none, all of the result's SEGs and overlays share a new one."""
+        """The scan's frame of reference. If it has none, all SEGs and overlays share one new UID."""
         uid = self.header.text("FrameOfReferenceUID") if self.header else ""
         return {"FrameOfReferenceUID": uid or new_uid(), "PositionReferenceIndicator": None}
 
-    @property
-    def title(self) -> str:
-        return self.findings.title
-
-    @property
-    def summary(self) -> str:
-        return self.findings.summary
-
-    @property
-    def predecessor(self) -> Predecessor | None:
-        return self.policy.replaces
-
-    @property
-    def notes(self) -> tuple[str, ...]:
-        return self.findings.notes
-
-    def _other_texts(self) -> Iterator[str]:
+    def _texts(self) -> Iterator[str]:
+        yield from super()._texts()
         for label_map in self.findings.label_maps:
             yield label_map.title
-            yield from (one.label + one.definition + one.kind.meaning for one in label_map.segments)
+            yield from (s.label + s.definition + s.kind.meaning for s in label_map.segments)
         for values in (self.findings.quality, *(region.values for region in self.findings.regions)):
-            yield from (
-                measure.code.meaning + measure.unit.code.meaning for measure in values if measure.code
-            )
+            yield from (m.code.meaning + m.unit.code.meaning for m in values if m.code)
 
 
 @dataclass(frozen=True)
@@ -162,67 +128,50 @@ class ScoreReport(Report):
     score: Score
 
     @property
-    def title(self) -> str:
-        return score_text.marked_title(self.score)
-
-    @property
-    def summary(self) -> str:
-        caveats = (f"{Topic.LIFTED_LIMIT.value}: {text}" for text in self.result.lifted_limits)
-        return " ".join([score_text.score_summary(self.score), *caveats])
-
-    @property
-    def predecessor(self) -> Predecessor | None:
-        return self.policy.replaces_scores.get(self.score.task)
-
-    @property
     def image_comments(self) -> list[str]:
         model = f"Model: {self.score.model}, SHA-256 {self.score.checksum}"
-        remarks = [f"{topic.value}: {text}" for topic, text in self.remarks]
-        return list(
-            filter(None, [score_text.score_summary(self.score), model, *remarks, self.parameters_line])
-        )
+        return [score_summary(self.score), model, *map(str, self.remarks()), self.parameters_line]
 
-    def _other_texts(self) -> Iterator[str]:
-        yield from (self.score.model, self.score.basis, *self.score.caveats)
+    def _texts(self) -> Iterator[str]:
+        yield from (*super()._texts(), self.score.model, self.score.basis, *self.score.caveats)
 
 
-def _moment(time: datetime) -> str:
-    return f"{time.astimezone():%Y-%m-%d at %H:%M}"
-
-
-def shown_source(result: Result) -> Source:
-    """Return the scan or radiograph that a result's pictures show."""
-    return result.findings.reference.source if result.findings else next(iter(result.inputs.values()))
-
-
-def _to_show(findings: Findings, policy: Policy) -> Findings:
-    return replace(
+def findings_report(
+    result: Result, findings: Findings, policy: Policy, header: SourceHeader | None, created: datetime
+) -> FindingsReport:
+    shown = replace(
         findings,
-        regions=tuple(
-            replace(region, values=_coded_and_finite(region.values)) for region in findings.regions
-        ),
-        label_maps=tuple(recoloured(label_map, policy.palette) for label_map in findings.label_maps),
-        quality=_coded_and_finite(findings.quality),
+        regions=tuple(replace(region, values=_reportable(region.values)) for region in findings.regions),
+        label_maps=tuple(apply_palette(label_map, policy.palette) for label_map in findings.label_maps),
+        quality=_reportable(findings.quality),
+    )
+    return FindingsReport(
+        result, policy, header, created, shown.title, shown.summary, shown.notes, policy.replaces, shown
     )
 
 
-def _coded_and_finite(values: Mapping[Measure, float]) -> dict[Measure, float]:
+def score_report(
+    result: Result, score: Score, policy: Policy, header: SourceHeader | None, created: datetime
+) -> ScoreReport:
+    caveats = (str(Remark(RemarkKind.LIFTED_LIMIT, text)) for text in result.lifted_limits)
+    summary, predecessor = " ".join([score_summary(score), *caveats]), policy.replaces_scores.get(score.task)
+    return ScoreReport(result, policy, header, created, score_title(score), summary, (), predecessor, score)
+
+
+def displayed_source(result: Result) -> Source:
+    """Return the CT series or radiograph that the result's pages show."""
+    return result.findings.reference.source if result.findings else next(iter(result.inputs.values()))
+
+
+def apply_palette(label_map: LabelMap, palette: Palette) -> LabelMap:
+    colours = _PALETTES[palette]
+    segments = (replace(s, colour_rgb=colours.get(s.key, s.colour_rgb)) for s in label_map.segments)
+    return replace(label_map, segments=tuple(segments))
+
+
+def _reportable(values: Mapping[Measure, float]) -> dict[Measure, float]:
     return {measure: float(value) for measure, value in values.items() if measure.code and isfinite(value)}
 
 
-# MERGED: Other colours for a label map's segments.
-
-
-_BLUE, _GREEN, _RED = (66, 120, 226), (58, 178, 108), (232, 68, 62)
-
-# By segment key. The 3D-cPRM paper shows unclassified lung as normal.
-_COLOURS_RGB: dict[Palette, dict[str, tuple[int, int, int]]] = {
-    "standard": {},
-    "paper": {"normal": _BLUE, "fsad": _GREEN, "emphysema": _RED, "unclassified": _BLUE},
-}
-
-
-def recoloured(label_map: LabelMap, palette: Palette) -> LabelMap:
-    colours = _COLOURS_RGB[palette]
-    segments = (replace(one, colour_rgb=colours.get(one.key, one.colour_rgb)) for one in label_map.segments)
-    return replace(label_map, segments=tuple(segments))
+def _format_time(time: datetime) -> str:
+    return f"{time.astimezone():%Y-%m-%d at %H:%M}"

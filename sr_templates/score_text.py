@@ -1,56 +1,55 @@
-"""What may be said of a score, wherever it is shown. Only a validated one gets a finding."""
+"""The wording of a score, shared by pages, SRs, the terminal and the console.
+
+Only a validated model's score is described as positive or negative.
+"""
 
 from analyzers.models.tasks import TASKS
 from analyzers.results import Score, Verdict
 
-RESEARCH_NOTICE = "For research only: the model is not validated at this site, and gives no diagnosis."
+_RESEARCH_ONLY = "For research only: the model is not validated at this site, and gives no diagnosis."
 
 
-def marked_title(score: Score) -> str:
-    """The mark comes first, where no viewer's short column cuts it off."""
+def score_title(score: Score) -> str:
+    """The word "Research" comes first, so that a viewer's narrow series list cannot cut it off."""
     return score.title if score.verdict else f"Research: {score.title}"
 
 
-def definition(score: Score) -> str:
-    """Return what the title's abbreviation stands for, if it needs spelling out."""
+def full_name(score: Score) -> str:
+    """Return what the abbreviation in the score's title stands for, or "" if it needs no explaining."""
     return TASKS[score.task].definition if score.task in TASKS else ""
 
 
-def defined(text: str, score: Score) -> str:
-    """Follow a text that names the score with its definition."""
-    return f"{text} ({definition(score)})" if definition(score) else text
-
-
 def decimals(score: Score) -> int:
-    """Two, or as many as show on which side of its cut-off a score lies."""
+    """Return 2, or up to 4 if the score would otherwise look equal to its cut-off."""
     cutoff = score.verdict.cutoff if score.verdict else None
     return next((n for n in (2, 3, 4) if cutoff is None or round(score.value, n) != round(cutoff, n)), 2)
 
 
 def format_score(score: Score, value: float) -> str:
+    """Format the score's own value or its cut-off. Both get the same number of decimals."""
     return f"{value:.{decimals(score)}f}"
 
 
-def outcome(verdict: Verdict) -> str:
+def positive_or_negative(verdict: Verdict) -> str:
     return "Positive" if verdict.is_present else "Negative"
 
 
-def finding(verdict: Verdict) -> str:
-    """As it reads inside a sentence. An abbreviation keeps its capitals."""
+def finding_name(verdict: Verdict) -> str:
+    """Return the disease's name for use inside a sentence. An abbreviation keeps its capitals."""
     meaning = verdict.finding.meaning
     return meaning[0].lower() + meaning[1:] if meaning[1:2].islower() else meaning
 
 
 def score_summary(score: Score) -> str:
-    figure = (
-        f"{score.title} {format_score(score, score.value)} on a scale of 0 to 1, by the model {score.model}."
-    )
-    if meaning := definition(score):
-        figure += f" {score.title.removesuffix(' score')} stands for {meaning}."
+    """Return the sentences that a radiologist can paste into a report."""
+    value = format_score(score, score.value)
+    text = f"{score.title} {value} on a scale of 0 to 1, computed by the model {score.model}."
+    if name := full_name(score):
+        text += f" {score.title.removesuffix(' score')} stands for {name}."
     if (verdict := score.verdict) is None:
-        return f"{figure} {RESEARCH_NOTICE}"
+        return f"{text} {_RESEARCH_ONLY}"
     return (
-        f"{figure} {outcome(verdict)} for {finding(verdict)} at the cut-off of "
+        f"{text} {positive_or_negative(verdict)} for {finding_name(verdict)} at the cut-off of "
         f"{format_score(score, verdict.cutoff)}, which had a sensitivity of {verdict.sensitivity_pct:.0f} % "
         f"and a specificity of {verdict.specificity_pct:.0f} % at this site."
     )

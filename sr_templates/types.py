@@ -1,21 +1,27 @@
-"""What the caller decides about a rendering. Cheap to import: the listener and the config use it."""
+"""What `render` and `render_notice` take and return.
+
+The listening process, the config and the command line import this module, so it loads no library.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 from enum import StrEnum
-from typing import BinaryIO, Literal
+from typing import TYPE_CHECKING, BinaryIO, Literal
 
-from PIL.Image import Image
+if TYPE_CHECKING:
+    from PIL.Image import Image
 
-from analyzers.results import Score
+    from analyzers.results import Score
 
 Palette = Literal["standard", "paper"]
+ObjectKind = Literal["sr", "seg", "capture", "withdrawal", "rejection"]
+OVERLAY_NAME_PREFIX = "axial-"  # tells the captures that are overlay slices from those that are pages
 
 
 @dataclass(frozen=True)
 class Predecessor:
-    """An SR of the result that a new one replaces."""
+    """An SR of the earlier result that a new result replaces."""
 
     series_uid: str
     sop_instance_uid: str
@@ -24,70 +30,30 @@ class Predecessor:
 
 @dataclass(frozen=True)
 class Policy:
+    """How to render a result, and what it replaces."""
+
     palette: Palette = "standard"
     dicom: bool = True  # False: pages only
     version: int = 1
-    replaces: Predecessor | None = None  # the SR of its findings
-    replaces_scores: Mapping[str, Predecessor] = field(default_factory=dict)  # by task
-    follows_withdrawal: bool = False  # what it replaces was withdrawn
-    declined_at: datetime | None = None  # of a "not analysed" page that it replaces
-
-
-# MERGED: What a PACS is told in place of a result. Cheap to import: the ledger and the commands use it.
-
-
-class NoticeKind(StrEnum):
-    WITHDRAWAL = "withdrawal"
-    DECLINED = "declined"
-    REJECTION = "rejection"
-
-
-class RejectionReason(StrEnum):
-    """The reasons of IHE's Imaging Object Change Management that can apply to a result."""
-
-    SAFETY = "safety"
-    QUALITY = "quality"
-    WORKLIST = "worklist"
-
-
-@dataclass(frozen=True)
-class SentObject:
-    """One of our own objects, as the ledger remembers it."""
-
-    sop_class_uid: str
-    sop_instance_uid: str
-    series_uid: str
-    series_number: int | None
-    description: str  # of its series
-    created: datetime
-
-
-@dataclass(frozen=True)
-class Notice:
-    kind: NoticeKind
-    reasons: tuple[str, ...]  # sentences with no finding, and nothing of any patient
-    subjects: tuple[SentObject, ...] = ()  # what it withdraws or rejects
-    rejection: RejectionReason | None = None
-
-
-# MERGED: What `render` returns.
-
-
-ObjectKind = Literal["sr", "seg", "capture", "withdrawal", "rejection"]
-OVERLAY_NAME_PREFIX = "axial-"  # begins the name of each capture that is a slice, and no page
+    replaces: Predecessor | None = None  # the earlier SR of measurements
+    replaces_scores: Mapping[str, Predecessor] = field(default_factory=dict)  # the earlier score SRs, by task
+    follows_withdrawal: bool = False  # the earlier result was withdrawn
+    declined_at: datetime | None = None  # the time of a "Not analysed" page that this result replaces
 
 
 @dataclass(frozen=True)
 class RenderedObject:
-    name: str  # a file stem, unique in the rendering
+    """An encoded DICOM object, with the attributes that are needed to record and send it."""
+
+    name: str  # a file name without extension, unique within the rendering
     kind: ObjectKind
     sop_class_uid: str
     series_uid: str
     sop_instance_uid: str
     series_number: int
-    description: str  # of its series
-    parts: tuple[bytes, ...] = field(repr=False)  # the file, left in pieces so that no pixel is copied
-    score: Score | None = field(default=None, repr=False)  # the one that it shows
+    description: str  # Series Description
+    parts: tuple[bytes, ...] = field(repr=False)  # the file in pieces, since joining would copy the pixels
+    score: "Score | None" = field(default=None, repr=False)  # set on a score's Grad-CAM capture and SR
 
     def write(self, file: BinaryIO) -> None:
         """Write a Part 10 file in Explicit VR Little Endian."""
@@ -97,5 +63,41 @@ class RenderedObject:
 @dataclass(frozen=True)
 class Rendering:
     objects: tuple[RenderedObject, ...]
-    pages: tuple[Image, ...]  # of the findings
-    score_pages: Mapping[str, Image]  # by task
+    pages: tuple["Image", ...]  # the pages of measurements
+    score_pages: Mapping[str, "Image"]  # by task
+
+
+class NoticeKind(StrEnum):
+    WITHDRAWAL = "withdrawal"  # a page that lists the series not to use
+    DECLINED = "declined"  # a "Not analysed" page
+    REJECTION = "rejection"  # a rejection note, which asks an archive to hide objects
+
+
+class RejectionReason(StrEnum):
+    """The reasons from IHE Imaging Object Change Management that can apply to a result."""
+
+    SAFETY = "safety"
+    QUALITY = "quality"
+    WORKLIST = "worklist"
+
+
+@dataclass(frozen=True)
+class SentObject:
+    """An object that the node sent earlier, as recorded in the ledger."""
+
+    sop_class_uid: str
+    sop_instance_uid: str
+    series_uid: str
+    series_number: int | None
+    description: str  # Series Description
+    created: datetime
+
+
+@dataclass(frozen=True)
+class Notice:
+    """A message to a PACS that a result is withdrawn or rejected, or that a study was not analysed."""
+
+    kind: NoticeKind
+    reasons: tuple[str, ...]  # sentences, which must not contain findings or patient details
+    subjects: tuple[SentObject, ...] = ()  # the objects that it withdraws or rejects
+    rejection: RejectionReason | None = None

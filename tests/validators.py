@@ -10,13 +10,13 @@ import pytest
 from pydicom import dcmread
 
 PIXELMED = Path("/usr/share/java/pixelmed.jar")
-# PixelMed's rules are one large stylesheet, past the limits that Java sets by default.
+# PixelMed's rules are one large stylesheet, which exceeds Java's default limits.
 JAVA_OPTIONS = [
     *(f"-Djdk.xml.xpath{limit}Limit=0" for limit in ("ExprOp", "ExprGrp", "TotalOp")),
     "-XX:TieredStopAtLevel=1",
     "-XX:+UseSerialGC",
 ]
-# Exit codes say little, and dciodvfy may put an element's name before "Error".
+# Their exit codes are unreliable, and dciodvfy may put an element's name before "Error".
 ERROR_LINE = re.compile(r"^(Error|Abort|Exception|[EF]: )| - Error - ")
 
 
@@ -64,5 +64,5 @@ def _run(program, *arguments):
     return f"{done.stdout}\n{done.stderr}{crash}"
 
 
-def _errors(who, output):
-    return [f"{who}: {line}" for line in output.splitlines() if ERROR_LINE.search(line)]
+def _errors(validator, output):
+    return [f"{validator}: {line}" for line in output.splitlines() if ERROR_LINE.search(line)]

@@ -1,1 +1,1 @@
-"""MERGED: say what this package is for."""
+"""One writer for each kind of DICOM object, and the series and codes that they share."""

@@ -1,4 +1,7 @@
-"""The concepts that frame a result. pydicom's own dictionary is too slow to load, so a test checks these."""
+"""The coded concepts of the objects' structure. Those of measures and segments belong to the analyzers.
+
+pydicom's dictionary of codes is too slow to load, so they are written out here and a test checks them.
+"""
 
 from analyzers.results import PRIVATE_SCHEME, Code
 

@@ -1,1 +1,1 @@
-"""Pictures of a result, drawn with Pillow."""
+"""Report pages and overlay slices, drawn with Pillow. Nothing here writes DICOM."""

@@ -1,4 +1,7 @@
-"""Grad-CAM heat in colour, and its legend. The scale is absolute: no map is stretched to fill it."""
+"""Grad-CAM heat maps over a radiograph or a CT, and their legend.
+
+The colour scale is absolute, from 0 to 1. A weak map is never stretched to fill it.
+"""
 
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
@@ -7,193 +10,194 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageChops, ImageFilter
 
-from analyzers.geometry import Box, Grid, Labels, voxel_nearest_centroid
-from analyzers.results import Attention2d, Findings, LabelMap, VoxelMap
-from sr_templates.pages.canvas import BRIGHT, CAPTION, PANEL_GAP, STRONG, Canvas, Column, draw_panel
-from sr_templates.pages.ct_images import STRONG_TINT, labelled_box, overlay
+from analyzers.geometry import Box, Volume, voxel_nearest_centroid
+from analyzers.results import Attention2d, LabelMap, VoxelMap
+from sr_templates.pages import theme
+from sr_templates.pages.canvas import PANEL_GAP, Canvas, Column
+from sr_templates.pages.ct_images import STRONG_TINT, WindowHu, apply_window, labelled_box, overlay
+from sr_templates.report import ScoreReport, apply_palette
 
-CONTOURS = (0.25, 0.5, 0.75)
-_RAMP_RGBA = np.array(  # from 0 to 1. It only ever gets lighter, so it reads without colour vision too
+_Voxel = TypeVar("_Voxel", bound=np.generic)
+
+_CONTOURS = (0.25, 0.5, 0.75)
+_RAMP_RGBA = np.array(  # from 0 to 1. Lightness rises throughout, so it can be read without colour vision
     [(40, 30, 150, 0), (84, 44, 190, 105), (204, 52, 132, 140), (252, 134, 36, 160), (255, 236, 110, 170)]
 )
 _PALETTE = np.stack(
-    [np.interp(np.linspace(0, 1, 256), np.linspace(0, 1, len(_RAMP_RGBA)), one) for one in _RAMP_RGBA.T],
+    [np.interp(np.linspace(0, 1, 256), np.linspace(0, 1, len(_RAMP_RGBA)), ramp) for ramp in _RAMP_RGBA.T],
     axis=1,
 ).astype(np.uint8)
-_UNDER_THE_LEGEND = 56  # about the grey of lung
-_BAR_WIDTH, _BAR_HEIGHT = 400, 18
-_MEANING = (
-    "Heat shows what raised the score, and does not outline disease. "
-    "Its scale is the same for every patient, so a low score gives a cool map."
+_LEGEND_GREY = 56  # drawn under the legend's translucent colours; about the grey of lung
+_LEGEND_WIDTH, _LEGEND_HEIGHT = 400, 18
+_EXPLANATION = (
+    "The heat map shows which areas raised the score. It does not outline disease. "
+    "Its scale is the same for every patient, so a low score gives a faint map."
+)
+_MAX_RADIOGRAPH_HEIGHT, _MAX_CT_HEIGHT = 760, 480
+_RADIOGRAPH_BRIGHTNESS = 0.75  # under the heat map, so that its colours stay close to the legend's
+_CT_MARGIN_MM = 12
+
+
+def draw_grad_cam(canvas: Canvas, column: Column, y: int, report: ScoreReport) -> int:
+    attention, findings = report.score.attention, report.result.findings
+    if isinstance(attention, Attention2d):
+        y = _draw_radiograph(canvas, column, y, attention)
+    else:
+        assert findings  # a 3D heat map is drawn over their reference scan
+        label_map = apply_palette(findings.label_maps[0], report.policy.palette)
+        crop = _CtCrop.of(findings.reference, label_map, attention)
+        y = _draw_ct(canvas, column, y, crop, report.result.window_hu)
+    return _draw_legend(canvas, column, y + 14)
+
+
+def _draw_legend(canvas: Canvas, column: Column, y: int) -> int:
+    bar = column.indent(round(theme.BOLD.width("Heat")) + 20)
+    ramp = np.tile(np.linspace(0, 1, _LEGEND_WIDTH, dtype=np.float32), (_LEGEND_HEIGHT, 1))
+    grey = Image.new("L", (_LEGEND_WIDTH, _LEGEND_HEIGHT), _LEGEND_GREY)
+    canvas.text(column.left, y, "Heat", theme.BOLD)
+    canvas.paste(bar.left, y + 6, _with_heat(grey, Image.fromarray(ramp)))
+    for tick in (0, *_CONTOURS, 1):
+        bottom = canvas.text(bar.left + tick * _LEGEND_WIDTH, y + 27, f"{tick:g}", theme.CAPTION, "centre")
+    return max(bottom, canvas.paragraph(bar.indent(_LEGEND_WIDTH + 44), y + 1, _EXPLANATION, theme.CAPTION))
+
+
+def _draw_radiograph(canvas: Canvas, column: Column, y: int, attention: Attention2d) -> int:
+    """No R or L is drawn, because only the radiograph's own marker is reliable."""
+    left, right = column.split((1, 1), PANEL_GAP)
+    rows, columns = attention.picture.shape
+    scale = min(left.width / columns, _MAX_RADIOGRAPH_HEIGHT / (rows * attention.pixel_aspect))
+    size = (round(columns * scale), round(rows * attention.pixel_aspect * scale))
+    grey = _to_8_bits(
+        Image.fromarray(attention.picture).resize(size, Image.Resampling.BICUBIC, reducing_gap=2)
+    )
+    dimmed = grey.point(lambda level: round(level * _RADIOGRAPH_BRIGHTNESS))
+    heat = Image.fromarray(attention.heat).resize(size, Image.Resampling.BICUBIC)
+    canvas.panel(left, y, "Radiograph", grey)
+    return canvas.panel(right, y, "Grad-CAM", _with_heat(dimmed, heat))
+
+
+class _CtView(NamedTuple):
+    """Axes are numbered 0 for z, 1 for y and 2 for x."""
+
+    name: str
+    normal_axis: int
+    vertical_axis: int
+    horizontal_axis: int
+    sides: str
+
+    def plane(self, voxels: NDArray[_Voxel], index_zyx: NDArray[np.intp]) -> NDArray[_Voxel]:
+        return np.ascontiguousarray(np.moveaxis(voxels, self.normal_axis, 0)[index_zyx[self.normal_axis]])
+
+    def upright(self, image: Image.Image) -> Image.Image:
+        return image.transpose(Image.Transpose.FLIP_TOP_BOTTOM) if self.vertical_axis == 0 else image
+
+
+_VIEWS = (
+    _CtView("Axial", 0, 1, 2, "RL"),
+    _CtView("Coronal", 1, 0, 2, "RL"),
+    _CtView("Sagittal", 2, 0, 1, "AP"),
 )
 
 
-def heated(grey: Image.Image, heat: Image.Image) -> Image.Image:
-    """Lay heat, a floating-point image from 0 to 1, over a picture of its size."""
-    tint = as_levels(heat)
-    tint.putpalette(_PALETTE.tobytes(), "RGBA")
-    picture, tint = grey.convert("RGB"), tint.convert("RGBA")
-    picture.paste(tint, mask=tint)
-    return picture
-
-
-def contoured(picture: Image.Image, heat: Image.Image) -> Image.Image:
-    """Draw heat as lines, which leave the colours of a label map to be read."""
-    bands = as_levels(heat).point(lambda level: 60 * sum(level >= 255 * contour for contour in CONTOURS))
-    edges = ImageChops.difference(bands, bands.filter(ImageFilter.BoxBlur(1)))
-    lined = picture.copy()
-    lined.paste(BRIGHT, mask=edges.point(lambda step: min(12 * step, 255)))
-    return lined
-
-
-def draw_heat_legend(canvas: Canvas, column: Column, y: int) -> int:
-    left = column.left + round(STRONG.width("Heat")) + 20
-    ramp = np.tile(np.linspace(0, 1, _BAR_WIDTH, dtype=np.float32), (_BAR_HEIGHT, 1))
-    grey = Image.new("L", (_BAR_WIDTH, _BAR_HEIGHT), _UNDER_THE_LEGEND)
-    canvas.text(column.left, y, "Heat", STRONG)
-    canvas.paste(left, y + 6, heated(grey, Image.fromarray(ramp)))
-    for tick in (0, *CONTOURS, 1):
-        below = canvas.text(left + tick * _BAR_WIDTH, y + 27, f"{tick:g}", CAPTION, "centre")
-    left += _BAR_WIDTH + 44
-    return max(below, canvas.paragraph(Column(left, column.right - left), y + 1, _MEANING, CAPTION))
-
-
-def as_levels(shares: Image.Image) -> Image.Image:
-    """Turn a floating-point image from 0 to 1 into 8 bits."""
-    return shares.point(lambda value: value * 255 + 0.5).convert("L")  # the conversion clips
-
-
-# MERGED: A radiograph beside its Grad-CAM.
-
-
-_MAX_RADIOGRAPH_HEIGHT = 760
-_UNDER_THE_HEAT = 0.75  # of the brightness, so that colours stay near the legend's
-
-
-def draw_radiograph_views(canvas: Canvas, column: Column, y: int, attention: Attention2d) -> int:
-    """Sides are left to the radiograph's own marker: nothing else proves them."""
-    panels = column.split((1, 1), PANEL_GAP)
-    rows, columns = attention.picture.shape
-    scale = min(panels[0].width / columns, _MAX_RADIOGRAPH_HEIGHT / (rows * attention.pixel_aspect))
-    size = (round(columns * scale), round(rows * attention.pixel_aspect * scale))
-    picture = Image.fromarray(attention.picture).resize(size, Image.Resampling.BICUBIC, reducing_gap=2)
-    grey = as_levels(picture)
-    dimmed = grey.point(lambda level: round(level * _UNDER_THE_HEAT))
-    heat = Image.fromarray(attention.heat).resize(size, Image.Resampling.BICUBIC)
-    draw_panel(canvas, panels[0], y, "Radiograph", grey)
-    return draw_panel(canvas, panels[1], y, "Grad-CAM", heated(dimmed, heat))
-
-
-# MERGED: 3D Grad-CAM in three views through its peak: over the first label map, and over the CT.
-
-
-Value = TypeVar("Value", bound=np.generic)
-
-_MARGIN_MM = 12
-_TALLEST = 480
-
-
-class View(NamedTuple):
-    name: str
-    normal: int  # the axis, of z, y and x, that it looks along
-    down: int
-    across: int
-    sides: str
-
-    def plane(self, voxels: NDArray[Value], index_zyx: NDArray[np.intp]) -> NDArray[Value]:
-        return np.ascontiguousarray(np.moveaxis(voxels, self.normal, 0)[index_zyx[self.normal]])
-
-    def upright(self, picture: Image.Image) -> Image.Image:
-        return picture.transpose(Image.Transpose.FLIP_TOP_BOTTOM) if self.down == 0 else picture
-
-
-_VIEWS = (View("Axial", 0, 1, 2, "RL"), View("Coronal", 1, 0, 2, "RL"), View("Sagittal", 2, 0, 1, "AP"))
-
-
 @dataclass(frozen=True)
-class _Scene:
-    """The box of the scan that holds the lungs and the peak, with the heat that lies over it."""
+class _CtCrop:
+    """The part of a CT that contains the lungs and the heat map's peak."""
 
-    findings: Findings
+    volume: Volume
     label_map: LabelMap
     heat: VoxelMap
-    heat_peak_zyx: NDArray[np.intp]
-    peak_zyx: NDArray[np.intp]  # in the scan
+    heat_peak_zyx: NDArray[np.intp]  # on the heat map's grid
+    peak_zyx: NDArray[np.intp]  # on the CT's grid
     box: Box
 
     @classmethod
-    def of(cls, findings: Findings, label_map: LabelMap, heat: VoxelMap) -> "_Scene":
-        # Many voxels may be equally hot, as in a map that is cold all over.
-        grid, heat_peak = findings.reference.grid, voxel_nearest_centroid(heat.values == heat.values.max())
+    def of(cls, volume: Volume, label_map: LabelMap, heat: VoxelMap) -> "_CtCrop":
+        # Many voxels may share the maximum, as in a map that is zero everywhere.
+        grid, heat_peak = volume.grid, voxel_nearest_centroid(heat.values == heat.values.max())
         peak = grid.to_index_zyx(heat.grid.to_lps_mm(heat_peak)).round().astype(np.intp)
         peak = peak.clip(0, np.subtract(grid.shape_zyx, 1))
         spans = zip(labelled_box(label_map.labels), peak.tolist(), strict=True)
         box = Box.around_indices([(span.start, span.stop - 1, at) for span, at in spans])
-        return cls(findings, label_map, heat, heat_peak, peak, grid.widen(box, _MARGIN_MM))
-
-    @property
-    def grid(self) -> Grid:
-        return self.findings.reference.grid
+        return cls(volume, label_map, heat, heat_peak, peak, grid.widen(box, _CT_MARGIN_MM))
 
     @property
     def size_zyx_mm(self) -> NDArray[np.float64]:
-        return np.multiply([span.stop - span.start for span in self.box], self.grid.spacing_zyx_mm)
+        return np.multiply([span.stop - span.start for span in self.box], self.volume.grid.spacing_zyx_mm)
 
-    def pictures(self, view: View, pixel_mm: float) -> tuple[Image.Image, Image.Image]:
-        width, height = (round(self.size_zyx_mm[axis] / pixel_mm) for axis in (view.across, view.down))
-        size, in_box = (width, height), self.peak_zyx - [span.start for span in self.box]
-        hu = view.plane(self.findings.reference.hu[self.box], in_box)
-        labels = view.plane(self.label_map.labels[self.box], in_box)
+    def images(self, view: _CtView, pixel_mm: float, window_hu: WindowHu) -> tuple[Image.Image, Image.Image]:
+        """Return the peak's plane twice: as contours over the label map, and as heat colours over the CT."""
+        width, height = self.size_zyx_mm[[view.horizontal_axis, view.vertical_axis]] / pixel_mm
+        size, peak_in_box = (round(width), round(height)), self.peak_zyx - [span.start for span in self.box]
+        hu = view.plane(self.volume.hu[self.box], peak_in_box)
+        labels = view.plane(self.label_map.labels[self.box], peak_in_box)
+        grey = apply_window(hu, window_hu).resize(size, Image.Resampling.BILINEAR)
         heat = self._heat(view, size)
-        classes = overlay(hu, labels, self.label_map.segments, size, STRONG_TINT)
-        grey = overlay(hu, labels, (), size, STRONG_TINT)
-        # The networks see only lung, so heat beyond it is an artefact of their coarse cells.
-        lungs = _outline(labels, size)
-        over_labels = Image.composite(contoured(classes, heat), classes, lungs)
-        return view.upright(over_labels), view.upright(Image.composite(heated(grey, heat), grey, lungs))
-
-    def _heat(self, view: View, size: tuple[int, int]) -> Image.Image:
-        """Resample to the picture, by the outer edges of the box. There is no heat beyond its own grid."""
-        corners = np.array([(span.start, span.stop) for span in self.box]).T - 0.5
-        start, stop = self.heat.grid.to_index_zyx(self.grid.to_lps_mm(corners)) + 0.5
-        extent = (start[view.across], start[view.down], stop[view.across], stop[view.down])
-        plane = Image.fromarray(
-            view.plane(self.heat.values.astype(np.float32, copy=False), self.heat_peak_zyx)
+        classes = overlay(grey, Image.fromarray(labels), self.label_map.segments, STRONG_TINT)
+        dimmed = overlay(grey, Image.fromarray(labels), (), STRONG_TINT)
+        # The networks see only lung, so heat outside it is an artefact of their low resolution.
+        lungs = _smooth_mask(labels > 0, size)
+        over_labels = Image.composite(_with_contours(classes, heat), classes, lungs)
+        return view.upright(over_labels), view.upright(
+            Image.composite(_with_heat(dimmed, heat), dimmed, lungs)
         )
-        return plane.transform(size, Image.Transform.EXTENT, extent, Image.Resampling.BILINEAR)
+
+    def _heat(self, view: _CtView, size: tuple[int, int]) -> Image.Image:
+        """Resample the heat map to the outer edges of the box. It is zero outside its own grid."""
+        corners = np.array([(span.start, span.stop) for span in self.box]).T - 0.5
+        indices = self.heat.grid.to_index_zyx(self.volume.grid.to_lps_mm(corners)) + 0.5
+        extent = indices[:, [view.horizontal_axis, view.vertical_axis]].ravel().tolist()
+        plane = view.plane(self.heat.values.astype(np.float32, copy=False), self.heat_peak_zyx)
+        return Image.fromarray(plane).transform(
+            size, Image.Transform.EXTENT, extent, Image.Resampling.BILINEAR
+        )
 
 
-def draw_ct_views(
-    canvas: Canvas, column: Column, y: int, findings: Findings, label_map: LabelMap, heat: VoxelMap
-) -> int:
-    """All six pictures have one scale, across and down."""
-    scene = _Scene.of(findings, label_map, heat)
-    widths_mm = [scene.size_zyx_mm[view.across] for view in _VIEWS]
+def _draw_ct(canvas: Canvas, column: Column, y: int, crop: _CtCrop, window_hu: WindowHu) -> int:
+    """Draw two rows of three views, all at one scale."""
+    widths_mm = [crop.size_zyx_mm[view.horizontal_axis] for view in _VIEWS]
+    height_mm = max(crop.size_zyx_mm[view.vertical_axis] for view in _VIEWS)
     room = column.width - PANEL_GAP * (len(_VIEWS) - 1)
-    pixel_mm = max(sum(widths_mm) / room, *(scene.size_zyx_mm[view.down] / _TALLEST for view in _VIEWS))
+    pixel_mm = max(sum(widths_mm) / room, height_mm / _MAX_CT_HEIGHT)
     panels = column.split(widths_mm, PANEL_GAP)
-    over_labels, over_ct = zip(*(scene.pictures(view, pixel_mm) for view in _VIEWS), strict=True)
-    y = _draw_key(canvas, column, _draw_row(canvas, panels, y, over_labels) + 10, label_map)
-    return _draw_row(canvas, panels, y + 18, over_ct)
+    over_labels, over_ct = zip(*(crop.images(view, pixel_mm, window_hu) for view in _VIEWS), strict=True)
+    entries = [(segment.label, segment.colour_rgb) for segment in crop.label_map.segments]
+    entries.append((f"Heat map contours at {', '.join(map(str, _CONTOURS))}", theme.BRIGHT))
+    y = canvas.legend(column, _draw_ct_row(canvas, panels, y, over_labels) + 10, entries, theme.CAPTION)
+    return _draw_ct_row(canvas, panels, y + 18, over_ct)
 
 
-def _draw_row(canvas: Canvas, panels: list[Column], y: int, pictures: tuple[Image.Image, ...]) -> int:
-    height = max(picture.height for picture in pictures)
-    for view, panel, picture in zip(_VIEWS, panels, pictures, strict=True):
-        spare = height - picture.height
-        padded = picture.crop((0, -(spare // 2), picture.width, height - spare // 2))
-        bottom = draw_panel(canvas, panel, y, f"{view.name}, through the peak", padded, view.sides)
+def _draw_ct_row(canvas: Canvas, panels: list[Column], y: int, images: tuple[Image.Image, ...]) -> int:
+    height = max(image.height for image in images)
+    for view, panel, image in zip(_VIEWS, panels, images, strict=True):
+        spare = height - image.height
+        padded = image.crop((0, -(spare // 2), image.width, height - spare // 2))
+        bottom = canvas.panel(panel, y, f"{view.name}, at the heat map’s peak", padded, view.sides)
     return bottom
 
 
-def _draw_key(canvas: Canvas, column: Column, y: int, label_map: LabelMap) -> int:
-    lines = f"Lines: heat of {', '.join(map(str, CONTOURS))}"
-    return canvas.key(
-        column, y, [*((s.label, s.colour_rgb) for s in label_map.segments), (lines, BRIGHT)], CAPTION
-    )
+def _with_heat(grey: Image.Image, heat: Image.Image) -> Image.Image:
+    """Colour an image by `heat`, a floating-point image of the same size with values from 0 to 1."""
+    tint = _to_8_bits(heat)
+    tint.putpalette(_PALETTE.tobytes(), "RGBA")
+    image, tint = grey.convert("RGB"), tint.convert("RGBA")
+    image.paste(tint, mask=tint)
+    return image
 
 
-def _outline(labels: Labels, size: tuple[int, int]) -> Image.Image:
-    """Return a mask of all that is labelled, without the holes that small vessels leave."""
-    mask = Image.fromarray((labels > 0) * np.uint8(255)).resize(size, Image.Resampling.BILINEAR)
-    return mask.filter(ImageFilter.GaussianBlur(4)).point(lambda level: min(max(4 * (level - 80), 0), 255))
+def _with_contours(image: Image.Image, heat: Image.Image) -> Image.Image:
+    """Draw `heat` as contour lines, so that a label map's colours stay visible."""
+    bands = _to_8_bits(heat).point(lambda level: 60 * sum(level >= 255 * contour for contour in _CONTOURS))
+    edges = ImageChops.difference(bands, bands.filter(ImageFilter.BoxBlur(1)))
+    lined = image.copy()
+    lined.paste(theme.BRIGHT, mask=edges.point(lambda step: min(12 * step, 255)))
+    return lined
+
+
+def _to_8_bits(fractions: Image.Image) -> Image.Image:
+    return fractions.point(lambda value: value * 255 + 0.5).convert("L")  # the conversion clips
+
+
+def _smooth_mask(mask: NDArray[np.bool_], size: tuple[int, int]) -> Image.Image:
+    """Resize a mask, and close the holes that small vessels leave in it."""
+    resized = Image.fromarray(mask * np.uint8(255)).resize(size, Image.Resampling.BILINEAR)
+    return resized.filter(ImageFilter.GaussianBlur(4)).point(lambda level: min(max(4 * (level - 80), 0), 255))

@@ -1,12 +1,12 @@
 import pytest
 from PIL import ImageDraw
 
-from tests.reports.sample_results import block_chest, prm_result, stored
+from tests.reports.sample_results import block_chest, prm_result, write_scan
 
 
 @pytest.fixture
 def drawn(monkeypatch):
-    """Every text that Pillow draws on a page, with the box of its ink."""
+    """Every text that Pillow draws on a page, with its bounding box."""
     texts, draw_text = [], ImageDraw.ImageDraw.text
 
     def record(draw, xy, text, fill, font, anchor):
@@ -22,5 +22,5 @@ def drawn(monkeypatch):
 def result(tmp_path_factory):
     """A small response map with lobes, whose two scans are on disk."""
     volume, sides, prm = block_chest()
-    inspiration, expiration = (stored(volume, tmp_path_factory.mktemp("ct")) for _ in range(2))
+    inspiration, expiration = (write_scan(volume, tmp_path_factory.mktemp("ct")) for _ in range(2))
     return prm_result(inspiration, expiration.source, sides, prm, lobes=True)

@@ -1,4 +1,4 @@
-"""Results in the shape of each analyzer's, made from known labels without running an analysis."""
+"""Results and scores like each analyzer's, built from known labels and heat maps without any analysis."""
 
 from dataclasses import replace
 
@@ -27,15 +27,21 @@ from analyzers.results import (
     Verdict,
     VoxelMap,
 )
+from analyzers.thresholds import STANDARD_THRESHOLDS
 
 EDGES_HU = np.arange(-1030, -499, 10, dtype=np.float32)
 SINGLE_EDGES_HU = np.arange(-1030, -229, 10, dtype=np.float32)
 PARAMETERS = ("Emphysema threshold −950 HU on inspiration", "Air trapping threshold −856 HU on expiration")
 DENSITY_HEADLINES = (measures.INSPIRATORY_VOLUME, measures.LAA950, measures.PERC15)
+CHECKSUM = "0123456789abcdef" * 4
+BASIS = "Trained on 200 simulated chests."
+ORIENTATIONS = [
+    orientation for x in (1, -1) for y in (1, -1) for orientation in ((x, 0, 0, 0, y, 0), (0, y, 0, x, 0, 0))
+]
 
 
 def block_chest():
-    """Return a volume, its sides and its PRM: unequal blocks, in slices of 21 × 27 unequal pixels."""
+    """Return a volume, its lung labels and its PRM. Nothing is square or symmetric, so a flip shows."""
     sides = np.zeros((14, 21, 27), np.uint8)
     sides[2:12, 3:17, 2:12], sides[3:11, 5:19, 16:24] = 1, 2
     prm = np.random.default_rng(0).choice(np.uint8([1, 2, 3]), sides.shape, p=[0.6, 0.3, 0.1]) * (sides > 0)
@@ -47,12 +53,12 @@ def block_chest():
     )
 
 
-def stored(volume, folder, **dicom_attributes):
+def write_scan(volume, folder, **dicom_attributes):
     """Write a volume as a series, and return it as if read from there."""
-    return with_frames(volume, write_series(volume, folder, **dicom_attributes))
+    return _with_frames(volume, write_series(volume, folder, **dicom_attributes))
 
 
-def with_frames(volume, paths):
+def _with_frames(volume, paths):
     images = [dcmread(path, stop_before_pixels=True) for path in paths]
     frames = tuple(
         Frame(
@@ -65,6 +71,18 @@ def with_frames(volume, paths):
     acquisition = f"{volume.grid.spacing_zyx_mm[0]:g} mm, STANDARD"
     orientation = tuple(map(float, first.ImageOrientationPatient))
     return replace(volume, source=Source(first.SeriesInstanceUID, label, acquisition, frames, orientation))
+
+
+def with_orientation(volume, orientation):
+    """Give the volume the frames that a scanner with this orientation would have written."""
+    _, height, width = volume.grid.shape_zyx
+    along_x, along_y = orientation[0] + orientation[3], orientation[1] + orientation[4]
+    corner_yx = (0 if along_y > 0 else height - 1, 0 if along_x > 0 else width - 1)
+    frames = tuple(
+        replace(frame, position_lps_mm=tuple(volume.grid.to_lps_mm((z, *corner_yx))))
+        for z, frame in enumerate(volume.source.frames)
+    )
+    return replace(volume, source=replace(volume.source, frames=frames, image_orientation=orientation))
 
 
 def prm_result(inspiration, expiration_source, sides, prm, lobes=False):
@@ -82,7 +100,10 @@ def prm_result(inspiration, expiration_source, sides, prm, lobes=False):
             measures.JACOBIAN: 1.5,
         }
 
-    maps = (LabelMap("prm", "Parametric response map", prm, segments.PRM_CLASSES), *_anatomy(sides, lobes))
+    maps = (
+        LabelMap("prm", "Parametric response map", prm, segments.prm_classes(STANDARD_THRESHOLDS)),
+        *_anatomy(sides, lobes),
+    )
     inspiratory_hu = inspiration.hu[prm > 0]
     expiratory_hu = inspiratory_hu + np.int16([0, 130, 15, 20, 150])[prm[prm > 0]]
     counts = np.histogram2d(inspiratory_hu, expiratory_hu, (EDGES_HU, EDGES_HU))[0].astype(np.int64)
@@ -110,7 +131,7 @@ def density_result(inspiration, sides):
     hu = inspiration.hu
     classes = (sides > 0) * np.select([hu <= -950, (hu >= -600) & (hu <= -250)], [2, 3], 1).astype(np.uint8)
     maps = (
-        LabelMap("density", "Low attenuation", classes, segments.DENSITY_CLASSES),
+        LabelMap("density", "Low attenuation", classes, segments.density_classes(STANDARD_THRESHOLDS)),
         *_anatomy(sides, False),
     )
     bands = (
@@ -191,19 +212,12 @@ def _regions(label_maps, values):
     )
 
 
-# MERGED: Scores with known heat, made without a network.
-
-
-CHECKSUM = "0123456789abcdef" * 4
-BASIS = "Trained on 200 simulated chests."
-
-
 def score(task, attention, value=0.83, **changes):
     known = TASKS[task]
-    made = Score(
+    sample = Score(
         task, known.title, value, "trial-1", CHECKSUM, Evidence.RESEARCH, BASIS, attention, known.caveats
     )
-    return replace(made, **changes)
+    return replace(sample, **changes)
 
 
 def validated(score, cutoff=0.4):
@@ -211,8 +225,8 @@ def validated(score, cutoff=0.4):
     return replace(score, evidence=Evidence.VALIDATED, verdict=verdict)
 
 
-def heat_around(grid, centre_lps_mm, radius_mm, spacing_mm):
-    """A ball of heat on a grid of its own, which is 1 at its centre."""
+def heat_ball(grid, centre_lps_mm, radius_mm, spacing_mm):
+    """Return a Gaussian heat map with a peak of 1, on a grid of its own."""
     coarse = grid.with_spacing(spacing_mm)
     points_mm = coarse.to_lps_mm(np.moveaxis(np.indices(coarse.shape_zyx), 0, -1))
     distance = np.linalg.norm(points_mm - centre_lps_mm, axis=-1) / radius_mm
@@ -221,7 +235,7 @@ def heat_around(grid, centre_lps_mm, radius_mm, spacing_mm):
 
 def with_scores(result, *tasks):
     grid = result.findings.reference.grid
-    heat = heat_around(grid, grid.to_lps_mm((9, 8, 20)), 4, 2)
+    heat = heat_ball(grid, grid.to_lps_mm((9, 8, 20)), 4, 2)
     return replace(result, scores=tuple(score(task, heat) for task in tasks))
 
 

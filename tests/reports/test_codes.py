@@ -18,11 +18,11 @@ def codes_in(value):
 
 
 USED = codes_in(tuple(value for module in (measures, segments, codes) for value in vars(module).values()))
-# The tasks' SNOMED CT diseases are beyond DICOM's subset of it, which is all that pydicom has.
+# The tasks' SNOMED CT diseases are not in DICOM's subset of SNOMED CT, which is all that pydicom has.
 USED |= {task.finding for task in TASKS.values() if task.finding.scheme == PRIVATE_SCHEME}
 
 
-def test_standard_codes_mean_what_the_standard_says():
+def test_standard_codes_match_pydicoms_dictionary():
     standard = {code for code in USED if code.scheme in ("DCM", "SCT", "LN")}
     schemes = (dictionary.DCM, dictionary.SCT, dictionary.LN)
     known = {code[:3] for scheme in schemes for code in scheme.concepts.values()}

@@ -6,7 +6,7 @@ from pydicom.uid import ImplicitVRLittleEndian
 
 from sr_templates.render import render
 from tests.reports.reading import datasets, write_objects
-from tests.reports.sample_results import block_chest, density_result, stored
+from tests.reports.sample_results import block_chest, density_result, write_scan
 from tests.validators import dcentvfy, dciodvfy
 
 IDENTITY = {
@@ -26,13 +26,13 @@ IDENTITY = {
 
 
 @pytest.fixture
-def made(tmp_path):
+def make_result(tmp_path):
     """Make a result from a scan with these attributes, whose first file `edit` may then change."""
 
     def make(edit=lambda image: None, **attributes):
         volume, sides, _ = block_chest()
         with config.disable_value_validation():
-            volume = stored(volume, tmp_path / "ct", **attributes)
+            volume = write_scan(volume, tmp_path / "ct", **attributes)
             image = dcmread(volume.source.frames[0].path)
             edit(image)
             image.save_as(image.filename)
@@ -45,10 +45,12 @@ def statements(rendering):
     return [item.TextValue for item in datasets(rendering, "sr")[0].ContentSequence[0].ContentSequence]
 
 
-def test_every_object_has_the_patient_and_study_of_its_source(made):
+def test_every_object_has_the_patient_and_study_of_its_source(make_result):
     issuer = Dataset()
     issuer.LocalNamespaceEntityID = "Röntgen"
-    result = made(SpecificCharacterSet="ISO_IR 100", IssuerOfAccessionNumberSequence=[issuer], **IDENTITY)
+    result = make_result(
+        SpecificCharacterSet="ISO_IR 100", IssuerOfAccessionNumberSequence=[issuer], **IDENTITY
+    )
 
     for dataset in datasets(render(result)):
         assert {keyword: str(dataset.get(keyword)) for keyword in IDENTITY} == IDENTITY
@@ -66,8 +68,10 @@ def test_every_object_has_the_patient_and_study_of_its_source(made):
         ("ISO_IR 127", "قباني^لنزار"),
     ],
 )
-def test_a_name_keeps_its_bytes_unless_the_report_itself_needs_unicode(made, tmp_path, character_set, name):
-    result = made(SpecificCharacterSet=character_set, PatientName=name)
+def test_a_name_keeps_its_encoding_unless_the_reports_own_text_needs_utf_8(
+    make_result, tmp_path, character_set, name
+):
+    result = make_result(SpecificCharacterSet=character_set, PatientName=name)
     kept, recoded = render(result), render(replace(result, warnings=('Series "Rücken 胸" is prone.',)))
 
     assert {str(dataset.PatientName) for dataset in datasets(kept) + datasets(recoded)} == {name}
@@ -76,22 +80,22 @@ def test_a_name_keeps_its_bytes_unless_the_report_itself_needs_unicode(made, tmp
     assert statements(recoded)[1:-1] == ['Series "Rücken 胸" is prone.']
 
 
-def test_a_latin_name_in_a_scan_that_names_no_character_set_becomes_unicode(made):
-    rendering = render(made(SpecificCharacterSet="", PatientName="Müller^Zoë".encode("latin-1")))
+def test_a_latin_name_without_a_character_set_is_reencoded_as_utf_8(make_result):
+    rendering = render(make_result(SpecificCharacterSet="", PatientName="Müller^Zoë".encode("latin-1")))
 
     assert {(one.SpecificCharacterSet, str(one.PatientName)) for one in datasets(rendering)} == {
         ("ISO_IR 192", "Müller^Zoë")
     }
 
 
-def test_absent_attributes_are_written_empty_or_left_out_and_never_invented(made, tmp_path):
+def test_absent_attributes_are_written_empty_or_left_out_and_never_invented(make_result, tmp_path):
     type_2 = IDENTITY.keys() - {"StudyInstanceUID", "IssuerOfPatientID", "PatientWeight"}
 
     def strip(image):
         for keyword in (*type_2, "FrameOfReferenceUID", "PositionReferenceIndicator"):
             delattr(image, keyword)
 
-    rendering = render(made(strip, StudyDescription="", PatientWeight=None))
+    rendering = render(make_result(strip, StudyDescription="", PatientWeight=None))
 
     for dataset in datasets(rendering):
         assert all(dataset[keyword].is_empty for keyword in type_2)
@@ -99,14 +103,14 @@ def test_absent_attributes_are_written_empty_or_left_out_and_never_invented(made
     assert [error for path in write_objects(rendering, tmp_path) for error in dciodvfy(path)] == []
 
 
-def test_invalid_identity_is_kept_with_a_warning_that_does_not_repeat_it(made, caplog):
+def test_invalid_identifiers_are_copied_with_a_warning_that_does_not_quote_them(make_result, caplog):
     invalid = {
         "PatientID": "12\\34",
         "PatientBirthDate": "1951-11-30",
         "PatientSex": "W",
         "AccessionNumber": "9" * 20,
     }
-    result = made(**invalid)
+    result = make_result(**invalid)
     caplog.clear()
     rendering = render(result)
 
@@ -122,9 +126,9 @@ def test_invalid_identity_is_kept_with_a_warning_that_does_not_repeat_it(made, c
     ]  # fmt: skip
 
 
-def test_other_invalid_values_are_emptied_or_left_out(made, tmp_path):
+def test_other_invalid_values_are_emptied_or_left_out(make_result, tmp_path):
     rendering = render(
-        made(StudyTime="08:15:00", StudyID="x" * 17, PatientAge="64", StudyDescription="y" * 65)
+        make_result(StudyTime="08:15:00", StudyID="x" * 17, PatientAge="64", StudyDescription="y" * 65)
     )
 
     for dataset in datasets(rendering):
@@ -133,21 +137,21 @@ def test_other_invalid_values_are_emptied_or_left_out(made, tmp_path):
     assert [error for path in write_objects(rendering, tmp_path) for error in dciodvfy(path)] == []
 
 
-def test_a_source_with_no_preamble_and_a_broken_private_element_gives_its_identity(made):
+def test_identity_is_read_from_a_file_with_no_preamble_and_a_broken_private_element(make_result):
     def make_bare(image):
         image.add_new(0x00E10010, "LO", "ELSCINT1")
         image.add_new(0x00E11021, "OB", b"\xff\x00not a number")
         image.file_meta.TransferSyntaxUID = ImplicitVRLittleEndian
 
-    result = made(make_bare, **IDENTITY)
+    result = make_result(make_bare, **IDENTITY)
     path = result.findings.reference.source.frames[0].path
     path.write_bytes(path.read_bytes()[144 + dcmread(path).file_meta.FileMetaInformationGroupLength :])
 
     assert {str(dataset.PatientName) for dataset in datasets(render(result))} == {"Müller^Zoë"}
 
 
-def test_images_made_from_a_lossy_scan_say_so(made, tmp_path):
-    rendering = render(made(LossyImageCompression="01"))
+def test_images_made_from_a_lossy_scan_are_marked_as_lossy(make_result, tmp_path):
+    rendering = render(make_result(LossyImageCompression="01"))
 
     assert {one.LossyImageCompression for one in datasets(rendering) if one.Modality != "SR"} == {"01"}
     assert [error for path in write_objects(rendering, tmp_path) for error in dciodvfy(path)] == []
@@ -157,9 +161,9 @@ def test_images_made_from_a_lossy_scan_say_so(made, tmp_path):
 @pytest.mark.parametrize(
     "scan", ["popi", "lidc-0002", "lidc-1011-contrast", "lung1-001", "kernels", "abdomen"]
 )
-def test_the_headers_of_real_scanners_give_valid_objects(made, shared, tmp_path, scan):
+def test_the_headers_of_real_scanners_give_valid_objects(make_result, shared, tmp_path, scan):
     path = min((shared / "data" / "ct" / scan).rglob("*.dcm"))
-    result = made()
+    result = make_result()
     source = result.findings.reference.source
     source = replace(source, frames=tuple(replace(frame, path=path) for frame in source.frames))
     volume = replace(result.findings.reference, source=source)

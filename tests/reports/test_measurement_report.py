@@ -2,7 +2,7 @@ from dataclasses import replace
 from datetime import datetime
 
 from analyzers.ct import measures
-from sr_templates.encoding import plain
+from sr_templates.encoding import ascii_signs
 from sr_templates.render import render
 from sr_templates.report import DISCLAIMER
 from sr_templates.types import Policy, Predecessor
@@ -14,7 +14,7 @@ def groups(result):
     return read_sr(render(result)).content.get_volumetric_roi_measurement_groups()
 
 
-def test_the_sr_opens_with_the_summary_and_then_all_that_qualifies_it(result):
+def test_the_sr_starts_with_the_summary_and_then_the_remarks(result):
     result = replace(
         with_findings(result, notes=("Assumed.",)), warnings=("Thick.",), lifted_limits=("Contrast.",)
     )
@@ -36,7 +36,7 @@ def test_the_sr_opens_with_the_summary_and_then_all_that_qualifies_it(result):
     )
 
 
-def test_each_region_has_its_coded_measures_and_the_whole_has_the_quality_too(result):
+def test_each_group_has_its_coded_measures_and_the_first_also_has_the_quality_checks(result):
     for group, region in zip(groups(result), result.findings.regions, strict=True):
         values = {**region.values, **(result.findings.quality if region.segment.key == "whole_lung" else {})}
         expected = {(one.code.value, one.unit.code.value): value for one, value in values.items() if one.code}
@@ -52,7 +52,7 @@ def test_regions_name_their_site_and_side(result):
     assert sites["Right middle lobe"].value.meaning == "Middle lobe of right lung"
 
 
-def test_a_device_observed_and_each_measurement_names_the_algorithm(result):
+def test_the_observer_is_a_device_and_each_measurement_names_the_algorithm(result):
     content = read_sr(render(result)).content
     measurement = content.get_volumetric_roi_measurement_groups()[1].get_measurements()[-1]
 
@@ -60,11 +60,11 @@ def test_a_device_observed_and_each_measurement_names_the_algorithm(result):
     assert [item.TextValue for item in measurement[0].ContentSequence] == [
         "copd_prm",
         "1",
-        *map(plain, PARAMETERS),
+        *map(ascii_signs, PARAMETERS),
     ]
 
 
-def test_the_evidence_is_both_scans_and_the_segs(result):
+def test_the_evidence_lists_both_scans_and_the_segs(result):
     rendering = render(result)
     (study,) = datasets(rendering, "sr")[0].CurrentRequestedProcedureEvidenceSequence
     listed = [
@@ -80,7 +80,7 @@ def test_the_evidence_is_both_scans_and_the_segs(result):
     assert sorted(listed) == sorted(scans + segs)
 
 
-def test_long_numbers_fit_a_decimal_string_and_those_that_are_not_finite_stay_out(result):
+def test_numbers_are_rounded_to_fit_a_decimal_string_and_non_finite_ones_are_left_out(result):
     values = {measures.NORMAL: 100 / 3, measures.FSAD: float("nan"), measures.PERC15: float("-inf")}
     whole = replace(result.findings.regions[0], values=values)
     sr = datasets(render(with_findings(result, regions=(whole,), quality={})), "sr")[0]
@@ -90,17 +90,19 @@ def test_long_numbers_fit_a_decimal_string_and_those_that_are_not_finite_stay_ou
     assert (str(measured.NumericValue), measured.FloatingPointValue) == ("33.33", 100 / 3)
 
 
-def test_each_group_names_its_region_in_a_comment_and_points_to_any_warning(result):
+def test_each_groups_comment_names_its_region_and_mentions_any_warning(result):
     def comments(result):
         left = next(group for group in groups(result) if group.tracking_identifier == "Left lung")
         return [item.TextValue for item in left[0].ContentSequence if item.name.meaning == "Comment"]
 
-    assert comments(result) == ["Left lung, as a whole"]
+    assert comments(result) == ["Left lung: values for the whole region"]
     for remarks in ({"warnings": ("Thick.",)}, {"lifted_limits": ("Contrast.",)}):
-        assert comments(replace(result, **remarks)) == ["Left lung, as a whole (see the report's warnings)"]
+        assert comments(replace(result, **remarks)) == [
+            "Left lung: values for the whole region (see the report's warnings)"
+        ]
 
 
-def test_the_headline_numbers_have_the_point_that_makes_a_viewer_print_them(result):
+def test_headline_measurements_have_a_point_so_that_ohif_shows_them(result):
     for group in groups(result):
         with_points = [one.name.value for one in group.get_measurements() if one.referenced_coordinates]
         assert with_points == ["PRM-NORMAL", "PRM-FSAD", "PRM-EMPHYSEMA"]

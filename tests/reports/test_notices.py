@@ -13,7 +13,7 @@ from sr_templates.header import read_header
 from sr_templates.render import render, render_notice
 from sr_templates.types import Notice, NoticeKind, Policy, Predecessor, RejectionReason, SentObject
 from tests.node import tiny
-from tests.reports.reading import as_file, overlapping
+from tests.reports.reading import as_file, overlapping_texts
 from tests.validators import dcentvfy, dciodvfy, dsrdump
 
 MADE = datetime(2026, 3, 4, 9, 30)
@@ -26,8 +26,8 @@ DECLINED = Notice(NoticeKind.DECLINED, ("The slices are too thick.",))
 REJECTION = Notice(NoticeKind.REJECTION, ("It was retracted.",), SENT, RejectionReason.QUALITY)
 
 
-def rendered(notice, **attributes):
-    """From a header that has been through the ledger."""
+def notice_file(notice, **attributes):
+    """Render a notice from a header that was saved as bytes, as the ledger saves it."""
     (image,) = tiny.make_series("2.25.7", slices=1, **attributes)
     kept = read_header(BytesIO(tiny.as_bytes(image))).as_bytes()
     return as_file(render_notice(notice, read_header(BytesIO(kept)), MADE))
@@ -37,12 +37,12 @@ def rendered(notice, **attributes):
 def test_the_validators_find_no_error(tmp_path):
     paths = [tmp_path / f"{name}.dcm" for name in ("withdrawal", "declined", "rejection")]
     for notice, path in zip((WITHDRAWAL, DECLINED, REJECTION), paths, strict=True):
-        path.write_bytes(rendered(notice, AccessionNumber="A1", StudyTime="not a time").read())
+        path.write_bytes(notice_file(notice, AccessionNumber="A1", StudyTime="not a time").read())
     assert [error for path in paths for error in dciodvfy(path)] + dcentvfy(paths) + dsrdump(paths[2]) == []
 
 
 def test_highdicom_reads_each_reference_of_the_rejection_note():
-    note = highdicom.ko.KeyObjectSelectionDocument.from_dataset(dcmread(rendered(REJECTION)))
+    note = highdicom.ko.KeyObjectSelectionDocument.from_dataset(dcmread(notice_file(REJECTION)))
     assert [reference.ValueType for reference in note.content.get_references()] == [
         "IMAGE",
         "COMPOSITE",
@@ -60,10 +60,10 @@ def test_highdicom_reads_each_reference_of_the_rejection_note():
 @pytest.mark.parametrize(
     ("reason", "character_set"), [("Plain.", "ISO_IR 100"), ("Series “肺”.", "ISO_IR 192")]
 )
-def test_the_patient_and_study_are_copied_whatever_the_reason_needs(notice, reason, character_set):
+def test_a_notice_copies_the_patient_and_study_in_either_character_set(notice, reason, character_set):
     identity = {"IssuerOfPatientID": "HÔPITAL", "AccessionNumber": "A1", "PatientSex": "X", **tiny.PATIENT}
     dataset = dcmread(
-        rendered(replace(notice, reasons=(reason,)), SpecificCharacterSet="ISO_IR 100", **identity)
+        notice_file(replace(notice, reasons=(reason,)), SpecificCharacterSet="ISO_IR 100", **identity)
     )
     assert {keyword: dataset[keyword].value for keyword in identity} == identity
     assert (dataset.SpecificCharacterSet, dataset.StudyInstanceUID) == (character_set, "2.25.7")
@@ -71,21 +71,21 @@ def test_the_patient_and_study_are_copied_whatever_the_reason_needs(notice, reas
     assert "ReferringPhysicianName" in dataset
 
 
-def test_the_withdrawal_page_says_who_what_and_why_and_grows_rather_than_crowd(drawn):
+def test_the_withdrawal_page_shows_patient_series_and_reasons_and_grows_to_fit(drawn):
     more = tuple(replace(SENT[0], series_uid=f"2.25.3{n}", description="Long " * 30) for n in range(12))
-    page = dcmread(rendered(replace(WITHDRAWAL, subjects=SENT + more, reasons=("Moved.", "Word " * 150))))
+    page = dcmread(notice_file(replace(WITHDRAWAL, subjects=SENT + more, reasons=("Moved.", "Word " * 150))))
 
     texts = " ".join(text for text, _ in drawn)
     assert all(part in texts for part in ("Result withdrawn", "Müller, Zoë", "9002", "Series 1", "Moved."))
-    assert overlapping(drawn) == []
+    assert overlapping_texts(drawn) == []
     assert all(right <= page.Columns - 60 and bottom <= page.Rows for _, (_, _, right, bottom) in drawn)
 
 
-def test_page_one_has_room_for_all_that_a_result_follows(result, drawn):
+def test_the_longest_replacement_text_fits_on_page_one(result, drawn):
     earlier = Predecessor("2.25.1", "2.25.2", MADE)
     policy = Policy(dicom=False, version=3, replaces=earlier, follows_withdrawal=True, declined_at=MADE)
     render(replace(result, warnings=("Thick.",), lifted_limits=("Contrast.",)), policy)
 
     assert any("which was withdrawn" in text and '"Not analysed" page' in text for text, _ in drawn)
-    assert overlapping(drawn) == []
+    assert overlapping_texts(drawn) == []
     assert all(right <= 1860 for _, (_, _, right, _) in drawn)

@@ -6,27 +6,28 @@ from scipy import ndimage
 
 from analyzers.ct import measures, segments
 from analyzers.results import SecondScan
-from sr_templates.pages.canvas import AMBER, BACKGROUND, TRACK, printable
 from sr_templates.pages.sections import display_name
+from sr_templates.pages.theme import AMBER, BACKGROUND, SURFACE, printable
 from sr_templates.render import render
 from sr_templates.report import DISCLAIMER
 from sr_templates.types import Policy
-from tests.reports.reading import datasets, overlapping
+from tests.reports.reading import datasets, overlapping_texts
 from tests.reports.sample_results import (
     PARAMETERS,
     block_chest,
     density_result,
     prm_result,
-    stored,
     volumes_result,
     with_findings,
+    with_scores,
     with_spaced_slices,
+    write_scan,
 )
 
 PAGES_ONLY = Policy(dicom=False)
 
 
-def words(drawn):
+def texts(drawn):
     return [text for text, _ in drawn]
 
 
@@ -40,7 +41,7 @@ def has_colour(pixels, colour_rgb):
 
 
 def panel(page, drawn, name, number=0):
-    """Return the picture under a name, from below its side marks to the background."""
+    """Return the pixels of the panel with this title, below its side markers."""
     left, top, _, _ = [box for text, box in drawn if text.startswith(name)][number]
     pixels = np.asarray(page)[top + 64 :, left + 2 :]
     background = has_colour(pixels, BACKGROUND)
@@ -68,7 +69,7 @@ def one_red_block(volume, sides):
     return prm_result(volume, volume.source, sides, prm)
 
 
-def test_page_one_carries_the_whole_result(result, drawn):
+def test_page_one_shows_the_whole_result(result, drawn):
     (page,) = render(replace(result, warnings=("Thick slices.",)), Policy(dicom=False, version=2)).pages
 
     whole = result.measurements["whole_lung"]
@@ -78,8 +79,8 @@ def test_page_one_carries_the_whole_result(result, drawn):
         "Vessel match", "0.87", "1 warning", "Thick slices.", "Version 2, replaces", "copd_prm 1", DISCLAIMER,
         *PARAMETERS, measures.HAA.definition, measures.PERC15.definition, measures.DENSITY_RATIO.definition,
     ]  # fmt: skip
-    assert [text for text in expected if text not in " ".join(words(drawn))] == []
-    assert "J" not in words(drawn)
+    assert [text for text in expected if text not in " ".join(texts(drawn))] == []
+    assert "J" not in texts(drawn)
     assert page.mode == "RGB"
 
 
@@ -88,17 +89,17 @@ def test_the_chart_shows_lobes_where_there_are_any_and_thirds_otherwise(drawn, l
     volume, sides, prm = block_chest()
     render(prm_result(volume, volume.source, sides, prm, lobes))
 
-    assert f"Left lower {shown}" in words(drawn)
-    assert not any(hidden in line for line in words(drawn))
+    assert f"Left lower {shown}" in texts(drawn)
+    assert not any(hidden in line for line in texts(drawn))
 
 
-@pytest.mark.parametrize("made", [density_result, volumes_result])
-def test_a_removed_lung_is_left_out(drawn, made):
+@pytest.mark.parametrize("make_result", [density_result, volumes_result])
+def test_a_missing_lung_is_left_off_the_page(drawn, make_result):
     volume, sides, _ = block_chest()
-    render(made(volume, np.where(sides == 2, sides, 0)))
+    render(make_result(volume, np.where(sides == 2, sides, 0)))
 
-    assert "Left lung" in words(drawn)
-    assert not any("Right" in line for line in words(drawn))
+    assert "Left lung" in texts(drawn)
+    assert not any("Right" in line for line in texts(drawn))
 
 
 def with_long_labels(result):
@@ -123,10 +124,10 @@ KINDS = {
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_no_text_overlaps_another_or_leaves_the_page_however_long(tmp_path, drawn, kind):
+def test_long_texts_neither_overlap_nor_leave_the_page(tmp_path, drawn, kind):
     volume, sides, prm = block_chest()
     long = dict.fromkeys(("PatientID", "IssuerOfPatientID", "SeriesDescription"), "W" * 64)
-    volume = stored(volume, tmp_path, PatientName=f"{'W' * 30}^{'M' * 30}=山田^太郎", **long)
+    volume = write_scan(volume, tmp_path, PatientName=f"{'W' * 30}^{'M' * 30}=山田^太郎", **long)
     result = KINDS[kind](volume, sides, prm)
     result = replace(
         with_findings(result, summary="A long summary. " * 40), warnings=("Long warning. " * 30,)
@@ -134,24 +135,24 @@ def test_no_text_overlaps_another_or_leaves_the_page_however_long(tmp_path, draw
     (page,) = render(replace(result, lifted_limits=("Contrast.",)), Policy(dicom=False, version=2)).pages
 
     assert [text for text, box in drawn if box[0] < 0 or box[2] > page.width or box[3] > page.height] == []
-    assert overlapping(drawn) == []
+    assert overlapping_texts(drawn) == []
 
 
-def test_many_warnings_run_on_to_further_pages_and_none_is_lost(result, drawn):
+def test_many_warnings_continue_on_further_pages_and_none_is_lost(result, drawn):
     warnings = (*(f"Finding number {number} is odd." for number in range(70)), "z" * 500)
     rendering = render(replace(result, warnings=warnings))
 
     assert len(rendering.pages) == 3
-    assert [line for line in words(drawn) if line.startswith("Finding number")] == list(warnings[:-1])
-    assert "".join(line for line in words(drawn) if line.startswith("zz")) == warnings[-1]
-    assert "Continued on page 2." in words(drawn)
+    assert [line for line in texts(drawn) if line.startswith("Finding number")] == list(warnings[:-1])
+    assert "".join(line for line in texts(drawn) if line.startswith("zz")) == warnings[-1]
+    assert "Continued on page 2." in texts(drawn)
     footer_top = next(box[1] for text, box in drawn if text == DISCLAIMER)
     assert all(box[3] < footer_top for text, box in drawn if text.startswith(("Finding number", "zz")))
     for page, capture in zip(rendering.pages, datasets(rendering, "page"), strict=True):
         assert np.array_equal(capture.pixel_array, np.asarray(page))
 
 
-def test_coronals_are_in_true_proportion_with_the_left_lung_under_the_l(drawn):
+def test_coronals_keep_their_aspect_ratio_and_have_the_left_lung_on_the_side_marked_l(drawn):
     volume, sides, _ = block_chest()
     (page,) = render(one_red_block(volume, sides), PAGES_ONLY).pages
 
@@ -171,7 +172,7 @@ def test_coronals_have_the_head_at_the_top(drawn):
     assert np.nonzero(red)[0].max() < len(red) / 2
 
 
-def test_the_plain_scans_are_in_a_lung_window_and_at_one_scale(drawn):
+def test_both_scans_are_shown_in_a_lung_window_and_at_one_scale(drawn):
     volume, sides, prm = block_chest()
     inspiration = replace(volume, hu=np.int16([150, -900, -600])[sides])
     # The same left lung, 10 mm wide, is 15 mm tall in place of 20, on a grid of other voxels.
@@ -183,25 +184,87 @@ def test_the_plain_scans_are_in_a_lung_window_and_at_one_scale(drawn):
     result = with_findings(result, second_scan=SecondScan("Expiration", expiration, lungs))
     (page,) = render(result, PAGES_ONLY).pages
 
-    inhaled, exhaled = (panel(page, drawn, f"{name}, lung window") for name in ("Inspiration", "Expiration"))
-    assert np.ptp(inhaled, axis=-1).max() == np.ptp(exhaled, axis=-1).max() == 0  # no colour
-    inhaled, exhaled = inhaled[..., 0], exhaled[..., 0]
-    middle = inhaled.shape[1] // 2
-    inside = [one[len(one) // 3] for one in (inhaled[:, :middle], inhaled[:, middle + 20 :], exhaled)]
+    inspiratory, expiratory = (
+        panel(page, drawn, f"{name}, lung window") for name in ("Inspiration", "Expiration")
+    )
+    assert np.ptp(inspiratory, axis=-1).max() == np.ptp(expiratory, axis=-1).max() == 0  # no colour
+    inspiratory, expiratory = inspiratory[..., 0], expiratory[..., 0]
+    middle = inspiratory.shape[1] // 2
+    inside = [
+        one[len(one) // 3] for one in (inspiratory[:, :middle], inspiratory[:, middle + 20 :], expiratory)
+    ]
     assert [np.median(row[(row > 0) & (row < 200)]) for row in inside] == pytest.approx([76, 127, 102], abs=2)
-    left_lung = size_of(ndimage.binary_opening((abs(inhaled - 150.0) < 41)[:, middle + 20 :], iterations=8))
-    emptied = size_of(ndimage.binary_opening(abs(exhaled - 130.0) < 48, iterations=8))
-    assert emptied / left_lung == pytest.approx((0.75, 1), abs=0.06)
+    left_lung = size_of(
+        ndimage.binary_opening((abs(inspiratory - 150.0) < 41)[:, middle + 20 :], iterations=8)
+    )
+    expiratory_lung = size_of(ndimage.binary_opening(abs(expiratory - 130.0) < 48, iterations=8))
+    assert expiratory_lung / left_lung == pytest.approx((0.75, 1), abs=0.06)
 
 
-def test_a_single_scan_is_shown_plain_beside_its_map(drawn):
+SOFT_TISSUE_WINDOW_HU = (-160, 240)
+
+
+def test_every_ct_image_uses_the_results_window_and_the_caption_names_it(tmp_path, drawn):
+    volume, sides, _ = block_chest()
+    volume = write_scan(replace(volume, hu=np.full_like(volume.hu, 140)), tmp_path)
+    result = with_spaced_slices(density_result(volume, sides), volume, sides, (3, 6, 9))
+    rendering = render(replace(with_scores(result, "copd_ct"), window_hu=SOFT_TISSUE_WINDOW_HU))
+
+    def commonest_grey(pixels):
+        return np.bincount(pixels[(np.ptp(pixels, axis=-1) == 0) & (pixels[..., 0] > 0), 0]).argmax()
+
+    images = [
+        panel(rendering.pages[0], drawn, "Inspiration, window −160 to 240 HU"),
+        panel(rendering.pages[0], drawn, "Expiration"),
+        datasets(rendering, "axial")[0].pixel_array,
+    ]
+    dimmed = [
+        panel(rendering.pages[0], drawn, "Anterior"),
+        panel(rendering.score_pages["copd_ct"], drawn, "Axial"),
+    ]
+    assert [commonest_grey(image) for image in images] == [191] * 3  # three quarters of the way to white
+    assert [commonest_grey(image) for image in dimmed] == [round(0.6 * 191)] * 2
+    assert not any("lung window" in text for text in texts(drawn))
+
+
+@pytest.mark.parametrize("hu", [-900, 900], ids=["black", "white"])
+def test_a_segment_outside_the_window_still_shows_its_colour(tmp_path, hu):
+    volume, sides, _ = block_chest()
+    result = one_red_block(write_scan(replace(volume, hu=np.full_like(volume.hu, hu)), tmp_path), sides)
+    capture = datasets(render(replace(result, window_hu=SOFT_TISSUE_WINDOW_HU)), "axial")[2]
+
+    assert (
+        is_red(capture.pixel_array[:-75]).mean() > 0.1
+    )  # above the legend; the block is a fifth of the slice
+
+
+def test_a_reversed_window_is_refused(result):
+    with pytest.raises(ValueError, match=r"window_hu .* not \(240, -160\)"):
+        render(replace(result, window_hu=(240, -160)))
+
+
+@pytest.mark.parametrize("kind", ["map", "density"])
+def test_without_a_histogram_the_chart_and_table_fill_the_page_width(drawn, kind):
+    result = KINDS[kind](*block_chest())
+    (page,) = render(with_findings(result, histogram=None)).pages
+
+    boxes = dict(drawn)
+    assert "Square-root scale" not in boxes
+    assert boxes["By region"][1] == pytest.approx(boxes["By lung"][1], abs=2)
+    assert boxes["Left"][2] == pytest.approx(page.width - 64, abs=2)
+    mean_hu = result.measurements["left_lung"]["mean_hu"]
+    assert f"−{-mean_hu:.0f}" in row_of(drawn, "Mean density")
+    assert overlapping_texts(drawn) == []
+
+
+def test_a_single_scan_is_shown_with_and_without_its_label_map(drawn):
     volume, sides, _ = block_chest()
     (page,) = render(density_result(volume, sides)).pages
 
     plain, coloured = panel(page, drawn, "Inspiration, lung"), panel(page, drawn, "Low attenuation, mid")
     assert abs(np.subtract(plain.shape, coloured.shape)).max() <= 2
     assert (is_red(plain).any(), is_red(coloured).any()) == (False, True)
-    assert not any("Expiration" in text for text in words(drawn))
+    assert not any("Expiration" in text for text in texts(drawn))
 
 
 def test_spaced_slices_are_shown_beside_their_matched_levels_from_the_top_down(drawn):
@@ -216,23 +279,23 @@ def test_spaced_slices_are_shown_beside_their_matched_levels_from_the_top_down(d
         grey = panel(page, drawn, name, number)
         return np.median(grey[grey > 0]) / 255 * 1500 - 1350
 
-    # The masthead and the coronal name the inspiration first.
+    # "Inspiration" is drawn twice before these: in the title block, and above the coronal image.
     assert [hu_in("Inspiration", n) for n in (2, 3, 4)] == pytest.approx([-460, -640, -820], abs=7)
     assert [hu_in("Expiration", n) for n in (0, 1, 2)] == pytest.approx([-360, -540, -720], abs=7)
-    assert "Expiration, lung window" not in words(drawn)
+    assert "Expiration, lung window" not in texts(drawn)
 
 
-def test_the_lung_shows_through_the_colours_of_an_axial_overlay(tmp_path):
+def test_an_overlay_slice_keeps_the_contrast_of_the_ct_under_its_colours(tmp_path):
     volume, sides, _ = block_chest()
     hu = np.where(np.arange(27) < 20, -1000, -850).astype(np.int16) + np.zeros_like(volume.hu)
-    capture = datasets(render(one_red_block(stored(replace(volume, hu=hu), tmp_path), sides)), "axial")[2]
+    capture = datasets(render(one_red_block(write_scan(replace(volume, hu=hu), tmp_path), sides)), "axial")[2]
 
     pixels = capture.pixel_array[:-75]
     contrast = np.ptp(pixels[is_red(pixels)], axis=0)
     assert contrast == pytest.approx([150 / 1500 * 255] * 3, abs=1)  # as in a plain lung window
 
 
-def test_the_chart_has_the_headline_shares_and_then_the_measures_by_region(result, drawn):
+def test_the_chart_has_the_headline_percentages_and_then_the_by_region_measures(result, drawn):
     render(result, PAGES_ONLY)
 
     lobe = result.measurements["left_lower_lobe"]
@@ -247,7 +310,7 @@ def test_bars_run_to_100_percent_however_little_disease_there_is(drawn):
 
     _, top, _, bottom = dict(drawn)["Right lung"]
     row = np.asarray(page)[(top + bottom) // 2, : dict(drawn)["By lung"][0]]
-    red, rest = (has_colour(row, colour).sum() for colour in (segments.LOW_ATTENUATION_RGB, TRACK))
+    red, rest = (has_colour(row, colour).sum() for colour in (segments.LOW_ATTENUATION_RGB, SURFACE))
     assert 100 * red / (red + rest) == pytest.approx(result.measurements["right_lung"]["laa950_pct"], abs=1)
 
 
@@ -269,7 +332,7 @@ def test_the_histogram_has_the_maps_colours_and_shows_a_little_high_attenuation(
     assert size_of(high)[0] >= 10
 
 
-def test_each_quality_figure_has_its_range_and_is_amber_outside_it(result, drawn):
+def test_each_quality_check_shows_its_range_and_is_amber_outside_it(result, drawn):
     both_limits = replace(measures.VESSEL_MATCH, at_least=0.5, at_most=1.0)
     quality = {measures.LUNG_OVERLAP: 0.85, both_limits: 0.87, measures.FOLDING: 0.0}
     (page,) = render(with_findings(result, quality=quality), PAGES_ONLY).pages
@@ -291,21 +354,21 @@ def test_a_page_of_volumes_lists_the_lobes_and_names_only_the_colours_drawn(draw
     for region in result.findings.regions:
         assert f"{region.values[measures.VOLUME]:.2f}" in row_of(drawn, region.segment.label)
     assert [has_colour(page, one.colour_rgb).any() for one in segments.LUNGS] == [False, True, True]
-    assert not {"By lung", "Square-root scale"} & set(words(drawn))
+    assert not {"By lung", "Square-root scale"} & set(texts(drawn))
 
 
-def test_a_lifted_limit_reads_as_a_caveat(result, drawn):
+def test_a_lifted_limit_is_shown_as_a_caveat(result, drawn):
     thick = "Slices are 6 mm thick, so emphysema is underestimated."
     rendering = render(replace(result, lifted_limits=(thick,)))
 
     assert row_of(drawn, "Caveat")[:2] == ["Caveat", thick]
-    assert "1 caveat on the acquisition: see below." in words(drawn)
+    assert "1 caveat on the acquisition: see below." in texts(drawn)
     assert all(f"Caveat: {thick}" in one.ImageComments for one in datasets(rendering) if one.Modality != "SR")
 
 
-def test_axial_overlays_step_down_the_lungs_and_lie_on_the_scan(tmp_path):
+def test_overlay_slices_run_from_the_apex_down_and_match_the_scans_geometry(tmp_path):
     volume, sides, _ = block_chest()
-    captures = datasets(render(one_red_block(stored(volume, tmp_path), sides)), "axial")
+    captures = datasets(render(one_red_block(write_scan(volume, tmp_path), sides)), "axial")
 
     assert [one.ImagePositionPatient[2] for one in captures] == [67.5, 62.5, 57.5, 52.5, 47.5]
     capture = captures[2]
@@ -324,12 +387,12 @@ def test_axial_overlays_step_down_the_lungs_and_lie_on_the_scan(tmp_path):
         ("홍^길동", "홍 길동"),
         ("Adams^John^Q^Dr^Jr", "Adams, Dr John Q Jr"),
         ("^^^^", "No patient name"),
-        ("\U00013000^\U00013001", "Name in a script that this page cannot show"),
+        ("\U00013000^\U00013001", "No font is available for this patient's name"),
     ],
 )
-def test_a_name_is_written_out_or_said_to_be_beyond_the_fonts(name, shown):
+def test_a_name_is_formatted_or_replaced_by_a_message_if_no_font_has_it(name, shown):
     assert display_name(name) == shown
 
 
-def test_other_text_beyond_the_fonts_is_spelt_as_code_points_on_one_line():
+def test_other_characters_that_no_font_has_are_shown_as_code_points():
     assert printable("Zoë\r\n\U00013000") == "Zoë [U+13000]"

@@ -9,16 +9,16 @@ from pydicom.uid import ExplicitVRLittleEndian
 
 from analyzers.dicom.instances import read_instance
 from analyzers.results import Result, Status
-from sr_templates.encoding import plain
+from sr_templates.encoding import ascii_signs
 from sr_templates.render import render
 from sr_templates.types import Policy, Predecessor
 from tests.reports.reading import datasets, write_objects
-from tests.reports.sample_results import block_chest, density_result, stored, with_findings, with_scores
+from tests.reports.sample_results import block_chest, density_result, with_findings, with_scores, write_scan
 
 REPLACING = Policy(version=2, replaces=Predecessor("2.25.1", "2.25.2", datetime(2026, 3, 4, 9, 30)))
 
 
-def test_a_result_becomes_these_series_in_this_order(result):
+def test_a_result_has_the_expected_series_numbers_descriptions_and_order(result):
     series = [(one.SeriesNumber, one.Modality, one.SeriesDescription) for one in datasets(render(result))]
 
     assert list(dict.fromkeys(series)) == [
@@ -31,7 +31,7 @@ def test_a_result_becomes_these_series_in_this_order(result):
     ]
 
 
-def test_objects_tell_their_callers_what_is_in_their_files(result):
+def test_the_fields_of_a_rendered_object_match_its_file(result):
     rendering = render(result)
 
     assert len({one.name for one in rendering.objects}) == len(rendering.objects)
@@ -52,7 +52,7 @@ def test_each_rendering_has_new_random_uids(result):
     assert all(uid.startswith("2.25.") for uid in first)
 
 
-def test_the_node_knows_every_object_as_its_own(result, tmp_path):
+def test_the_node_recognises_every_object_as_its_own(result, tmp_path):
     assert all(read_instance(path).is_own_result for path in write_objects(render(result), tmp_path))
 
 
@@ -71,7 +71,7 @@ def test_every_object_says_that_it_is_a_replacement_and_which_limits_were_lifted
         assert dataset.SeriesNumber > 9100
 
 
-def test_every_object_names_the_parameters_and_so_do_those_of_a_score(result, drawn):
+def test_every_object_lists_the_parameters_including_a_scores_objects(result, drawn):
     parameters = ("Emphysema threshold −940 HU", "Seuil de piégeage −850 HU")
     rendering = render(with_scores(with_findings(result, parameters=parameters), "copd"))
 
@@ -80,7 +80,7 @@ def test_every_object_names_the_parameters_and_so_do_those_of_a_score(result, dr
         names = (one for one in dataset.iterall() if one.keyword == "ContentSequence")
         in_sr = [i.TextValue for one in names for i in one if _is_named(i, "Algorithm Parameters")]
         text = dataset.get("ImageComments") or " ".join(in_sr)
-        assert all(plain(parameter) in text for parameter in parameters)
+        assert all(ascii_signs(parameter) in text for parameter in parameters)
     assert sum(parameters[0] in text for text, _ in drawn) == 2  # the report's page and the score's
 
 
@@ -89,7 +89,7 @@ def _is_named(item, meaning):
 
 
 def test_without_a_frame_of_reference_in_the_scan_every_seg_and_overlay_shares_one(phantom, tmp_path):
-    volume = stored(phantom.inspiration, tmp_path)
+    volume = write_scan(phantom.inspiration, tmp_path)
     for frame in volume.source.frames:
         image = dcmread(frame.path)
         del image.FrameOfReferenceUID
@@ -122,9 +122,9 @@ def test_a_declined_result_cannot_be_rendered():
 
 @pytest.mark.parametrize(
     ("module", "heavy"),
-    [("render", {"torch", "scipy", "highdicom"}), ("policy", {"numpy", "pydicom", "PIL"})],
+    [("render", {"torch", "scipy", "highdicom"}), ("types", {"numpy", "pydicom", "PIL"})],
 )
-def test_importing_loads_nothing_heavy(module, heavy):
+def test_importing_loads_no_slow_library(module, heavy):
     script = f"import sys, sr_templates.{module}; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
 

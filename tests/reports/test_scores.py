@@ -16,18 +16,18 @@ from sr_templates.render import render
 from sr_templates.score_text import score_summary
 from sr_templates.types import Policy, Predecessor
 from tests import validators
-from tests.reports.reading import as_file, datasets, overlapping, read_sr, write_objects
+from tests.reports.reading import as_file, datasets, overlapping_texts, read_sr, write_objects
 from tests.reports.sample_results import (
     BASIS,
     CHECKSUM,
     block_chest,
     density_result,
-    heat_around,
+    heat_ball,
     radiograph_result,
     score,
-    stored,
     validated,
     with_scores,
+    write_scan,
 )
 
 PAGES_ONLY = Policy(dicom=False)
@@ -44,7 +44,7 @@ def all_validated(result, cutoff=0.4):
     return replace(result, scores=tuple(validated(one, cutoff) for one in result.scores))
 
 
-def said(drawn):
+def page_text(drawn):
     return " ".join(text for text, _ in drawn)
 
 
@@ -62,7 +62,7 @@ def is_hot(pixels):
     return (red > 140) & (green > 70) & (red - blue > 60)
 
 
-def test_a_task_keeps_its_series_whichever_other_scores_there_are(result, radiograph):
+def test_a_tasks_series_numbers_do_not_depend_on_the_other_scores(result, radiograph):
     def series(result):
         return [
             (d.SeriesNumber, d.SeriesDescription) for d in datasets(render(result)) if d.SeriesNumber > 9050
@@ -78,7 +78,7 @@ def test_a_task_keeps_its_series_whichever_other_scores_there_are(result, radiog
     assert series(all_validated(radiograph)) == [(9053, "CF-ILD score Grad-CAM"), (9054, "CF-ILD score SR")]
 
 
-def test_the_measurement_objects_hold_no_trace_of_a_research_score(result):
+def test_the_measurement_objects_contain_nothing_of_a_research_score(result):
     scored = render(with_scores(result, "copd"))
     of_score = [one for one in scored.objects if one.score]
     traces = ["score", "research", "trial-1", CHECKSUM, *(one.sop_instance_uid for one in of_score)]
@@ -87,16 +87,16 @@ def test_the_measurement_objects_hold_no_trace_of_a_research_score(result):
     for one in (one for one in scored.objects if not one.score):
         content = as_file(one).read().lower()
         assert [trace for trace in traces if trace.encode() in content] == []
-    above_the_clock = (np.asarray(rendering.pages[0])[:-96] for rendering in (scored, render(result)))
-    assert np.array_equal(*above_the_clock)
+    above_the_footer = (np.asarray(rendering.pages[0])[:-96] for rendering in (scored, render(result)))
+    assert np.array_equal(*above_the_footer)
 
 
 @pytest.mark.parametrize("task", TASKS)
-def test_a_research_score_is_marked_and_says_nothing_of_a_diagnosis(radiograph, drawn, task):
+def test_a_research_score_is_marked_as_research_and_gives_no_diagnosis(radiograph, drawn, task):
     rendering = render(replace(radiograph, scores=(score(task, radiograph.scores[0].attention),)))
     capture, sr = datasets(rendering)
 
-    for text in (said(drawn), capture.ImageComments, values_in(sr)):
+    for text in (page_text(drawn), capture.ImageComments, values_in(sr)):
         assert "research only" in text.lower()
         assert not re.search(
             f"positive|negative|cut-off|sensitivity|{TASKS[task].finding.value.lower()}", text.lower()
@@ -109,7 +109,9 @@ def test_a_research_score_is_marked_and_says_nothing_of_a_diagnosis(radiograph, 
 @pytest.mark.parametrize(
     ("cutoff", "presence", "word"), [(0.4, "Present", "Positive"), (0.9, "Absent", "Negative")]
 )
-def test_a_validated_score_adds_the_finding_and_the_sites_figures(radiograph, drawn, cutoff, presence, word):
+def test_a_validated_score_adds_the_finding_cut_off_sensitivity_and_specificity(
+    radiograph, drawn, cutoff, presence, word
+):
     rendering = render(all_validated(radiograph, cutoff))
     (group,) = read_sr(rendering).content.get_image_measurement_groups()
 
@@ -117,19 +119,19 @@ def test_a_validated_score_adds_the_finding_and_the_sites_figures(radiograph, dr
     (finding,) = group.get_qualitative_evaluations()
     assert (finding.name.value, finding.value.meaning) == (TASKS["cf_ild"].finding.value, presence)
     assert {word, f"{cutoff:.2f}", "91 %", "84 %"} <= {text for text, _ in drawn}
-    assert "research" not in (said(drawn) + values_in(datasets(rendering)[1])).lower()
+    assert "research" not in (page_text(drawn) + values_in(datasets(rendering)[1])).lower()
 
 
 def test_cf_ild_is_spelt_out_wherever_its_score_is_read(radiograph, drawn):
     capture, sr = datasets(render(radiograph))
 
     sentence = "CF-ILD stands for chronic fibrosing interstitial lung disease."
-    for text in (score_summary(radiograph.scores[0]), said(drawn), capture.ImageComments, values_in(sr)):
+    for text in (score_summary(radiograph.scores[0]), page_text(drawn), capture.ImageComments, values_in(sr)):
         assert sentence in text
     assert "stands for" not in score_summary(score("copd", None))
 
 
-def test_a_scores_sentence_to_paste_carries_a_lifted_limit(radiograph):
+def test_a_scores_summary_includes_a_lifted_limit(radiograph):
     _, sr = datasets(render(replace(radiograph, lifted_limits=("The view is AP.",))))
     assert sr.ContentSequence[0].ContentSequence[0].TextValue.endswith(" Caveat: The view is AP.")
 
@@ -145,9 +147,9 @@ def test_page_and_objects_name_the_model_and_carry_every_remark(radiograph, draw
     tree = values_in(sr)
 
     remarks = ["No view is stated.", "Lossy.", "Version 2, replaces the result of 2026-03-04"]
-    for text in (said(drawn), capture.ImageComments, tree):
+    for text in (page_text(drawn), capture.ImageComments, tree):
         assert [part for part in ("trial-1", CHECKSUM, *remarks) if part not in text] == []
-    for text in (said(drawn), tree):
+    for text in (page_text(drawn), tree):
         assert [part for part in (BASIS, *TASKS["cf_ild"].caveats) if part not in text] == []
     assert all(one.SeriesDescription.endswith("(Version 2, replaces 1)") for one in (capture, sr))
 
@@ -175,7 +177,7 @@ def grad_cam_panel(result, drawn):
 
 
 @pytest.mark.parametrize("pixel_aspect", [1, 1.25])
-def test_heat_lies_on_its_part_of_a_radiograph_in_true_proportion(radiograph, drawn, pixel_aspect):
+def test_a_radiographs_heat_map_has_the_right_position_and_aspect_ratio(radiograph, drawn, pixel_aspect):
     panel = grad_cam_panel(with_attention(radiograph, pixel_aspect=pixel_aspect), drawn)
     height, width, _ = panel.shape
 
@@ -189,11 +191,11 @@ def test_weak_heat_is_not_stretched_to_look_strong(radiograph, drawn):
     assert not is_hot(grad_cam_panel(weak, drawn)).any()
 
 
-def test_ct_views_pass_through_the_peak_in_true_proportion_with_the_right_sides(drawn):
+def test_ct_views_pass_through_the_peak_with_correct_aspect_ratio_and_side_markers(drawn):
     volume, sides, _ = block_chest()
     volume = replace(volume, hu=np.full_like(volume.hu, -900))  # so that colour depends on heat alone
     peak_mm = volume.grid.origin_lps_mm + np.array([25, 12, 20])  # within the left lung, front and top
-    heat = heat_around(volume.grid, peak_mm, 4, 1)
+    heat = heat_ball(volume.grid, peak_mm, 4, 1)
     page = page_of(replace(density_result(volume, sides), scores=(score("copd_ct", heat),)))
 
     letters = [(text, box) for text, box in drawn if text in ("R", "L", "A", "P")][-6:]
@@ -207,21 +209,21 @@ def test_ct_views_pass_through_the_peak_in_true_proportion_with_the_right_sides(
         assert hot.any(axis=0).sum() == pytest.approx(hot.any(axis=1).sum(), rel=0.05)  # a ball stays round
 
 
-def test_no_heat_is_drawn_beyond_the_lungs(drawn):
+def test_no_heat_is_drawn_outside_the_lungs(drawn):
     volume, sides, _ = block_chest()
-    heat = heat_around(volume.grid, volume.grid.origin_lps_mm + np.array([25, 12, 20]), 4, 1)
+    heat = heat_ball(volume.grid, volume.grid.origin_lps_mm + np.array([25, 12, 20]), 4, 1)
     right_only = replace(density_result(volume, sides * (sides == 1)), scores=(score("copd_ct", heat),))
     page, top = page_of(right_only), [box for text, box in drawn if text == "R"][-1][1]
     assert not is_hot(page[top : dict(drawn)["Heat"][1] - 22]).any()
 
 
-def test_no_text_overlaps_another_or_leaves_a_scores_page(radiograph, drawn):
+def test_long_texts_neither_overlap_nor_leave_a_scores_page(radiograph, drawn):
     long = {"model": "W" * 64, "basis": "A long basis. " * 43, "caveats": ("A long caveat. " * 20,) * 3}
     one = validated(replace(radiograph.scores[0], title=TASKS["copd_ct"].title, **long))
     height, width, _ = page_of(replace(radiograph, scores=(one,), warnings=("A warning.",) * 12)).shape
 
     assert all(box[0] >= 0 and box[2] <= width and box[3] <= height for _, box in drawn)
-    assert overlapping(drawn) == []
+    assert overlapping_texts(drawn) == []
 
 
 SOURCES = {
@@ -242,7 +244,7 @@ SOURCES = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("kind", "is_validated"), [("CR", False), ("DX", True), ("SC", False)])
-def test_no_validator_faults_a_radiographs_score(tmp_path, kind, is_validated):
+def test_a_radiographs_score_passes_the_validators(tmp_path, kind, is_validated):
     result = replace(
         radiograph_result(tmp_path, **SOURCES[kind]), warnings=("≤ 5 mm",), lifted_limits=("A.",)
     )
@@ -257,9 +259,9 @@ def test_no_validator_faults_a_radiographs_score(tmp_path, kind, is_validated):
 
 
 @pytest.mark.slow
-def test_no_validator_faults_a_cts_score_beside_its_measurements(tmp_path):
+def test_a_cts_score_and_measurements_pass_the_validators(tmp_path):
     volume, sides, _ = block_chest()
-    volume = stored(volume, tmp_path / "ct", SpecificCharacterSet="ISO_IR 100", PatientName="Müller^Zoë")
+    volume = write_scan(volume, tmp_path / "ct", SpecificCharacterSet="ISO_IR 100", PatientName="Müller^Zoë")
     paths = write_objects(render(with_scores(density_result(volume, sides), "copd_ct")), tmp_path)
 
     assert validators.validation_errors(tmp_path.glob("copd_ct-*")) == []

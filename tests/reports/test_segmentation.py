@@ -5,53 +5,20 @@ import pytest
 from highdicom.color import CIELabColor
 from pydicom import dcmread
 
-from analyzers.ct.segments import PRM_CLASSES
+from analyzers.ct.segments import prm_classes
+from analyzers.thresholds import STANDARD_THRESHOLDS
 from sr_templates.render import render
 from sr_templates.types import Policy
-from tests.reports.reading import datasets, read_segs, read_sr, write_objects
-from tests.reports.sample_results import block_chest, prm_result, stored, with_findings
+from tests.reports.reading import datasets, labels_from_seg, pixel_lps_mm, read_segs, read_sr, write_objects
+from tests.reports.sample_results import (
+    ORIENTATIONS,
+    block_chest,
+    prm_result,
+    with_findings,
+    with_orientation,
+    write_scan,
+)
 from tests.validators import dciodvfy
-
-ORIENTATIONS = [
-    orientation for x in (1, -1) for y in (1, -1) for orientation in ((x, 0, 0, 0, y, 0), (0, y, 0, x, 0, 0))
-]
-
-
-def pixel_lps_mm(position, orientation, spacing, row, column):
-    """PS3.3 C.7.6.2.1.1, for arrays of pixels."""
-    along_row, along_column = np.reshape(np.array(orientation, float), (2, 3))
-    return (
-        np.array(position)
-        + np.outer(column, along_row) * spacing[1]
-        + np.outer(row, along_column) * spacing[0]
-    )
-
-
-def labels_by_own_geometry(seg, grid):
-    """Put each set pixel where the SEG alone says that it lies."""
-    shared, labels = seg.SharedFunctionalGroupsSequence[0], np.zeros(grid.shape_zyx, np.uint8)
-    orientation = shared.PlaneOrientationSequence[0].ImageOrientationPatient
-    spacing = shared.PixelMeasuresSequence[0].PixelSpacing
-    for groups, pixels in zip(seg.PerFrameFunctionalGroupsSequence, seg.pixel_array, strict=True):
-        position = groups.PlanePositionSequence[0].ImagePositionPatient
-        index = grid.to_index_zyx(pixel_lps_mm(position, orientation, spacing, *np.nonzero(pixels)))
-        assert np.allclose(index, index.round(), atol=1e-4)
-        labels[tuple(index.round().astype(int).T)] = groups.SegmentIdentificationSequence[
-            0
-        ].ReferencedSegmentNumber
-    return labels
-
-
-def stored_as(volume, orientation):
-    """Give the volume the frames that a scanner with this orientation would have written."""
-    _, height, width = volume.grid.shape_zyx
-    along_x, along_y = orientation[0] + orientation[3], orientation[1] + orientation[4]
-    corner_yx = (0 if along_y > 0 else height - 1, 0 if along_x > 0 else width - 1)
-    frames = tuple(
-        replace(frame, position_lps_mm=tuple(volume.grid.to_lps_mm((z, *corner_yx))))
-        for z, frame in enumerate(volume.source.frames)
-    )
-    return replace(volume, source=replace(volume.source, frames=frames, image_orientation=orientation))
 
 
 def with_source_frames(result, frames):
@@ -63,12 +30,12 @@ def with_source_frames(result, frames):
 
 
 @pytest.mark.parametrize("orientation", ORIENTATIONS)
-def test_voxels_and_points_lie_where_they_were_found_however_the_scan_was_stored(result, orientation):
-    volume = stored_as(result.findings.reference, orientation)
+def test_seg_voxels_and_sr_points_are_in_the_right_place_for_every_image_orientation(result, orientation):
+    volume = with_orientation(result.findings.reference, orientation)
     rendering = render(with_findings(result, reference=volume))
     seg = datasets(rendering, "seg-prm")[0]
 
-    assert np.array_equal(labels_by_own_geometry(seg, volume.grid), result.findings.label_maps[0].labels)
+    assert np.array_equal(labels_from_seg(seg, volume.grid), result.findings.label_maps[0].labels)
     shared = seg.SharedFunctionalGroupsSequence[0]
     assert shared.PlaneOrientationSequence[0].ImageOrientationPatient == list(orientation)
     positions = {frame.sop_instance_uid: frame.position_lps_mm for frame in volume.source.frames}
@@ -89,7 +56,7 @@ def test_voxels_and_points_lie_where_they_were_found_however_the_scan_was_stored
 def test_highdicom_finds_every_segment_on_its_source_slices_with_no_padding_between_frames(tmp_path, columns):
     volume, sides, prm = block_chest()
     hu, sides, prm = (array[..., :columns] for array in (volume.hu, sides, prm))
-    volume = stored(replace(volume, hu=hu, grid=replace(volume.grid, shape_zyx=hu.shape)), tmp_path)
+    volume = write_scan(replace(volume, hu=hu, grid=replace(volume.grid, shape_zyx=hu.shape)), tmp_path)
     result = prm_result(volume, volume.source, sides, prm, lobes=True)
     uids = [frame.sop_instance_uid for frame in volume.source.frames]
 
@@ -121,7 +88,7 @@ def test_voxel_counts_give_the_percentages_of_each_region_in_the_sr(result):
         uid, number = reference.ReferencedSOPInstanceUID, reference.ReferencedSegmentNumber
         counts = classes[voxels[uid][..., number - 1] > 0].sum(axis=0)
         reported = {one.name.value: one.value for one in group.get_measurements()}
-        assert [reported[one.share.code.value] for one in PRM_CLASSES] == pytest.approx(
+        assert [reported[one.share.code.value] for one in prm_classes(STANDARD_THRESHOLDS)] == pytest.approx(
             100 * counts / counts.sum()
         )
         assert group.tracking_uid == segs[uid].get_segment_description(number).tracking_uid
@@ -152,7 +119,7 @@ def test_missing_slices_keep_their_voxels_and_reference_no_image(result, tmp_pat
     rendering = render(with_source_frames(result, frames))
     seg = datasets(rendering, "seg-prm")[0]
 
-    assert np.array_equal(labels_by_own_geometry(seg, volume.grid), result.findings.label_maps[0].labels)
+    assert np.array_equal(labels_from_seg(seg, volume.grid), result.findings.label_maps[0].labels)
     assert sum(not groups.DerivationImageSequence for groups in seg.PerFrameFunctionalGroupsSequence) == 2 * 3
     assert len(seg.ReferencedSeriesSequence[0].ReferencedInstanceSequence) == 11
     assert [error for path in write_objects(rendering, tmp_path) for error in dciodvfy(path)] == []

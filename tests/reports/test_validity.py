@@ -12,24 +12,24 @@ from tests.reports.sample_results import (
     block_chest,
     density_result,
     prm_result,
-    stored,
     volumes_result,
     with_findings,
     with_spaced_slices,
+    write_scan,
 )
 
 
-def only(result, *keys):
-    """PixelMed takes seconds for each region, and one is built like the next."""
+def with_regions(result, *keys):
+    """Keep only a few regions. PixelMed takes seconds for each, and all have the same structure."""
     return with_findings(
         result, regions=tuple(one for one in result.findings.regions if one.segment.key in keys)
     )
 
 
-def test_no_validator_faults_a_forced_replacement_of_a_response_map(tmp_path):
+def test_a_prm_replacement_with_lifted_limits_passes_the_validators(tmp_path):
     volume, sides, prm = block_chest()
-    volume = stored(volume, tmp_path / "ct", SpecificCharacterSet="ISO_IR 100", PatientName="Müller^Zoë")
-    result = only(
+    volume = write_scan(volume, tmp_path / "ct", SpecificCharacterSet="ISO_IR 100", PatientName="Müller^Zoë")
+    result = with_regions(
         prm_result(volume, volume.source, sides, prm, lobes=True), "whole_lung", "right_middle_lobe"
     )
     result = replace(
@@ -40,20 +40,31 @@ def test_no_validator_faults_a_forced_replacement_of_a_response_map(tmp_path):
     assert validators.validation_errors(write_objects(render(result, policy), tmp_path)) == []
 
 
-def test_no_validator_faults_a_density_result_beside_its_scan(tmp_path):
+def test_a_density_result_and_its_scan_pass_the_validators(tmp_path):
     volume, sides, _ = block_chest()
-    volume = stored(volume, tmp_path / "ct", PatientName="山田^太郎")
+    volume = write_scan(volume, tmp_path / "ct", PatientName="山田^太郎")
     result = with_spaced_slices(density_result(volume, sides), volume, sides, (3, 6, 9))
-    paths = write_objects(render(only(result, "whole_lung", "left_lower_third")), tmp_path)
+    paths = write_objects(render(with_regions(result, "whole_lung", "left_lower_third")), tmp_path)
 
     assert validators.validation_errors(paths) == []
     assert validators.dcentvfy([*paths, volume.source.frames[0].path]) == []
 
 
-@pytest.mark.slow
-def test_no_validator_faults_a_result_of_volumes_alone(tmp_path):
+def test_a_result_in_another_window_and_without_a_histogram_passes_the_validators(tmp_path):
     volume, sides, _ = block_chest()
-    volume = stored(volume, tmp_path / "ct")
+    result = with_findings(density_result(write_scan(volume, tmp_path / "ct"), sides), histogram=None)
+    paths = write_objects(
+        render(replace(with_regions(result, "whole_lung"), window_hu=(-160, 240))), tmp_path
+    )
+
+    assert {"sr", "seg-density", "page-1", "axial-001"} <= {path.stem for path in paths}
+    assert validators.validation_errors(paths) == []
+
+
+@pytest.mark.slow
+def test_a_volumes_result_passes_the_validators(tmp_path):
+    volume, sides, _ = block_chest()
+    volume = write_scan(volume, tmp_path / "ct")
     paths = write_objects(render(volumes_result(volume, sides, lobes=True)), tmp_path)
 
     assert validators.validation_errors(paths) == []
@@ -61,7 +72,7 @@ def test_no_validator_faults_a_result_of_volumes_alone(tmp_path):
 
 
 def test_each_validator_reports_a_broken_object(result, tmp_path):
-    paths = write_objects(render(only(result, "whole_lung")), tmp_path)
+    paths = write_objects(render(with_regions(result, "whole_lung")), tmp_path)
     sr = dcmread(tmp_path / "sr.dcm")
     sr.PatientID = "another"
     del sr.CompletionFlag
@@ -70,8 +81,8 @@ def test_each_validator_reports_a_broken_object(result, tmp_path):
     group.ContentSequence[0].RelationshipType = "SELECTED FROM"
     sr.save_as(tmp_path / "sr.dcm")
 
-    faulting = {error.split()[0].rstrip(":") for error in validators.validation_errors(paths)}
-    assert faulting == {"dciodvfy", "dcentvfy", "dsrdump", "PixelMed"}
+    reporting = {error.split()[0].rstrip(":") for error in validators.validation_errors(paths)}
+    assert reporting == {"dciodvfy", "dcentvfy", "dsrdump", "PixelMed"}
 
 
 @pytest.mark.parametrize(

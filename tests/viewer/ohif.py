@@ -1,4 +1,4 @@
-"""A radiologist's tab with OHIF in it: what is on its screen, and what OHIF holds."""
+"""Drives OHIF in a browser tab, and reads its screen and the data that it has loaded."""
 
 from base64 import b64decode
 from io import BytesIO
@@ -8,19 +8,19 @@ from PIL import Image
 
 from tests.peers import LOOPBACK, wait_for
 
-PATIENCE_SECONDS = 180  # every picture is drawn by the CPU
+TIMEOUT_SECONDS = 180  # every picture is drawn by the CPU
 FLAGS = (
     "--use-angle=swiftshader",  # WebGL without a GPU
     "--enable-unsafe-swiftshader",
-    f"--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE {LOOPBACK}",  # a stray request goes nowhere
+    f"--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE {LOOPBACK}",  # other hosts do not resolve
 )
-_AS_ON_A_SECOND_VISIT = """
+_SKIP_FIRST_VISIT_DIALOGS = """
     if (location.protocol == 'https:') {
         localStorage.setItem('shownTours', '["basicViewerTour"]');
         sessionStorage.setItem('investigationalUseDialog', 'hidden');
     }
 """
-_SHORTHAND = """
+_HELPER_FUNCTIONS = """
     window.shown = () => window.services?.cornerstoneViewportService.getCornerstoneViewport('default');
     window.series = number => window.services?.displaySetService.getActiveDisplaySets()
         .find(one => one.SeriesNumber == number);
@@ -49,12 +49,12 @@ class Ohif:
     def __init__(self, browser, origin, credentials):
         self.origin, self.requests, self.errors = origin, [], []
         context = browser.new_context(
-            http_credentials=credentials,  # typed when the node asks, and not before
+            http_credentials=credentials,  # sent only after the node answers 401
             ignore_https_errors=True,
             viewport={"width": 1200, "height": 800},
         )
-        context.set_default_timeout(1000 * PATIENCE_SECONDS)
-        context.add_init_script(_AS_ON_A_SECOND_VISIT + _SHORTHAND)
+        context.set_default_timeout(1000 * TIMEOUT_SECONDS)
+        context.add_init_script(_SKIP_FIRST_VISIT_DIALOGS + _HELPER_FUNCTIONS)
         context.on("request", lambda request: self.requests.append(request.url))
         context.on(
             "response", lambda answer: answer.ok or self.errors.append(f"{answer.status} {answer.url}")
@@ -87,8 +87,8 @@ class Ohif:
         )
         self.until("number => current()?.InstanceNumber == number", instance_number)
 
-    def seen(self, size, resample=Image.Resampling.BOX):
-        """Return the screen's pixels where the image is, as they lie on the screen."""
+    def screen_pixels(self, size, resample=Image.Resampling.BOX):
+        """Return a screenshot of the image area, resized to `size`."""
         screen = Image.open(BytesIO(self.page.screenshot())).convert("RGB")
         return np.asarray(screen.resize(size, resample, self.page.evaluate(_IMAGE_BOX)))
 
@@ -101,5 +101,5 @@ class Ohif:
         """Return the lines of the text that OHIF draws beside an SR's point."""
         lines = self.pane.locator("svg text", has_text=caption).first.locator("tspan")
         # On a busy machine OHIF may leave it out until the image is next drawn.
-        wait_for(lambda: lines.count() or self.page.evaluate("shown()?.render()"), PATIENCE_SECONDS, 0.5)
+        wait_for(lambda: lines.count() or self.page.evaluate("shown()?.render()"), TIMEOUT_SECONDS, 0.5)
         return lines.all_text_contents()

@@ -1,4 +1,4 @@
-"""OHIF behind Debian's nginx, set up from the very blocks of docs/viewers.md."""
+"""OHIF behind Debian's nginx, configured from the code blocks in docs/viewers.md."""
 
 import os
 import re
@@ -27,7 +27,7 @@ def ohif_tarball():
 
 
 @contextmanager
-def ohif_beside(node_port, folder):
+def serve_ohif(node_port, folder):
     """Yield the origin that serves both OHIF and the node's DICOMweb."""
     port = free_port()
     command = [system_program("nginx"), "-e", "stderr", "-c", _write_config(folder, port, node_port)]
@@ -40,7 +40,7 @@ def ohif_beside(node_port, folder):
             nginx.kill()
 
 
-def from_the_manual(language):
+def code_block_from_manual(language):
     (block,) = re.findall(rf"```{language}\n(.*?)```", MANUAL.read_text(encoding="utf-8"), re.DOTALL)
     return block
 
@@ -49,7 +49,7 @@ def _unpack_ohif(folder):
     subprocess.run(
         ["tar", "-xzf", ohif_tarball(), "-C", folder, "--strip-components=2", "package/dist"], check=True
     )
-    (folder / "app-config.js").write_text(from_the_manual("js"), encoding="utf-8")
+    (folder / "app-config.js").write_text(code_block_from_manual("js"), encoding="utf-8")
 
 
 def _write_config(folder, port, node_port):
@@ -57,8 +57,8 @@ def _write_config(folder, port, node_port):
     (folder / "ohif").mkdir()
     _unpack_ohif(folder / "ohif")
     trustme.CA().issue_cert(LOOPBACK).private_key_and_cert_chain_pem.write_to_path(folder / "viewer.pem")
-    server = from_the_manual("nginx")
-    for theirs, ours in {
+    server = code_block_from_manual("nginx")
+    for in_manual, in_test in {
         "listen 8443": f"listen {LOOPBACK}:{port}",
         "127.0.0.1:8080;": f"{LOOPBACK}:{node_port};",
         "/srv/ohif": folder / "ohif",
@@ -66,8 +66,8 @@ def _write_config(folder, port, node_port):
         "/etc/ssl/private/viewer.key": folder / "viewer.pem",
         "/var/log/nginx/error.log": folder / "error.log",
     }.items():
-        assert theirs in server
-        server = server.replace(theirs, str(ours))
+        assert in_manual in server
+        server = server.replace(in_manual, str(in_test))
     temporary = "".join(f"{kind}_temp_path {folder / kind};" for kind in TEMPORARY)
     (folder / "nginx.conf").write_text(
         f"daemon off; master_process off; pid {folder / 'nginx.pid'}; events {{}}\n"

@@ -1,4 +1,4 @@
-"""SEG and SR as dcmqi reads them, which is how 3D Slicer does."""
+"""Reads SEG and SR files with dcmqi, the library that 3D Slicer uses."""
 
 import json
 import subprocess
@@ -22,8 +22,8 @@ class ReadSegment(NamedTuple):
     def volume_l(self):
         return np.count_nonzero(self.mask) * np.prod(self.image.GetSpacing()) / 1e6
 
-    def on(self, grid):
-        """Put each voxel where dcmqi's geometry says that it lies, which must be on one of the grid's."""
+    def on_grid(self, grid):
+        """Return the mask on `grid`, placed by dcmqi's geometry. Each voxel must lie on a grid voxel."""
         steps_mm = np.reshape(self.image.GetDirection(), (3, 3)) * self.image.GetSpacing()
         index = grid.to_index_zyx(self.image.GetOrigin() + np.argwhere(self.mask)[:, ::-1] @ steps_mm.T)
         assert np.allclose(index, index.round(), atol=1e-3)
@@ -52,7 +52,7 @@ def read_sr(path):
     return {group["TrackingIdentifier"]: group for group in groups}
 
 
-def numbers_of(group):
+def values_by_code(group):
     """Return each measurement's value and unit, by its code."""
     items = group["measurementItems"]
     return {one["quantity"]["CodeValue"]: (float(one["value"]), one["units"]["CodeValue"]) for one in items}
@@ -60,6 +60,6 @@ def numbers_of(group):
 
 def _run(program, *arguments):
     done = subprocess.run([PARENCHYMA.with_name(program), *arguments], capture_output=True, text=True)
-    said = done.stdout + done.stderr
-    assert done.returncode == 0, said
-    assert not [line for line in said.splitlines() if line.startswith(("E:", "F:", "ERROR"))]
+    output = done.stdout + done.stderr
+    assert done.returncode == 0, output
+    assert not [line for line in output.splitlines() if line.startswith(("E:", "F:", "ERROR"))]

@@ -1,4 +1,4 @@
-"""dcmqi reads the objects back to the voxels that were found and the numbers of result.json."""
+"""dcmqi reads the same voxels and numbers from the objects as the result and result.json have."""
 
 import json
 from dataclasses import replace
@@ -16,15 +16,16 @@ from sr_templates.render import render
 from sr_templates.types import Policy
 from tests.reports.reading import write_objects
 from tests.reports.sample_results import (
+    ORIENTATIONS,
     block_chest,
     prm_result,
     radiograph_result,
-    stored,
     validated,
     with_findings,
+    with_orientation,
+    write_scan,
 )
-from tests.reports.test_segmentation import ORIENTATIONS, stored_as
-from tests.viewer.readers import numbers_of, read_seg, read_sr
+from tests.viewer.readers import read_seg, read_sr, values_by_code
 
 HU = "[hnsf'U]"
 CODED = {  # the key in result.json, and the unit
@@ -55,7 +56,7 @@ CLASSES = ("Normal", "fSAD", "Emphysema", "Unclassified")
 
 @pytest.fixture(scope="module")
 def out(phantom_folder, phantom_result, tmp_path_factory):
-    """What `analyze` writes, from the analysis that the whole run shares."""
+    """The output folder of `analyze`, written from the phantom result that all tests share."""
     folder, (study,) = tmp_path_factory.mktemp("out"), find_studies([phantom_folder])
     analysis = SimpleNamespace(results=[with_findings(phantom_result, maps={})], reason=None)
     with pytest.MonkeyPatch.context() as patch:
@@ -88,12 +89,12 @@ def key_of(label):
 def assert_read_back(segments, label_map, grid):
     for segment in label_map.segments:
         read, found = segments[segment.label], np.isin(label_map.labels, segment.labels)
-        assert np.array_equal(read.on(grid), found)
+        assert np.array_equal(read.on_grid(grid), found)
         assert read.attributes["recommendedDisplayRGBValue"] == list(segment.colour_rgb)
         assert read.attributes["SegmentedPropertyTypeCodeSequence"]["CodeValue"] == segment.kind.value
 
 
-def test_each_segment_has_its_voxels_place_code_and_colour(segments, phantom_result):
+def test_each_segment_has_the_right_voxels_code_and_colour(segments, phantom_result):
     findings = phantom_result.findings
     assert list(segments) == [one.label for label_map in findings.label_maps for one in label_map.segments]
     for label_map in findings.label_maps:
@@ -102,13 +103,13 @@ def test_each_segment_has_its_voxels_place_code_and_colour(segments, phantom_res
 
 def test_the_right_lung_is_the_phantoms_right_lung(segments, phantom):
     for side, label in enumerate(("Right lung", "Left lung"), 1):
-        assert np.mean(phantom.lungs[segments[label].on(phantom.inspiration.grid)] == side) > 0.95
+        assert np.mean(phantom.lungs[segments[label].on_grid(phantom.inspiration.grid)] == side) > 0.95
 
 
 def test_the_sr_has_the_numbers_of_result_json_in_their_units(groups, entry):
     assert list(map(key_of, groups)) == list(entry["measurements"])
     for label, group in groups.items():
-        values, numbers = entry["measurements"][key_of(label)] | entry["quality"], numbers_of(group)
+        values, numbers = entry["measurements"][key_of(label)] | entry["quality"], values_by_code(group)
         assert numbers == {
             code: (pytest.approx(values[key], abs=ROUNDING[unit]), unit)
             for code, (key, unit) in (CODED | (QUALITY if label == "Both lungs" else {})).items()
@@ -130,9 +131,9 @@ def test_each_group_names_its_own_segment_and_side(groups, segments, out, entry)
 
 def test_the_voxels_give_the_same_volumes_and_percentages(groups, segments, entry, phantom):
     grid = phantom.inspiration.grid
-    classes = [segments[label].on(grid) for label in CLASSES]
+    classes = [segments[label].on_grid(grid) for label in CLASSES]
     for label in groups:
-        values, region = entry["measurements"][key_of(label)], segments[label].on(grid)
+        values, region = entry["measurements"][key_of(label)], segments[label].on_grid(grid)
         counts = np.array([np.count_nonzero(mask & region) for mask in classes])
         shares = [values[f"{name.lower()}_pct"] for name in CLASSES]
         assert 100 * counts / counts.sum() == pytest.approx(shares, abs=1e-4)
@@ -142,7 +143,7 @@ def test_the_voxels_give_the_same_volumes_and_percentages(groups, segments, entr
 
 def test_the_scores_sr_has_the_score_of_result_json(out, entry):
     (score,), (group,) = entry["scores"], read_sr(*out.glob("*/*-copd-sr.dcm")).values()
-    assert numbers_of(group) == {
+    assert values_by_code(group) == {
         "RESEARCH-SCORE": (pytest.approx(score["score"], abs=ROUNDING["1"]), "{0:1}")
     }
     assert (
@@ -150,18 +151,20 @@ def test_the_scores_sr_has_the_score_of_result_json(out, entry):
     )
 
 
-def test_a_validated_score_comes_with_its_cut_off_and_figures(tmp_path):
+def test_a_validated_score_has_its_cut_off_sensitivity_and_specificity(tmp_path):
     result = radiograph_result(tmp_path)
     _, sr = write_objects(render(replace(result, scores=(validated(*result.scores),))), tmp_path)
     (group,) = read_sr(sr).values()
-    assert list(numbers_of(group).values()) == [(0.83, "{0:1}"), (0.4, "{0:1}"), (91.2, "%"), (84.0, "%")]
+    assert list(values_by_code(group).values()) == [(0.83, "{0:1}"), (0.4, "{0:1}"), (91.2, "%"), (84.0, "%")]
 
 
 @pytest.mark.parametrize("orientation", [ORIENTATIONS[1], ORIENTATIONS[2], ORIENTATIONS[6]])
-def test_turned_scans_with_odd_frames_a_gap_and_an_empty_class_are_read_back(orientation, tmp_path):
+def test_rotated_scans_with_an_odd_frame_size_an_empty_slice_and_an_empty_class_are_read_back(
+    orientation, tmp_path
+):
     volume, sides, prm = block_chest()
     prm[6] = 0
-    volume = stored_as(stored(volume, tmp_path / "ct"), orientation)
+    volume = with_orientation(write_scan(volume, tmp_path / "ct"), orientation)
     result = prm_result(volume, volume.source, sides, prm)
     write_objects(render(result), tmp_path)
     label_map = result.findings.label_maps[0]
