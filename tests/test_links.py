@@ -23,7 +23,7 @@ def links(page):
 
 
 def anchors(page):
-    """Name the headings as GitHub does."""
+    """Return the headings' anchors, as GitHub makes them."""
     found = blocks(page)
     titles = [found[at + 1].content for at, block in enumerate(found) if block.type == "heading_open"]
     return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}

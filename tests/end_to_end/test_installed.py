@@ -1,4 +1,4 @@
-"""The wheel, away from the checkout."""
+"""The installed wheel works without the source checkout."""
 
 import os
 import re

@@ -1,4 +1,4 @@
-"""The main job: a real-size pair goes from a PACS to the node, and its results come back."""
+"""A full-size CT pair goes from Orthanc to the node, and its results come back."""
 
 from collections import defaultdict
 
@@ -28,8 +28,8 @@ def pair(shared, request):
 
 
 @pytest.fixture(scope="module")
-def returned(pair, tmp_path_factory):
-    """The files that Orthanc's study gains, by modality and in the order of their series."""
+def result_files(pair, tmp_path_factory):
+    """The result files that Orthanc receives, by modality, in the order of their series numbers."""
     folder, scans = (
         tmp_path_factory.mktemp("orthanc"),
         [*pair.inspiration.iterdir(), *pair.expiration.iterdir()],
@@ -65,18 +65,18 @@ def points_lps_mm(mask, affine, every=101):
     return np.argwhere(mask)[::every] @ affine[:3, :3].T + affine[:3, 3]
 
 
-def test_the_study_gains_an_sr_segs_and_captures(returned):
-    assert (len(returned["SR"]), len(returned["SEG"])) == (1, 2)
-    assert {dcmread(path).PhotometricInterpretation for path in returned["capture"]} == {"RGB"}
-    assert len(returned["capture"]) > 40
+def test_the_study_receives_an_sr_segs_and_captures(result_files):
+    assert (len(result_files["SR"]), len(result_files["SEG"])) == (1, 2)
+    assert {dcmread(path).PhotometricInterpretation for path in result_files["capture"]} == {"RGB"}
+    assert len(result_files["capture"]) > 40
 
 
-def test_no_validator_finds_an_error(returned):
-    assert validation_errors([path for paths in returned.values() for path in paths]) == []
+def test_no_validator_finds_an_error(result_files):
+    assert validation_errors([path for paths in result_files.values() for path in paths]) == []
 
 
-def test_the_seg_lies_on_the_planted_classes(returned, pair):
-    masks, affine = voxels_by_segment(returned["SEG"][0])
+def test_the_seg_matches_the_simulated_classes(result_files, pair):
+    masks, affine = voxels_by_segment(result_files["SEG"][0])
     truth = sitk.ReadImage(pair.landmarks.with_name("prm.nii.gz"))
     for label, name in enumerate(["Normal", "fSAD", "Emphysema"], 1):
         points = points_lps_mm(masks[name], affine).tolist()
@@ -85,14 +85,14 @@ def test_the_seg_lies_on_the_planted_classes(returned, pair):
         )
 
 
-def test_left_is_the_patients_left_and_the_voxels_give_the_srs_percentages(returned, pair):
-    (classes, affine), (lungs, lung_affine) = map(voxels_by_segment, returned["SEG"])
+def test_left_is_the_patients_left_and_the_voxels_give_the_srs_percentages(result_files, pair):
+    (classes, affine), (lungs, lung_affine) = map(voxels_by_segment, result_files["SEG"])
     right_x, left_x = (
         points_lps_mm(lungs[name], lung_affine)[:, 0].mean() for name in ("Right lung", "Left lung")
     )
     assert left_x - right_x > 100
     assert np.allclose(affine, lung_affine)
-    groups = highdicom.sr.srread(returned["SR"][0]).content.get_volumetric_roi_measurement_groups()
+    groups = highdicom.sr.srread(result_files["SR"][0]).content.get_volumetric_roi_measurement_groups()
     for name, group in zip(("Both lungs", "Right lung", "Left lung"), groups, strict=False):
         reported = [measurement.value for measurement in group.get_measurements()[:4]]
         counts = np.array([np.count_nonzero(classes[label] & lungs[name]) for label in CLASSES])

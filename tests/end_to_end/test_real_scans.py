@@ -1,4 +1,4 @@
-"""The command on real scans, and on pairs with a known answer that are made from one."""
+"""The command on real scans, and on pairs with a known answer that are simulated from a real scan."""
 
 from dataclasses import replace
 
@@ -17,7 +17,7 @@ pytestmark = [pytest.mark.real_scans, pytest.mark.usefixtures("shared")]
 
 
 @pytest.mark.parametrize("name", ["copd", "healthy"])
-def test_a_made_pair_gives_its_known_answer(name, tmp_path):
+def test_a_simulated_pair_gives_its_known_answer(name, tmp_path):
     pair = simulated_pair(name)
     run, truth = analyze(tmp_path, pair.expiration, pair.inspiration, "--maps", "--no-dicom"), pair.truth
     result, found = run.results["copd_prm"], run.whole_lung("copd_prm")
@@ -44,7 +44,7 @@ def test_the_lungs_match_clinical_contours(tmp_path):
     assert contour_dice(run.map_file("lung_density", "lungs")) >= 0.96
 
 
-def test_a_sharp_kernel_gives_the_soft_ones_emphysema():
+def test_a_sharp_and_a_soft_kernel_give_the_same_emphysema():
     both, sharp = (results_in(CT / name)["lung_density"] for name in ("kernels", "kernels/sharp"))
     assert both.inputs["inspiration"].acquisition == "5 mm, B"
     assert "smoothed" not in " ".join(both.findings.notes)
@@ -67,7 +67,7 @@ def test_smoothing_a_sharpened_scan_keeps_its_true_emphysema(tmp_path):
     assert sharp_pct == pytest.approx(soft_pct, abs=1.5)
 
 
-def test_a_lone_scan_gives_its_volume_and_no_response_map():
+def test_a_single_scan_gives_its_volume_and_no_response_map():
     results = results_in(CT / "lidc-0002")
     assert "no inspiratory and expiratory pair" in results["copd_prm"].reason
     assert results["lung_density"].measurements["whole_lung"]["inspiratory_volume_l"] == pytest.approx(
@@ -76,7 +76,7 @@ def test_a_lone_scan_gives_its_volume_and_no_response_map():
 
 
 @pytest.mark.parametrize("name", ["copd", "healthy", "subpleural"])
-def test_a_lone_expiration_gets_its_volume_and_no_density(name):
+def test_a_single_expiration_gets_its_volume_and_no_density(name):
     pair = simulated_pair(name)
     results = results_in(pair.expiration)
     assert "may not be a full inspiration" in results["lung_density"].reason
@@ -98,19 +98,19 @@ def test_pneumonia_gets_its_aerated_volume_and_says_what_lies_outside_the_mask()
 
 
 @pytest.mark.parametrize("kind", ["subpleural_emphysema", "basal_fibrosis"])
-def test_planted_disease_is_measured(kind):
+def test_simulated_disease_is_measured(kind):
     whole = results_in(awkward_scan(kind, "lung1-001/ct"))["lung_density"].measurements["whole_lung"]
     assert whole["inspiratory_volume_l"] == pytest.approx(5.09, rel=0.02)
     assert whole["laa950_pct" if "emphysema" in kind else "haa_pct"] > 15
 
 
-def test_steps_of_10_hu_give_the_clean_laa950():
+def test_values_in_steps_of_10_hu_give_the_original_laa950():
     result = results_in(awkward_scan("ten_hu_steps", "lung1-001/ct"))["lung_density"]
     assert result.measurements["whole_lung"]["laa950_pct"] == pytest.approx(6.6, abs=0.3)
 
 
 @pytest.mark.parametrize("scan", ["lidc-0002", "lung1-001/ct", "kernels/soft"])
-def test_a_planted_pneumothorax_of_150_ml_gets_no_density(scan, tmp_path):
+def test_a_simulated_pneumothorax_of_150_ml_gets_no_density(scan, tmp_path):
     ((stack,), _) = find_stacks(*find_studies([CT / scan]))
     volume = read_volume(stack)
     left = sides_of(volume) == 2

@@ -1,4 +1,4 @@
-"""A study as a hospital sends it gives the clean study's result, in valid objects."""
+"""A study with the extra series and encodings of routine practice gives the same result, in valid objects."""
 
 import shutil
 from dataclasses import replace
@@ -17,12 +17,12 @@ from tests.validators import validation_errors
 pytestmark = pytest.mark.slow
 
 
-def test_clutter_enhanced_ct_and_other_orientations_change_nothing(phantom, phantom_result, tmp_path):
+def test_extra_series_enhanced_ct_and_other_orientations_change_nothing(phantom, phantom_result, tmp_path):
     inspiration, study = phantom.inspiration, StudyOnDisk(tmp_path / "written")
     few = replace(inspiration, hu=inspiration.hu[60:70])
     study.add(inspiration, SeriesDescription="Exp", PatientPosition="FFS")
     study.add(phantom.expiration, SeriesDescription="Insp", PatientPosition="FFS")
-    clutter = {
+    extra_series = {
         "scout": study.add(few, ImageType=["ORIGINAL", "PRIMARY", "LOCALIZER"]),
         "dose": study.add(few, SOPClassUID=uid.SecondaryCaptureImageStorage, SeriesDescription="Dose report"),
         "coronal": study.add(few, ImageOrientationPatient=[1, 0, 0, 0, 0, -1]),
@@ -37,10 +37,10 @@ def test_clutter_enhanced_ct_and_other_orientations_change_nothing(phantom, phan
     resave.save(
         resave.reoriented(resave.load(study.folder / "2"), 5)[::-1], disc / "B", uid.JPEGLSLossless, ""
     )
-    for path in clutter["scout"]:
+    for path in extra_series["scout"]:
         file_set.add(path)
     file_set.write(disc)
-    for name, paths in list(clutter.items())[1:]:
+    for name, paths in list(extra_series.items())[1:]:
         shutil.copytree(paths[0].parent, disc / name)
     (disc / "autorun.inf").write_text("[autorun]\n")
 
@@ -48,8 +48,8 @@ def test_clutter_enhanced_ct_and_other_orientations_change_nothing(phantom, phan
 
     assert result.measurements == phantom_result.measurements
     assert np.array_equal(result.findings.label_maps[0].labels, phantom_result.findings.label_maps[0].labels)
-    assert len(result.passed_over) == len(clutter)
-    for word, paths in clutter.items():
+    assert len(result.passed_over) == len(extra_series)
+    for word, paths in extra_series.items():
         assert word in result.passed_over[dcmread(paths[0]).SeriesInstanceUID]
 
 
