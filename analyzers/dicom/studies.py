@@ -9,8 +9,16 @@ from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 
 from analyzers.dicom.instances import MAX_LONE_SLICES, Instance, Patient, read_instance
-from analyzers.dicom.part10 import UnreadableFileError
-from analyzers.dicom.paths import Archive, ArchiveError, display_path, file_message, is_archive, walk_files
+from analyzers.dicom.part10 import NotDicomError, UnreadableFileError
+from analyzers.dicom.paths import (
+    Archive,
+    ArchiveError,
+    archive_of,
+    display_path,
+    file_message,
+    is_archive,
+    walk_files,
+)
 from analyzers.volume_headers import format_of
 
 
@@ -112,7 +120,7 @@ def _read_studies(
             if not (instance := read_instance(path)).is_own_result:
                 by_study[instance.study_uid].append(instance)
         except UnreadableFileError as error:
-            unreadable[display_path(path)] = str(error)
+            unreadable[display_path(path)] = _why_unreadable(path, error)
             if error.is_damaged:
                 damaged_by_folder[path.parent].append(str(error))
         on_file(display_path(path))
@@ -120,6 +128,13 @@ def _read_studies(
     studies_in = Counter(folder for found in by_study.values() for folder in {i.path.parent for i in found})
     damaged = {folder: found for folder, found in damaged_by_folder.items() if studies_in[folder] == 1}
     return [_make_study(instances, damaged) for instances in by_study.values()], unreadable
+
+
+def _why_unreadable(path: Path, error: UnreadableFileError) -> str:
+    if not (isinstance(error, NotDicomError) and (kind := format_of(display_path(path)))):
+        return str(error)
+    advice = f"{'unpack it and ' if archive_of(path) else ''}give the path of the file itself"
+    return file_message(path, f"is not DICOM. To analyse a {kind} scan, {advice}")
 
 
 def _join_lone_slices(studies: Sequence[Study]) -> list[Study]:
