@@ -56,12 +56,10 @@ def train(
         str | None,
         _recipe_option("KIND", "For copd: prm, in, ex, in_ex, jacobian, adi, sri or air_change.", "--input"),
     ] = None,
-    steps: Annotated[
-        int | None, _recipe_option("N", "Steps in each stage, for a quick trial.", min=1)
-    ] = None,
+    steps: Annotated[int | None, _recipe_option("N", "Steps per stage, for a quick trial.", min=1)] = None,
     folds: Annotated[int | None, _recipe_option("N", "Folds of the cross-validation.", min=2)] = None,
     test_share: Annotated[
-        float | None, _recipe_option("SHARE", "The fraction of patients for testing: 0.2 by default.")
+        float | None, _recipe_option("SHARE", "The fraction of patients to test on: 0.2 by default, or 0.")
     ] = None,
 ) -> None:
     """Train a model on your own labelled cases.

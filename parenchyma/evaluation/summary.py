@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
@@ -126,7 +127,7 @@ def _choose_cutoff(cases: ScoredCases, rows: Sequence[LabelledCase]) -> Cutoff |
     if cases.patient_counts.smaller < CUTOFF_FOLDS:
         return None
     is_tuning = cases.folds(CUTOFF_FOLDS) == CUTOFF_FOLDS - 1
-    tuning_cases = tuple(rows[index] for index in np.flatnonzero(is_tuning))
+    tuning_cases = tuple(compress(rows, is_tuning))
     return Cutoff(youden_cutoff(cases.where(is_tuning)), CutoffSource.THIS_COHORT, tuning_cases)
 
 

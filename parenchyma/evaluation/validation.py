@@ -63,7 +63,7 @@ def _unmet_case_criteria(summary: EvaluationSummary, attested_unseen: bool) -> I
         yield "Validation does not allow --force, which scores scans that the node would decline."
     if summary.ready_maps:
         yield (
-            f"The node scores CT pairs, but the cases include precomputed response maps "
+            "The node scores CT pairs, but the cases include precomputed response maps "
             f"({summary.ready_maps:,}). Give their inspiration and expiration instead."
         )
     if (patients := summary.patients).smaller < MIN_PATIENTS:

@@ -53,9 +53,7 @@ def read_labels(csv_path: Path | str) -> list[LabelledCase]:
     if len(errors) > MAX_LINES_REPORTED:
         errors[MAX_LINES_REPORTED:] = [f"More rows with errors: {len(errors) - MAX_LINES_REPORTED}."]
     if errors or not parser.rows:
-        raise LabelsError(
-            "\n".join(errors) or f"{csv_path} has no cases under its header. Add a row per case."
-        )
+        raise LabelsError("\n".join(errors) or f"{csv_path} has no cases. Add a row for each one.")
     return parser.rows
 
 

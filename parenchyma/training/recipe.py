@@ -61,7 +61,7 @@ class Recipe(StrictRecord):
     only: dict[str, tuple[str, ...]] = Field(default_factory=dict)  # column: the values whose rows are used
     imagenet: bool = False  # start from ImageNet weights
     renew: str | None = None  # this layer and all later ones start from random weights, even if pretrained
-    bfloat16: bool = False  # for training; scores always come from float32
+    bfloat16: bool = False  # mixed precision, for training only
     folds: int = Field(5, ge=2)
     test_share: float = Field(0.2, ge=0, le=0.9)  # of the patients
     final_model: Literal["refit", "average"] = "refit"

@@ -117,8 +117,8 @@ class Trainer:
         digest, path = hashlib.sha256(repr(identity).encode()).digest(), self.out / CHECKPOINTS / "run"
         if path.exists() and path.read_bytes() != digest:
             raise TrainingError(
-                f"{self.out} contains an unfinished run with other cases or settings. "
-                f"Repeat that command to resume it, or delete {path.parent} to start again."
+                f"{self.out} contains an unfinished run with other cases or settings, or from another "
+                f"version of Parenchyma. Resume it as it was started, or delete {path.parent} to start again."
             )
         write_atomically(path, digest)
 
