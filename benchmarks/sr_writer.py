@@ -24,7 +24,7 @@ from analyzers.geometry import Source
 from analyzers.pipeline import analyze
 from analyzers.product import MANUFACTURER, MODEL_NAME
 from analyzers.results import Code, LabelMap, Measure, Region, Result
-from benchmarks.scans import made_pair
+from benchmarks.scans import simulated_pair
 from sr_templates.encoding import ascii_signs, new_uid
 from sr_templates.header import read_header
 from sr_templates.objects import codes
@@ -207,7 +207,7 @@ def report_on(result: Result) -> None:
 
 
 def main() -> None:
-    pair = made_pair("copd")
+    pair = simulated_pair("copd")
     (study,) = find_studies([pair.inspiration, pair.expiration])
     (result,) = analyze(study).results
     report_on(result)
