@@ -1,4 +1,4 @@
-"""Where voxels lie in the patient."""
+"""Voxel grids in patient coordinates, and CT volumes with the files that they were read from."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -16,10 +16,12 @@ Hounsfield = NDArray[np.int16]
 Floats = NDArray[np.float32]
 
 AXIAL: tuple[Triple, Triple, Triple] = ((0.0, 0.0, 1.0), (0.0, 1.0, 0.0), (1.0, 0.0, 0.0))
+# Marks voxels outside the reconstructed field. It is below any real value, and must never count as lung.
+PADDING_HU = -2048
 
 
 class Box(NamedTuple):
-    """A block of voxels. It indexes an array directly."""
+    """A bounding box in voxel indices. `array[box]` crops an array to it."""
 
     z: slice
     y: slice
@@ -31,21 +33,20 @@ class Box(NamedTuple):
 
     @classmethod
     def around(cls, mask: Mask | Labels) -> "Box":
-        """Return the smallest box that holds a mask, which must not be empty."""
-        shadow = np.asarray(mask.any(0))
-        profiles = (mask.any((1, 2)), shadow.any(1), shadow.any(0))
+        """Return the smallest box that contains a mask, which must not be empty."""
+        projection = np.asarray(mask.any(0))
+        profiles = (mask.any((1, 2)), projection.any(1), projection.any(0))
         return cls.around_indices([np.flatnonzero(profile).tolist() for profile in profiles])
 
 
 def voxel_nearest_centroid(mask: Mask) -> NDArray[np.intp]:
-    """Return the index of the voxel of a mask that is nearest to its centroid."""
     voxels = np.argwhere(mask)
     return np.asarray(voxels[np.square(voxels - voxels.mean(0)).sum(1).argmin()])
 
 
 @dataclass(frozen=True)
 class Grid:
-    """An evenly spaced, right-angled block of voxels.
+    """A regular, orthogonal grid of voxels in patient (LPS) coordinates.
 
     However a scan was stored, z runs towards the head, y to the back and x to the patient's left.
     """
@@ -86,14 +87,14 @@ class Grid:
         return replace(self, shape_zyx=(depth, height, width), origin_lps_mm=(x, y, z))
 
     def with_spacing(self, spacing_mm: float) -> "Grid":
-        """Return a grid of cubic voxels from the same origin, which reaches at least as far."""
+        """Return a grid of cubic voxels that has the same origin and covers at least the same extent."""
         depth, height, width = (ceil(extent_mm / spacing_mm - 1e-3) + 1 for extent_mm in self.extent_zyx_mm)
         return replace(self, shape_zyx=(depth, height, width), spacing_zyx_mm=(spacing_mm,) * 3)
 
 
 @dataclass(frozen=True)
 class PlaneOrder:
-    """The turn and flips between slices as stored (rows, columns) and as on a Grid (y, x)."""
+    """The transpose and flips between slices as stored (rows, columns) and as on a Grid (y, x)."""
 
     transposed: bool = False
     flipped_axes: tuple[int, ...] = ()
@@ -114,13 +115,6 @@ class PlaneOrder:
         return unflipped.swapaxes(-1, -2) if self.transposed else unflipped
 
 
-# MERGED: A CT scan in memory, and the files it came from.
-
-
-# Voxels outside the reconstructed field. Below any real value, so no threshold for lung may include it.
-PADDING_HU = -2048
-
-
 @dataclass(frozen=True, slots=True)
 class Frame:
     """One stored slice: a whole file, or a frame of an enhanced one."""
@@ -134,7 +128,7 @@ class Frame:
 
 @dataclass(frozen=True)
 class Source:
-    """A scan that a result was made from. A NIfTI file has its name as `uid`, and no frames."""
+    """A series or file that a result was made from. A volume file has its name as `uid`, and no frames."""
 
     uid: str
     label: str  # 'series 2 "Thorax"'

@@ -1,4 +1,4 @@
-"""Moving images between grids that share their axes, as one matrix product per axis."""
+"""Resampling between grids that share their axes, as one matrix product per axis."""
 
 from collections.abc import Sequence
 
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from analyzers.geometry import Box, Grid, Labels
 
-SLAB_SLICES = 8  # whole scans go through in slabs that stay in cache, and need no float copy
+SLAB_SLICES = 8  # scans are processed in slabs that fit the CPU cache, so none is copied whole as floats
 
 
 def apply_along(values: Tensor, matrix: Tensor, axis: int) -> Tensor:
@@ -20,7 +20,7 @@ def apply_along(values: Tensor, matrix: Tensor, axis: int) -> Tensor:
 
 
 def apply_per_axis(values: Tensor, matrices_zyx: Sequence[Tensor]) -> Tensor:
-    # Shrink first and grow last, to keep what lies between small.
+    # Shrink first and grow last, to keep the intermediate tensors small.
     for axis in sorted((2, 1, 0), key=lambda axis: len(matrices_zyx[axis]) / matrices_zyx[axis].shape[1]):
         values = apply_along(values, matrices_zyx[axis], axis)
     return values
@@ -37,7 +37,7 @@ def positions_in(source: Grid, target: Grid) -> list[Tensor]:
 
 
 def interpolation_matrix(positions: Tensor, count: int, blur: float = 0.0) -> Tensor:
-    """Weights that blur `count` samples by a Gaussian, in samples, and interpolate them linearly."""
+    """Return weights that blur `count` samples, with a sigma of `blur` samples, and interpolate linearly."""
     samples = torch.arange(count, dtype=torch.float32)
     weights = (1 - (positions.clamp(0, count - 1)[:, None] - samples).abs()).clamp(min=0)
     if blur == 0:

@@ -1,20 +1,21 @@
-"""The densities that define the measures. Each limit is inclusive."""
+"""The HU values that define the CT measures. A voxel at a threshold counts as below it."""
 
 from dataclasses import dataclass
 
+AIR_HU, TISSUE_HU = -1000.0, 55.0
 EMPHYSEMA_HU = -950  # on inspiration
 MILD_EMPHYSEMA_HU = -910
 TRAPPING_HU = -856  # on expiration
 PARENCHYMAL_DISEASE_ABOVE_HU = -810  # on inspiration
 PRM_CEILING_HU = -500  # denser voxels are vessel or consolidation, and stay out of the map
-HIGH_ATTENUATION_HU = (-600, -250)
-# Wider than the published choices, and narrow enough to catch a lost sign or swapped values.
+HIGH_ATTENUATION_HU = (-600, -250)  # both ends included
+# What a user may set: wider than the published values, but narrow enough to catch a lost sign or a swap.
 EMPHYSEMA_RANGE_HU, TRAPPING_RANGE_HU = (-1000, -880), (-950, -750)
 
 
 @dataclass(frozen=True)
 class Thresholds:
-    """The two that a user may set. LAA-950, LAA-910 and LAA-856 keep their own."""
+    """The thresholds that a user may set. They do not change LAA-950, LAA-910 or LAA-856."""
 
     emphysema_hu: int = EMPHYSEMA_HU
     trapping_hu: int = TRAPPING_HU

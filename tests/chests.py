@@ -1,4 +1,4 @@
-"""Altered copies of a phantom's scans, and short ways to analyse them."""
+"""Helpers that alter a phantom's scans, write them as a study and analyse it."""
 
 from dataclasses import replace
 

@@ -1,7 +1,7 @@
-"""Checks from the anatomy that a CT volume is oriented and scaled as its header says.
+"""Checks a CT volume's orientation and voxel size, as given in its header, against the anatomy.
 
 Disease can mislead any one cue, so a scan is declined only when cues agree, or when no patient could have
-its size. Vectors are in the order z, y, x. docs/ct.md gives the method and its limits.
+its size. Vectors are in the order z, y, x. docs/ct.md describes the method and its limits.
 """
 
 from dataclasses import dataclass, replace
@@ -12,43 +12,36 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from analyzers.geometry import Box, Floats, Grid, Mask
-from analyzers.lungs.coarse import (
-    AIR_BELOW_HU,
-    VOXEL_MM,
-    CoarseChest,
-    dilate,
-    erode,
-    filled_by_slice,
-    pieces_of,
-)
+from analyzers.lungs import coarse
+from analyzers.lungs.coarse import AIR_BELOW_HU, VOXEL_MM, CoarseChest, dilate, erode, label_components
 from analyzers.lungs.segmentation import LEFT, RIGHT, Lungs
 from analyzers.resampling import resample_labels
 
 Vector = NDArray[np.float64]
+Orientation = tuple[int, int, int, int]  # the axis and sign that point to the head, then those to the back
 
 STRIDE = 2  # shapes are judged on every second voxel of the chest
 SPARSE = (slice(None, None, STRIDE),) * 3
 SPARSE_MM = STRIDE * VOXEL_MM
 SPARSE_ML = SPARSE_MM**3 / 1000
-LEAST_LUNG_ML, LEAST_AIRWAY_ML = 250, 4
-FEW_BONE_VOXELS = 30  # added to a count, so that a few voxels give no direction
+MIN_LUNG_ML, MIN_AIRWAY_ML = 250, 4
+FEW_BONE_VOXELS = 30  # added to a ratio's denominator, so that a few voxels give a cue near zero
 BONE_FROM_HU, WALL_FROM_HU, LUMEN_BELOW_HU = 200, -550, -800
-LARGEST_CUT_SHARE = 0.25  # of the lungs' largest cross-section
+MAX_CUT_FRACTION = 0.25  # of the lungs' largest cross-section
 TWO_LUNGS_KURTOSIS = 1.85  # two lungs side by side give about 1.55, and one lung about 2.1
 CUE_TISSUES = np.array(["lung"] * 3 + ["airway"] * 2 + ["bone"] * 3)
-LEAST_AGREEMENT = 0.6  # the mean score of the cues that are present; an ordinary chest has over 0.8
+MIN_AGREEMENT = 0.6  # the mean score of the cues that are present; a normal chest has over 0.8
 CLEAR_PREFERENCE = 0.6  # the difference between a cue's scores for two orientations
 
 SCANNER_MATRICES = (512, 768, 1024)
-SMALLEST_SCAN_MM = 55
-LARGEST_LUNGS_ZYX_MM = (700, 290, 365)  # gas in the colon can add to the height
-THICKEST_FOR_RIBS_MM = 10.5  # slices further apart alias the ribs
-ADVICE = "Check how the file was converted."
+MIN_SCAN_MM = 55
+MAX_LUNGS_ZYX_MM = (700, 290, 365)  # gas in the colon can add to the height
+MAX_SLICE_FOR_RIBS_MM = 10.5  # slices further apart alias the ribs
 
 
 @dataclass(frozen=True)
 class _Thorax:
-    """A sparse copy of the chest, whatever its orientation."""
+    """A subsampled copy of the chest, segmented without any assumption about its orientation."""
 
     chest: CoarseChest  # at its full resolution
     hu: Floats
@@ -58,32 +51,30 @@ class _Thorax:
 
     @classmethod
     def of(cls, whole: CoarseChest) -> "_Thorax":
-        """The lung finder assumes the header's orientation, so here the lungs are found without it."""
         chest = whole.crop(Box.around(whole.body))
         hu = chest.hu[SPARSE].copy()
         tissue = chest.body[SPARSE] & (hu > AIR_BELOW_HU)
-        enclosed = [filled_by_slice(tissue.swapaxes(0, axis)).swapaxes(0, axis) for axis in range(3)]
+        enclosed = [coarse.fill_holes_by_slice(tissue.swapaxes(0, i)).swapaxes(0, i) for i in range(3)]
         air = np.any(enclosed, 0) & ~tissue
         # Every second voxel alone would miss the thin wall between a lung and the stomach.
-        cores, sizes = pieces_of(erode(air & erode(chest.hu < WALL_FROM_HU)[SPARSE]))
+        spaces, sizes = label_components(erode(air & erode(chest.hu < WALL_FROM_HU)[SPARSE]))
         for label in np.flatnonzero(sizes > 0.1 * sizes.max()):
-            median_hu, bright_hu = np.percentile(hu[cores == label], (50, 95))
+            median_hu, bright_hu = np.percentile(hu[spaces == label], (50, 95))
             sizes[label] *= bright_hu - median_hu > 40  # gas in the gut has no vessels
-        return cls(chest, hu, tissue, air, dilate((sizes > 0.1 * sizes.max())[cores], 3) & air)
+        return cls(chest, hu, tissue, air, dilate((sizes > 0.1 * sizes.max())[spaces], 3) & air)
 
     def with_lungs(self, found: Lungs | None) -> "_Thorax":
-        """Prefer the finder's lungs, which have more dense lung and less gut, unless it lost a lung."""
+        """Prefer what `find_lungs` found, which has more dense lung and less gut, unless it lost a lung."""
         if found is None or found.volume_l * 1000 < 0.62 * len(self.lung_voxels) * SPARSE_ML:
             return self
-        return replace(
-            self, lungs=resample_labels(found.sides, found.chest.grid, self.chest.grid)[SPARSE] > 0
-        )
+        sides = resample_labels(found.sides, found.chest.grid, self.chest.grid)
+        return replace(self, lungs=sides[SPARSE] > 0)
 
     @cached_property
     def has_whole_lungs(self) -> bool:
         areas = [self.lungs.sum(others) for others in ((1, 2), (0, 2), (0, 1))]
-        is_cut = any(max(each[0], each[-1]) > LARGEST_CUT_SHARE * each.max() for each in areas)
-        return len(self.lung_voxels) * SPARSE_ML > LEAST_LUNG_ML and not is_cut
+        is_cut = any(max(each[0], each[-1]) > MAX_CUT_FRACTION * each.max() for each in areas)
+        return len(self.lung_voxels) * SPARSE_ML > MIN_LUNG_ML and not is_cut
 
     @cached_property
     def lung_voxels(self) -> NDArray[np.intp]:
@@ -102,31 +93,30 @@ class _Thorax:
         return np.asarray((voxels - self.lung_voxels.mean(0)) / self.lung_voxels.std(0))
 
 
-def why_misread(chest: CoarseChest, lungs: Lungs | None, grid: Grid) -> str | None:
+def why_header_is_wrong(chest: CoarseChest, lungs: Lungs | None, grid: Grid) -> str | None:
     """Return why the header contradicts the anatomy, or None if it does not or the scan cannot show it."""
     error = None
     if chest.body.any():
         thorax = _Thorax.of(chest)
-        as_found = thorax.with_lungs(lungs)
-        if turn := _orientation_error(thorax if thorax.has_whole_lungs else as_found):
-            return f"the anatomy is {turn} for the orientation in the header. {ADVICE}"
-        error = _scale_error(as_found, grid)
+        segmented = thorax.with_lungs(lungs)
+        if turn := _orientation_error(thorax if thorax.has_whole_lungs else segmented):
+            advice = "Check the patient position that was recorded, and any conversion of the file."
+            return f"The anatomy is {turn} for the orientation in the header. {advice}"
+        error = _scale_error(segmented, grid)
     voxel = " × ".join(f"{mm:.3g}" for mm in grid.spacing_zyx_mm[::-1])
     error = error or _header_error(grid)
-    return error and f"the voxel size in the header, {voxel} mm, {error}. {ADVICE}"
+    return error and f"The voxel size in the header, {voxel} mm, {error}. Check how the file was converted."
 
 
-def mirror_warning(chest: CoarseChest, lungs: Lungs | None) -> str | None:
-    """Return a warning if both the heart and the descending aorta lie on the right."""
-    if lungs is None:
-        return None
+def looks_mirrored(lungs: Lungs) -> bool:
+    """Whether both the heart and the descending aorta lie on the right."""
     sides = lungs.sides[Box.around(lungs.sides)]
     right, left = sides == RIGHT, sides == LEFT
-    # A mirror makes the right lung a little the smaller. One that is much smaller pulls the heart across.
+    # In a mirrored scan the right lung is slightly the smaller. A much smaller one pulls the heart across.
     if not 0.38 < np.count_nonzero(right) / np.count_nonzero(sides) < 0.52:
-        return None
+        return False
     # Along each row, how far the middle of the mediastinum lies to the left of the middle of the chest.
-    offsets_mm = (_span(right) - _span(left)) * VOXEL_MM / 2
+    offsets_mm = (_row_widths(right) - _row_widths(left)) * VOXEL_MM / 2
     z, y = np.ogrid[0 : 1 : len(sides) * 1j, 0 : 1 : sides.shape[1] * 1j]
     heart, aorta = (
         offsets_mm[right.any(2) & left.any(2) & level]
@@ -135,27 +125,25 @@ def mirror_warning(chest: CoarseChest, lungs: Lungs | None) -> str | None:
             (z > 0.3) & (z < 0.8) & (y > 0.6) & (y < 0.8),
         )
     )
-    if heart.size and aorta.size and np.median(heart) <= -4 and np.median(aorta) <= -2:
-        return "the heart and the aorta lie on the right, so the header's orientation may swap left and right"
-    return None
+    return bool(heart.size and aorta.size and np.median(heart) <= -4 and np.median(aorta) <= -2)
 
 
-def _span(lung: Mask) -> NDArray[np.intp]:
-    """Return the voxels from the first to the last of a lung, along each row."""
+def _row_widths(lung: Mask) -> NDArray[np.intp]:
+    """Return a lung's width in voxels along each row, from its first voxel to its last."""
     return np.asarray(lung.shape[2] - lung[..., ::-1].argmax(2) - lung.argmax(2))
 
 
 def _orientation_error(thorax: _Thorax) -> str | None:
-    """Say how the anatomy is turned, if it is an ordinary chest in another orientation."""
+    """Describe how the anatomy is turned, if it is a normal chest in another orientation."""
     if not thorax.has_whole_lungs:
         return None
     agreement = _agreement_by_orientation(thorax)
     best = max(agreement, key=lambda orientation: agreement[orientation].sum())
     gain = agreement[best] - agreement[0, 1, 1, 1]
     votes = np.sign(gain) * (np.abs(gain) > CLEAR_PREFERENCE)
-    is_ordinary = agreement[best].sum() > max(4, LEAST_AGREEMENT * np.count_nonzero(agreement[best]))
+    is_normal_chest = agreement[best].sum() > max(4, MIN_AGREEMENT * np.count_nonzero(agreement[best]))
     # Cues from one tissue fail together: the lungs' in consolidation, and the bones' under contrast.
-    if not is_ordinary or votes.sum() < 2 or len(set(CUE_TISSUES[votes > 0])) < 2:
+    if not is_normal_chest or votes.sum() < 2 or len(set(CUE_TISSUES[votes > 0])) < 2:
         return None
     up, up_sign, back, _ = best
     if up != 0:
@@ -163,16 +151,16 @@ def _orientation_error(thorax: _Thorax) -> str | None:
     return "upside down" if up_sign < 0 else "back to front" if back == 1 else "on its side"
 
 
-def _agreement_by_orientation(thorax: _Thorax) -> dict[tuple[int, int, int, int], Vector]:
-    """Score each cue from -1 to 1, for each axis and sign that may point to the head and to the back."""
+def _agreement_by_orientation(thorax: _Thorax) -> dict[Orientation, Vector]:
+    """Score how well each cue, from -1 to 1, agrees with each possible orientation."""
     points, kurtosis = thorax.lung_points, thorax.kurtosis
     moments = points.T @ points**2 / len(points)  # [a, b] is the mean of a × b²
-    trachea, course = _trachea(thorax)
+    trachea, direction = _trachea(thorax)
     bone = thorax.standardized(np.argwhere(thorax.tissue & (thorax.hu > BONE_FROM_HU)))
     bony_end = [_bony_end(bone, axis) for axis in range(3)]
     agreement = {}
     for up, back, across in permutations(range(3)):
-        # A lone lung has the spine at its side, so only two lungs can move the left-right axis.
+        # A single lung has the spine at its side, so only two lungs can show another left-right axis.
         if across != 2 and kurtosis[across] > min(TWO_LUNGS_KURTOSIS, kurtosis[2]):
             continue
         spine = _spine_side(bone[:, [up, back, across]])
@@ -182,10 +170,14 @@ def _agreement_by_orientation(thorax: _Thorax) -> dict[tuple[int, int, int, int]
                 back_sign * (moments[back, up] - moments[back, back]) / 0.3,  # are tallest at the back
                 max(2 - kurtosis[across], 0) / 0.4,  # and lie side by side
                 up_sign * trachea[up] / 1.3,  # the trachea is above them
-                back_sign * -course[back] * course[up] * np.sign(trachea[up]) / 0.2,  # and leans forwards
-                up_sign * bony_end[up] / 0.4,  # the shoulders
-                back_sign * bony_end[back] / 0.5,  # the ribs and vertebral arches
-                back_sign * spine / 0.6,
+                back_sign
+                * -direction[back]
+                * direction[up]
+                * np.sign(trachea[up])
+                / 0.2,  # and leans forwards
+                up_sign * bony_end[up] / 0.4,  # the shoulders add bone at the top
+                back_sign * bony_end[back] / 0.5,  # ribs and vertebral arches add it at the back
+                back_sign * spine / 0.6,  # and the spine is behind
             )
             agreement[up, up_sign, back, back_sign] = np.clip(cues, -1, 1)
     return agreement
@@ -193,16 +185,16 @@ def _agreement_by_orientation(thorax: _Thorax) -> dict[tuple[int, int, int, int]
 
 def _trachea(thorax: _Thorax) -> tuple[Vector, Vector]:
     """Return the centre and direction of the largest narrow air space that opens into the lungs, or zeros."""
-    spaces, sizes = pieces_of(thorax.air)
+    spaces, sizes = label_components(thorax.air)
     connected = (np.bincount(spaces[thorax.lungs & thorax.air], minlength=len(sizes)) > 0)[spaces]
-    narrow, sizes = pieces_of(connected & (thorax.hu < LUMEN_BELOW_HU) & ~dilate(thorax.lungs, 2))
-    for label in sorted(np.flatnonzero(sizes * SPARSE_ML > LEAST_AIRWAY_ML), key=lambda label: -sizes[label]):
+    narrow, sizes = label_components(connected & (thorax.hu < LUMEN_BELOW_HU) & ~dilate(thorax.lungs, 2))
+    for label in sorted(np.flatnonzero(sizes * SPARSE_ML > MIN_AIRWAY_ML), key=lambda label: -sizes[label]):
         points = thorax.standardized(np.argwhere(narrow == label))
-        centre, course = points.mean(0), np.linalg.eigh(np.cov(points.T)).eigenvectors[:, -1]
+        centre, direction = points.mean(0), np.linalg.eigh(np.cov(points.T)).eigenvectors[:, -1]
         # Unlike a loop of gut, the trachea lies near an axis and points at the middle of the lungs.
         is_near_axis = np.all(np.sort(np.abs(centre))[:2] < (0.5, 1.3))
-        if is_near_axis and abs(course @ centre) > 0.75 * np.linalg.norm(centre):
-            return centre, course
+        if is_near_axis and abs(direction @ centre) > 0.75 * np.linalg.norm(centre):
+            return centre, direction
     return np.zeros(3), np.zeros(3)
 
 
@@ -226,7 +218,7 @@ def _spine_side(bone: Vector) -> float:
 
 
 def _scale_error(thorax: _Thorax, grid: Grid) -> str | None:
-    """Small lungs in proportion pass, because they may be a child's."""
+    """Describe an implausible lung size. Small lungs of normal proportions pass: they may be a child's."""
     if not thorax.has_whole_lungs:
         return None
     low, high = np.percentile(thorax.lung_voxels, (0.5, 99.5), axis=0)
@@ -237,10 +229,10 @@ def _scale_error(thorax: _Thorax, grid: Grid) -> str | None:
     # Disease changes the height of the lungs, but not the spacing of the ribs: about 25 mm in adults.
     ribs_mm = _rib_spacing_mm(thorax.chest, low * STRIDE, high * STRIDE)
     signs = (
-        np.any((high - low) * SPARSE_MM > LARGEST_LUNGS_ZYX_MM) or slenderness < 0.3,
+        np.any((high - low) * SPARSE_MM > MAX_LUNGS_ZYX_MM) or slenderness < 0.3,
         slenderness < 0.45 and not ribs_mm > 18,
         slenderness < 0.8 and ribs_mm < min(17, 0.078 * diameter_mm),
-        slenderness > 1.35 and ribs_mm > 37 and grid.spacing_zyx_mm[0] < THICKEST_FOR_RIBS_MM,
+        slenderness > 1.35 and ribs_mm > 37 and grid.spacing_zyx_mm[0] < MAX_SLICE_FOR_RIBS_MM,
         height_mm > 1.5 * width_mm and ribs_mm > 0.15 * width_mm and thorax.kurtosis[2] < TWO_LUNGS_KURTOSIS,
         _default_header_signs(grid) > 0 and not (155 < diameter_mm < 280 and 0.7 < slenderness < 1.5),
     )
@@ -251,8 +243,8 @@ def _scale_error(thorax: _Thorax, grid: Grid) -> str | None:
 def _header_error(grid: Grid) -> str | None:
     """Find the errors that need no anatomy: a default header, or one in centimetres or metres."""
     if _default_header_signs(grid) == 2:
-        return "is a converter's default, as is the origin of zero"
-    if max(grid.extent_zyx_mm) < SMALLEST_SCAN_MM and min(grid.shape_zyx[1:]) >= 128:
+        return "looks like a file converter's default, as does its origin of zero"
+    if max(grid.extent_zyx_mm) < MIN_SCAN_MM and min(grid.shape_zyx[1:]) >= 128:
         return f"makes the whole scan only {max(grid.extent_zyx_mm):.2g} mm across"
     return None
 

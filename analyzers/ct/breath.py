@@ -1,4 +1,4 @@
-"""Judging a scan's breath with no second scan to compare it with."""
+"""Signs that a scan is an expiration, from its own pixels and description. docs/ct.md gives the rules."""
 
 import re
 from collections.abc import Sequence
@@ -12,13 +12,13 @@ from analyzers.lungs.coarse import VOXEL_MM, erode
 from analyzers.lungs.parts import divide_into_thirds
 from analyzers.lungs.segmentation import LEFT, RIGHT, Lungs
 
-# Densities are upper quartiles, and spreads are interquartile ranges.
+# Densities are upper quartiles unless they are named as medians. Spreads are interquartile ranges.
 DENSE_HU = -780
 MOSAIC_DENSE_HU, MOSAIC_SPREAD_HU = -790, 125
 SPARED_HU, EVEN_SPREAD_HU = -790, 85
 TRAPPED_MEDIAN_HU = -890
 SUBPLEURAL_DEPTH_MM, SUBPLEURAL_HU, CLEARLY_SUBPLEURAL_HU = 20, 60, 170
-FLAT_TRACHEA = 0.75
+FLAT_TRACHEA_ROUNDNESS = 0.75
 _UPPER_THIRDS = (1, 4)
 
 _EXPIRATION = re.compile(
@@ -27,26 +27,24 @@ _EXPIRATION = re.compile(
 _INSPIRATION = re.compile(r"(?<![a-z])(insp|inh|einatm|inadem|inand|wdech)|вдох|吸[気气氣]|흡기")
 
 
-class _Density(NamedTuple):
-    """The quartiles of a region's density."""
-
-    darker_hu: float
+class _Quartiles(NamedTuple):
+    lower_hu: float
     median_hu: float
-    denser_hu: float
+    upper_hu: float
 
     @classmethod
-    def of(cls, lungs: Lungs, region: Mask) -> "_Density":
+    def of(cls, lungs: Lungs, region: Mask) -> "_Quartiles":
         return cls(*np.percentile(lungs.chest.hu[region], [25, 50, 75]).tolist())
 
     @property
     def spread_hu(self) -> float:
-        return self.denser_hu - self.darker_hu
+        return self.upper_hu - self.lower_hu
 
     @property
     def is_normal(self) -> bool:
-        """Whether it is that of healthy lung on inspiration."""
+        """Whether these are the densities of healthy lung on inspiration."""
         is_even = self.spread_hu < EVEN_SPREAD_HU
-        return is_even and self.median_hu > TRAPPED_MEDIAN_HU and self.denser_hu <= SPARED_HU
+        return is_even and self.median_hu > TRAPPED_MEDIAN_HU and self.upper_hu <= SPARED_HU
 
 
 def says_expiration(description: str) -> bool:
@@ -60,49 +58,51 @@ def says_inspiration(description: str) -> bool:
     return bool(_INSPIRATION.search(words)) and not _EXPIRATION.search(words)
 
 
-def denser_quarter_hu(lungs: Lungs) -> float:
-    """The part of a lung that empties best shows its breath best."""
-    return _Density.of(lungs, _core(lungs)).denser_hu
+def upper_quartile_hu(lungs: Lungs) -> float:
+    """The densest lung is the part that empties most, so it shows the depth of the breath best."""
+    return _Quartiles.of(lungs, _interior(lungs)).upper_hu
 
 
 def sign_of_expiration(lungs: Lungs, description: str = "") -> str | None:
-    """Return what in the pixels suggests an expiration, unless disease explains it."""
-    core, thirds = _core(lungs), divide_into_thirds(lungs.sides)
-    zones = [_Density.of(lungs, zone) for label in range(1, 7) if (zone := core & (thirds == label)).any()]
-    sign = _sign_in_density(_Density.of(lungs, core), zones)
-    if sign and not _is_disease(lungs, zones, core & ~np.isin(thirds, _UPPER_THIRDS), description):
+    """Describe what in the pixels suggests an expiration, if anything does that disease cannot explain."""
+    interior, thirds = _interior(lungs), divide_into_thirds(lungs.sides)
+    zones = [
+        _Quartiles.of(lungs, zone) for label in range(1, 7) if (zone := interior & (thirds == label)).any()
+    ]
+    sign = _sign_in_density(_Quartiles.of(lungs, interior), zones)
+    if sign and not _is_disease(lungs, zones, interior & ~np.isin(thirds, _UPPER_THIRDS), description):
         return sign
-    # Obstructed lungs stay dark on expiration, and then only the trachea shows it. It is also flat in
-    # tracheomalacia, so a description can overrule it where the lungs show nothing.
-    is_flat = (roundness := trachea_roundness(lungs)) is not None and roundness < FLAT_TRACHEA
+    # Obstructed lungs stay dark on expiration, so only a flat trachea shows it. Tracheomalacia flattens the
+    # trachea too, so a description that says inspiration overrules it if the lungs show no sign.
+    is_flat = (roundness := _trachea_roundness(lungs)) is not None and roundness < FLAT_TRACHEA_ROUNDNESS
     if is_flat and (sign or not says_inspiration(description)):
-        return "the back wall of the trachea bows inwards"
+        return "the back wall of the trachea bows inwards, as it does on expiration"
     return None
 
 
-def _sign_in_density(whole: _Density, zones: Sequence[_Density]) -> str | None:
-    if whole.denser_hu > DENSE_HU:
-        dense = f"a quarter of the lung is denser than −{-whole.denser_hu:.0f} HU"
+def _sign_in_density(whole: _Quartiles, zones: Sequence[_Quartiles]) -> str | None:
+    if whole.upper_hu > DENSE_HU:
+        dense = f"a quarter of the lung is denser than −{-whole.upper_hu:.0f} HU"
         return f"{dense}, which widespread disease can also cause"
     # Patchy emphysema is a mosaic on inspiration too, but then no zone is dense.
-    if whole.spread_hu > MOSAIC_SPREAD_HU and any(zone.denser_hu > MOSAIC_DENSE_HU for zone in zones):
-        return "the lungs show a mosaic of densities, as in air trapping"
+    if whole.spread_hu > MOSAIC_SPREAD_HU and any(zone.upper_hu > MOSAIC_DENSE_HU for zone in zones):
+        return "the lungs show mosaic attenuation, as in air trapping on expiration"
     return None
 
 
-def _is_disease(lungs: Lungs, zones: Sequence[_Density], lower_lungs: Mask, description: str) -> bool:
-    """Whether the least affected zone is aerated, and the dense lung lies where a breath would not put it.
+def _is_disease(lungs: Lungs, zones: Sequence[_Quartiles], lower_lungs: Mask, description: str) -> bool:
+    """Whether disease explains dense lung: a zone is spared, and the pattern is not that of an expiration.
 
     Trapped air stays aerated on expiration too, but it is patchy, and darker than normal lung.
     """
-    if all(zone.denser_hu > SPARED_HU for zone in zones):
+    if all(zone.upper_hu > SPARED_HU for zone in zones):
         return False
     subpleural_hu = _subpleural_excess_hu(lungs, lower_lungs)
     if not any(zone.is_normal for zone in zones):
-        # Fibrosis with emphysema looks like fibrosis with air trapping, but for its description.
+        # Fibrosis with emphysema looks like fibrosis with air trapping, so the description must decide.
         return subpleural_hu > CLEARLY_SUBPLEURAL_HU and says_inspiration(description)
-    sides = [side for label in (RIGHT, LEFT) if (side := _core(lungs) & (lungs.sides == label)).any()]
-    spares_a_lung = any(_Density.of(lungs, side).is_normal for side in sides)
+    sides = [side for label in (RIGHT, LEFT) if (side := _interior(lungs) & (lungs.sides == label)).any()]
+    spares_a_lung = any(_Quartiles.of(lungs, side).is_normal for side in sides)
     return subpleural_hu > SUBPLEURAL_HU or spares_a_lung or says_inspiration(description)
 
 
@@ -111,11 +111,11 @@ def _subpleural_excess_hu(lungs: Lungs, region: Mask) -> float:
     deep = ndimage.distance_transform_edt(lungs.mask, VOXEL_MM) > SUBPLEURAL_DEPTH_MM
     if not (region & deep).any():
         return 0.0
-    return _Density.of(lungs, region & ~deep).median_hu - _Density.of(lungs, region & deep).median_hu
+    return _Quartiles.of(lungs, region & ~deep).median_hu - _Quartiles.of(lungs, region & deep).median_hu
 
 
-def trachea_roundness(lungs: Lungs) -> float | None:
-    """Return the depth of the trachea down its middle over its width. The back wall bows in on expiration."""
+def _trachea_roundness(lungs: Lungs) -> float | None:
+    """Return the trachea's depth in the midline divided by its width, or None if too little of it is seen."""
     lumen = lungs.airways & (lungs.chest.hu < -600)
     ratios = []
     for section in lumen[lungs.trachea.any((1, 2)) & lungs.mask.any((1, 2))]:
@@ -126,6 +126,6 @@ def trachea_roundness(lungs: Lungs) -> float | None:
     return float(np.median(ratios)) if len(ratios) >= 5 else None
 
 
-def _core(lungs: Lungs) -> Mask:
-    core = erode(lungs.mask, 2)
-    return core if core.any() else lungs.mask
+def _interior(lungs: Lungs) -> Mask:
+    interior = erode(lungs.mask, 2)
+    return interior if interior.any() else lungs.mask

@@ -1,112 +1,83 @@
-"""Signs in the pixels that a scan is unfit, where tags are silent or wrong."""
+"""The checks that decide which figures one scan can support. docs/ct.md lists their limits."""
 
 from collections.abc import Iterator
 from dataclasses import replace
+from enum import StrEnum
 
 import numpy as np
 from scipy import ndimage
 
-from analyzers.ct.anatomy import SCANNER_MATRICES, mirror_warning
+from analyzers.ct.anatomy import SCANNER_MATRICES, looks_mirrored
 from analyzers.ct.calibration import Calibration
-from analyzers.ct.issues import ScanIssue, Severity
+from analyzers.ct.issues import ScanIssue, Severity, most_severe_first
 from analyzers.dicom.stacks import Stack
 from analyzers.geometry import Box
-from analyzers.lungs.coarse import (
-    AIR_BELOW_HU,
-    VOXEL_FACE_CM2,
-    VOXEL_ML,
-    VOXEL_MM,
-    CoarseChest,
-    dilate,
-    flanked,
-    opened,
-)
+from analyzers.lungs.coarse import AIR_BELOW_HU, VOXEL_ML, VOXEL_MM, CoarseChest, dilate, flanked, opened
 from analyzers.lungs.segmentation import LEFT, RIGHT, Lungs
 
-BLOOD_POOL_ML = 8
-FIELD_EDGE = "edge of the field of view"
-
-
-def cut_areas_cm2(lungs: Lungs) -> dict[str, float]:
-    """Return the area of lung that lies open at each edge of the scan."""
-    chest, mask = lungs.chest, lungs.mask
-    # A slice in which lung reaches the edge of the image has lost that lung to the air outside.
-    beyond = ~chest.body & (chest.hu < AIR_BELOW_HU)
-    faces = {
-        "top of the scan range": mask[-1],
-        "bottom of the scan range": mask[0],
-        FIELD_EDGE: mask & chest.air & dilate(beyond),
-    }
-    return {edge: np.count_nonzero(face) * VOXEL_FACE_CM2 for edge, face in faces.items()}
-
-
-def unenclosed_lung_ml(chest: CoarseChest) -> float:
-    """Return the volume of lung that the field of view has cut open in every slice, as in a cardiac CT."""
-    lung_like = ~chest.body & (chest.hu > -965) & (chest.hu < -600)
-    return (
-        np.count_nonzero(opened(lung_like & (flanked(chest.body, 1) | flanked(chest.body, 2)), 3)) * VOXEL_ML
-    )
-
-
-def blood_pool_hu(lungs: Lungs) -> float:
-    """Return the density of the brightest wide vessel or chamber in front of the spine."""
-    chest, rows = lungs.chest, np.any(lungs.mask, 2)
-    lowest, highest = np.flatnonzero(rows.any(1))[[0, -1]]
-    mediastinum = np.zeros_like(lungs.mask)
-    central = chest.off_centre_mm < 60
-    for z in range(round(lowest + 0.35 * (highest - lowest)), round(lowest + 0.75 * (highest - lowest))):
-        if rows[z].any():
-            front, back = np.flatnonzero(rows[z])[[0, -1]]
-            first, stop = (round(front + share * (back - front)) for share in (0.12, 0.56))
-            mediastinum[z, first:stop] = central
-    if not mediastinum.any():
-        return 0.0
-    box = Box.around(mediastinum)
-    hu = ndimage.uniform_filter(chest.hu[box], 3)
-    # Calcium, wires and bone are bright too, but none of them here is this wide.
-    wide = ndimage.grey_opening(hu, round(12 / VOXEL_MM) | 1)[mediastinum[box]]
-    return float(np.sort(wide)[-min(round(BLOOD_POOL_ML / VOXEL_ML), wide.size)])
-
-
-# MERGED: Which figures a scan can support. docs/ct.md lists the rules.
-
-
-THICKEST_FOR_VOLUME_MM, THICKEST_MM, THICK_MM = 10.0, 5.0, 2.5
-ROUNDING = 1.02
-YOUNGEST_YEARS = 18
-# Across both lungs, with and without an adult age. The narrowest of 349 adults measured 217.
-NARROWEST_ADULT_MM, NARROW_ADULT_MM = 190, 210
-ENHANCED_BLOOD_HU = 85
-PLAUSIBLE_LUNGS_L, SMALLEST_LONE_LUNG_L = (0.7, 12.0), 0.4
-# End-stage emphysema can pass the first, but it has a trachea, which the bowel has not.
+MAX_SLICE_FOR_VOLUME_MM, MAX_SLICE_MM, THIN_SLICE_MM = 10.0, 5.0, 2.5
+SLICE_TOLERANCE = 1.02  # for rounding in the header
+MIN_AGE_YEARS = 18
+# Across both lungs. The narrowest of 349 adults measured 217 mm.
+MIN_ADULT_WIDTH_MM, MIN_WIDTH_WITHOUT_AGE_MM = 190, 210
+ENHANCED_BLOOD_HU, BLOOD_POOL_ML = 85, 8
+MIN_LUNGS_L, MIN_SINGLE_LUNG_L, MAX_LUNGS_L = 0.7, 0.4, 12.0
+# End-stage emphysema can be darker than the first limit, but unlike the bowel it has a trachea.
 GAS_HU, GAS_WITH_TRACHEA_HU = -975, -990
-UNENCLOSED_LUNG_ML = 300
-LARGEST_AIRWAYS_ML = 200
-# The tip of a costophrenic recess is often clipped, and 8 cm² of it holds only a few millilitres.
+MAX_UNENCLOSED_LUNG_ML = 300
+MAX_AIRWAYS_ML = 200
+# The tip of a costophrenic recess is often cut off, and 8 cm² of it contains only a few millilitres.
 CUT_FROM_CM2 = {Severity.DEFECT: 40.0, Severity.LIMIT: 8.0, Severity.WARNING: 1.0}
+COVERAGE_ADVICE = "The scan must include both lungs completely, from apex to base."
 
 
-def faults_of(stack: Stack, whole: CoarseChest, lungs: Lungs, calibration: Calibration) -> list[ScanIssue]:
-    """Return what is wrong with a scan, the gravest first."""
-    of_extent = [
-        *_coverage(stack, whole, lungs),
-        *_mask(stack, whole, lungs),
-        *_gaps(stack),
-        *_pixel_size(stack),
-    ]
-    of_density = [
-        *pleural_air_faults(stack, lungs),
-        *_contrast(lungs, calibration),
-        *_thickness(stack),
-        *_protocol(stack),
-        *calibration.faults(),
-    ]
-    found = [*(replace(fault, affects_volume=True) for fault in of_extent), *of_density]
-    named = [replace(fault, series=stack.source.label) for fault in found]
-    return sorted([*named, *_age(stack)], key=lambda fault: -fault.gravity)
+class Edge(StrEnum):
+    TOP = "top of the scan range"
+    BOTTOM = "bottom of the scan range"
+    FIELD = "edge of the field of view"
+
+
+def find_issues(stack: Stack, whole: CoarseChest, lungs: Lungs, calibration: Calibration) -> list[ScanIssue]:
+    """Return everything that is wrong with a scan, the most severe first."""
+    of_volume = [*_coverage(stack, whole, lungs), *_segmentation(stack, lungs), *_voxel_size(stack)]
+    thickness_mm = 0 if is_spaced(stack) else slice_mm(stack)  # spacing is already among the volume's issues
+    of_density = density_issues(stack, lungs, calibration, thickness_mm)
+    found = [*(replace(issue, affects_volume=True) for issue in of_volume), *of_density]
+    return most_severe_first([*(replace(issue, series=stack.source.label) for issue in found), *_age(stack)])
+
+
+def density_issues(
+    stack: Stack, lungs: Lungs, calibration: Calibration, thickness_mm: float
+) -> Iterator[ScanIssue]:
+    """Yield the issues that affect only density. They apply to spaced slices as well as to whole scans."""
+    if lungs.pleural_air_ml:
+        yield pleural_air_issue(stack, lungs)
+    if (blood_hu := _blood_pool_hu(lungs) + calibration.offset_hu) > ENHANCED_BLOOD_HU:
+        enhanced = f"intravenous contrast raises lung density (the blood measures {blood_hu:.0f} HU)"
+        yield ScanIssue(Severity.LIMIT, enhanced, "Measuring lung density needs a scan without contrast.")
+    thick = f"slices are {thickness_mm:.3g} mm thick, which hides some emphysema"
+    if thickness_mm > MAX_SLICE_MM * SLICE_TOLERANCE:
+        yield ScanIssue(Severity.LIMIT, thick, f"For lung density the limit is {MAX_SLICE_MM:g} mm.")
+    elif thickness_mm > THIN_SLICE_MM * SLICE_TOLERANCE:
+        yield ScanIssue(Severity.WARNING, thick, f"Slices of {THIN_SLICE_MM:g} mm or less are best.")
+    if stack.is_lossy:
+        lossy = "lossy compression has altered the HU values"
+        yield ScanIssue(Severity.LIMIT, lossy, "Send the images without lossy compression.")
+    if not stack.is_original:
+        derived = "the images are derived, not the scanner's original reconstruction"
+        yield ScanIssue(Severity.WARNING, derived, in_summary=False)
+    yield from calibration.issues()
+
+
+def pleural_air_issue(stack: Stack, lungs: Lungs) -> ScanIssue:
+    # This can reach the patient's record, so it names no diagnosis.
+    air = f"about {round(lungs.pleural_air_ml, -1):.0f} mL of air without vessels lines the chest wall"
+    advice = "This air is not counted as lung. Have a radiologist look at the scan."
+    return ScanIssue(Severity.DEFECT, air, advice, series=stack.source.label)
 
 
 def slice_mm(stack: Stack) -> float:
+    """Return the slice thickness or the slice spacing, whichever is larger."""
     return max(stack.thickness_mm or 0, stack.grid.spacing_zyx_mm[0])
 
 
@@ -114,38 +85,92 @@ def is_spaced(stack: Stack) -> bool:
     return stack.thickness_mm is not None and stack.grid.spacing_zyx_mm[0] > 1.5 * stack.thickness_mm
 
 
+def cut_areas_cm2(lungs: Lungs) -> dict[Edge, float]:
+    """Return the area of lung that each edge of the scan cuts through."""
+    chest, mask = lungs.chest, lungs.mask
+    # Lung that reaches the edge of a slice joins the air around the patient, and drops out of the body mask.
+    outside = ~chest.body & (chest.hu < AIR_BELOW_HU)
+    faces = {Edge.TOP: mask[-1], Edge.BOTTOM: mask[0], Edge.FIELD: mask & chest.air & dilate(outside)}
+    return {edge: np.count_nonzero(face) * (VOXEL_MM**2 / 100) for edge, face in faces.items()}
+
+
+def has_unenclosed_lung(chest: CoarseChest) -> bool:
+    """Whether the field of view cuts a lung open in every slice, as in a cardiac CT, so that it is missed."""
+    lung_like = ~chest.body & (chest.hu > -965) & (chest.hu < -600)
+    unenclosed = opened(lung_like & (flanked(chest.body, 1) | flanked(chest.body, 2)), 3)
+    return bool(np.count_nonzero(unenclosed) * VOXEL_ML > MAX_UNENCLOSED_LUNG_ML)
+
+
+def _coverage(stack: Stack, whole: CoarseChest, lungs: Lungs) -> Iterator[ScanIssue]:
+    areas_cm2 = cut_areas_cm2(lungs)
+    if not _has_both_lungs(lungs) and has_unenclosed_lung(whole):
+        areas_cm2[Edge.FIELD] = np.inf
+    for edge, area_cm2 in areas_cm2.items():
+        severity = next((severity for severity, least in CUT_FROM_CM2.items() if area_cm2 >= least), None)
+        if severity is Severity.WARNING:
+            tip = f"a small part of the lung ({area_cm2:.0f} cm² in cross-section) is cut by the {edge}"
+            yield ScanIssue(severity, tip, in_summary=False)
+        elif severity is not None:
+            cut = f"the lungs are cut by the {edge}, so some lung is not measured"
+            yield ScanIssue(severity, cut, COVERAGE_ADVICE)
+    if missing := _missing_slices(stack, lungs):
+        gap = f"there is a gap in the lungs: {missing} {'slice is' if missing == 1 else 'slices are'} missing"
+        yield ScanIssue(Severity.DEFECT, gap, "Send the whole series again.")
+
+
+def _segmentation(stack: Stack, lungs: Lungs) -> Iterator[ScanIssue]:
+    has_both, has_trachea = _has_both_lungs(lungs), lungs.airways.any()
+    if not (MIN_LUNGS_L if has_both else MIN_SINGLE_LUNG_L) <= lungs.volume_l <= MAX_LUNGS_L:
+        yield ScanIssue(Severity.DEFECT, f"the lungs measure {lungs.volume_l:.1f} L, which is not plausible")
+    elif np.median(lungs.chest.hu[lungs.mask]) < (GAS_WITH_TRACHEA_HU if has_trachea else GAS_HU):
+        yield ScanIssue(Severity.DEFECT, "the region segmented as lung is nearly pure gas, and may be bowel")
+    elif _is_child_sized(lungs, stack.age_years):
+        small = "the chest is as small as a child's, and the analysis is for adults only"
+        yield ScanIssue(Severity.LIMIT, small, "If the patient is an adult, check the pixel spacing.")
+    elif not has_both:
+        yield ScanIssue(Severity.WARNING, "only one aerated lung was found")
+    if np.count_nonzero(lungs.airways) * VOXEL_ML > MAX_AIRWAYS_ML:
+        yield ScanIssue(Severity.DEFECT, "the central airways could not be separated from the lungs")
+    elif not has_trachea:
+        missed = "the trachea was not found, so large airways may be counted as lung"
+        yield ScanIssue(Severity.WARNING, missed, in_summary=False)
+    if looks_mirrored(lungs):
+        mirrored = "the heart and the aorta lie on the right, so the images may swap left and right"
+        yield ScanIssue(Severity.WARNING, mirrored, "Check the patient orientation that was recorded.")
+
+
+def _voxel_size(stack: Stack) -> Iterator[ScanIssue]:
+    (_, rows, columns), (step_mm, *pixel_mm) = stack.grid.shape_zyx, stack.grid.spacing_zyx_mm
+    if is_spaced(stack):
+        gaps = f"{stack.thickness_mm:g} mm slices lie {step_mm:.3g} mm apart, which leaves gaps in the lungs"
+        yield ScanIssue(Severity.LIMIT, gaps, "Send a series with contiguous slices.")
+    elif slice_mm(stack) > MAX_SLICE_FOR_VOLUME_MM * SLICE_TOLERANCE:
+        thick = f"slices are {slice_mm(stack):.3g} mm thick, which blurs the edges of the lungs"
+        yield ScanIssue(Severity.LIMIT, thick, f"For volumes the limit is {MAX_SLICE_FOR_VOLUME_MM:g} mm.")
+    # Scanners do not give pixels of exactly 1 mm, but the error may be too small for the anatomy to show.
+    if rows == columns and rows in SCANNER_MATRICES and pixel_mm == [1, 1]:
+        default = "the pixel size is exactly 1 mm, so volumes are wrong if that is a file converter's default"
+        yield ScanIssue(Severity.WARNING, default, "Check the pixel size against the original images.")
+
+
+def _age(stack: Stack) -> Iterator[ScanIssue]:
+    if stack.age_years is None:
+        unknown = "the patient's age is unknown"
+        yield ScanIssue(Severity.WARNING, unknown, "The analysis is for adults only.", in_summary=False)
+    elif stack.age_years < MIN_AGE_YEARS:
+        child = f"the patient is under {MIN_AGE_YEARS}, and the analysis is for adults only"
+        yield ScanIssue(Severity.LIMIT, child, affects_volume=True)
+
+
 def _has_both_lungs(lungs: Lungs) -> bool:
     return all((lungs.sides == side).any() for side in (RIGHT, LEFT))
 
 
 def _is_child_sized(lungs: Lungs, age_years: float | None) -> bool:
-    """Anonymisers overwrite ages and dates, so the body is judged too. One lung alone says nothing."""
+    """Anonymisers overwrite ages, so check the width of the lungs too, if both are of similar size."""
     columns, counts = Box.around(lungs.sides).x, np.bincount(lungs.sides[lungs.mask], minlength=3)[1:]
-    return bool(
-        (columns.stop - columns.start) * VOXEL_MM
-        < (NARROW_ADULT_MM if age_years is None else NARROWEST_ADULT_MM)
-        and counts.min() > counts.max() / 2
-    )
-
-
-def _coverage(stack: Stack, whole: CoarseChest, lungs: Lungs) -> Iterator[ScanIssue]:
-    areas_cm2 = cut_areas_cm2(lungs)
-    if not _has_both_lungs(lungs) and unenclosed_lung_ml(whole) > UNENCLOSED_LUNG_ML:
-        areas_cm2[FIELD_EDGE] = np.inf
-    for edge, area_cm2 in areas_cm2.items():
-        gravity = next((gravity for gravity, least in CUT_FROM_CM2.items() if area_cm2 >= least), None)
-        if gravity is Severity.WARNING:
-            yield ScanIssue(
-                gravity, f"a tip of lung ({area_cm2:.0f} cm²) is cut by the {edge}", in_summary=False
-            )
-        elif gravity is not None:
-            cut = f"the lungs are cut by the {edge}, so some lung is not measured"
-            yield ScanIssue(gravity, cut, "Both lungs must be whole, apex to base.")
-    if missing := _missing_slices(stack, lungs):
-        count = "1 slice is" if missing == 1 else f"{missing} slices are"
-        yield ScanIssue(
-            Severity.DEFECT, f"there is a gap in the lungs: {count} missing", "Send the whole series."
-        )
+    min_width_mm = MIN_WIDTH_WITHOUT_AGE_MM if age_years is None else MIN_ADULT_WIDTH_MM
+    return bool((columns.stop - columns.start) * VOXEL_MM < min_width_mm and counts.min() > counts.max() / 2)
 
 
 def _missing_slices(stack: Stack, lungs: Lungs) -> int:
@@ -157,92 +182,21 @@ def _missing_slices(stack: Stack, lungs: Lungs) -> int:
     )
 
 
-def _mask(stack: Stack, whole: CoarseChest, lungs: Lungs) -> Iterator[ScanIssue]:
-    has_both, has_trachea = _has_both_lungs(lungs), lungs.airways.any()
-    least_l, most_l = PLAUSIBLE_LUNGS_L
-    if not (least_l if has_both else SMALLEST_LONE_LUNG_L) <= lungs.volume_l <= most_l:
-        yield ScanIssue(
-            Severity.DEFECT, f"the lungs found hold {lungs.volume_l:.1f} L, which is not plausible"
-        )
-    elif np.median(lungs.chest.hu[lungs.mask]) < (GAS_WITH_TRACHEA_HU if has_trachea else GAS_HU):
-        yield ScanIssue(
-            Severity.DEFECT, "what was found in place of lungs is nearly pure gas, as in the bowel"
-        )
-    elif _is_child_sized(lungs, stack.age_years):
-        small = "the chest is as small as a child's, and the methods were made for adults"
-        yield ScanIssue(Severity.LIMIT, small, "If the patient is an adult, check the voxel size.")
-    elif not has_both:
-        yield ScanIssue(Severity.WARNING, "only one aerated lung was found")
-    if np.count_nonzero(lungs.airways) * VOXEL_ML > LARGEST_AIRWAYS_ML:
-        yield ScanIssue(Severity.DEFECT, "the central airways could not be separated from the lungs")
-    elif not has_trachea:
-        missed = "the trachea was not found, so large airways may count as lung"
-        yield ScanIssue(Severity.WARNING, missed, in_summary=False)
-    if mirrored := mirror_warning(whole, lungs):
-        yield ScanIssue(Severity.WARNING, mirrored)
-
-
-def _gaps(stack: Stack) -> Iterator[ScanIssue]:
-    if is_spaced(stack):
-        spacing = f"{stack.thickness_mm:g} mm slices lie {stack.grid.spacing_zyx_mm[0]:.3g} mm apart"
-        yield ScanIssue(
-            Severity.LIMIT, f"{spacing}, which leaves gaps in the lungs", "Slices must be contiguous."
-        )
-    elif slice_mm(stack) > THICKEST_FOR_VOLUME_MM * ROUNDING:
-        thick = f"slices are {slice_mm(stack):.3g} mm thick, which blurs the edges of the lungs"
-        yield ScanIssue(
-            Severity.LIMIT, thick, f"The limit for lung volumes is {THICKEST_FOR_VOLUME_MM:g} mm."
-        )
-
-
-def _pixel_size(stack: Stack) -> Iterator[ScanIssue]:
-    """No scanner's matrix has pixels of exactly 1 mm, but the anatomy cannot show an error this small."""
-    (_, rows, columns), (_, *pixel_mm) = stack.grid.shape_zyx, stack.grid.spacing_zyx_mm
-    if rows == columns and rows in SCANNER_MATRICES and pixel_mm == [1, 1]:
-        default = (
-            "the pixel size is exactly 1 mm, which may be a converter's default and would make volumes wrong"
-        )
-        yield ScanIssue(Severity.WARNING, default, "Check it against the original images.")
-
-
-def _thickness(stack: Stack) -> Iterator[ScanIssue]:
-    if is_spaced(stack):
-        return
-    thick = f"slices are {slice_mm(stack):.3g} mm thick, which hides some emphysema"
-    if slice_mm(stack) > THICKEST_MM * ROUNDING:
-        yield ScanIssue(Severity.LIMIT, thick, f"For lung density the limit is {THICKEST_MM:g} mm.")
-    elif slice_mm(stack) > THICK_MM * ROUNDING:
-        yield ScanIssue(Severity.WARNING, thick, f"Slices of {THICK_MM:g} mm or less are best.")
-
-
-def _protocol(stack: Stack) -> Iterator[ScanIssue]:
-    if stack.is_lossy:
-        yield ScanIssue(
-            Severity.LIMIT, "lossy compression has altered the densities", "Send the original images."
-        )
-    if not stack.is_original:
-        derived = "the images are derived, not the scanner's original reconstruction"
-        yield ScanIssue(Severity.WARNING, derived, in_summary=False)
-
-
-def _age(stack: Stack) -> Iterator[ScanIssue]:
-    if stack.age_years is None:
-        unknown = "the patient's age is unknown"
-        yield ScanIssue(Severity.WARNING, unknown, "The thresholds hold for adults only.", in_summary=False)
-    elif stack.age_years < YOUNGEST_YEARS:
-        child = f"the patient is under {YOUNGEST_YEARS}, and the methods were made for adults"
-        yield ScanIssue(Severity.LIMIT, child, affects_volume=True)
-
-
-def pleural_air_faults(stack: Stack, lungs: Lungs) -> Iterator[ScanIssue]:
-    if lungs.pleural_air_ml:
-        # This can reach the patient's record, so it names no diagnosis.
-        air = f"about {round(lungs.pleural_air_ml, -1):.0f} mL of air without vessels lines the chest wall"
-        remedy = "It is not counted as lung. Have a radiologist look at the scan."
-        yield ScanIssue(Severity.DEFECT, air, remedy, series=stack.source.label)
-
-
-def _contrast(lungs: Lungs, calibration: Calibration) -> Iterator[ScanIssue]:
-    if (blood_hu := blood_pool_hu(lungs) + calibration.offset_hu) > ENHANCED_BLOOD_HU:
-        enhanced = f"intravenous contrast raises lung density (the blood measures {blood_hu:.0f} HU)"
-        yield ScanIssue(Severity.LIMIT, enhanced, "Lung density needs an unenhanced scan.")
+def _blood_pool_hu(lungs: Lungs) -> float:
+    """Return the density of the brightest wide vessel or heart chamber. Contrast tags are unreliable."""
+    chest, rows = lungs.chest, np.any(lungs.mask, 2)
+    lowest, highest = np.flatnonzero(rows.any(1))[[0, -1]]
+    mediastinum = np.zeros_like(lungs.mask)
+    central = chest.off_centre_mm < 60
+    for z in range(round(lowest + 0.35 * (highest - lowest)), round(lowest + 0.75 * (highest - lowest))):
+        if rows[z].any():
+            front, back = np.flatnonzero(rows[z])[[0, -1]]
+            first, stop = (round(front + fraction * (back - front)) for fraction in (0.12, 0.56))
+            mediastinum[z, first:stop] = central
+    if not mediastinum.any():
+        return 0.0
+    box = Box.around(mediastinum)
+    hu = ndimage.uniform_filter(chest.hu[box], 3)
+    # Calcium, wires and bone are bright too, but in front of the spine none of them is 12 mm wide.
+    wide = ndimage.grey_opening(hu, round(12 / VOXEL_MM) | 1)[mediastinum[box]]
+    return float(np.sort(wide)[-min(round(BLOOD_POOL_ML / VOXEL_ML), wide.size)])

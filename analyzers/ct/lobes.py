@@ -1,6 +1,6 @@
-"""Lobes from another program: a DICOM SEG in the study, or a NIfTI mask."""
+"""Imports a lobe segmentation from another program: a DICOM SEG in the study, or a mask file."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -18,50 +18,39 @@ from analyzers.lungs.segmentation import LEFT, RIGHT
 from analyzers.protocol import Case
 from analyzers.resampling import resample_labels
 
-LEAST_OVERLAP = 0.85
-SMALLEST_LOBE_SHARE = 0.01
-_LOBE_AT = {
-    (RIGHT, "upper"): 1,
-    (RIGHT, "middle"): 2,
-    (RIGHT, "lower"): 3,
-    (LEFT, "upper"): 4,
-    (LEFT, "lower"): 5,
-}
+MIN_OVERLAP = 0.85
+MIN_LOBE_FRACTION = 0.01
+# Side and level, in the order of our labels 1 to 5.
+_LOBE_ORDER = ((RIGHT, "upper"), (RIGHT, "middle"), (RIGHT, "lower"), (LEFT, "upper"), (LEFT, "lower"))
 
-Foreign = NDArray[np.uint16]  # another program's labels, on the inspiratory grid
+ImportedLabels = NDArray[np.uint16]  # another program's labels, on the inspiratory grid
 
 
 @dataclass(frozen=True)
 class Lobes:
+    """Lobe labels on the inspiratory grid and their source, or a warning on why there are none."""
+
     labels: Labels | None = None
     inputs: Mapping[str, Source] = field(default_factory=dict)
-    faults: tuple[ScanIssue, ...] = ()
+    issues: tuple[ScanIssue, ...] = ()
 
 
 def find_lobes(case: Case, stack: Stack, inspiration: Phase) -> Lobes:
-    """A mask that was asked for must fit. A SEG that does not costs only the lobes, with a warning."""
+    """A mask that the user gave must fit. If the study's SEG does not, warn and go on without lobes."""
     with case.stage("segment"):
         if path := case.options.masks.get("lobes"):
             return Lobes(_from_mask(path, inspiration), {"lobes": Source(str(path), path.name)})
-        faults = []
-        for instance in _segmentations(case):
+        issues = []
+        segs = (instance for instance in case.study.instances if instance.modality == "SEG")
+        for seg in sorted(segs, key=lambda instance: instance.sop_instance_uid):
             try:
-                if (labels := _from_seg(instance, stack, inspiration)) is not None:
-                    return Lobes(labels, {"lobes": _source_of(instance)})
+                if (labels := _from_seg(seg, stack, inspiration)) is not None:
+                    source = Source(seg.series_uid, "the study's lobe SEG", frames=(seg.as_frame(),))
+                    return Lobes(labels, {"lobes": source})
             except UnfitInputError as error:
-                faults.append(
-                    ScanIssue(Severity.WARNING, "lobes are not reported", str(error), in_summary=False)
-                )
-        return Lobes(faults=tuple(faults[:1]))
-
-
-def _segmentations(case: Case) -> list[Instance]:
-    found = (instance for instance in case.study.instances if instance.modality == "SEG")
-    return sorted(found, key=lambda instance: instance.sop_instance_uid)
-
-
-def _source_of(instance: Instance) -> Source:
-    return Source(instance.series_uid, "the study's lobe SEG", frames=(instance.as_frame(),))
+                unreported = "lobes are not reported"
+                issues.append(ScanIssue(Severity.WARNING, unreported, str(error), in_summary=False))
+        return Lobes(issues=tuple(issues[:1]))
 
 
 def _from_seg(instance: Instance, stack: Stack, inspiration: Phase) -> Labels | None:
@@ -69,64 +58,56 @@ def _from_seg(instance: Instance, stack: Stack, inspiration: Phase) -> Labels | 
 
     if (found := read_lobe_seg(instance, stack)) is None:
         return None
-    foreign, levels = found
-    sides = _sides_of(foreign, inspiration)
-    lobes = {label: _LOBE_AT.get((sides[label], level)) for label, level in levels.items() if label in sides}
-    if len(lobes) != len(_LOBE_AT) or set(lobes.values()) != set(_LOBE_AT.values()):
-        raise UnfitInputError(
-            "The study's SEG does not hold three lobes in the right lung and two in the left."
-        )
-    return _fitted(
-        foreign, {label: lobe for label, lobe in lobes.items() if lobe}, inspiration, "The study's SEG"
-    )
+    imported, levels = found
+    sides = _sides_of(imported, inspiration)
+    positions = {label: (sides[label], level) for label, level in levels.items() if label in sides}
+    name = "The study's lobe segmentation (DICOM SEG)"
+    if sorted(positions.values()) != sorted(_LOBE_ORDER):
+        raise UnfitInputError(f"{name} does not have three lobes in the right lung and two in the left.")
+    ordered = sorted(positions, key=lambda label: _LOBE_ORDER.index(positions[label]))
+    return _fit_to_lungs(imported, ordered, inspiration, name)
 
 
 def _from_mask(path: Path, inspiration: Phase) -> Labels:
-    """Tools number lobes differently, so each label is named by where it lies."""
-    from analyzers.volume_files import read_labels
+    """Programs number lobes differently, so identify each label by its position."""
+    from analyzers.volume_files import read_labels  # SimpleITK is slow to import
 
-    foreign = read_labels(path, inspiration.volume.grid)
-    sides = _sides_of(foreign, inspiration)
+    imported = read_labels(path, inspiration.volume.grid)
+    sides = _sides_of(imported, inspiration)
     right, left = ([label for label in sides if sides[label] == side] for side in (RIGHT, LEFT))
+    name = f"The lobe mask {path.name}"
     if (len(right), len(left)) != (3, 2):
         found = f"{len(right)} in the right lung and {len(left)} in the left"
-        raise UnfitInputError(
-            f"The lobe mask {path.name} must have five labels in the lungs; it has {found}."
-        )
-    sparse = foreign[::2, ::4, ::4]
+        raise UnfitInputError(f"{name} must have five labels in the lungs; it has {found}.")
+    sparse = imported[::2, ::4, ::4]
     z, y = ({label: float(np.nonzero(sparse == label)[axis].mean()) for label in sides} for axis in (0, 1))
     right_upper = max(right, key=z.__getitem__)
     middle_then_lower = sorted(set(right) - {right_upper}, key=y.__getitem__)
     ordered = [right_upper, *middle_then_lower, *sorted(left, key=z.__getitem__, reverse=True)]
-    return _fitted(
-        foreign,
-        {label: lobe for lobe, label in enumerate(ordered, 1)},
-        inspiration,
-        f"The lobe mask {path.name}",
-    )
+    return _fit_to_lungs(imported, ordered, inspiration, name)
 
 
-def _sides_of(foreign: Foreign, inspiration: Phase) -> dict[int, int]:
+def _sides_of(imported: ImportedLabels, inspiration: Phase) -> dict[int, int]:
     """Return the side of each label that lies mostly in one lung, and is large enough for a lobe."""
-    labels, sides = foreign[::2, ::2, ::2].ravel(), inspiration.sides[::2, ::2, ::2].ravel()
+    labels, sides = imported[::2, ::2, ::2].ravel(), inspiration.sides[::2, ::2, ::2].ravel()
     cells = 3 * labels.astype(np.intp) + sides
     counts = np.bincount(cells, minlength=3 * (int(labels.max()) + 1)).reshape(-1, 3)
-    least = SMALLEST_LOBE_SHARE * np.count_nonzero(sides)
+    min_voxels = MIN_LOBE_FRACTION * np.count_nonzero(sides)
     return {
         label: side
         for label, by_side in enumerate(counts)
         for side in (RIGHT, LEFT)
-        if label and by_side[side] > max(least, 0.7 * by_side.sum())
+        if label and by_side[side] > max(min_voxels, 0.7 * by_side.sum())
     }
 
 
-def _fitted(foreign: Foreign, lobe_of: Mapping[int, int], inspiration: Phase, name: str) -> Labels:
-    """Share out our own lung mask between the lobes, so that they add up to the lungs."""
-    table = np.zeros(int(foreign.max()) + 1, np.uint8)
-    table[list(lobe_of)] = list(lobe_of.values())
-    lobes, grid, sides = table[foreign], inspiration.volume.grid, inspiration.sides
-    shared = np.count_nonzero(inspiration.lung_voxels(lobes))
-    if shared < LEAST_OVERLAP * max(np.count_nonzero(lobes), np.count_nonzero(sides)):
+def _fit_to_lungs(imported: ImportedLabels, ordered: Sequence[int], inspiration: Phase, name: str) -> Labels:
+    """Renumber the `ordered` labels from 1, and make them fill our lung mask exactly, so that they add up."""
+    table = np.zeros(int(imported.max()) + 1, np.uint8)
+    table[list(ordered)] = range(1, len(ordered) + 1)
+    lobes, grid, sides = table[imported], inspiration.volume.grid, inspiration.sides
+    overlap = np.count_nonzero(inspiration.lung_voxels(lobes))
+    if overlap < MIN_OVERLAP * max(np.count_nonzero(lobes), np.count_nonzero(sides)):
         raise UnfitInputError(f"{name} does not lie on the lungs of the inspiration.")
     coarse = grid.crop(inspiration.box).with_spacing(3)
     nearest = fill_lungs(resample_labels(lobes, grid, coarse), coarse, LOBES, sides, grid)

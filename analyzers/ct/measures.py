@@ -14,7 +14,7 @@ def _private(value: str, meaning: str) -> Code:
 
 
 def low_attenuation(threshold_hu: int) -> Measure:
-    """Return the measure for the share of inspiratory lung at or below a threshold, such as LAA-950."""
+    """Return the measure for the percentage of inspiratory lung at or below a threshold, such as LAA-950."""
     return Measure(
         f"laa{-threshold_hu}_pct",
         f"LAA{threshold_hu}",
@@ -142,5 +142,5 @@ REPORT_ORDER = (
 
 
 def report_position(measure: Measure) -> int:
-    """The low-attenuation area at a user's own threshold goes beside LAA-950."""
+    """Return a sort key. A low-attenuation area at a user's own threshold sorts beside LAA-950."""
     return REPORT_ORDER.index(measure if measure in REPORT_ORDER else LAA950)

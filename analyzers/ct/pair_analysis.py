@@ -1,96 +1,77 @@
-"""The response map and mechanics of an inspiration and an expiration."""
+"""The `copd_prm` analysis: the response map, densities and mechanics of an inspiration and an expiration."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-
-import numpy as np
 
 from analyzers.ct import measures, segments
 from analyzers.ct.lobes import find_lobes
 from analyzers.ct.phases import prepare
 from analyzers.ct.prm import ResponseMap
-from analyzers.ct.region_measures import LungDivision, divisions_of
+from analyzers.ct.region_measures import LungDivision, divide_lungs
 from analyzers.ct.registered_pair import MeasuredPair, align
-from analyzers.ct.reporting import (
-    changed_thresholds,
-    distribution,
-    finished,
-    histogram_bins,
-    histogram_edges_hu,
-)
+from analyzers.ct.reporting import build_result, describe_distribution, histogram
 from analyzers.ct.scans import EXPIRATION, INSPIRATION, require_chest_scans
 from analyzers.ct.scores import pair_inputs, with_scores
 from analyzers.ct.selection import choose_pair
 from analyzers.protocol import Analyzer, Case
-from analyzers.results import (
-    Findings,
-    Histogram,
-    HistogramAxis,
-    LabelMap,
-    Measure,
-    Region,
-    Result,
-    SecondScan,
-)
-from analyzers.thresholds import PRM_CEILING_HU
+from analyzers.results import Findings, Histogram, HistogramAxis, LabelMap, Region, Result, SecondScan
+from analyzers.thresholds import EMPHYSEMA_HU, PRM_CEILING_HU, TRAPPING_HU, Thresholds
 
 
 def analyze_pair(analyzer: Analyzer, case: Case) -> Result:
     choice = choose_pair(require_chest_scans(case), force=case.options.force)
     inspiration, expiration = (prepare(choice, role, case) for role in (INSPIRATION, EXPIRATION))
     lobes = find_lobes(case, choice.scans[INSPIRATION].stack, inspiration)
-    aligned, quality, faults = align(inspiration, expiration, choice, case)
+    aligned, quality, issues = align(inspiration, expiration, choice, case)
     with case.stage("measure"):
         pair = MeasuredPair.of(inspiration, expiration, aligned, case.options.thresholds)
-        findings = _findings(pair, divisions_of(inspiration, lobes.labels), quality)
-        if case.options.maps:
-            findings = replace(findings, maps=pair.maps(findings.label_maps))
-    faults += [*inspiration.faults, *expiration.faults, *lobes.faults]
-    return with_scores(finished(analyzer, choice, findings, faults, lobes.inputs), pair_inputs(pair), case)
+        findings = _findings(pair, divide_lungs(inspiration, lobes.labels))
+        maps = pair.maps(findings.label_maps) if case.options.maps else {}
+    issues += [*inspiration.issues, *expiration.issues, *lobes.issues]
+    result = build_result(
+        analyzer, choice, replace(findings, quality=quality, maps=maps), issues, lobes.inputs
+    )
+    return with_scores(result, pair_inputs(pair), case)
 
 
-def _findings(
-    pair: MeasuredPair, divisions: Sequence[LungDivision], quality: dict[Measure, float]
-) -> Findings:
+def _findings(pair: MeasuredPair, divisions: Sequence[LungDivision]) -> Findings:
     regions = [region for division in divisions for region in pair.regions(division)]
     labels, thresholds = pair.inspiration.as_labels(pair.response.classes), pair.response.thresholds
-    diseases = {measures.EMPHYSEMA: "Emphysema", measures.FSAD: "Small airways disease"}
-    sentences = [_summary(regions[0]), *distribution(regions, diseases), *changed_thresholds(thresholds)]
+    prm_map = LabelMap("prm", "PRM", labels, segments.prm_classes(thresholds))
     return Findings(
         title="Parametric response map",
-        summary=" ".join(sentences),
+        summary=" ".join(_summary(regions, thresholds)),
         reference=pair.inspiration.volume,
         regions=tuple(regions),
-        label_maps=(
-            LabelMap("prm", "PRM", labels, segments.prm_classes(thresholds)),
-            *(division.label_map for division in divisions),
-        ),
+        label_maps=(prm_map, *(division.label_map for division in divisions)),
         histogram=_joint_histogram(pair.response),
-        quality=quality,
         parameters=(thresholds.emphysema_parameter, thresholds.trapping_parameter),
         second_scan=SecondScan("Expiration", pair.expiration.volume, pair.expiration.sides),
     )
 
 
-def _summary(whole: Region) -> str:
-    said = {measure: measure.format(value) for measure, value in whole.values.items()}
-    return (
-        f"Parametric response mapping shows {said[measures.FSAD]} functional small airways disease, "
-        f"{said[measures.EMPHYSEMA]} emphysema and {said[measures.NORMAL]} lung with neither; lung volume "
-        f"is {said[measures.INSPIRATORY_VOLUME]} on inspiration and "
-        f"{said[measures.EXPIRATORY_VOLUME]} on expiration."
+def _summary(regions: Sequence[Region], thresholds: Thresholds) -> Iterator[str]:
+    text = {measure: measure.format(value) for measure, value in regions[0].values.items()}
+    yield (
+        f"Parametric response mapping shows {text[measures.FSAD]} functional small airways disease, "
+        f"{text[measures.EMPHYSEMA]} emphysema and {text[measures.NORMAL]} lung with neither; lung volume "
+        f"is {text[measures.INSPIRATORY_VOLUME]} on inspiration and "
+        f"{text[measures.EXPIRATORY_VOLUME]} on expiration."
     )
+    diseases = {measures.EMPHYSEMA: "Emphysema", measures.FSAD: "Small airways disease"}
+    yield from describe_distribution(regions, diseases)
+    for name, hu, standard_hu in (
+        ("emphysema", thresholds.emphysema_hu, EMPHYSEMA_HU),
+        ("air trapping", thresholds.trapping_hu, TRAPPING_HU),
+    ):
+        if hu != standard_hu:
+            yield f"The {name} threshold is −{-hu} HU, not the standard −{-standard_hu} HU."
 
 
 def _joint_histogram(response: ResponseMap) -> Histogram:
-    edges_hu, thresholds = histogram_edges_hu(PRM_CEILING_HU), response.thresholds
-    size = len(edges_hu)
-    inhaled, exhaled = (
-        histogram_bins(hu, edges_hu) for hu in (response.inspiration_hu, response.expiration_hu)
-    )
-    counts = np.bincount(inhaled.astype(np.uint16) * size + exhaled, minlength=size**2).reshape(size, size)
+    edges_hu, counts = histogram(PRM_CEILING_HU, response.inspiration_hu, response.expiration_hu)
     axes = (
-        HistogramAxis("Inspiration", edges_hu, thresholds.emphysema_hu),
-        HistogramAxis("Expiration", edges_hu, thresholds.trapping_hu),
+        HistogramAxis("Inspiration", edges_hu, response.thresholds.emphysema_hu),
+        HistogramAxis("Expiration", edges_hu, response.thresholds.trapping_hu),
     )
-    return Histogram("Joint density", axes, counts[:-1, :-1])
+    return Histogram("Joint density", axes, counts)

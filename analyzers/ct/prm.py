@@ -1,4 +1,7 @@
-"""The parametric response map: each inspiratory lung voxel, classed by its density in both phases."""
+"""Voxel-wise measures of a registered pair: the parametric response map (PRM), and lung mechanics.
+
+The mechanics follow Ho et al. 2021, after Amelon et al. 2011.
+"""
 
 from dataclasses import dataclass
 from math import pi
@@ -16,11 +19,12 @@ from analyzers.thresholds import PRM_CEILING_HU, STANDARD_THRESHOLDS, Thresholds
 
 CLASS_COUNT = 5
 EXCLUDED, NORMAL, FSAD, EMPHYSEMA, UNCLASSIFIED = range(CLASS_COUNT)
+MIN_STRETCH = 0.02  # keeps the mechanics finite in a voxel that is about to fold
 
 
 @dataclass(frozen=True)
 class ResponseMap:
-    """One value for each lung voxel."""
+    """Each array has one value for each inspiratory lung voxel. The densities are median-filtered."""
 
     inspiration_hu: Hounsfield
     expiration_hu: Floats
@@ -39,15 +43,13 @@ class ResponseMap:
 def classify(
     inspiration_hu: Tensor, expiration_hu: Tensor, thresholds: Thresholds = STANDARD_THRESHOLDS
 ) -> Tensor:
-    destroyed, trapped = inspiration_hu <= thresholds.emphysema_hu, expiration_hu <= thresholds.trapping_hu
-    by_quadrant = torch.tensor(
-        [NORMAL, FSAD, UNCLASSIFIED, EMPHYSEMA], dtype=torch.uint8, device=trapped.device
-    )
-    return by_quadrant[2 * destroyed.int() + trapped] * (inspiration_hu <= PRM_CEILING_HU)
+    low, trapped = inspiration_hu <= thresholds.emphysema_hu, expiration_hu <= thresholds.trapping_hu
+    by_quadrant = torch.tensor([NORMAL, FSAD, UNCLASSIFIED, EMPHYSEMA], dtype=torch.uint8, device=low.device)
+    return by_quadrant[2 * low.int() + trapped] * (inspiration_hu <= PRM_CEILING_HU)
 
 
 def median_3x3(planes: Tensor) -> Tensor:
-    """Filter each slice. With its columns of three sorted, nine values need only a few more comparisons."""
+    """Median-filter each slice. Sorting each column of three first leaves only a few comparisons to make."""
     rows = torch.cat([planes[:, :1], planes, planes[:, -1:]], 1)
     padded = torch.cat([rows[..., :1], rows, rows[..., -1:]], 2)
     above, level, below = padded[:, :-2], padded[:, 1:-1], padded[:, 2:]
@@ -71,9 +73,9 @@ def map_response(
     aligned: AlignedPair,
     thresholds: Thresholds = STANDARD_THRESHOLDS,
 ) -> ResponseMap:
-    """Warp expiration onto the inspiration's own voxels: averaging them would change the percentages."""
-    deformation, device = aligned.deformation.into(expiration.grid), aligned.gradient.device
-    filtered = _filtered(expiration.hu, device)
+    """Classify the lung at the inspiration's own resolution: resampling it would change the percentages."""
+    deformation, device = aligned.deformation.relative_to(expiration.grid), aligned.gradient.device
+    filtered = _median_filtered(expiration.hu, device)
     bases_z, *bases_yx = deformation.bases(inspiration.grid)
     ratio_z, *ratio_yx = resampling_matrices(aligned.grid, inspiration.grid, 0, device)
     slabs = []
@@ -81,8 +83,8 @@ def map_response(
         slab = slice(start, start + SLAB_SLICES)
         lung = torch.from_numpy(np.flatnonzero(in_lung[slab])).to(device)
         inhaled = median_3x3(torch.from_numpy(inspiration.hu[slab]).to(device)).flatten()[lung]
-        places_mm = apply_per_axis(deformation.control_mm, [bases_z[slab], *bases_yx]).flatten(1)
-        exhaled = sample(filtered, expiration.grid, places_mm.index_select(1, lung))
+        positions_mm = apply_per_axis(deformation.control_mm, [bases_z[slab], *bases_yx]).flatten(1)
+        exhaled = sample(filtered, expiration.grid, positions_mm.index_select(1, lung))
         ratio = apply_per_axis(aligned.volume_ratio, [ratio_z[slab], *ratio_yx]).flatten()[lung]
         slabs.append((inhaled, exhaled, ratio.clamp_(min=0), classify(inhaled, exhaled, thresholds)))
     inhaled_hu, exhaled_hu, ratios, classes = (
@@ -92,8 +94,8 @@ def map_response(
 
 
 def warp_expiration(expiration: Volume, onto: Grid, aligned: AlignedPair) -> Hounsfield:
-    """Return the expiration's densities, with no median, at the voxels of an inspiratory grid."""
-    deformation = aligned.deformation.into(expiration.grid)
+    """Return the expiration's densities, unfiltered, at the voxels of an inspiratory grid."""
+    deformation = aligned.deformation.relative_to(expiration.grid)
     hu = torch.from_numpy(expiration.hu).to(aligned.gradient.device, torch.float32)
     bases_z, *bases_yx = deformation.bases(onto)
     slabs = [
@@ -105,11 +107,10 @@ def warp_expiration(expiration: Volume, onto: Grid, aligned: AlignedPair) -> Hou
     return torch.cat(slabs).view(onto.shape_zyx).cpu().numpy()
 
 
-def _filtered(hu: Hounsfield, device: torch.device) -> Tensor:
+def _median_filtered(hu: Hounsfield, device: torch.device) -> Tensor:
     filtered = torch.empty(hu.shape, device=device)
-    for target, slab in zip(
-        filtered.split(SLAB_SLICES), torch.from_numpy(hu).split(SLAB_SLICES), strict=True
-    ):
+    slabs = torch.from_numpy(hu).split(SLAB_SLICES)
+    for target, slab in zip(filtered.split(SLAB_SLICES), slabs, strict=True):
         target.copy_(median_3x3(slab.to(device)))
     return filtered
 
@@ -118,18 +119,12 @@ def _median(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
     return a.minimum(b).maximum(a.maximum(b).minimum(c))
 
 
-# MERGED: How each piece of lung deforms and empties (Ho et al. 2021, after Amelon et al. 2011).
-
-
-LEAST_STRETCH = 0.02  # keeps a voxel that is about to fold finite
-
-
 def deformation_indices(gradient: Tensor) -> dict[Measure, Tensor]:
-    """Return J, ADI and SRI for (n, 3, 3) gradients of the map from inspiration to expiration."""
-    # On the CPU, which takes a tenth of a second: cuSOLVER limits the size of a batch.
+    """Return the Jacobian, anisotropic deformation index and slab-rod index of (n, 3, 3) gradients."""
+    # cuSOLVER limits the size of a batch, so use the CPU, which takes a tenth of a second.
     squared: Tensor = torch.linalg.eigvalsh((gradient @ gradient.mT).cpu()).to(gradient.device)
-    # The least shrinking on expiration is the least stretch on inspiration, so the order reverses.
-    most, middle, least = squared.clamp(min=LEAST_STRETCH**2).rsqrt().unbind(-1)
+    # The gradients map inspiration to expiration. The stretches are of the inverse, so the order reverses.
+    most, middle, least = squared.clamp(min=MIN_STRETCH**2).rsqrt().unbind(-1)
     rod, slab = (most - middle) / middle, (middle - least) / least
     return {
         measures.JACOBIAN: most * middle * least,

@@ -1,4 +1,4 @@
-"""Volume and density measures of one phase, from the histogram of a region."""
+"""The regions of the lungs, and the volume and density measures of each, computed from its histogram."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -6,20 +6,22 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from analyzers import thresholds
 from analyzers.ct import measures, segments
 from analyzers.ct.phases import Phase
-from analyzers.geometry import Grid, Hounsfield, Labels, Mask, voxel_nearest_centroid
+from analyzers.geometry import Floats, Grid, Hounsfield, Labels, Mask, voxel_nearest_centroid
 from analyzers.lungs import parts
 from analyzers.lungs.coarse import erode
-from analyzers.registration.images import AIR_HU, TISSUE_HU
 from analyzers.resampling import nearest_indices, resample_labels
 from analyzers.results import LabelMap, Measure, Region, Segment, VoxelMap
-from analyzers.thresholds import EMPHYSEMA_HU, HIGH_ATTENUATION_HU, MILD_EMPHYSEMA_HU, TRAPPING_HU
 
 HU = np.arange(-2048, 3072)  # a bin for every value
-_AIR_FRACTION = ((TISSUE_HU - HU) / (TISSUE_HU - AIR_HU)).clip(0, 1)
+_AIR_FRACTION = ((thresholds.TISSUE_HU - HU) / (thresholds.TISSUE_HU - thresholds.AIR_HU)).clip(0, 1)
+LABEL_COUNT = 7  # the background and six thirds, or five lobes
+_CHUNK = 1 << 18  # bincount copies its input as 64-bit integers, so give it chunks that fit the CPU cache
 
 Counts = NDArray[np.float64]
+Values = Mapping[Measure, float]
 
 
 def bins_of(hu: Hounsfield) -> Hounsfield:
@@ -30,20 +32,18 @@ def mean_hu(counts: Counts) -> float:
     return float(counts @ HU / counts.sum())
 
 
-def percent_at_or_below(counts: Counts, threshold_hu: int) -> float:
+def _percent_at_or_below(counts: Counts, threshold_hu: int) -> float:
     return float(100 * counts[threshold_hu >= HU].sum() / counts.sum())
 
 
 def inspiratory_measures(
-    counts: Counts, voxel_ml: float, emphysema_hu: int = EMPHYSEMA_HU
-) -> dict[Measure, float]:
-    total, (lowest, highest) = counts.sum(), HIGH_ATTENUATION_HU
+    counts: Counts, voxel_ml: float, emphysema_hu: int = thresholds.EMPHYSEMA_HU
+) -> Values:
+    total, (lowest, highest) = counts.sum(), thresholds.HIGH_ATTENUATION_HU
+    laa_hu = (emphysema_hu, thresholds.EMPHYSEMA_HU, thresholds.MILD_EMPHYSEMA_HU)
     return {
         measures.INSPIRATORY_VOLUME: total * voxel_ml / 1000,
-        **{
-            measures.low_attenuation(threshold_hu): percent_at_or_below(counts, threshold_hu)
-            for threshold_hu in (emphysema_hu, EMPHYSEMA_HU, MILD_EMPHYSEMA_HU)
-        },
+        **{measures.low_attenuation(hu): _percent_at_or_below(counts, hu) for hu in laa_hu},
         measures.PERC15: HU[np.searchsorted(counts.cumsum(), 0.15 * total)],
         measures.MEAN_DENSITY: mean_hu(counts),
         measures.HAA: 100 * counts[(lowest <= HU) & (highest >= HU)].sum() / total,
@@ -51,34 +51,25 @@ def inspiratory_measures(
     }
 
 
-def expiratory_measures(counts: Counts, voxel_ml: float) -> dict[Measure, float]:
-    if not (total := counts.sum()):  # the region empties wholly
+def expiratory_measures(counts: Counts, voxel_ml: float) -> Values:
+    if not (total := counts.sum()):  # the region empties completely
         return {measures.EXPIRATORY_VOLUME: 0, measures.FRC: 0}
     return {
         measures.EXPIRATORY_VOLUME: total * voxel_ml / 1000,
-        measures.LAA856: percent_at_or_below(counts, TRAPPING_HU),
+        measures.LAA856: _percent_at_or_below(counts, thresholds.TRAPPING_HU),
         measures.FRC: counts @ _AIR_FRACTION * voxel_ml / 1000,
     }
 
 
-# MERGED: The regions of the lungs, and sums over each of them.
-
-
-MOST_LABELS = 7
-_CHUNK = 1 << 18  # bincount widens its input, so it is fed pieces that stay in cache
-
-Values = Mapping[Measure, float]
-
-
 @dataclass(frozen=True)
 class LungDivision:
-    """One way to divide the lungs, on the inspiratory grid."""
+    """The lungs divided into thirds or into lobes, on the inspiratory grid."""
 
     label_map: LabelMap
     parts_by_side: parts.PartsBySide
 
 
-def divisions_of(inspiration: Phase, lobes: Labels | None) -> list[LungDivision]:
+def divide_lungs(inspiration: Phase, lobes: Labels | None) -> list[LungDivision]:
     thirds = parts.divide_into_thirds(inspiration.sides)
     found = [LungDivision(LabelMap("lungs", "Lungs", thirds, segments.LUNGS + segments.THIRDS), parts.THIRDS)]
     if lobes is not None:
@@ -86,33 +77,25 @@ def divisions_of(inspiration: Phase, lobes: Labels | None) -> list[LungDivision]
     return found
 
 
-@dataclass(frozen=True)
-class Tally:
-    """Voxels counted, or their weights summed, by region label and by bin."""
+class RegionCounts:
+    """A histogram for each region label. Index it by a segment to get the sum over that segment's labels."""
 
-    table: NDArray[np.float64]
-
-    @classmethod
-    def of(
-        cls,
-        labels: Labels,
-        bins: NDArray[np.integer],
-        count: int,
-        weights: NDArray[np.floating] | None = None,
-    ) -> "Tally":
-        table = np.zeros(MOST_LABELS * count)
+    def __init__(
+        self, labels: Labels, bins: NDArray[np.integer], bin_count: int, weights: Floats | None = None
+    ) -> None:
+        table = np.zeros(LABEL_COUNT * bin_count)
         for start in range(0, len(labels), _CHUNK):
             chunk = slice(start, start + _CHUNK)
-            cells = labels[chunk].astype(np.intp) * count + bins[chunk]
+            cells = labels[chunk].astype(np.intp) * bin_count + bins[chunk]
             table += np.bincount(cells, None if weights is None else weights[chunk], table.size)
-        return cls(table.reshape(MOST_LABELS, count))
+        self._table = table.reshape(LABEL_COUNT, bin_count)
 
-    def __getitem__(self, segment: Segment) -> NDArray[np.float64]:
-        return np.asarray(self.table[list(segment.labels)].sum(0))
+    def __getitem__(self, segment: Segment) -> Counts:
+        return np.asarray(self._table[list(segment.labels)].sum(0))
 
 
-def density_tally(phase: Phase, labels: Labels) -> Tally:
-    return Tally.of(phase.lung_voxels(labels), bins_of(phase.lung_voxels(phase.volume.hu)), len(HU))
+def hu_counts(phase: Phase, labels: Labels) -> RegionCounts:
+    return RegionCounts(phase.lung_voxels(labels), bins_of(phase.lung_voxels(phase.volume.hu)), len(HU))
 
 
 def measure_regions(label_map: LabelMap, grid: Grid, values_of: Callable[[Segment], Values]) -> list[Region]:

@@ -1,4 +1,4 @@
-"""Registering a chosen pair, and judging whether the match can be trusted."""
+"""Registers a chosen pair, checks the registration's quality, and measures the pair by region."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -10,69 +10,58 @@ import numpy as np
 from analyzers.ct import measures, prm, region_measures
 from analyzers.ct.issues import ScanIssue, Severity
 from analyzers.ct.phases import Phase
-from analyzers.ct.prm import local_mechanics
-from analyzers.ct.region_measures import (
-    LungDivision,
-    Tally,
-    Values,
-    as_voxel_maps,
-    density_tally,
-    measure_regions,
-)
+from analyzers.ct.region_measures import Counts, LungDivision, RegionCounts, Values, hu_counts, mean_hu
 from analyzers.ct.selection import ScanChoice
 from analyzers.devices import choose_device
 from analyzers.errors import UnfitInputError
 from analyzers.geometry import Floats, Hounsfield, Labels, Mask
 from analyzers.lungs.parts import fill_lungs
 from analyzers.protocol import Case
-from analyzers.registration.images import VOXEL_MM, AlignedPair, TissueImage
+from analyzers.registration.images import ALIGNED_VOXEL_MM, AlignedPair, TissueImage
 from analyzers.registration.optimizer import levels_for, register
 from analyzers.resampling import resample_labels
 from analyzers.results import LabelMap, Measure, Region, Segment, VoxelMap
 from analyzers.thresholds import PARENCHYMAL_DISEASE_ABOVE_HU, STANDARD_THRESHOLDS, Thresholds
 
-# Below its acceptable range, a vessel match first gets a warning. Two people's lungs reach about 0.35.
-_LEAST_VESSEL_MATCH = replace(measures.VESSEL_MATCH, at_least=0.5)
+# Between this and its acceptable range, a vessel match gets a warning. Two patients' lungs reach about 0.35.
+_REQUIRED_VESSEL_MATCH = replace(measures.VESSEL_MATCH, at_least=0.5)
 
 
 class Alignment(NamedTuple):
     aligned: AlignedPair
     quality: dict[Measure, float]
-    faults: list[ScanIssue]
+    issues: list[ScanIssue]
 
 
 def align(inspiration: Phase, expiration: Phase, choice: ScanChoice, case: Case) -> Alignment:
+    """Register the expiration to the inspiration. Raise UnfitInputError if they do not match."""
     with case.stage("register"):
-        aligned = _register(inspiration, expiration, case.options.device)
+        device, phases = choose_device(case.options.device), (inspiration, expiration)
+        fixed, moving = (TissueImage.of(phase.volume, phase.sides, device) for phase in phases)
+        levels = levels_for(inspiration.volume.grid, expiration.volume.grid)
+        aligned = AlignedPair.of(fixed, moving, register(fixed, moving, levels))
         quality = {
             measures.LUNG_OVERLAP: aligned.lung_dice(),
             measures.VESSEL_MATCH: aligned.vessel_correlation(),
             measures.FOLDING: aligned.folded_pct(),
         }
-    return Alignment(aligned, quality, _judge(quality, choice))
+    return Alignment(aligned, quality, _check_quality(quality, choice))
 
 
-def _register(inspiration: Phase, expiration: Phase, device_name: str) -> AlignedPair:
-    device = choose_device(device_name)
-    fixed, moving = (TissueImage.of(phase.volume, phase.sides, device) for phase in (inspiration, expiration))
-    levels = levels_for(inspiration.volume.grid, expiration.volume.grid)
-    return AlignedPair.of(fixed, moving, register(fixed, moving, levels))
-
-
-def _judge(quality: dict[Measure, float], choice: ScanChoice) -> list[ScanIssue]:
-    """Return the warnings on a registration, or decline it."""
+def _check_quality(quality: dict[Measure, float], choice: ScanChoice) -> list[ScanIssue]:
+    """Return the warnings about a registration, or decline the pair."""
     for measure, value in quality.items():
-        if limit := _broken_limit(
-            _LEAST_VESSEL_MATCH if measure == measures.VESSEL_MATCH else measure, value
-        ):
+        required = _REQUIRED_VESSEL_MATCH if measure == measures.VESSEL_MATCH else measure
+        if limit := _broken_limit(required, value):
             raise UnfitInputError(
-                f"The two phases could not be aligned: {measure.label.lower()} is {measure.format(value)}, "
-                f"and must be {limit}. Check both for breathing motion, and that they show the same patient.",
+                f"The inspiratory and expiratory scans could not be aligned: {measure.label.lower()} is "
+                f"{measure.format(value)}, and must be {limit}. Check both scans for breathing motion, and "
+                "that they show the same patient.",
                 choice.passed_over,
             )
-    if _broken_limit(measures.VESSEL_MATCH, correlation := quality[measures.VESSEL_MATCH]):
-        fair = f"the vessels of the two phases match only fairly ({correlation:.2f})"
-        return [ScanIssue(Severity.WARNING, fair, "Check for motion.")]
+    if _broken_limit(measures.VESSEL_MATCH, match := quality[measures.VESSEL_MATCH]):
+        imprecise = f"the inspiratory and expiratory scans are not closely aligned (vessel match {match:.2f})"
+        return [ScanIssue(Severity.WARNING, imprecise, "Check both scans for breathing motion.")]
     return []
 
 
@@ -84,11 +73,10 @@ def _broken_limit(measure: Measure, value: float) -> str | None:
     return None
 
 
-# MERGED: Every measure of a registered pair, by region and as maps.
-
-
 @dataclass(frozen=True)
 class MeasuredPair:
+    """A registered pair with its voxel-wise results, from which regional figures and maps are made."""
+
     inspiration: Phase
     expiration: Phase
     aligned: AlignedPair
@@ -106,45 +94,45 @@ class MeasuredPair:
         response = prm.map_response(
             inspiration.cropped, inspiration.in_lung, expiration.cropped, aligned, thresholds
         )
-        mechanics = {measure: values.cpu().numpy() for measure, values in local_mechanics(aligned).items()}
+        mechanics = {measure: local.cpu().numpy() for measure, local in prm.local_mechanics(aligned).items()}
         return cls(inspiration, expiration, aligned, response, mechanics)
 
     def regions(self, division: LungDivision) -> list[Region]:
         labels, response = division.label_map.labels, self.response
-        grid, expiratory_grid = self.inspiration.volume.grid, self.expiration.volume.grid
+        grid, emphysema_hu = self.inspiration.volume.grid, response.thresholds.emphysema_hu
         coarse = resample_labels(labels, grid, self.aligned.grid)[self._coarse_lung]
-        inhaled = density_tally(self.inspiration, labels)
-        exhaled = density_tally(self.expiration, self._carried_to_expiration(coarse, division))
-        of_voxels = self.inspiration.lung_voxels(labels)
-        classes = Tally.of(of_voxels, response.classes, prm.CLASS_COUNT)
-        exhaled_classes = Tally.of(of_voxels, response.classes, prm.CLASS_COUNT, response.volume_ratio)
+        inhaled = hu_counts(self.inspiration, labels)
+        exhaled = hu_counts(self.expiration, self._labels_on_expiration(coarse, division))
+        voxel_labels = self.inspiration.lung_voxels(labels)
+        classes = RegionCounts(voxel_labels, response.classes, prm.CLASS_COUNT)
+        exhaled_classes = RegionCounts(voxel_labels, response.classes, prm.CLASS_COUNT, response.volume_ratio)
         is_dense = response.inspiration_hu > PARENCHYMAL_DISEASE_ABOVE_HU
-        dense_classes = Tally.of(of_voxels, response.classes * is_dense, prm.CLASS_COUNT)
+        dense_classes = RegionCounts(voxel_labels, response.classes * is_dense, prm.CLASS_COUNT)
 
         def values_of(segment: Segment) -> Values:
-            inside = np.isin(coarse, segment.labels)
-            return {
-                **region_measures.inspiratory_measures(
-                    inhaled[segment], grid.voxel_ml, response.thresholds.emphysema_hu
-                ),
-                **region_measures.expiratory_measures(exhaled[segment], expiratory_grid.voxel_ml),
+            values = {
+                **region_measures.inspiratory_measures(inhaled[segment], grid.voxel_ml, emphysema_hu),
+                **region_measures.expiratory_measures(exhaled[segment], self.expiration.volume.grid.voxel_ml),
                 **class_percentages(classes[segment], measures.PRM_SHARES),
                 **class_percentages(exhaled_classes[segment], measures.PRM_SHARES_OF_EXPIRATION),
-                **_parenchymal_disease(dense_classes[segment], classes[segment]),
-                **_density_ratio(exhaled[segment], inhaled[segment]),
                 measures.EXCLUDED: 100 * classes[segment][prm.EXCLUDED] / classes[segment].sum(),
-                **{
-                    measure: local[inside].mean() for measure, local in self.mechanics.items() if inside.any()
-                },
             }
+            if classified := classes[segment][prm.NORMAL :].sum():
+                dense = dense_classes[segment][prm.NORMAL :].sum()
+                values[measures.PARENCHYMAL_DISEASE] = 100 * dense / classified
+            if exhaled[segment].any():
+                values[measures.DENSITY_RATIO] = mean_hu(exhaled[segment]) / mean_hu(inhaled[segment])
+            if (inside := np.isin(coarse, segment.labels)).any():
+                values |= {measure: local[inside].mean() for measure, local in self.mechanics.items()}
+            return values
 
-        return measure_regions(division.label_map, grid, values_of)
+        return region_measures.measure_regions(division.label_map, grid, values_of)
 
     def maps(self, label_maps: Sequence[LabelMap]) -> dict[str, VoxelMap]:
         grid = self.inspiration.volume.grid
-        whole = grid.with_spacing(VOXEL_MM)
+        whole = grid.with_spacing(ALIGNED_VOXEL_MM)
         return {
-            **as_voxel_maps(label_maps, grid),
+            **region_measures.as_voxel_maps(label_maps, grid),
             "expiratory_lungs": VoxelMap(self.expiration.sides, self.expiration.volume.grid),
             "warped_expiration": VoxelMap(self._warped_expiration(), grid),
             "displacement": VoxelMap(self.aligned.deformation.displacement_lps_mm(whole), whole),
@@ -156,7 +144,7 @@ class MeasuredPair:
         return self.aligned.in_lung.cpu().numpy()
 
     def _warped_expiration(self) -> Hounsfield:
-        """Beyond the box around the lungs the registration says nothing, so the map holds air there."""
+        """The registration is not valid beyond the box around the lungs, so fill the map with air there."""
         hu = np.full(self.inspiration.sides.shape, -1024, np.int16)
         hu[self.inspiration.box] = prm.warp_expiration(
             self.expiration.volume, self.inspiration.cropped.grid, self.aligned
@@ -168,34 +156,23 @@ class MeasuredPair:
         values[self._coarse_lung] = local
         return VoxelMap(values, self.aligned.grid)
 
-    def _carried_to_expiration(self, coarse: Labels, division: LungDivision) -> Labels:
-        """Move the regions, not the densities: interpolation would smooth the expiration's histogram."""
+    def _labels_on_expiration(self, coarse: Labels, division: LungDivision) -> Labels:
+        """Warp the regions onto the expiration. Warping its densities instead would smooth its histogram."""
         deformation = self.aligned.deformation
-        target = deformation.expiratory_grid.with_spacing(VOXEL_MM)
-        places_mm = deformation.places_mm(self.aligned.grid).cpu().numpy()[:, self._coarse_lung]
-        voxels = (places_mm / VOXEL_MM).round().astype(int).clip(0, np.array(target.shape_zyx)[:, None] - 1)
-        hints = np.zeros(target.shape_zyx, np.uint8)
-        # Several points land in one voxel. Shuffled, no direction's points always come last and win.
+        target = deformation.expiratory_grid.with_spacing(ALIGNED_VOXEL_MM)
+        positions_mm = deformation.positions_mm(self.aligned.grid).cpu().numpy()[:, self._coarse_lung]
+        last_voxel = np.array(target.shape_zyx)[:, None] - 1
+        voxels = (positions_mm / ALIGNED_VOXEL_MM).round().astype(int).clip(0, last_voxel)
+        seeds = np.zeros(target.shape_zyx, np.uint8)
+        # Where several points land in one voxel, the last one wins. Shuffling avoids a bias in one direction.
         order = np.random.default_rng(0).permutation(np.flatnonzero(coarse))
-        hints[tuple(voxels[:, order])] = coarse[order]
+        seeds[tuple(voxels[:, order])] = coarse[order]
         return fill_lungs(
-            hints, target, division.parts_by_side, self.expiration.sides, self.expiration.volume.grid
+            seeds, target, division.parts_by_side, self.expiration.sides, self.expiration.volume.grid
         )
 
 
-def class_percentages(by_class: region_measures.Counts, shares: Sequence[Measure]) -> Values:
+def class_percentages(by_class: Counts, shares: Sequence[Measure]) -> Values:
+    """Return each PRM class as a percentage of the classified voxels, keyed by the measures in `shares`."""
     classified = by_class[prm.NORMAL :]
     return dict(zip(shares, 100 * classified / classified.sum(), strict=True)) if classified.any() else {}
-
-
-def _parenchymal_disease(dense_by_class: region_measures.Counts, by_class: region_measures.Counts) -> Values:
-    dense, classified = (counts[prm.NORMAL :].sum() for counts in (dense_by_class, by_class))
-    return {measures.PARENCHYMAL_DISEASE: 100 * dense / classified} if classified else {}
-
-
-def _density_ratio(exhaled: region_measures.Counts, inhaled: region_measures.Counts) -> Values:
-    return (
-        {measures.DENSITY_RATIO: region_measures.mean_hu(exhaled) / region_measures.mean_hu(inhaled)}
-        if exhaled.any()
-        else {}
-    )

@@ -70,7 +70,7 @@ def density_classes(thresholds: Thresholds) -> tuple[Segment, ...]:
 
 PRM_CLASSES, DENSITY_CLASSES = prm_classes(STANDARD_THRESHOLDS), density_classes(STANDARD_THRESHOLDS)
 
-# One map holds all of these: its labels are the thirds of each lung, from the right apex.
+# LUNGS and THIRDS share one label map: 1 to 3 are the right lung's thirds from the apex, 4 to 6 the left's.
 LUNGS = (
     Segment("whole_lung", "Both lungs", (1, 2, 3, 4, 5, 6), (197, 165, 145), _ANATOMY, _LUNG),
     Segment("right_lung", "Right lung", (1, 2, 3), (84, 140, 204), _ANATOMY, _LUNG, _RIGHT),

@@ -1,53 +1,56 @@
-"""Choosing the pair, or the one inspiration, from a study's chest scans. Volume tells the phases apart."""
+"""Chooses the pair, or the one inspiration, among a study's chest scans. Lung volume shows the phase."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import permutations
 
-from analyzers.ct.breath import denser_quarter_hu, says_expiration, says_inspiration, sign_of_expiration
-from analyzers.ct.fitness import ROUNDING, THICK_MM, THICKEST_MM, is_spaced, slice_mm
-from analyzers.ct.issues import ScanIssue, Severity
+from analyzers.ct.breath import says_expiration, says_inspiration, upper_quartile_hu
+from analyzers.ct.fitness import MAX_SLICE_MM, SLICE_TOLERANCE, THIN_SLICE_MM, is_spaced, slice_mm
+from analyzers.ct.issues import ScanIssue, Severity, messages
 from analyzers.ct.scans import EXPIRATION, INSPIRATION, ChestScan, ChestScans
 from analyzers.errors import UnfitInputError
 
-SAME_BREATH_PCT, LEAST_CHANGE_PCT, GOOD_CHANGE_PCT = 3, 10, 25
-# Below the study's fullest lungs: a scan is second best, and then it is no inspiration at all.
-SHALLOWER_PCT, EXHALED_PCT = 6, 15
+# The fall in lung volume from inspiration to expiration.
+SAME_BREATH_PCT, MIN_FALL_PCT, GOOD_FALL_PCT = 3, 10, 25
+# This far below the study's largest lung volume, a scan is second choice, and then no inspiration at all.
+SHALLOW_PCT, EXHALED_PCT = 6, 15
 DEEPER_BREATH_HU = 40
-SAMPLED_FROM_MM = 8
-NO_SECOND_PHASE = "The study has no inspiratory and expiratory pair."
+MAX_PRM_SPACING_MM = 8
+POOR_EFFORT = "a weak breath out can look like air trapping"
 _POSTURES = {"S": "supine", "P": "prone", "DL": "on the left side", "DR": "on the right side"}
 
 
 @dataclass(frozen=True)
 class ScanChoice:
+    """The scans for one analysis. Once chosen, they have no defect, and limits only if they were forced."""
+
     scans: Mapping[str, ChestScan]  # by role
-    passed_over: Mapping[str, str]
-    faults: Sequence[ScanIssue]  # none of which stands in the way
+    issues: Sequence[ScanIssue]
+    passed_over: Mapping[str, str] = field(default_factory=dict)  # series UID: why it is not used
 
     @property
     def warnings(self) -> tuple[str, ...]:
-        return tuple(fault.sentence for fault in self.faults if fault.gravity is Severity.WARNING)
+        return tuple(messages(self.issues, Severity.WARNING))
 
     @property
     def lifted_limits(self) -> tuple[str, ...]:
-        return tuple(fault.caveat for fault in self.faults if fault.gravity is Severity.LIMIT)
-
-
-@dataclass(frozen=True)
-class _Candidate:
-    scans: Mapping[str, ChestScan]
-    faults: Sequence[ScanIssue]
+        return tuple(issue.caveat for issue in self.issues if issue.severity is Severity.LIMIT)
 
 
 def choose_pair(found: ChestScans, *, force: bool) -> ScanChoice:
     candidates = [
-        _Candidate(
-            {INSPIRATION: full, EXPIRATION: empty},
-            [*full.faults, *empty.faults, *_pair_faults(full, empty), *_depth_faults(full, found.scans)],
+        ScanChoice(
+            {INSPIRATION: inhaled, EXPIRATION: exhaled},
+            [
+                *inhaled.issues,
+                *exhaled.issues,
+                *_pair_issues(inhaled, exhaled),
+                *_depth_issues(inhaled, found),
+            ],
         )
-        for full, empty in permutations(found.scans, 2)
-        if full.role == INSPIRATION or (full.role is None and change_pct(full, empty) >= SAME_BREATH_PCT)
+        for inhaled, exhaled in permutations(found.scans, 2)
+        if inhaled.role == INSPIRATION
+        or (not inhaled.role and _fall_pct(inhaled, exhaled) >= SAME_BREATH_PCT)
     ]
     if not candidates:
         raise UnfitInputError(_why_no_pair(found), found.passed_over)
@@ -55,216 +58,179 @@ def choose_pair(found: ChestScans, *, force: bool) -> ScanChoice:
 
 
 def choose_inspiration(found: ChestScans, *, force: bool) -> ScanChoice:
+    """Return the best inspiration for measuring density, or raise UnfitInputError if none is fit."""
     return _choose(_inspirations(found), found, force)
 
 
 def choose_for_volumes(found: ChestScans, *, force: bool) -> tuple[ScanChoice, list[ScanIssue]]:
-    """Return the fullest whole scan, and the faults that rule out its density figures."""
+    """Return the best scan for measuring volumes, and the issues that rule out its density figures."""
     candidates = _inspirations(found)
-    choice = _choose(
-        [replace(each, faults=[f for f in each.faults if f.affects_volume]) for each in candidates],
-        found,
-        force,
-    )
-    faults = next(each.faults for each in candidates if each.scans == choice.scans)
-    scan = choice.scans[INSPIRATION]
-    if found.unreadable and (
-        sign_of_expiration(scan.lungs, scan.stack.description) or says_expiration(scan.stack.description)
-    ):
-        raise UnfitInputError(found.unreadable[0], choice.passed_over)  # that may be the inspiration
-    against_density = [f for f in faults if f.gravity >= Severity.LIMIT and not f.affects_volume]
-    # What a reader must act on: a defect, and the series that may be the true inspiration.
-    warnings = [fault for fault in against_density if fault.gravity is Severity.DEFECT]
-    if any(fault.doubts_breath for fault in against_density):
-        others = (fault for other in found.scans if other is not scan for fault in other.faults[:1])
-        warnings += [fault for fault in others if fault.affects_volume and fault.gravity >= Severity.LIMIT]
-    shown = [replace(fault, gravity=Severity.WARNING, in_summary=False) for fault in warnings]
-    return replace(choice, faults=[*shown, *choice.faults]), against_density
-
-
-def _inspirations(found: ChestScans) -> list[_Candidate]:
-    candidates = [
-        _Candidate({INSPIRATION: scan}, [*scan.faults, *_breath_faults(scan, found)])
-        for scan in found.scans
-        if scan.role != EXPIRATION and not _is_exhaled(scan, found.scans)
+    for_volumes = [replace(each, issues=[i for i in each.issues if i.affects_volume]) for each in candidates]
+    choice = _choose(for_volumes, found, force)
+    issues = next(each.issues for each in candidates if each.scans == choice.scans)
+    return choice, [
+        issue for issue in issues if issue.severity >= Severity.LIMIT and not issue.affects_volume
     ]
-    if not candidates:
-        raise UnfitInputError(
-            " ".join([*found.unreadable, "There is no inspiratory series."]), found.passed_over
-        )
-    return candidates
 
 
-def change_pct(full: ChestScan, empty: ChestScan) -> float:
-    return 100 * (1 - empty.lungs.volume_l / full.lungs.volume_l)
+def is_known_inspiration(scan: ChestScan, found: ChestScans) -> bool:
+    """Whether the study also has a complete scan in which the lungs are clearly smaller."""
+    return any(other.is_complete and _fall_pct(scan, other) >= GOOD_FALL_PCT for other in found.scans)
 
 
-def is_known_inspiration(scan: ChestScan, scans: Sequence[ChestScan]) -> bool:
-    """Whether the study holds a whole scan of clearly smaller lungs."""
-    return any(other.is_whole and change_pct(scan, other) >= GOOD_CHANGE_PCT for other in scans)
-
-
-def may_hold_a_pair(found: ChestScans) -> bool:
+def may_have_a_pair(found: ChestScans) -> bool:
     """Whether a reader would expect a response map, and so needs to know why there is none."""
     # Very thick slices alone change the volume by a few percent.
-    least_pct = (
-        LEAST_CHANGE_PCT
-        if any(slice_mm(scan.stack) > THICKEST_MM for scan in found.scans)
-        else SAME_BREATH_PCT
-    )
-    return bool(found.unreadable) or any(
-        change_pct(*pair) >= least_pct for pair in permutations(found.scans, 2)
-    )
+    has_thick_slices = any(slice_mm(scan.stack) > MAX_SLICE_MM for scan in found.scans)
+    min_pct = MIN_FALL_PCT if has_thick_slices else SAME_BREATH_PCT
+    return bool(found.unusable) or any(_fall_pct(*pair) >= min_pct for pair in permutations(found.scans, 2))
 
 
-def _fullest(scan: ChestScan, scans: Sequence[ChestScan]) -> ChestScan:
-    return max((other for other in scans if other.posture == scan.posture), key=lambda s: s.lungs.volume_l)
+def _fall_pct(before: ChestScan, after: ChestScan) -> float:
+    return 100 * (1 - after.lungs.volume_l / before.lungs.volume_l)
 
 
-def _is_exhaled(scan: ChestScan, scans: Sequence[ChestScan]) -> bool:
-    """Judge against every scan, fit or not and in any position, unless a researcher has named this one."""
-    return scan.role is None and any(change_pct(other, scan) >= EXHALED_PCT for other in scans)
+def _is_exhaled(scan: ChestScan, found: ChestScans) -> bool:
+    """Compare with every scan, fit or not and in any posture, unless the user named this one's phase."""
+    return scan.role is None and any(_fall_pct(other, scan) >= EXHALED_PCT for other in found.scans)
+
+
+def _inspirations(found: ChestScans) -> list[ScanChoice]:
+    scans = [scan for scan in found.scans if scan.role != EXPIRATION and not _is_exhaled(scan, found)]
+    if not scans:
+        reason = " ".join([*found.unusable, "The study has no inspiratory series."])
+        raise UnfitInputError(reason, found.passed_over)
+    return [ScanChoice({INSPIRATION: scan}, [*scan.issues, *_breath_issues(scan, found)]) for scan in scans]
 
 
 def _why_no_pair(found: ChestScans) -> str:
-    if found.unreadable:
-        return " ".join(found.unreadable[:2])
-    if defects := [f.sentence for scan in found.scans for f in scan.faults if f.gravity is Severity.DEFECT]:
-        return defects[0]
-    if len(found.scans) == 1:
-        return NO_SECOND_PHASE
-    return f"{NO_SECOND_PHASE} All of its chest series show the same lung volume."
+    defects = messages((issue for scan in found.scans for issue in scan.issues), Severity.DEFECT)
+    if reasons := found.unusable[:2] or defects[:1]:
+        return " ".join(reasons)
+    no_pair = "The study has no inspiratory and expiratory pair."
+    return no_pair if len(found.scans) == 1 else f"{no_pair} All its chest series show the same lung volume."
 
 
-def _pair_faults(full: ChestScan, empty: ChestScan) -> Iterator[ScanIssue]:
-    both = f"{full.stack.source.label} and {empty.stack.source.label}"
-    if full.posture and empty.posture and full.posture != empty.posture:
-        postures = " and ".join(_POSTURES.get(scan.posture, scan.posture) for scan in (full, empty))
-        yield ScanIssue(
-            Severity.DEFECT, f"the patient lay {postures}", "The position must be the same.", series=both
+def _pair_issues(inhaled: ChestScan, exhaled: ChestScan) -> Iterator[ScanIssue]:
+    both = f"{inhaled.stack.source.label} and {exhaled.stack.source.label}"
+    if inhaled.posture and exhaled.posture and inhaled.posture != exhaled.posture:
+        postures = " and ".join(_POSTURES.get(scan.posture, scan.posture) for scan in (inhaled, exhaled))
+        advice = "Both phases must be scanned in the same position."
+        yield ScanIssue(Severity.DEFECT, f"the patient lay {postures} respectively", advice, series=both)
+    if inhaled.kernel and exhaled.kernel:
+        kernels_differ, how = inhaled.kernel != exhaled.kernel, f"{inhaled.kernel}, {exhaled.kernel}"
+    else:
+        kernels_differ, how = (
+            inhaled.texture.is_sharp != exhaled.texture.is_sharp,
+            "one is sharp and one soft",
         )
-    same_kernel = "Reconstruct both with the same soft kernel."
-    if full.kernel and empty.kernel and full.kernel != empty.kernel:
-        kernels = f"the kernels differ ({full.kernel}, {empty.kernel}), which shifts the class percentages"
-        yield ScanIssue(Severity.LIMIT, kernels, same_kernel, series=both)
-    elif not (full.kernel and empty.kernel) and full.texture.is_sharp != empty.texture.is_sharp:
-        kernels = "of the two kernels one is sharp and one soft, which shifts the class percentages"
-        yield ScanIssue(Severity.LIMIT, kernels, same_kernel, series=both)
-    for scan in (full, empty):
-        if is_spaced(scan.stack) and slice_mm(scan.stack) >= SAMPLED_FROM_MM:
-            spaced = f"slices lie {slice_mm(scan.stack):.3g} mm apart, which is too far for a response map"
-            yield ScanIssue(Severity.DEFECT, spaced, series=scan.stack.source.label)
-    yield from _effort_faults(change_pct(full, empty))
+    if kernels_differ:
+        kernels = f"the reconstruction kernels differ ({how}), which biases the response map"
+        yield ScanIssue(Severity.LIMIT, kernels, "Reconstruct both with the same soft kernel.", series=both)
+    for stack in (inhaled.stack, exhaled.stack):
+        if is_spaced(stack) and slice_mm(stack) >= MAX_PRM_SPACING_MM:
+            spaced = f"slices lie {slice_mm(stack):.3g} mm apart, which is too far for a response map"
+            yield ScanIssue(Severity.DEFECT, spaced, series=stack.source.label)
+    yield from _effort_issues(_fall_pct(inhaled, exhaled))
 
 
-def _effort_faults(fall_pct: float) -> Iterator[ScanIssue]:
-    weak = (
-        f"lung volume falls by only {fall_pct:.0f} % on expiration, and a poor effort looks like air trapping"
-    )
+def _effort_issues(fall_pct: float) -> Iterator[ScanIssue]:
+    weak = f"lung volume falls by only {fall_pct:.0f} % on expiration, and {POOR_EFFORT}"
     if fall_pct < 0:
-        yield ScanIssue(
-            Severity.DEFECT, "the lungs are larger in the series named as the expiration", "Swap the two."
-        )
-    elif fall_pct < LEAST_CHANGE_PCT:
-        gravity = Severity.DEFECT if fall_pct < SAME_BREATH_PCT else Severity.LIMIT
-        yield ScanIssue(gravity, weak, f"A fall of {LEAST_CHANGE_PCT} % is needed.")
-    elif fall_pct < GOOD_CHANGE_PCT:
+        swapped = "the lungs are larger in the series given as the expiration than in the inspiration"
+        yield ScanIssue(Severity.DEFECT, swapped, "Swap the two series.")
+    elif fall_pct < MIN_FALL_PCT:
+        severity = Severity.DEFECT if fall_pct < SAME_BREATH_PCT else Severity.LIMIT
+        yield ScanIssue(severity, weak, f"A response map needs a fall of at least {MIN_FALL_PCT} %.")
+    elif fall_pct < GOOD_FALL_PCT:
         yield ScanIssue(Severity.WARNING, weak)
 
 
-def _depth_faults(scan: ChestScan, scans: Sequence[ChestScan]) -> Iterator[ScanIssue]:
-    """Of a scan that is known to be fuller than another."""
+def _depth_issues(scan: ChestScan, found: ChestScans) -> Iterator[ScanIssue]:
+    """Check the breath of a scan whose lungs are known to be larger than in another scan."""
     label = scan.stack.source.label
-    if _is_exhaled(scan, scans):
-        smaller = "the lungs are far smaller than in another series"
+    if _is_exhaled(scan, found):
+        smaller = "the lungs are much smaller than in another series, so this is not a full inspiration"
         yield ScanIssue(Severity.LIMIT, smaller, doubts_breath=True, series=label)
-    elif sign := sign_of_expiration(scan.lungs, scan.stack.description):
+    elif sign := scan.expiration_sign:
         yield ScanIssue(Severity.WARNING, f"the inspiration may be shallow ({sign})", series=label)
 
 
-def _breath_faults(scan: ChestScan, found: ChestScans) -> Iterator[ScanIssue]:
-    if is_known_inspiration(scan, found.scans):
-        yield from _depth_faults(scan, found.scans)
-    elif sign := sign_of_expiration(scan.lungs, scan.stack.description) or _doubt(scan, found):
-        yield ScanIssue(
-            Severity.LIMIT,
-            f"the breath may not be a full inspiration ({sign})",
-            "Lung density depends on the depth of the breath.",
-            doubts_breath=True,
-            series=scan.stack.source.label,
-        )
+def _breath_issues(scan: ChestScan, found: ChestScans) -> Iterator[ScanIssue]:
+    if is_known_inspiration(scan, found):
+        yield from _depth_issues(scan, found)
+    elif sign := scan.expiration_sign or _indirect_sign_of_expiration(scan, found):
+        doubt = f"the breath may not be a full inspiration ({sign})"
+        advice = "Measuring lung density needs a scan at full inspiration."
+        yield ScanIssue(Severity.LIMIT, doubt, advice, doubts_breath=True, series=scan.stack.source.label)
 
 
-def _doubt(scan: ChestScan, found: ChestScans) -> str | None:
-    """Obstructed lungs may look inspiratory on expiration, so the rest of the study counts too."""
+def _indirect_sign_of_expiration(scan: ChestScan, found: ChestScans) -> str | None:
+    """Obstructed lungs can look inspiratory on expiration, so the description and other series count too."""
     if scan.role or says_inspiration(scan.stack.description):
         return None
     if says_expiration(scan.stack.description):
-        return "its description says expiration"
-    if found.unreadable:
-        return "the inspiration may be the series that cannot be read"
-    partial = [other for other in found.scans if not other.is_whole]
-    if any(
-        denser_quarter_hu(other.lungs) < denser_quarter_hu(scan.lungs) - DEEPER_BREATH_HU for other in partial
-    ):
-        return "an incomplete series shows darker lungs"
+        return "the series description says expiration"
+    if found.unusable:
+        return "another series cannot be read, and may be the inspiration"
+    incomplete_hu = [upper_quartile_hu(other.lungs) for other in found.scans if not other.is_complete]
+    if incomplete_hu and min(incomplete_hu) < upper_quartile_hu(scan.lungs) - DEEPER_BREATH_HU:
+        return "the lungs are less dense in another, incomplete series"
     return None
 
 
-def _choose(candidates: Sequence[_Candidate], found: ChestScans, force: bool) -> ScanChoice:
+def _choose(candidates: Sequence[ScanChoice], found: ChestScans, force: bool) -> ScanChoice:
     best = min(candidates, key=lambda candidate: _rank(candidate, found.scans))
-    faults = list(dict.fromkeys(best.faults))
+    issues, chosen = list(dict.fromkeys(best.issues)), list(best.scans.values())
     passed_over = found.passed_over | {
-        scan.stack.source.uid: _why_not(scan, best) for scan in found.scans if scan not in best.scans.values()
+        scan.stack.source.uid: _why_not_chosen(scan, chosen) for scan in found.scans if scan not in chosen
     }
-    for scan in best.scans.values():
-        passed_over.pop(scan.stack.source.uid, None)  # another part of its series may have been passed over
-    defects, limits = (
-        [f.sentence for f in faults if f.gravity is g] for g in (Severity.DEFECT, Severity.LIMIT)
-    )
-    if reasons := defects[:1] or ([] if force else limits):
+    for scan in chosen:
+        passed_over.pop(scan.stack.source.uid, None)  # another stack of its series may have been passed over
+    if reasons := messages(issues, Severity.DEFECT)[:1] or (
+        [] if force else messages(issues, Severity.LIMIT)
+    ):
         raise UnfitInputError(" ".join(reasons), passed_over)
-    return ScanChoice(best.scans, passed_over, faults)
+    return ScanChoice(best.scans, issues, passed_over)
 
 
-def _rank(candidate: _Candidate, scans: Sequence[ChestScan]) -> tuple[float, ...]:
-    """Lower is better, and earlier terms weigh more."""
+def _rank(candidate: ScanChoice, scans: Sequence[ChestScan]) -> tuple[float, ...]:
+    """Return the sort key that puts the best candidate first."""
     chosen = list(candidate.scans.values())
-    full, last = chosen[0], chosen[-1]
-    gravities = [fault.gravity for fault in candidate.faults]
-    same_kernel = [scan.texture.sharpness() for scan in scans if scan.kernel == full.kernel]
+    inhaled, severities = chosen[0], [issue.severity for issue in candidate.issues]
+    same_kernel = [scan.texture.sharpness() for scan in scans if scan.kernel == inhaled.kernel]
     return (
-        gravities.count(Severity.DEFECT),
-        gravities.count(Severity.LIMIT),
-        not full.lungs.pleural_air_ml,  # a series that shows pleural air has it out of its volumes
-        change_pct(_fullest(full, scans), full) >= SHALLOWER_PCT,
-        full.posture not in ("S", ""),
+        severities.count(Severity.DEFECT),
+        severities.count(Severity.LIMIT),
+        not inhaled.lungs.pleural_air_ml,  # only a series that shows pleural air leaves it out of its volumes
+        any(_fall_pct(scan, inhaled) >= SHALLOW_PCT for scan in scans if scan.posture == inhaled.posture),
+        inhaled.posture not in ("S", ""),
         sum(not scan.stack.is_original for scan in chosen),
-        full.texture.is_sharp,
-        sum(slice_mm(scan.stack) > THICK_MM * ROUNDING for scan in chosen),
-        min(same_kernel) if full.kernel else 0,
+        inhaled.texture.is_sharp,
+        sum(slice_mm(scan.stack) > THIN_SLICE_MM * SLICE_TOLERANCE for scan in chosen),
+        min(same_kernel) if inhaled.kernel else 0,
         round(sum(slice_mm(scan.stack) for scan in chosen), 1),
-        last.lungs.volume_l / full.lungs.volume_l,
-        -full.lungs.volume_l,
+        chosen[-1].lungs.volume_l / inhaled.lungs.volume_l,
+        -inhaled.lungs.volume_l,
     )
 
 
-def _why_not(scan: ChestScan, best: _Candidate) -> str:
-    if scan.faults and scan.faults[0].gravity > Severity.WARNING:
-        return scan.faults[0].sentence
-    rival = min(best.scans.values(), key=lambda chosen: abs(change_pct(chosen, scan)))
-    label = rival.stack.source.label
-    if scan.posture != rival.posture:
+def _why_not_chosen(scan: ChestScan, chosen: Sequence[ChestScan]) -> str:
+    if scan.issues and scan.issues[0].severity >= Severity.LIMIT:
+        return scan.issues[0].message
+    preferred = min(chosen, key=lambda other: abs(_fall_pct(other, scan)))  # the one of the same phase
+    label = preferred.stack.source.label
+    if scan.posture != preferred.posture:
         return f"The patient lay in another position than in {label}."
-    if abs(change_pct(rival, scan)) >= LEAST_CHANGE_PCT:
-        volumes = f"{scan.lungs.volume_l:.1f} L, against {rival.lungs.volume_l:.1f} L"
-        return f"It shows another depth of breath: {volumes} in {label}."
-    if rival.stack.is_original and not scan.stack.is_original:
-        return f"It is derived, and {label} is an original reconstruction."
-    if scan.kernel != rival.kernel and scan.texture.sharpness() > rival.texture.sharpness():
-        return f"Its kernel is sharper than that of {label}."
-    if slice_mm(scan.stack) > slice_mm(rival.stack) * ROUNDING:
+    if abs(_fall_pct(preferred, scan)) >= MIN_FALL_PCT:
+        volumes = f"{scan.lungs.volume_l:.1f} L, against {preferred.lungs.volume_l:.1f} L in {label}"
+        return f"It shows a different depth of breath: the lung volume is {volumes}."
+    if preferred.stack.is_original and not scan.stack.is_original:
+        return f"Its images are derived, and {label} is an original reconstruction."
+    if scan.kernel != preferred.kernel and scan.texture.sharpness() > preferred.texture.sharpness():
+        return f"Its reconstruction kernel is sharper than that of {label}."
+    if slice_mm(scan.stack) > slice_mm(preferred.stack) * SLICE_TOLERANCE:
         return f"Its slices are thicker than those of {label}."
-    if scan.kernel != rival.kernel:
-        return "The other phase has no series with its kernel."
-    return f"It repeats {label}."
+    if scan.kernel != preferred.kernel:
+        return "No series of the other breathing phase has the same reconstruction kernel."
+    return f"It is equivalent to {label}."

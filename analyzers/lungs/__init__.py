@@ -1,1 +1,1 @@
-"""Finding the left and the right lung in a chest CT."""
+"""Lung segmentation in chest CT. Start at `segmentation.find_lungs`."""

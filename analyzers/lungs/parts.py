@@ -15,25 +15,25 @@ LOBES: PartsBySide = {RIGHT: (1, 2, 3), LEFT: (4, 5)}
 
 
 def divide_into_thirds(sides: Labels) -> Labels:
-    """Cut each lung between slices into three of equal volume, numbered from its apex."""
+    """Divide each lung along z into thirds of equal volume: from the apex, 1 to 3 right and 4 to 6 left."""
     thirds = np.zeros(sides.shape, np.uint8)
     box = Box.around(sides)
     for side, labels in THIRDS.items():
         in_side = sides[box] == side
         areas = np.array([np.count_nonzero(plane) for plane in in_side])
-        share_above = 1 - (np.cumsum(areas) - areas / 2) / max(areas.sum(), 1)
-        of_slice = np.array(labels, np.uint8)[np.minimum(3 * share_above, 2).astype(int)]
-        thirds[box] += in_side * of_slice[:, None, None]
+        fraction_above = 1 - (np.cumsum(areas) - areas / 2) / max(areas.sum(), 1)
+        slice_labels = np.array(labels, np.uint8)[np.minimum(3 * fraction_above, 2).astype(int)]
+        thirds[box] += in_side * slice_labels[:, None, None]
     return thirds
 
 
-def fill_lungs(hints: Labels, hint_grid: Grid, parts: PartsBySide, sides: Labels, grid: Grid) -> Labels:
-    """Give each lung voxel the nearest hinted part of its own side. The hints are on a coarse grid."""
+def fill_lungs(seeds: Labels, seed_grid: Grid, parts: PartsBySide, sides: Labels, grid: Grid) -> Labels:
+    """Give each lung voxel the label of the nearest seed of its own side. The seeds are on a coarse grid."""
     filled = np.zeros(sides.shape, np.uint8)
     box = Box.around(sides)
     for side, labels in parts.items():
-        if (hinted := np.isin(hints, labels)).any():
-            nearest = ndimage.distance_transform_edt(~hinted, return_distances=False, return_indices=True)
-            spread = resample_labels(hints[tuple(nearest)], hint_grid, grid.crop(box))
+        if (seeded := np.isin(seeds, labels)).any():
+            nearest = ndimage.distance_transform_edt(~seeded, return_distances=False, return_indices=True)
+            spread = resample_labels(seeds[tuple(nearest)], seed_grid, grid.crop(box))
             filled[box] += spread * (sides[box] == side)
     return filled

@@ -1,4 +1,4 @@
-"""Scans as the registration sees them: the fraction of each voxel that is tissue, not air."""
+"""The registration's input and output images. They hold tissue fractions: 0 for air, 1 for soft tissue."""
 
 from dataclasses import dataclass
 
@@ -9,11 +9,12 @@ from torch.nn.functional import grid_sample, pad
 from analyzers.geometry import Box, Grid, Labels, Volume
 from analyzers.registration.spline import Deformation, determinant
 from analyzers.resampling import resample, resample_scan
+from analyzers.thresholds import AIR_HU, TISSUE_HU
 
-AIR_HU, TISSUE_HU = -1000.0, 55.0
-FINEST_MM = 1.5
+FINEST_MM, ALIGNED_VOXEL_MM = 1.5, 3.0
+VESSEL_SCALE_MM = 5.0
 MARGIN_MM = 15
-SAMPLING_BATCHES = 16  # on the CPU, grid_sample runs in parallel over the batch alone
+SAMPLING_BATCHES = 16  # on the CPU, grid_sample is parallel only over the batch dimension
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,8 @@ class TissueImage:
     @classmethod
     def of(cls, volume: Volume, lungs: Labels, device: torch.device) -> "TissueImage":
         grid = volume.grid.crop(volume.grid.widen(Box.around(lungs), MARGIN_MM)).with_spacing(FINEST_MM)
-        blur_mm = max(0.6, 0.4 * min(volume.grid.spacing_zyx_mm))  # or coarse voxels would lock together
+        # Large voxels need more blur, or the registration would align the two scans' voxel edges.
+        blur_mm = max(0.6, 0.4 * min(volume.grid.spacing_zyx_mm))
         hu, lung = (
             resample_scan(values, volume.grid, grid, blur_mm=blur_mm, limits=limits, device=device)
             for values, limits in ((volume.hu, (-1024, TISSUE_HU)), (lungs, (0, 1)))
@@ -33,7 +35,7 @@ class TissueImage:
         return cls(hu.sub_(AIR_HU).div_(TISSUE_HU - AIR_HU), lung, grid)
 
     def without_surroundings(self) -> "TissueImage":
-        """Fill all but lung with tissue, so that trachea and stomach cannot draw a first, rough match."""
+        """Replace all but lung with tissue, so that the trachea and stomach cannot bias the coarse levels."""
         return TissueImage(torch.lerp(self.tissue.new_ones(1), self.tissue, self.lung), self.lung, self.grid)
 
     def rigid_tissue(self) -> Tensor:
@@ -42,31 +44,26 @@ class TissueImage:
         return torch.maximum(vessel, 1 - self.lung).minimum(self.tissue)
 
     def coarsen(self, values: Tensor, voxel_mm: float) -> Tensor:
-        """Take values on this image's grid down the pyramid."""
+        """Blur and downsample values from this image's grid to one level of the pyramid."""
         if voxel_mm == FINEST_MM:
             return values
         return resample(values, self.grid, self.grid.with_spacing(voxel_mm), blur_mm=voxel_mm / 2)
 
 
-def sample(image: Tensor, grid: Grid, places_mm: Tensor) -> Tensor:
-    """Interpolate an image at (3, n) places, in millimetres from the origin of its grid."""
-    count = places_mm.shape[1]
-    scale = places_mm.new_tensor([2 / max(extent_mm, 1e-6) for extent_mm in grid.extent_zyx_mm])
-    xyz = pad(places_mm * scale[:, None] - 1, (0, -count % SAMPLING_BATCHES)).flip(0).T
+def sample(image: Tensor, grid: Grid, positions_mm: Tensor) -> Tensor:
+    """Interpolate an image at (3, n) positions, in millimetres from the origin of its grid."""
+    count = positions_mm.shape[1]
+    scale = positions_mm.new_tensor([2 / max(extent_mm, 1e-6) for extent_mm in grid.extent_zyx_mm])
+    xyz = pad(positions_mm * scale[:, None] - 1, (0, -count % SAMPLING_BATCHES)).flip(0).T
     batches = image.expand(SAMPLING_BATCHES, 1, *image.shape)
     points = xyz.reshape(SAMPLING_BATCHES, 1, 1, -1, 3)
     return grid_sample(batches, points, padding_mode="border", align_corners=True).flatten()[:count]
 
 
-# MERGED: A registered pair on one coarse grid: for judging the match, and for mechanics.
-
-
-VOXEL_MM = 3.0
-VESSEL_SCALE_MM = 5.0
-
-
 @dataclass(frozen=True)
 class AlignedPair:
+    """A registered pair on one coarse grid, for the registration's quality figures and for mechanics."""
+
     deformation: Deformation
     inspiration: TissueImage
     expiration: TissueImage  # warped onto the inspiration's grid
@@ -76,9 +73,9 @@ class AlignedPair:
     @classmethod
     def of(cls, inspiration: TissueImage, expiration: TissueImage, deformation: Deformation) -> "AlignedPair":
         fixed, moving = _coarse(inspiration), _coarse(expiration)
-        places_mm = deformation.places_mm(fixed.grid).flatten(1)
+        positions_mm = deformation.positions_mm(fixed.grid).flatten(1)
         tissue, lung = (
-            sample(image, moving.grid, places_mm).view(fixed.grid.shape_zyx)
+            sample(image, moving.grid, positions_mm).view(fixed.grid.shape_zyx)
             for image in (moving.tissue, moving.lung)
         )
         gradient = deformation.gradient(fixed.grid)
@@ -100,7 +97,7 @@ class AlignedPair:
         return 2 * int((fixed & warped).sum()) / int(fixed.sum() + warped.sum())
 
     def vessel_correlation(self) -> float:
-        """Correlate fine detail deep in the lungs, where matching outlines earns nothing."""
+        """Correlate fine detail deep in the lungs, which matching outlines alone cannot raise."""
         deep = self._blurred(self.inspiration.lung) > 0.97
         details = [
             (each.tissue - self._blurred(each.tissue))[deep] for each in (self.inspiration, self.expiration)
@@ -112,5 +109,5 @@ class AlignedPair:
 
 
 def _coarse(image: TissueImage) -> TissueImage:
-    tissue, lung = (image.coarsen(values, VOXEL_MM) for values in (image.tissue, image.lung))
-    return TissueImage(tissue, lung, image.grid.with_spacing(VOXEL_MM))
+    tissue, lung = (image.coarsen(values, ALIGNED_VOXEL_MM) for values in (image.tissue, image.lung))
+    return TissueImage(tissue, lung, image.grid.with_spacing(ALIGNED_VOXEL_MM))

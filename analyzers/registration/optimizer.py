@@ -1,4 +1,4 @@
-"""The coarse-to-fine schedule."""
+"""Fits the deformation from coarse to fine: Adam on the SSTVD loss, with a bending penalty."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -13,6 +13,12 @@ from analyzers.registration.images import TissueImage, sample
 from analyzers.registration.spline import Deformation, determinant, knots_mm
 from analyzers.resampling import apply_along, apply_per_axis, interpolation_matrix
 
+ROBUST_FROM = 0.05  # about 50 HU: larger differences count linearly, so that a streak cannot dominate
+MIN_VOLUME_RATIO = 0.15  # stronger compression is penalised, which prevents folding
+FOLDING_WEIGHT = 10.0
+BLOOD_SHIFT_MM = 10.0  # the scale of the smooth density offset that a change in blood volume causes
+LEARNING_RATE, ADAM_BETA1, ADAM_BETA2 = 0.15, 0.9, 0.99
+
 
 @dataclass(frozen=True)
 class PyramidLevel:
@@ -20,11 +26,11 @@ class PyramidLevel:
     voxel_mm: float
     stride: int  # each step looks at every stride-th voxel along each axis
     steps: int
-    stiffness: float
+    stiffness: float  # the weight of the bending penalty
 
     @property
-    def is_rough(self) -> bool:
-        """Whether it matches the lungs' outline and bulk density, being too coarse for vessels."""
+    def is_coarse(self) -> bool:
+        """Whether it is too coarse to show vessels, and matches only outlines and bulk density."""
         return self.voxel_mm > 4
 
 
@@ -37,23 +43,25 @@ LEVELS = (
 
 
 def levels_for(*scans: Grid) -> list[PyramidLevel]:
-    """Stop where the scans' pixels do: a finer level would fit interpolation, not anatomy."""
+    """Leave out the levels that are much finer than the scans' pixels: they would fit interpolation."""
     pixel_mm = max(min(grid.spacing_zyx_mm) for grid in scans)
-    return [level for level in LEVELS if level.is_rough or level.voxel_mm >= pixel_mm / 2]
+    return [level for level in LEVELS if level.is_coarse or level.voxel_mm >= pixel_mm / 2]
 
 
-# MERGED: The sum of tissue volume differences (SSTVD), on a sparse lattice that shifts at every step.
-
-
-ROBUST_FROM = 0.05  # about 50 HU: larger differences count linearly, so that a streak cannot dominate
-SMALLEST_VOLUME_RATIO = 0.15
-FOLDING_WEIGHT = 10.0
-BLOOD_SHIFT_MM = 10.0
+def register(
+    inspiration: TissueImage, expiration: TissueImage, levels: Sequence[PyramidLevel]
+) -> Deformation:
+    deformation = _match_centres_and_spreads(inspiration, expiration, levels[0].knot_spacing_mm)
+    for level in levels:
+        deformation = deformation.refined(level.knot_spacing_mm)
+        loss = SstvdLoss(inspiration, expiration, deformation, level)
+        deformation = replace(deformation, control_mm=_optimize(deformation.control_mm, loss, level))
+    return deformation
 
 
 @dataclass(frozen=True)
 class _Lattice:
-    """The voxels that one step uses. They are found in advance, so that no step has to wait for a GPU."""
+    """The voxels that one step uses. They are indexed in advance, so no step synchronises with the GPU."""
 
     planes: tuple[slice, ...]
     shape: torch.Size
@@ -69,17 +77,21 @@ class _Lattice:
 
 
 class SstvdLoss:
-    """How far expiration is from the density that inspiration predicts for it, at one level."""
+    """The sum of tissue volume differences (SSTVD) at one level of the pyramid.
+
+    Lung keeps its mass, so the inspiration and the local volume ratio predict the expiration's density.
+    Each step compares the two on a different sparse lattice of voxels.
+    """
 
     def __init__(
         self, inspiration: TissueImage, expiration: TissueImage, start: Deformation, level: PyramidLevel
     ) -> None:
-        if level.is_rough:
+        if level.is_coarse:
             inspiration, expiration = inspiration.without_surroundings(), expiration.without_surroundings()
         self._level = level
         tissue = inspiration.coarsen(inspiration.tissue, level.voxel_mm)
         rigid = inspiration.coarsen(inspiration.rigid_tissue(), level.voxel_mm)
-        # Only lung and the pleura pull, so the lungs are free to slide along the ribs.
+        # Only lung and pleura count towards the loss, so the lungs are free to slide along the ribs.
         counted = inspiration.coarsen(inspiration.lung, level.voxel_mm) > 0.05
         self._expiration = expiration.coarsen(expiration.tissue, level.voxel_mm)
         self._expiratory_grid = expiration.grid.with_spacing(level.voxel_mm)
@@ -107,17 +119,17 @@ class SstvdLoss:
         )
         bases = [weights[planes] for weights, planes in zip(self._bases, lattice.planes, strict=True)]
         on_lattice = apply_per_axis(torch.cat([control_mm, at_knots[None]]), bases)
-        places_mm, volume_ratio = torch.split(on_lattice.flatten(1).index_select(1, points), 3)
+        positions_mm, volume_ratio = torch.split(on_lattice.flatten(1).index_select(1, points), 3)
 
         predicted = (rigid + (tissue - rigid) / volume_ratio[0].clamp(min=0.1)).clamp(max=1)
-        difference = sample(self._expiration, self._expiratory_grid, places_mm) - predicted
-        if not self._level.is_rough:
+        difference = sample(self._expiration, self._expiratory_grid, positions_mm) - predicted
+        if not self._level.is_coarse:
             difference = difference - self._regional_mean(difference.detach(), points, lattice.shape)
-        folding = (SMALLEST_VOLUME_RATIO - at_knots).relu().square().mean()
+        folding = (MIN_VOLUME_RATIO - at_knots).relu().square().mean()
         return (difference.square() + ROBUST_FROM**2).sqrt().mean() + FOLDING_WEIGHT * folding
 
     def _regional_mean(self, difference: Tensor, points: Tensor, shape: torch.Size) -> Tensor:
-        """Blood leaves and enters the lung with each breath, so mass is kept only up to a smooth offset."""
+        """Blood leaves and enters the lung with each breath, which adds a smooth offset to its density."""
         sums = difference.new_zeros(2, shape.numel())
         sums[0].index_copy_(0, points, difference.clamp(-0.1, 0.1))
         sums[1].index_fill_(0, points, 1)
@@ -125,36 +137,18 @@ class SstvdLoss:
         return blurred[0] / blurred[1]
 
 
-# MERGED: Finding the deformation, coarse to fine.
-
-
-RATE = 0.15
-MOMENTUM, MEMORY = 0.9, 0.99
-
-
-def register(
-    inspiration: TissueImage, expiration: TissueImage, levels: Sequence[PyramidLevel]
-) -> Deformation:
-    deformation = _match_centres_and_spreads(inspiration, expiration, levels[0].knot_spacing_mm)
-    for level in levels:
-        deformation = deformation.refined(level.knot_spacing_mm)
-        mismatch = SstvdLoss(inspiration, expiration, deformation, level)
-        deformation = replace(deformation, control_mm=_descend(deformation.control_mm, mismatch, level))
-    return deformation
-
-
 def _match_centres_and_spreads(
     inspiration: TissueImage, expiration: TissueImage, spacing_mm: float
 ) -> Deformation:
-    places_mm = []
+    positions_mm = []
     for axis, extent_mm in enumerate(inspiration.grid.extent_zyx_mm):
         (centre_mm, spread_mm), (to_centre_mm, to_spread_mm) = (
             _moments_mm(each, axis) for each in (inspiration, expiration)
         )
-        places_mm.append(
+        positions_mm.append(
             (knots_mm(extent_mm, spacing_mm) - centre_mm) * to_spread_mm / spread_mm + to_centre_mm
         )
-    control_mm = torch.stack(torch.meshgrid(*places_mm, indexing="ij")).to(inspiration.tissue)
+    control_mm = torch.stack(torch.meshgrid(*positions_mm, indexing="ij")).to(inspiration.tissue)
     return Deformation(control_mm, spacing_mm, inspiration.grid, expiration.grid)
 
 
@@ -165,46 +159,49 @@ def _moments_mm(image: TissueImage, axis: int) -> tuple[float, float]:
     return centre_mm, sqrt(share @ (along_mm - centre_mm).square())
 
 
-def _descend(start_mm: Tensor, mismatch: SstvdLoss, level: PyramidLevel) -> Tensor:
+def _optimize(start_mm: Tensor, loss: SstvdLoss, level: PyramidLevel) -> Tensor:
     """Adam on smoothed gradients. It is written out because importing torch.optim takes a second."""
     control_mm = start_mm.clone().requires_grad_()
     knots = start_mm.shape[1:]
-    bending = _Bending(start_mm, level.knot_spacing_mm)
-    stiffness = level.stiffness * level.knot_spacing_mm**3 / mismatch.volume_mm3
+    bending = _BendingEnergy(start_mm, level.knot_spacing_mm)
+    stiffness = level.stiffness * level.knot_spacing_mm**3 / loss.volume_mm3
     smoothing = [interpolation_matrix(torch.arange(float(n)), n, blur=1).to(start_mm) for n in knots]
     mean, mean_square = torch.zeros_like(start_mm), torch.zeros_like(start_mm)
     for step in range(level.steps):
-        (gradient,) = torch.autograd.grad(mismatch(control_mm, step), control_mm)
+        (gradient,) = torch.autograd.grad(loss(control_mm, step), control_mm)
         with torch.no_grad():
             gradient = apply_per_axis(gradient.add_(bending.gradient(control_mm), alpha=stiffness), smoothing)
-            mean.lerp_(gradient, 1 - MOMENTUM)
-            mean_square.lerp_(gradient.square(), 1 - MEMORY)
-            scale = (mean_square / (1 - MEMORY ** (step + 1))).sqrt_()
-            scale += 0.3 * scale.mean()  # or knots that hardly touch lung would stride as far as the rest
-            control_mm.addcdiv_(mean, scale, value=-_stride_mm(level, step) / (1 - MOMENTUM ** (step + 1)))
+            mean.lerp_(gradient, 1 - ADAM_BETA1)
+            mean_square.lerp_(gradient.square(), 1 - ADAM_BETA2)
+            scale = (mean_square / (1 - ADAM_BETA2 ** (step + 1))).sqrt_()
+            scale += 0.3 * scale.mean()  # or knots that hardly touch lung would move as far as the rest
+            control_mm.addcdiv_(
+                mean, scale, value=-_step_size_mm(level, step) / (1 - ADAM_BETA1 ** (step + 1))
+            )
     return control_mm.detach()
 
 
-def _stride_mm(level: PyramidLevel, step: int) -> float:
+def _step_size_mm(level: PyramidLevel, step: int) -> float:
     warm_up, cool_down = (step + 1) / 4, 2 * (1 - step / level.steps)
-    return RATE * sqrt(level.knot_spacing_mm * level.voxel_mm) * min(1, warm_up, cool_down)
+    return LEARNING_RATE * sqrt(level.knot_spacing_mm * level.voxel_mm) * min(1, warm_up, cool_down)
 
 
-class _Bending:
+class _BendingEnergy:
     """The thin-plate energy of the knots: a quadratic form, so its gradient needs no autograd."""
 
     def __init__(self, control_mm: Tensor, spacing_mm: float) -> None:
         identities = [torch.eye(knots).to(control_mm) for knots in control_mm.shape[1:]]
         slopes = [identity.diff(dim=0) / spacing_mm for identity in identities]
         curvatures = [slope.diff(dim=0) / spacing_mm for slope in slopes]
-        self._twist = [slope.T @ slope for slope in slopes]
-        self._curve = [curvature.T @ curvature for curvature in curvatures]
+        self._first_order = [slope.T @ slope for slope in slopes]
+        self._second_order = [curvature.T @ curvature for curvature in curvatures]
 
     def gradient(self, control_mm: Tensor) -> Tensor:
-        along_z, along_y = (apply_along(control_mm, self._twist[axis], axis) for axis in (0, 1))
+        along_z, along_y = (apply_along(control_mm, self._first_order[axis], axis) for axis in (0, 1))
         total = 2 * (
-            apply_along(along_z, self._twist[1], 1) + apply_along(along_z + along_y, self._twist[2], 2)
+            apply_along(along_z, self._first_order[1], 1)
+            + apply_along(along_z + along_y, self._first_order[2], 2)
         )
-        for axis, matrix in enumerate(self._curve):
+        for axis, matrix in enumerate(self._second_order):
             total += apply_along(control_mm, matrix, axis)
         return 2 * total

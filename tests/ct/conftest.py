@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from analyzers.ct.calibration import Calibration
-from analyzers.ct.fitness import faults_of
+from analyzers.ct.fitness import find_issues
 from analyzers.ct.kernels import Texture
 from analyzers.ct.pleural_air import without_pleural_air
 from analyzers.ct.scans import ChestScan
@@ -15,7 +15,7 @@ from tests.chests import CPU, StudyOnDisk, results_in
 
 @pytest.fixture(scope="session")
 def examine():
-    """Return a function from a volume and header values to a Scan. Each volume's lungs are found once."""
+    """Return a function from a volume and header values to a ChestScan. It segments each volume once."""
     seen = {}
 
     def examined(volume, **header):
@@ -33,20 +33,20 @@ def examine():
             "patient_position": "HFS",
         }
         stack = Stack(**(usual | header))
-        faults = faults_of(stack, chest, lungs, calibration)
-        return ChestScan(stack, None, lungs, texture, calibration, faults, lambda: volume)
+        issues = find_issues(stack, chest, lungs, calibration)
+        return ChestScan(stack, None, lungs, texture, calibration, issues, lambda: volume)
 
     return examined
 
 
 @pytest.fixture(scope="session")
-def lone(phantom_folder):
-    """The result of the phantom's inspiration alone."""
+def single_result(phantom_folder):
+    """The `lung_density` result of the phantom's inspiration alone."""
     return results_in(phantom_folder / "inspiration")["lung_density"]
 
 
 @pytest.fixture
-def analysed(phantom, tmp_path):
+def analyze_variant(phantom, tmp_path):
     """Return a function that analyses the phantom's inspiration with other densities or attributes."""
 
     def results(hu=phantom.inspiration.hu, options=None, **attributes):

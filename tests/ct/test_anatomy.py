@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 import SimpleITK as sitk
 
-from analyzers.ct.anatomy import mirror_warning, why_misread
+from analyzers.ct.anatomy import looks_mirrored, why_header_is_wrong
+from analyzers.ct.issues import Severity
 from analyzers.dicom.stacks import find_stacks, read_volume
 from analyzers.dicom.studies import Study, find_studies
 from analyzers.lungs.coarse import CoarseChest
@@ -30,15 +31,15 @@ def stretched(volume, factors_zyx):
     return replace(volume, grid=replace(volume.grid, spacing_zyx_mm=spacing))
 
 
-def verdict(volume, *, with_lungs=False):
-    """Finding the lungs is slow, and the check must also work where the finder fails."""
+def header_error(volume, *, with_lungs=False):
+    """Finding the lungs is slow, and the check must also work where segmentation fails."""
     chest = CoarseChest.of(volume, CPU)
-    return why_misread(chest, find_lungs(chest) if with_lungs else None, volume.grid)
+    return why_header_is_wrong(chest, find_lungs(chest) if with_lungs else None, volume.grid)
 
 
-def warning(volume):
-    chest = CoarseChest.of(volume, CPU)
-    return mirror_warning(chest, find_lungs(chest))
+def is_mirrored(volume):
+    lungs = find_lungs(CoarseChest.of(volume, CPU))
+    return lungs is not None and looks_mirrored(lungs)
 
 
 def as_image(volume):
@@ -89,14 +90,14 @@ def test_a_prone_patient_who_was_registered_as_supine_is_declined(phantom, tmp_p
     ],
 )
 def test_the_message_says_how_an_expiration_is_turned(phantom, order, signs, words):
-    assert words in verdict(turned(phantom.expiration, order, signs))
+    assert words in header_error(turned(phantom.expiration, order, signs))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("order", list(permutations(range(3))))
 def test_every_orientation_but_the_true_one_and_its_mirror_is_declined(phantom, order):
     for signs in product((1, -1), repeat=3):
-        why = verdict(turned(phantom.inspiration, order, signs), with_lungs=True)
+        why = header_error(turned(phantom.inspiration, order, signs), with_lungs=True)
         assert why is None if (order, signs[:2]) == ((0, 1, 2), (1, 1)) else "orientation" in why, signs
 
 
@@ -111,8 +112,8 @@ def test_every_orientation_but_the_true_one_and_its_mirror_is_declined(phantom, 
         ((0.001, 0.001, 0.001), "0.002 × 0.002 × 0.0025 mm"),
     ],
 )
-def test_a_wrong_voxel_size_is_quoted(phantom, factors_zyx, voxel):
-    assert f"voxel size in the header, {voxel}" in verdict(stretched(phantom.inspiration, factors_zyx))
+def test_a_wrong_voxel_size_is_declined_and_the_message_gives_it(phantom, factors_zyx, voxel):
+    assert f"voxel size in the header, {voxel}" in header_error(stretched(phantom.inspiration, factors_zyx))
 
 
 def test_a_default_header_on_a_scanners_matrix_is_declined_though_the_lungs_are_plausible(phantom):
@@ -120,8 +121,8 @@ def test_a_default_header_on_a_scanners_matrix_is_declined_though_the_lungs_are_
     hu = np.pad(hu, [(0, 0), *((0, 512 - count) for count in hu.shape[1:])], constant_values=-1000)
     grid = replace(phantom.inspiration.grid, shape_zyx=hu.shape, spacing_zyx_mm=(1.0, 1.0, 1.0))
     chest = CoarseChest.of(replace(phantom.inspiration, hu=hu, grid=grid), CPU)
-    assert why_misread(chest, None, grid) is None
-    assert "converter's default" in why_misread(chest, None, replace(grid, origin_lps_mm=(0, 0, 0)))
+    assert why_header_is_wrong(chest, None, grid) is None
+    assert "converter's default" in why_header_is_wrong(chest, None, replace(grid, origin_lps_mm=(0, 0, 0)))
 
 
 @pytest.mark.parametrize(
@@ -130,7 +131,7 @@ def test_a_default_header_on_a_scanners_matrix_is_declined_though_the_lungs_are_
     ids=["child", "large", "tall and thin", "short and broad"],
 )
 def test_a_patient_of_another_build_passes(phantom, factors_zyx):
-    assert verdict(stretched(phantom.inspiration, factors_zyx)) is None
+    assert header_error(stretched(phantom.inspiration, factors_zyx)) is None
 
 
 @pytest.mark.parametrize("disease", ["one lung", "dense bases", "effusions", "contrast and osteoporosis"])
@@ -143,17 +144,18 @@ def test_a_diseased_chest_passes(phantom, disease):
     else:
         dense = {"one lung": lungs == 1, "dense bases": z < middle_z, "effusions": y > middle_y}[disease]
         volume = painted(volume, dense & (lungs > 0), 20)
-    assert verdict(volume) is None
+    assert header_error(volume) is None
 
 
 @pytest.mark.parametrize("z", [slice(45), slice(100, None)], ids=["abdomen", "neck"])
-def test_part_of_a_chest_is_not_judged(phantom, z):
-    assert verdict(cropped(phantom.inspiration, z=z)) is None
+def test_the_header_of_a_partial_chest_is_not_checked(phantom, z):
+    assert header_error(cropped(phantom.inspiration, z=z)) is None
 
 
-def test_a_mirrored_chest_gets_a_warning_and_a_true_one_does_not(phantom):
-    assert "swap left and right" in warning(turned(phantom.inspiration, signs=(1, 1, -1)))
-    assert warning(phantom.inspiration) is None
+def test_a_mirrored_chest_gets_a_warning_and_a_true_one_does_not(phantom, examine):
+    (issue,) = examine(turned(phantom.inspiration, signs=(1, 1, -1))).issues
+    assert (issue.severity, "swap left and right" in issue.message) == (Severity.WARNING, True)
+    assert not is_mirrored(phantom.inspiration)
 
 
 @pytest.mark.real_scans
@@ -163,7 +165,7 @@ def test_a_mirrored_chest_gets_a_warning_and_a_true_one_does_not(phantom):
 )
 def test_a_real_scan_passes_without_a_warning(shared, name):
     volume = real_scan(shared, name)
-    assert (verdict(volume, with_lungs=True), warning(volume)) == (None, None)
+    assert (header_error(volume, with_lungs=True), is_mirrored(volume)) == (None, False)
 
 
 @pytest.mark.real_scans
@@ -171,6 +173,6 @@ def test_a_real_scan_passes_without_a_warning(shared, name):
 def test_a_real_chest_is_declined_when_turned_or_rescaled(shared, name):
     volume = real_scan(shared, name)
     for order, signs in (((0, 1, 2), (-1, 1, 1)), ((0, 1, 2), (1, -1, -1)), ((0, 2, 1), (1, 1, 1))):
-        assert "orientation" in verdict(turned(volume, order, signs), with_lungs=True)
+        assert "orientation" in header_error(turned(volume, order, signs), with_lungs=True)
     for factors_zyx in ((2, 1, 1), (0.5, 1, 1), np.reciprocal(volume.grid.spacing_zyx_mm)):
-        assert "voxel size" in verdict(stretched(volume, factors_zyx), with_lungs=True)
+        assert "voxel size" in header_error(stretched(volume, factors_zyx), with_lungs=True)

@@ -1,4 +1,4 @@
-"""Values that are offset, clipped or coarsely stored give the clean figures, or none."""
+"""Values that are offset, clipped or coarsely stored give the same figures as true HU, or none."""
 
 import numpy as np
 import pytest
@@ -12,33 +12,35 @@ from analyzers.volume_files import write_map
 
 
 @pytest.mark.parametrize("offset_hu", [30, -30])
-def test_an_offset_is_corrected_by_the_scans_own_air(phantom, lone, analysed, offset_hu):
-    result = analysed(phantom.inspiration.hu + np.int16(offset_hu))["lung_density"]
-    found, clean = (each.measurements["whole_lung"] for each in (result, lone))
+def test_an_hu_offset_is_corrected_from_the_air_in_the_scan(
+    phantom, single_result, analyze_variant, offset_hu
+):
+    result = analyze_variant(phantom.inspiration.hu + np.int16(offset_hu))["lung_density"]
+    found, clean = (each.measurements["whole_lung"] for each in (result, single_result))
     assert found["laa950_pct"] == pytest.approx(clean["laa950_pct"], abs=0.2)
     assert found["perc15_hu"] == pytest.approx(clean["perc15_hu"], abs=1)
     assert "so all densities were corrected by" in result.findings.summary
 
 
-def test_steps_of_10_hu_give_the_clean_figures(phantom, lone, analysed):
+def test_values_stored_in_steps_of_10_hu_give_the_same_figures(phantom, single_result, analyze_variant):
     stored = np.rint(phantom.inspiration.hu / 10).astype(np.int16)
-    found = analysed(stored, RescaleSlope=10)["lung_density"].measurements["whole_lung"]
+    found = analyze_variant(stored, RescaleSlope=10)["lung_density"].measurements["whole_lung"]
     for key in ("laa950_pct", "laa910_pct"):
-        assert found[key] == pytest.approx(lone.measurements["whole_lung"][key], abs=0.3)
-    assert found["perc15_hu"] == pytest.approx(lone.measurements["whole_lung"]["perc15_hu"], abs=1)
+        assert found[key] == pytest.approx(single_result.measurements["whole_lung"][key], abs=0.3)
+    assert found["perc15_hu"] == pytest.approx(single_result.measurements["whole_lung"]["perc15_hu"], abs=1)
 
 
-def test_a_clipped_nifti_file_gets_its_volume_and_no_emphysema_figure(phantom, lone, tmp_path):
+def test_a_clipped_nifti_file_gets_its_volume_and_no_emphysema_figure(phantom, single_result, tmp_path):
     write_map(VoxelMap(phantom.inspiration.hu.clip(-900), phantom.inspiration.grid), tmp_path / "ct.nii")
     *declined, volumes = analyze(Study.of_nifti(tmp_path / "ct.nii")).results
     assert {result.status for result in declined} == {Status.DECLINED}
     assert "clipped at −900 HU" in volumes.findings.summary
-    clean_l = lone.measurements["whole_lung"]["inspiratory_volume_l"]
+    clean_l = single_result.measurements["whole_lung"]["inspiratory_volume_l"]
     assert volumes.measurements["whole_lung"] == {"volume_l": pytest.approx(clean_l, rel=0.01)}
 
 
 @pytest.mark.parametrize(
-    ("room_air_hu", "trachea_hu", "lowest_hu", "highest_hu", "offset_hu", "gravities"),
+    ("room_air_hu", "trachea_hu", "lowest_hu", "highest_hu", "offset_hu", "severities"),
     [
         pytest.param(-995, -930, -1024, 3000, 0, [], id="scatter in a large patient"),
         pytest.param(-960, -995, -1024, 3000, 0, [], id="a blanket over the patient"),
@@ -52,9 +54,11 @@ def test_a_clipped_nifti_file_gets_its_volume_and_no_emphysema_figure(phantom, l
         pytest.param(-1000, -975, -1024, 0, 0, [Severity.DEFECT], id="clipped below the density of blood"),
     ],
 )
-def test_what_the_air_shows(room_air_hu, trachea_hu, lowest_hu, highest_hu, offset_hu, gravities):
+def test_air_values_decide_the_offset_and_the_severity(
+    room_air_hu, trachea_hu, lowest_hu, highest_hu, offset_hu, severities
+):
     calibration = Calibration(room_air_hu, trachea_hu, lowest_hu, highest_hu, step_hu=1)
-    assert (calibration.offset_hu, [fault.gravity for fault in calibration.faults()]) == (
+    assert (calibration.offset_hu, [issue.severity for issue in calibration.issues()]) == (
         offset_hu,
-        gravities,
+        severities,
     )

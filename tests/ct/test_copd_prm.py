@@ -13,18 +13,18 @@ VOLUMES = ("inspiratory_volume_l", "expiratory_volume_l")
 
 
 @pytest.mark.parametrize("region", ["whole_lung", "right_lung", "left_lung"])
-def test_the_planted_figures_are_found(phantom, phantom_result, region):
-    found, planted = phantom_result.measurements[region], phantom.truth[region]
-    assert [found[key] for key in SHARES] == pytest.approx([planted[key] for key in SHARES], abs=1.5)
-    assert [found[key] for key in VOLUMES] == pytest.approx([planted[key] for key in VOLUMES], rel=0.03)
+def test_class_percentages_and_volumes_match_the_phantom(phantom, phantom_result, region):
+    found, truth = phantom_result.measurements[region], phantom.truth[region]
+    assert [found[key] for key in SHARES] == pytest.approx([truth[key] for key in SHARES], abs=1.5)
+    assert [found[key] for key in VOLUMES] == pytest.approx([truth[key] for key in VOLUMES], rel=0.03)
 
 
-def test_disease_is_found_where_it_was_planted(phantom, phantom_result):
+def test_the_class_map_matches_the_phantom(phantom, phantom_result):
     found = phantom_result.findings.label_maps[0].labels
     assert all(dice(found == label, phantom.prm == label) > 0.9 for label in (1, 2, 3))
 
 
-def test_a_clean_pair_needs_no_remark(phantom_result):
+def test_a_fit_pair_has_no_warnings_or_notes(phantom_result):
     assert (phantom_result.warnings, phantom_result.findings.notes, phantom_result.lifted_limits) == (
         (),
         (),
@@ -58,7 +58,7 @@ def test_counting_by_expiratory_volume_weighs_trapped_lung_more(phantom_result):
     assert 0.85 * shrinkage < whole["expiratory_emphysema_pct"] / whole["emphysema_pct"] < 1.05 * shrinkage
 
 
-def test_the_expiratory_and_dense_lung_figures_are_those_of_the_true_lungs(phantom, phantom_result):
+def test_expiratory_and_dense_lung_figures_match_the_phantom(phantom, phantom_result):
     whole, exhaled = (
         phantom_result.measurements["whole_lung"],
         phantom.expiration.hu[phantom.expiratory_lungs > 0],
@@ -78,7 +78,7 @@ def test_the_warped_expiration_lies_on_the_inspiration(phantom, phantom_result):
 
 
 @pytest.mark.slow
-def test_thresholds_move_the_classes_and_neither_the_laa_figures_nor_the_score(
+def test_thresholds_change_the_classes_but_not_the_laa_figures_or_the_score(
     phantom, phantom_folder, phantom_result
 ):
     result = results_in(phantom_folder, thresholds=Thresholds(-910, -800))["copd_prm"]
@@ -92,7 +92,7 @@ def test_thresholds_move_the_classes_and_neither_the_laa_figures_nor_the_score(
     assert "threshold is −800 HU, not the standard −856 HU" in result.findings.summary
 
 
-def test_each_regions_point_lies_in_it(phantom_result):
+def test_each_regions_inner_voxel_lies_inside_it(phantom_result):
     thirds = phantom_result.findings.label_maps[1].labels
     assert all(thirds[r.inner_voxel_zyx] in r.segment.labels for r in phantom_result.findings.regions)
 
@@ -108,8 +108,8 @@ def test_phases_may_differ_in_field_of_view_thickness_and_frame_of_reference(pha
     study = StudyOnDisk(tmp_path)
     study.add(replace(narrow, hu=thick, grid=grid))
     study.add(phantom.inspiration)
-    found, planted = results_in(tmp_path)["copd_prm"].measurements["whole_lung"], phantom.truth["whole_lung"]
-    assert [found[key] for key in SHARES] == pytest.approx([planted[key] for key in SHARES], abs=2)
+    found, truth = results_in(tmp_path)["copd_prm"].measurements["whole_lung"], phantom.truth["whole_lung"]
+    assert [found[key] for key in SHARES] == pytest.approx([truth[key] for key in SHARES], abs=2)
 
 
 @pytest.mark.slow
@@ -120,3 +120,4 @@ def test_another_patients_expiration_under_the_same_name_is_declined(phantom, tm
     results = results_in(tmp_path, force=True)
     assert (results["copd_prm"].status, results["lung_density"].status) == (Status.DECLINED, Status.DONE)
     assert "could not be aligned" in results["copd_prm"].reason
+    assert f"No response map was made. {results['copd_prm'].reason}" in results["lung_density"].findings.notes

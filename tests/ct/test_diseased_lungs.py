@@ -52,10 +52,10 @@ def true_percent(phantom, hu, lowest_hu, highest_hu):
     return 100 * np.mean((lung_hu >= lowest_hu) & (lung_hu <= highest_hu))
 
 
-def test_subpleural_emphysema_is_measured(phantom, analysed, parenchyma, depth_mm, height):
+def test_subpleural_emphysema_is_measured(phantom, analyze_variant, parenchyma, depth_mm, height):
     loss = 0.9 * ((17 - depth_mm) / 6).clip(0, 1) * parenchyma * (height > 0.7)
     hu = np.rint(phantom.inspiration.hu - loss * (phantom.inspiration.hu + 1000)).astype(np.int16)
-    result = analysed(hu)["lung_density"]
+    result = analyze_variant(hu)["lung_density"]
     laa_pct = result.measurements["whole_lung"]["laa950_pct"]
     assert laa_pct == pytest.approx(true_percent(phantom, hu, -2000, -950), abs=0.5)
     assert "predominates in the upper thirds" in result.findings.summary
@@ -63,11 +63,11 @@ def test_subpleural_emphysema_is_measured(phantom, analysed, parenchyma, depth_m
 
 @pytest.mark.parametrize(("thickness_mm", "description"), [(22, "HRCT INSPIRATION"), (13, "Chest")])
 def test_basal_fibrosis_is_measured_and_not_called_an_expiration(
-    phantom, analysed, parenchyma, depth_mm, height, thickness_mm, description
+    phantom, analyze_variant, parenchyma, depth_mm, height, thickness_mm, description
 ):
     hu, rind = phantom.inspiration.hu.copy(), parenchyma & (depth_mm < thickness_mm) & (height < 0.65)
     hu[rind] += np.random.default_rng(0).choice(np.int16([170, 170, 450]), rind.sum())
-    result = analysed(hu, SeriesDescription=description)["lung_density"]
+    result = analyze_variant(hu, SeriesDescription=description)["lung_density"]
     haa_pct = result.measurements["whole_lung"]["haa_pct"]
     assert haa_pct == pytest.approx(true_percent(phantom, hu, -600, -250), abs=1.5)
     assert "High-attenuation lung predominates in the middle and lower thirds" in result.findings.summary
@@ -84,7 +84,7 @@ def test_lungs_that_are_dense_throughout_leave_the_breath_in_doubt(phantom, exam
     assert "denser than" in sign_of_expiration(scan.lungs, "Inspiration")
 
 
-def test_an_expiration_with_a_round_trachea_is_still_seen(phantom, examine):
+def test_an_expiration_is_recognised_without_a_flat_trachea(phantom, examine):
     lungs = examine(phantom.expiration).lungs
     assert "denser than" in sign_of_expiration(replace(lungs, trachea=np.zeros_like(lungs.trachea)), "Insp")
 
@@ -113,8 +113,8 @@ def test_the_air_around_a_wholly_collapsed_lung_is_found(phantom, examine):
     )
 
 
-def test_a_pneumothorax_gets_no_density_even_when_forced(phantom, analysed, pleural_spaces):
-    results = analysed(
+def test_a_pneumothorax_gets_no_density_even_when_forced(phantom, analyze_variant, pleural_spaces):
+    results = analyze_variant(
         painted(phantom.inspiration, pleural_spaces["apical crescent"], -998).hu, {"force": True}
     )
     assert results["lung_density"].status is Status.DECLINED
@@ -147,6 +147,6 @@ def test_a_bulla_is_lung(phantom, examine, axis):
     voxels = np.argwhere(right)
     centre = voxels[voxels[:, 0].argmax()] - (6, 0, 0) if axis == 0 else voxels[voxels[:, 2].argmin()]
     assert (
-        examine(painted(phantom.inspiration, right & ball(phantom.inspiration, centre, 45), -998)).faults
+        examine(painted(phantom.inspiration, right & ball(phantom.inspiration, centre, 45), -998)).issues
         == []
     )

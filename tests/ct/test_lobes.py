@@ -37,7 +37,7 @@ def assert_lobes_match(result, lobes):
     assert sum(volumes_l) == pytest.approx(result.measurements["whole_lung"]["inspiratory_volume_l"])
 
 
-def test_without_lobes_nothing_is_called_a_lobe(phantom_result):
+def test_no_lobes_are_reported_without_a_lobe_segmentation(phantom_result):
     assert not [region for region in phantom_result.measurements if "lobe" in region]
 
 
@@ -60,10 +60,10 @@ def test_a_seg_in_the_study_gives_figures_by_lobe(phantom, folder, kind):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("fault", ["shifted", "lacks a lobe"])
-def test_a_seg_that_does_not_fit_costs_only_the_lobes(phantom, folder, fault):
+@pytest.mark.parametrize("problem", ["shifted", "lacks a lobe"])
+def test_a_seg_that_does_not_fit_gives_a_result_without_lobes(phantom, folder, problem):
     lobes = lobes_of(phantom.lungs)
-    add_seg(folder, np.roll(lobes, 12, 1) if fault == "shifted" else lobes * (lobes != 2), NAMES)
+    add_seg(folder, np.roll(lobes, 12, 1) if problem == "shifted" else lobes * (lobes != 2), NAMES)
     result = results_in(folder)["lung_density"]
     assert result.status is Status.DONE
     assert not set(NAMES) & set(result.measurements)

@@ -15,8 +15,8 @@ def done(results):
     return [name for name, result in results.items() if result.status is Status.DONE]
 
 
-def test_an_enhanced_ct_gets_its_volumes_and_one_sentence_on_what_is_withheld(phantom, analysed):
-    results = analysed(painted(phantom.inspiration, phantom.blood, 200).hu)
+def test_an_enhanced_ct_gets_its_volumes_and_one_sentence_on_what_is_withheld(phantom, analyze_variant):
+    results = analyze_variant(painted(phantom.inspiration, phantom.blood, 200).hu)
     assert done(results) == ["lung_volumes"]
     assert results["lung_volumes"].measurements == true_volumes(phantom.lungs)
     withheld = results["lung_volumes"].findings.summary.split("). ", 1)[1]
@@ -27,8 +27,8 @@ def test_an_enhanced_ct_gets_its_volumes_and_one_sentence_on_what_is_withheld(ph
     ("attributes", "words"),
     [({"SliceThickness": 8}, "8 mm thick"), ({"LossyImageCompression": "01"}, "lossy")],
 )
-def test_thick_or_lossy_images_get_their_volumes(phantom, analysed, attributes, words):
-    results = analysed(**attributes)
+def test_thick_or_lossy_images_get_their_volumes(phantom, analyze_variant, attributes, words):
+    results = analyze_variant(**attributes)
     assert done(results) == ["lung_volumes"]
     assert words in results["lung_volumes"].findings.summary
 
@@ -44,8 +44,8 @@ def test_a_lone_expiration_gets_its_volume_and_is_not_called_an_inspiration(phan
 @pytest.mark.parametrize(
     ("attributes", "words"), [({"SliceThickness": 12}, "is 10 mm"), ({"PatientAge": "012Y"}, "under 18")]
 )
-def test_what_misleads_about_volume_gets_nothing(analysed, attributes, words):
-    results = analysed(**attributes)
+def test_a_scan_that_is_unfit_for_volumes_is_declined(analyze_variant, attributes, words):
+    results = analyze_variant(**attributes)
     assert done(results) == []
     assert words in results["lung_volumes"].reason
 
@@ -59,15 +59,15 @@ def test_the_expiration_does_not_stand_in_for_an_inspiration_that_is_cut(phantom
     assert "cut by the top" in results["lung_volumes"].reason
 
 
-def test_supplied_lobes_get_their_volumes(phantom, analysed, tmp_path_factory):
+def test_supplied_lobes_get_their_volumes(phantom, analyze_variant, tmp_path_factory):
     path, lobes = tmp_path_factory.mktemp("mask") / "lobes.nii", lobes_of(phantom.lungs)
     write_map(VoxelMap(lobes, phantom.inspiration.grid), path)
-    found = analysed(options={"masks": {"lobes": path}}, SliceThickness=8)["lung_volumes"].measurements
+    found = analyze_variant(options={"masks": {"lobes": path}}, SliceThickness=8)["lung_volumes"].measurements
     assert found["left_lower_lobe"]["volume_l"] == pytest.approx(np.sum(lobes == 5) * 1e-5, rel=0.03)
 
 
-def test_a_lifted_limit_is_a_caveat_in_the_sentence_to_paste(analysed):
-    result = analysed(options={"force": True}, SliceThickness=8)["lung_density"]
+def test_a_lifted_limit_is_a_caveat_in_the_summary(analyze_variant):
+    result = analyze_variant(options={"force": True}, SliceThickness=8)["lung_density"]
     assert result.lifted_limits == (
         'In series 1 "Chest", slices are 8 mm thick, which hides some emphysema.',
     )

@@ -28,7 +28,7 @@ def test_a_voxel_on_a_threshold_belongs_to_the_darker_class(inspiration_hu, expi
     assert prm.classify(torch.tensor([inspiration_hu]), torch.tensor([expiration_hu])) == expected
 
 
-def test_the_median_is_scipys():
+def test_the_median_filter_matches_scipy():
     hu = np.random.default_rng(0).integers(-1100, 300, (3, 17, 12), dtype=np.int16)
     assert np.array_equal(
         prm.median_3x3(torch.from_numpy(hu)), ndimage.median_filter(hu, (1, 3, 3), mode="nearest")

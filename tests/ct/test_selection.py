@@ -63,7 +63,7 @@ def test_a_routine_study_gives_its_soft_thin_supine_pair_and_a_reason_for_each_o
     assert all(words in choice.passed_over[name] for name, words in reasons.items())
 
 
-def test_the_sharp_inspiration_is_used_where_the_expiration_is_only_sharp(series):
+def test_the_sharp_kernel_inspiration_is_used_if_the_only_expiration_has_that_kernel(series):
     scans = [series("in"), series("in sharp", 1e4, kernel="B70f"), series("ex sharp", 1e4, kernel="B70f")]
     assert names(choose_pair(ChestScans(scans), force=False)) == {
         "inspiration": "in sharp",
@@ -117,12 +117,12 @@ def test_an_expiration_never_stands_in_for_an_unfit_inspiration(phantom, examine
 @pytest.mark.parametrize(
     "text", ["EXP 1.0", "Thorax_exp", "Expirium", "espirazione", "Exhale", "выдох", "呼気"]
 )
-def test_descriptions_of_an_expiration(text):
+def test_these_descriptions_say_expiration(text):
     assert says_expiration(text)
 
 
 @pytest.mark.parametrize("text", ["", "Insp/Exp HRCT", "Export", "Respiratory", "Low exposure", "Especial"])
-def test_descriptions_that_say_nothing_of_one(text):
+def test_these_descriptions_do_not_say_expiration(text):
     assert not says_expiration(text)
 
 
@@ -131,7 +131,7 @@ def test_a_prone_inspiration_is_preferred_to_a_supine_expiration(series):
     assert names(choose_inspiration(ChestScans(scans), force=False)) == {"inspiration": "in prone"}
 
 
-def test_two_expirations_are_no_pair(phantom, examine, series):
+def test_two_expirations_are_not_chosen_as_a_pair(phantom, examine, series):
     scans = [examine(phantom.inspiration, is_lossy=True), series("in half", shallower_pct=20), series("ex")]
     with pytest.raises(UnfitInputError, match="lossy"):
         choose_pair(ChestScans(scans), force=False)

@@ -2,7 +2,7 @@ import pytest
 
 from analyzers.ct import measures, segments
 from analyzers.ct.issues import ScanIssue, Severity
-from analyzers.ct.reporting import distribution, with_caveats
+from analyzers.ct.reporting import describe_distribution, with_caveats
 from analyzers.results import Region
 
 
@@ -29,14 +29,17 @@ def regions(right_pct, left_pct):
     ],
 )
 def test_only_a_large_difference_is_reported(right_pct, left_pct, expected):
-    assert list(distribution(regions(right_pct, left_pct), {measures.EMPHYSEMA: "Emphysema"})) == expected
+    assert (
+        list(describe_distribution(regions(right_pct, left_pct), {measures.EMPHYSEMA: "Emphysema"}))
+        == expected
+    )
 
 
-def test_caveats_come_once_each_with_the_gravest_first():
-    faults = [
+def test_caveats_are_listed_once_each_with_the_most_severe_first():
+    issues = [
         ScanIssue(Severity.NOTE, "it was smoothed", series="series 2"),
         ScanIssue(Severity.NOTE, "it was smoothed", series="series 3"),
         ScanIssue(Severity.WARNING, "the age is unknown", in_summary=False),
         ScanIssue(Severity.LIMIT, "it is lossy", "Send the original."),
     ]
-    assert with_caveats("Figures.", faults) == "Figures. Caveats: it is lossy; it was smoothed."
+    assert with_caveats("Figures.", issues) == "Figures. Caveats: it is lossy; it was smoothed."

@@ -16,7 +16,7 @@ def clean(phantom):
     return sides_of(phantom.inspiration)
 
 
-def share_found(sides, mask):
+def fraction_found(sides, mask):
     return np.count_nonzero(sides[mask]) / np.count_nonzero(mask)
 
 
@@ -29,7 +29,7 @@ def test_each_lung_is_found_on_its_own_side(phantom, clean):
 
 def test_the_trachea_and_main_bronchi_are_not_lung(phantom, clean):
     wide = ndimage.binary_opening(phantom.airways, np.ones((3, 4, 4)))
-    assert share_found(clean, wide) < 0.02
+    assert fraction_found(clean, wide) < 0.02
 
 
 def test_a_tracheostomy_changes_nothing(phantom, clean):
@@ -44,13 +44,13 @@ def test_a_tracheostomy_changes_nothing(phantom, clean):
 def test_a_bulla_as_dark_as_the_trachea_is_lung(phantom):
     voxels = np.argwhere(phantom.lungs == RIGHT)
     bulla = ball(phantom.inspiration, voxels[voxels[:, 0].argmax()], 50) & (phantom.lungs == RIGHT)
-    assert share_found(sides_of(painted(phantom.inspiration, bulla, -1000)), bulla) > 0.98
+    assert fraction_found(sides_of(painted(phantom.inspiration, bulla, -1000)), bulla) > 0.98
 
 
 def test_dense_dependent_lung_is_lung(phantom):
     lungs = phantom.expiratory_lungs > 0
     dependent = lungs & (np.arange(lungs.shape[1])[:, None] > np.percentile(np.nonzero(lungs)[1], 85))
-    assert share_found(sides_of(painted(phantom.expiration, dependent, -330, 30)), dependent) > 0.9
+    assert fraction_found(sides_of(painted(phantom.expiration, dependent, -330, 30)), dependent) > 0.9
 
 
 def test_a_lung_far_denser_than_the_other_is_found(phantom):
@@ -59,17 +59,17 @@ def test_a_lung_far_denser_than_the_other_is_found(phantom):
     assert dice(sides_of(replace(scan, hu=hu)) == LEFT, left) > 0.95
 
 
-def test_lungs_that_touch_are_parted(phantom):
+def test_lungs_that_touch_are_separated(phantom):
     scan, (z, y, x) = phantom.inspiration, axes_mm(phantom.inspiration)
     centre_z, _, centre_x = np.argwhere(phantom.lungs).mean(0) * scan.grid.spacing_zyx_mm
     front_y = np.nonzero(phantom.lungs)[1].min() * scan.grid.spacing_zyx_mm[1]
     junction = (abs(x - centre_x) < 35) & (abs(y - front_y - 35) < 16) & (abs(z - centre_z - 40) < 30)
     sides = sides_of(painted(scan, junction & (scan.hu > -700), -870))
-    assert share_found(sides, junction) > 0.95
+    assert fraction_found(sides, junction) > 0.95
     assert np.mean(sides[phantom.lungs > 0] == phantom.lungs[phantom.lungs > 0]) > 0.98
 
 
-def test_one_lung_stays_one_lung(phantom):
+def test_a_single_lung_is_not_split_in_two(phantom):
     sides = sides_of(painted(phantom.inspiration, phantom.lungs == RIGHT, 20))
     assert not (sides == RIGHT).any()
     assert dice(sides == LEFT, phantom.lungs == LEFT) > 0.98
@@ -82,7 +82,7 @@ def test_bowel_against_the_diaphragm_is_not_lung(phantom, side):
     dome = np.flatnonzero(phantom.lungs[:, row, column])[0]
     bowel = ball(scan, (dome - 8, row, column), 45) & ~ndimage.binary_dilation(phantom.lungs)
     bowel &= np.arange(scan.hu.shape[2]) % 10 > 0  # haustra, which look like vessels
-    assert share_found(sides_of(painted(scan, bowel, -1000)), bowel) < 0.02
+    assert fraction_found(sides_of(painted(scan, bowel, -1000)), bowel) < 0.02
 
 
 def test_padding_is_never_lung(phantom):
@@ -92,7 +92,7 @@ def test_padding_is_never_lung(phantom):
 
 
 @pytest.mark.parametrize("hu", [-1000, 40])
-def test_a_scan_of_nothing_has_no_lungs(phantom, hu):
+def test_a_uniform_scan_has_no_lungs(phantom, hu):
     assert find_lungs(CoarseChest.of(painted(phantom.inspiration, True, hu), CPU)) is None
 
 
@@ -120,10 +120,10 @@ def test_a_walled_bulla_on_the_diaphragm_is_lung(phantom):
     _, row, column = np.argwhere(right).mean(0).astype(int)
     bulla = ball(phantom.inspiration, (np.flatnonzero(right[:, row, column])[0] + 3, row, column), 40) & right
     walled = painted(phantom.inspiration, ndimage.binary_dilation(bulla) & right, -420)
-    assert share_found(sides_of(painted(walled, bulla, -995)), bulla) > 0.95
+    assert fraction_found(sides_of(painted(walled, bulla, -995)), bulla) > 0.95
 
 
 def test_a_hiatus_hernia_is_not_lung(phantom):
     scan, centre = phantom.inspiration, np.argwhere(phantom.lungs).mean(0) + np.array([-18, 5, 4])
     gas = ball(scan, centre, 34) & (np.arange(scan.hu.shape[2]) != int(centre[2]) + 9)  # with a fold
-    assert share_found(sides_of(painted(painted(scan, ball(scan, centre, 39), 30), gas, -995)), gas) < 0.02
+    assert fraction_found(sides_of(painted(painted(scan, ball(scan, centre, 39), 30), gas, -995)), gas) < 0.02

@@ -29,11 +29,11 @@ def test_the_gradient_of_an_affine_map_is_its_matrix():
 def test_finer_knots_keep_the_deformation():
     coarse = affine(SHEAR)
     coarse.control_mm.add_(torch.randn(coarse.control_mm.shape, generator=torch.Generator().manual_seed(0)))
-    assert (coarse.refined(8).places_mm(DOMAIN) - coarse.places_mm(DOMAIN)).abs().max() < 0.1
+    assert (coarse.refined(8).positions_mm(DOMAIN) - coarse.positions_mm(DOMAIN)).abs().max() < 0.1
 
 
 def test_displacement_is_in_patient_coordinates_whatever_the_two_grids():
-    # The expiratory grid is turned a quarter about z, so equal places are not equal points.
+    # The expiratory grid is turned a quarter about z, so equal positions are not equal points.
     turned = Grid((9, 9, 9), (2.0, 1.0, 1.0), (5.0, -3.0, 190.0), ((0, 0, 1), (-1, 0, 0), (0, 1, 0)))
     displacement = affine(torch.eye(3), turned).displacement_lps_mm(DOMAIN)
     start, end = DOMAIN.to_lps_mm((2, 1, 4)), np.array([5 - 3, -3 + 12, 190 + 6])
