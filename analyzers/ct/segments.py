@@ -2,7 +2,7 @@
 
 from analyzers.ct import measures
 from analyzers.results import PRIVATE_SCHEME, Code, Segment
-from analyzers.thresholds import STANDARD_THRESHOLDS, Thresholds
+from analyzers.thresholds import Thresholds
 
 _ANATOMY = Code("91723000", "SCT", "Anatomical Structure")
 _TISSUE = Code("85756007", "SCT", "Tissue")
@@ -67,8 +67,6 @@ def density_classes(thresholds: Thresholds) -> tuple[Segment, ...]:
         ),
     )  # fmt: skip
 
-
-PRM_CLASSES, DENSITY_CLASSES = prm_classes(STANDARD_THRESHOLDS), density_classes(STANDARD_THRESHOLDS)
 
 # LUNGS and THIRDS share one label map: 1 to 3 are the right lung's thirds from the apex, 4 to 6 the left's.
 LUNGS = (
