@@ -116,9 +116,9 @@ def _send(paths: Sequence[Path], node: Node) -> str:
     sender = DimseSender(PACS, peer, node.site.config.limits.send_seconds)
     with sender.connected([first.sop_class_uid]):
         for path in paths:
-            answer = sender.store(first.sop_class_uid, read_instance(path).sop_instance_uid, path)
-            if answer.fate is not SendStatus.STORED:
-                raise StartError(f"The node did not store the phantom. {answer.note}")
+            outcome = sender.store(first.sop_class_uid, read_instance(path).sop_instance_uid, path)
+            if outcome.status is not SendStatus.STORED:
+                raise StartError(f"The node did not store the phantom. {outcome.note}")
     node.settle(first.study_uid)
     return first.study_uid
 
