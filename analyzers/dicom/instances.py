@@ -4,7 +4,7 @@ The node's ledger stores digests of `repr(Instance.slices)` and of the fields of
 classes, or changing their fields, would make every stored image look like a corrected one.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from pydicom import uid
@@ -98,7 +98,8 @@ class Slice:
     acquisition: tuple[int, int, str]  # acquisition number, temporal position and stack ID
     acquired_at: str
     instance_number: int
-    unreadable: tuple[tuple[str, str], ...] = ()  # keyword and text of each malformed required number
+    # The keyword and text of each malformed required number. Stored digests of the repr do not include it.
+    unreadable: tuple[tuple[str, str], ...] = field(default=(), repr=False)
 
     def unreadable_value(self, *keywords: str) -> str | None:
         """Quote the first of these attributes that is present but malformed."""
