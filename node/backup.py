@@ -1,4 +1,4 @@
-"""A copy of the data directory as it was at one moment, made without stopping or holding up the node."""
+"""A consistent copy of the ledger and the data directory, made without stopping or blocking the node."""
 
 import shutil
 import sqlite3
@@ -16,7 +16,7 @@ from node.ledger.transfer import copy_rows
 from node.site import Site
 from node.storage import DataDirectory, sync_folder
 
-LISTED = union(select(InstanceRow.path), select(ObjectRow.path).where(~ObjectRow.is_purged))
+_LISTED_FILES = union(select(InstanceRow.path), select(ObjectRow.path).where(~ObjectRow.is_purged))
 
 
 class BackupError(Exception):
@@ -26,11 +26,11 @@ class BackupError(Exception):
 @dataclass(frozen=True)
 class Backup:
     files: int
-    lost: frozenset[str]  # listed in the ledger, but not in the data directory either
+    lost: frozenset[str]  # files that the ledger lists, but that are missing from the data directory
 
 
 def back_up(site: Site, folder: Path) -> Backup:
-    """Fill a new folder. Its ledger is named last, so a backup that was cut short has none."""
+    """Back up into a new folder. The ledger file comes last, so an interrupted backup cannot be used."""
     try:
         folder.mkdir(0o700)
     except OSError as error:
@@ -38,29 +38,30 @@ def back_up(site: Site, folder: Path) -> Backup:
             f"{folder} cannot be made: {error.strerror}. Name a new folder inside one that exists."
         ) from error
     try:
-        return _fill(site, folder)
+        return _write_backup(site, folder)
     except (OSError, sqlite3.Error, DatabaseError, StartError) as error:
         shutil.rmtree(folder)
         cause = str(error.orig if isinstance(error, DatabaseError) else error).rstrip(".")
         raise BackupError(f"No backup was made in {folder}: {cause}.") from error
 
 
-def _fill(site: Site, folder: Path) -> Backup:
+def _write_backup(site: Site, folder: Path) -> Backup:
     (unfinished := folder / "unfinished").mkdir(0o700)
     with closing(Ledger(unfinished)) as draft:
         draft.upgrade()
-        backup = _copy_until_whole(site, DataDirectory(folder), draft)
+        backup = _copy_until_consistent(site, DataDirectory(folder), draft)
     draft.path.rename(folder / draft.path.name)
-    unfinished.rmdir()  # closing the ledger has emptied and removed its log
+    unfinished.rmdir()  # closing the ledger has removed its write-ahead log
     sync_folder(folder)
     sync_folder(folder.parent)
     return backup
 
 
-def _copy_until_whole(site: Site, target: DataDirectory, draft: Ledger) -> Backup:
-    """A file never changes, and goes only once the ledger has let go of it.
+def _copy_until_consistent(site: Site, target: DataDirectory, draft: Ledger) -> Backup:
+    """Copy the ledger, then the files that it lists, and repeat if any of them has gone meanwhile.
 
-    So one that is missing calls for a newer ledger, and is lost only if that lists it too.
+    The node never edits a file, and deletes one only after its row. So a missing file is lost only if
+    a newer copy of the ledger still lists it.
     """
     copied, missing = set[str](), set[str]()
     while True:
@@ -75,7 +76,7 @@ def _copy_until_whole(site: Site, target: DataDirectory, draft: Ledger) -> Backu
 
 
 def _copy_ledger(site: Site, draft: Ledger) -> set[str]:
-    """Return the files that the copy lists. It is in SQLite whatever the original, so it stands alone."""
+    """Return the files that the copy lists. It is always SQLite, so a backup needs no server."""
     if site.config.ledger:
         with site.ledger.read() as original, draft.write() as rows:
             copy_rows(original.connection(), rows.connection())
@@ -86,7 +87,7 @@ def _copy_ledger(site: Site, draft: Ledger) -> set[str]:
         ):
             source.backup(copy)
     with draft.read() as rows:
-        return set(rows.scalars(LISTED))
+        return set(rows.scalars(_LISTED_FILES))
 
 
 def _copy_file(name: str, source: DataDirectory, target: DataDirectory) -> bool:

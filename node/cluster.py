@@ -1,4 +1,7 @@
-"""Workers on other machines. They share the ledger and the data directory, and Celery wakes them."""
+"""Workers on other machines, which share the node's ledger and data directory. Celery only wakes them.
+
+`serve` runs a `Dispatcher`, and `parenchyma worker` runs `remote_worker`.
+"""
 
 import hashlib
 import logging
@@ -33,52 +36,57 @@ from node.site import Site, Threads
 from node.workers.scheduler import WorkerPool
 from node.workers.supervisor import JobClaimer
 
-# MERGED: The broker's one message, "there is work". It goes to every worker, and has no arguments.
-
+log = logging.getLogger(__name__)
 
 TASK = EXCHANGE = "parenchyma.wake"
 TIMEOUT_SECONDS = 3.0
+WAKE_SECONDS = 0.25
+PAUSE_SECONDS = 2.0
+POLL_SECONDS = 5.0  # how often a worker checks the ledger without a wake-up, as when Redis is down
+STOP_CHECK_SECONDS = 0.2
 
 
 class WakeupChannel:
+    """Broadcasts one message, "there is work", to every worker. The message has no arguments."""
+
     def __init__(self, broker: SecretStr) -> None:
-        self._app = _celery(broker.get_secret_value())
-        self._rung = threading.Condition()
+        self._app = _celery_app(broker.get_secret_value())
+        self._woken = threading.Condition()
 
     def wake_workers(self) -> None:
         try:
-            # Undeclared, the exchange would count as a direct one, and the message would reach nobody.
+            # Celery treats an undeclared exchange as direct, and the message would then reach no worker.
             self._app.send_task(TASK, declare=[self._app.amqp.default_queue.exchange], retry=False)
         except (OperationalError, RedisError) as error:
             raise UnreachableError(f"The broker does not answer: {str(error).rstrip('.')}.") from error
 
     def wait(self, timeout_seconds: float) -> bool:
-        with self._rung:
-            return self._rung.wait(timeout_seconds)
+        with self._woken:
+            return self._woken.wait(timeout_seconds)
 
     @contextmanager
     def listening(self, name: str) -> Iterator[None]:
-        """Celery's worker gets a thread, and so no signals. It forks nothing, and reconnects by itself."""
+        """Run Celery's consumer in a thread, where it handles no signals. It reconnects by itself."""
 
         def wake() -> None:
-            with self._rung:
-                self._rung.notify_all()
+            with self._woken:
+                self._woken.notify_all()
 
         self._app.task(wake, name=TASK, shared=False)
         self._app.set_default()
-        alone = {"without_gossip": True, "without_mingle": True, "without_heartbeat": True}
-        worker = self._app.WorkController(hostname=name, pool_cls="solo", concurrency=1, **alone)
+        standalone = {"without_gossip": True, "without_mingle": True, "without_heartbeat": True}
+        worker = self._app.WorkController(hostname=name, pool_cls="solo", concurrency=1, **standalone)
         threading.Thread(target=worker.start, name="celery", daemon=True).start()
         try:
             yield
         finally:
-            state.should_stop = 0  # an exit code. It holds no work, so it is not waited for
+            state.should_stop = 0  # Celery's exit code. The consumer has no job, so do not wait for it
 
     def close(self) -> None:
         self._app.close()
 
 
-def _celery(url: str) -> Celery:
+def _celery_app(url: str) -> Celery:
     for library in ("celery", "kombu"):  # they log each message, and a traceback for each reconnection
         logging.getLogger(library).setLevel(logging.CRITICAL)
     app = Celery("parenchyma", broker=url, set_as_current=False, fixups=[])
@@ -89,7 +97,7 @@ def _celery(url: str) -> Celery:
         task_ignore_result=True,
         task_queues=[Broadcast(EXCHANGE)],
         task_default_queue=EXCHANGE,
-        worker_enable_remote_control=False,  # or whoever reaches Redis could stop a worker
+        worker_enable_remote_control=False,  # otherwise anyone who reaches Redis could stop a worker
         worker_cancel_long_running_tasks_on_connection_loss=True,  # there are none, but Celery warns
         broker_connection_retry_on_startup=True,
         broker_connection_max_retries=None,
@@ -98,13 +106,10 @@ def _celery(url: str) -> Celery:
     return app
 
 
-# MERGED: All that could make a worker's results differ from those of `serve`. A worker must match it to claim.  # noqa: E501
-
-
 def settings_digests(config: Config, analyzers: Sequence[Analyzer]) -> dict[str, str]:
-    """Digests, since a rule may name a patient."""
+    """Hash each setting that can change a result. The ledger stores hashes, as a rule may name a patient."""
     limits = config.limits
-    terms = {
+    settings = {
         "the version of Parenchyma": VERSION,
         "the installed analyzers": [(each.name, each.version) for each in analyzers],
         "the time zone": (time.timezone, time.altzone),  # pages print local times
@@ -115,25 +120,21 @@ def settings_digests(config: Config, analyzers: Sequence[Analyzer]) -> dict[str,
             key: getattr(config, key)
             for key in (*DeliverySettings.model_fields, "palette", "emphysema_hu", "trapping_hu")
         },
-        **{f"models.{task}": _model(config, task) for task, _ in config.models},
+        **{f"models.{task}": _model_card(config, task) for task, _ in config.models},
     }
-    return {name: hashlib.sha256(repr(value).encode()).hexdigest() for name, value in terms.items()}
-
-
-def publish_digests(ledger: Transaction, terms: dict[str, str] | None) -> None:
-    ledger.execute(update(ClusterRow).values(terms=terms))
+    return {name: hashlib.sha256(repr(value).encode()).hexdigest() for name, value in settings.items()}
 
 
 def check_digests(ledger: Transaction, own: dict[str, str]) -> None:
-    """Raise a `StartError` that says why a worker with these terms may take no study."""
+    """Raise a `StartError` unless a worker's own settings match those that the node has published."""
     if (wanted := ledger.scalar(select(ClusterRow.terms))) is None:
         raise StartError("No `parenchyma serve` with a broker has started on this ledger. Start it first.")
     if differing := [name for name in own | wanted if own.get(name) != wanted.get(name)]:
         raise StartError(f"This worker and `serve` differ in {', '.join(differing)}. Make them the same.")
 
 
-def _model(config: Config, task: str) -> str | None:
-    """Its card holds the checksum of its weights, and whether this machine knows it as validated."""
+def _model_card(config: Config, task: str) -> str | None:
+    """The card has the weights' checksum, and a validation only if this machine has the record of it."""
     try:
         folder = getattr(config.models, task)
         return without_foreign_validation(read_card(folder)).model_dump_json() if folder else None
@@ -141,130 +142,116 @@ def _model(config: Config, task: str) -> str | None:
         return "unreadable"
 
 
-# MERGED: What `serve` does for its remote workers: states the terms, wakes them, and clears up after dead ones.  # noqa: E501
-
-
-log = logging.getLogger(__name__)
-
-RING_SECONDS = 0.25
-PAUSE_SECONDS = 2.0
-
-
 class Dispatcher:
+    """Publishes the node's settings to remote workers, wakes them, and removes files that dead ones left."""
+
     def __init__(self, site: Site, broker: SecretStr) -> None:
-        self._site, self._bell = site, WakeupChannel(broker)
+        self._site, self._wakeups = site, WakeupChannel(broker)
         self._published: dict[str, str] | None = None
         self._publishing = threading.Lock()
-        self._has_warned = False
+        self._is_broker_down = False
 
     def start(self, threads: Threads) -> None:
-        threads.enter_context(closing(self._bell))
+        threads.enter_context(closing(self._wakeups))
         self.publish()
-        threads.repeat("bell", self._ring_or_wait)
-        threads.repeat("dispatcher", self._tend)
+        threads.repeat("wakeup", self._wake_workers_and_wait)
+        threads.repeat("dispatcher", self._refresh_and_sweep)
 
     def publish(self) -> None:
         with self._publishing:
             if (current := settings_digests(self._site.config, self._site.analyzers)) != self._published:
                 with self._site.ledger.write() as ledger:
-                    publish_digests(ledger, current)
+                    ledger.execute(update(ClusterRow).values(terms=current))
                 self._published = current
 
-    def _ring_or_wait(self) -> None:
-        """It rings for as long as any job waits, so no one message matters."""
+    def _wake_workers_and_wait(self) -> None:
+        """Repeat the wake-up for as long as any job waits, so that a lost message does not matter."""
         with self._site.ledger.read() as ledger:
             has_work = queues.has_work(ledger)
         if has_work:
-            self._ring()
-        self._site.stopping.wait(PAUSE_SECONDS if self._has_warned else RING_SECONDS)
+            self._wake_workers()
+        self._site.stopping.wait(PAUSE_SECONDS if self._is_broker_down else WAKE_SECONDS)
 
-    def _ring(self) -> None:
+    def _wake_workers(self) -> None:
         try:
-            self._bell.wake_workers()
+            self._wakeups.wake_workers()
         except UnreachableError as error:
-            if not self._has_warned:
-                log.warning("%s Workers find their studies a few seconds later without it.", error)
-            self._has_warned = True
+            if not self._is_broker_down:
+                log.warning("%s Without it, workers start each study a few seconds later.", error)
+            self._is_broker_down = True
         else:
-            if self._has_warned:
+            if self._is_broker_down:
                 log.info("The broker answers again.")
-            self._has_warned = False
+            self._is_broker_down = False
 
-    def _tend(self) -> None:
+    def _refresh_and_sweep(self) -> None:
         if not self._site.stopping.wait(PAUSE_SECONDS):
             self.publish()  # a model may have been validated
-            self._site.data.sweep(self._site.is_recorded, self._may_be_in_hand)
+            self._site.data.sweep(self._site.is_recorded, self._may_be_in_use)
 
-    def _may_be_in_hand(self, name: str) -> bool:
-        """A single file is this process's own, and a folder is a job's."""
+    def _may_be_in_use(self, name: str) -> bool:
+        """A single file is being written by this process. A folder is in use while its job runs."""
         return name.endswith(".dcm") or self._site.writer_of(name) is not None
-
-
-# MERGED: A worker on another machine: the node's own supervisors, woken by the bell and bound by its terms.
-
-
-UNWOKEN_SECONDS = 5.0  # it looks in the ledger this often with no message, as when Redis is down
-STOP_SECONDS = 0.2
 
 
 @contextmanager
 def remote_worker(config_file: Path, job_class: JobClass, processes: int) -> Iterator[None]:
     config = load_config_for_worker(config_file)
     assert config.broker
-    with (
-        closing(Ledger(config.data_dir, url=config.ledger)) as ledger,
-        closing(WakeupChannel(config.broker)) as bell,
-    ):
+    ledger, wakeups = Ledger(config.data_dir, url=config.ledger), WakeupChannel(config.broker)
+    with closing(ledger), closing(wakeups):
         site = Site(config, installed_analyzers(), ledger)
         ledger.check_schema()
         with ledger.translate_errors(), ledger.read() as transaction:
             check_digests(transaction, settings_digests(config, site.analyzers))
-        claimer = RemoteClaimant(site, config_file, bell, job_class, processes)
-        with bell.listening(claimer.name), Threads(site.stopping) as threads:
+        claimer = RemoteJobClaimer(site, config_file, wakeups, job_class, processes)
+        with wakeups.listening(claimer.name), Threads(site.stopping) as threads:
             WorkerPool(site, claimer).start(threads)
             log.info("Working as %s, taking %s.", claimer.name, job_class)
             yield
 
 
-class RemoteClaimant(JobClaimer):
+class RemoteJobClaimer(JobClaimer):
+    """Claims a job only while this worker's settings match the node's."""
+
     def __init__(
-        self, site: Site, config_file: Path, bell: WakeupChannel, job_class: JobClass, processes: int
+        self, site: Site, config_file: Path, wakeups: WakeupChannel, job_class: JobClass, processes: int
     ) -> None:
         super().__init__(site, f"{os.getpid()}@{socket.gethostname()}", job_class, processes)
-        self._config_file, self._bell = config_file, bell
-        self._objection: str | None = None
+        self._config_file, self._wakeups = config_file, wakeups
+        self._mismatch: str | None = None
 
     def await_work(self) -> None:
-        deadline = time.monotonic() + UNWOKEN_SECONDS
+        deadline = time.monotonic() + POLL_SECONDS
         while time.monotonic() < deadline and not self._site.stopping.is_set():
-            if self._bell.wait(STOP_SECONDS) and not self._objection:
+            if self._wakeups.wait(STOP_CHECK_SECONDS) and not self._mismatch:
                 return
 
     def claim(self, *, only_quick: bool) -> Assignment | None:
-        """If `serve` has been reloaded, this worker's file may have the new settings too."""
+        """On a mismatch, reread the config file: `serve` may have been reloaded with new settings."""
         with suppress(StartError):
-            return self._claim_under(self._site.config, only_quick)
+            return self._claim_with_config(self._site.config, only_quick)
         try:
             config, _ = merge_reloaded_config(self._site.config, load_config_for_worker(self._config_file))
-            return self._claim_under(config, only_quick)
+            return self._claim_with_config(config, only_quick)
         except (ConfigError, StartError) as error:
-            self._object(str(error))
+            self._log_mismatch(str(error))
             return None
 
-    def _claim_under(self, config: Config, only_quick: bool) -> Assignment | None:
-        """Files are read before the ledger is locked, since a share can hang."""
+    def _claim_with_config(self, config: Config, only_quick: bool) -> Assignment | None:
+        """Read all files before taking the ledger's write lock, because a network share can hang."""
         site, own = self._site, settings_digests(config, self._site.analyzers)
         with site.ledger.read() as ledger:
             pairing.check(ledger.connection(), config.data_dir)
         with site.ledger.write() as ledger:
             check_digests(ledger, own)
             site.config = config
-            self._object(None)
+            self._log_mismatch(None)
             return self._claim_in(ledger, only_quick)
 
-    def _object(self, objection: str | None) -> None:
-        if objection and objection != self._objection:
-            log.error("%s It takes no study meanwhile.", objection)
-        elif self._objection and not objection:
-            log.info("This worker agrees with `serve` again.")
-        self._objection = objection
+    def _log_mismatch(self, mismatch: str | None) -> None:
+        if mismatch and mismatch != self._mismatch:
+            log.error("%s Until then, this worker analyses no study.", mismatch)
+        elif self._mismatch and not mismatch:
+            log.info("This worker's settings match those of `serve` again.")
+        self._mismatch = mismatch

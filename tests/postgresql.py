@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-OF_THE_LEDGER = (
+LEDGER_TESTS = (
     "tests/console/test_worklist.py",
     "tests/delivery/test_commitment.py",
     "tests/delivery/test_courier.py",
@@ -22,7 +22,7 @@ OF_THE_LEDGER = (
     "tests/web/test_searching.py",
     "tests/web/test_showing_results.py",
 )
-OF_SQLITE_ALONE = (  # they count its steps, read its file, or need its reuse of ids
+SQLITE_ONLY_TESTS = (  # they count SQLite's steps, read its file, or rely on its reuse of ids
     "test_a_list_takes_no_more_steps_in_a_larger_ledger",
     "test_an_answer_about_a_deleted_study_is_not_booked_to_the_next_one",
     "test_no_byte_of_the_patient_is_left_and_a_resend_does_as_the_command_says",
@@ -41,8 +41,10 @@ def pytest_addoption(parser):
 
 def pytest_collection_modifyitems(config, items):
     if config.getoption("postgresql"):
+        if missing := [path for path in LEDGER_TESTS if not (config.rootpath / path).exists()]:
+            raise pytest.UsageError(f"LEDGER_TESTS in {__file__} lists files that do not exist: {missing}")
         chosen = [
-            i for i in items if i.nodeid.startswith(OF_THE_LEDGER) and i.originalname not in OF_SQLITE_ALONE
+            i for i in items if i.nodeid.startswith(LEDGER_TESTS) and i.originalname not in SQLITE_ONLY_TESTS
         ]
         config.hook.pytest_deselected(items=[item for item in items if item not in chosen])
         items[:] = chosen
@@ -57,7 +59,7 @@ def postgresql():
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _ledgers_where_asked(request):
+def _start_postgresql_if_asked(request):
     global _server
     _server = request.getfixturevalue("postgresql") if request.config.getoption("postgresql") else None
 

@@ -1,4 +1,4 @@
-"""An analyzer that a test can hold in the middle of its work."""
+"""The analyzers of the cluster's workers: one for CT that a test can pause, and one for radiographs."""
 
 import os
 import time
@@ -8,17 +8,17 @@ from tests.faults.scripted import Scripted, WholePair
 
 
 class PausingAnalyzer(WholePair):
-    """It waits while a file has its study's UID as a name, and first says which worker it works for."""
+    """Waits while a file named after the study's UID exists. First it writes a file that names its worker."""
 
     def run(self, case):
-        if (hold := Path(os.environ["HOLDS"], case.study.uid)).exists():
-            hold.with_name(f"{hold.name}-{os.getppid()}").touch()
-        while hold.exists():
+        if (pause := Path(os.environ["PAUSES"], case.study.uid)).exists():
+            pause.with_name(f"{pause.name}-{os.getppid()}").touch()
+        while pause.exists():
             time.sleep(0.02)
         return super().run(case)
 
 
-class Film(Scripted):
+class RadiographAnalyzer(Scripted):
     name = "film"
 
     def accepts(self, instance):
@@ -28,8 +28,7 @@ class Film(Scripted):
 def installed(folder):
     environment = WholePair.installed(folder)
     (entry_points,) = folder.glob("site/*/entry_points.txt")
-    entry_points.write_text(
-        f"[parenchyma.analyzers]\ntiny_pair = {__name__}:PausingAnalyzer\nfilm = {__name__}:Film\n"
-    )
-    (folder / "holds").mkdir()
-    return environment | {"HOLDS": str(folder / "holds")}
+    entries = f"tiny_pair = {__name__}:PausingAnalyzer\nfilm = {__name__}:RadiographAnalyzer\n"
+    entry_points.write_text(f"[parenchyma.analyzers]\n{entries}")
+    (folder / "pauses").mkdir()
+    return environment | {"PAUSES": str(folder / "pauses")}

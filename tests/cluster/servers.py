@@ -27,7 +27,7 @@ def postgresql_program(name):
 
 
 class Postgresql:
-    """It will not run as root, so root runs it as `postgres`, in a folder which that user can reach."""
+    """The server refuses to run as root, so root runs it as `postgres`, in a folder open to that user."""
 
     def __enter__(self):
         initdb, self._numbers = postgresql_program("initdb"), count()
@@ -37,7 +37,7 @@ class Postgresql:
         if "user" in self._options:
             for path in (self._folder, self._folder / "password"):
                 shutil.chown(path, "postgres")
-        # A language's collation, as most servers have. ICU needs no locale of the system's.
+        # Sort as English does, like most real servers. ICU needs no system locale for that.
         locale = ["--encoding=UTF8", "--locale=C", "--locale-provider=icu", "--icu-locale=en-US"]
         access = ["--username=parenchyma", "--pwfile=password", "--auth=password"]
         command = [initdb, "--no-sync", *locale, *access, "data"]
@@ -114,7 +114,7 @@ class Redis:
 
 
 class Worker(Serve):
-    """`parenchyma worker` in a process group of its own. `.name` is how the ledger knows it."""
+    """`parenchyma worker` in a process group of its own. `.name` is its name in the ledger."""
 
     def __init__(self, config_file, environment, *arguments):
         super().__init__(config_file, environment)

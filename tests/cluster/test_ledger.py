@@ -1,4 +1,4 @@
-"""What is particular to a ledger on PostgreSQL. `pytest --postgresql` runs the other tests of the ledger."""
+"""Behaviour specific to PostgreSQL. `pytest --postgresql` also runs the ledger's general tests on it."""
 
 import math
 import traceback
@@ -33,8 +33,8 @@ from tests.peers import free_port, write_config
 pytestmark = pytest.mark.slow
 
 
-def another(bench):
-    """The ledger as another process has it."""
+def second_connection(bench):
+    """Open the same ledger as a separate process would."""
     return closing(Ledger(bench.config.data_dir, url=bench.config.ledger))
 
 
@@ -50,12 +50,12 @@ def test_the_migrations_give_the_schema_that_the_code_expects(bench):
         assert ledger.scalars(text(f"SELECT DISTINCT collation_name FROM {columns}")).all() == ["C"]
 
 
-def test_first_images_of_one_study_from_many_processes_at_once_all_count(bench, uid):
+def test_first_images_of_one_study_from_many_processes_at_once_are_all_stored(bench, uid):
     images = tiny.make_series(uid, slices=6)
     together = Barrier(2 * len(images))
 
     def receive(image):
-        with another(bench) as ledger:
+        with second_connection(bench) as ledger:
             intake = Intake(Site(bench.config, bench.analyzers, ledger))
             together.wait(60)
             intake.receive([tiny.as_bytes(image)], "PACS")
@@ -72,7 +72,7 @@ def test_writers_that_take_studies_in_opposite_orders_neither_deadlock_nor_lose_
     bench.receive([tiny.dose_screen(uid) for uid in uids])
 
     def add_twenty(order):
-        with another(bench) as ledger:
+        with second_connection(bench) as ledger:
             for _ in range(20):
                 with ledger.write() as rows:
                     for uid in order:
@@ -83,7 +83,7 @@ def test_writers_that_take_studies_in_opposite_orders_neither_deadlock_nor_lose_
     assert bench.do(lambda ledger: ledger.scalars(select(StudyRow.revision)).all()) == [80, 80]
 
 
-def test_a_reader_sees_one_moment_and_holds_up_no_writer(bench, uid):
+def test_a_reader_sees_a_snapshot_and_blocks_no_writer(bench, uid):
     bench.receive([tiny.dose_screen(uid)])
     with bench.ledger.read() as ledger:
         assert ledger.find_study(uid)
@@ -91,13 +91,13 @@ def test_a_reader_sees_one_moment_and_holds_up_no_writer(bench, uid):
         assert count(ledger, InstanceRow) == 1
 
 
-def test_time_is_the_servers(bench, url):
+def test_the_ledger_uses_the_servers_clock(bench, url):
     with psycopg.connect(url) as admin:  # a clock that is a day fast, in another time zone
         fast = "SELECT pg_catalog.clock_timestamp() + interval '24 hours'"
         admin.execute(f"CREATE FUNCTION clock_timestamp() RETURNS timestamptz LANGUAGE sql AS $${fast}$$")
         for setting in ("search_path = public, pg_catalog", "timezone = 'Asia/Tokyo'"):
             admin.execute(f"ALTER DATABASE {admin.info.dbname} SET {setting}")
-    with another(bench) as ledger, ledger.write() as rows:
+    with second_connection(bench) as ledger, ledger.write() as rows:
         assert abs(rows.now - datetime.now(UTC) - timedelta(days=1)) < timedelta(minutes=10)
 
 
@@ -120,14 +120,14 @@ def test_odd_characters_and_numbers_are_kept_or_searched_for_without_an_error(be
     ("pattern", "fits"),
     [("émile^(JR.)*", True), ("ÉMILE^?jr.)[x]", True), ("émile", False), ("émile^(j..)*", False)],
 )
-def test_a_name_that_is_not_kept_folded_matches_in_any_case(bench, uid, pattern, fits):
+def test_a_name_with_no_case_folded_column_matches_in_any_case(bench, uid, pattern, fits):
     bench.receive([tiny.dose_screen(uid, ReferringPhysicianName="Émile^(Jr.)[X]")])
     found = select(StudyRow.uid).where(NameMatch(pattern).clause(StudyRow.referring_physician))
     assert bench.do(lambda ledger: ledger.scalar(found)) == (uid if fits else None)
 
 
 @pytest.mark.parametrize("column", [PatientRow.folded_name, PatientRow.patient_id, StudyRow.accession_number])
-def test_a_beginning_is_found_by_its_index_in_a_database_that_sorts_as_english(bench, column):
+def test_a_prefix_is_found_by_its_index_in_a_database_that_sorts_as_english(bench, column):
     with bench.ledger.read() as ledger:
         assert ledger.scalar(text("SELECT 'a' < 'B'"))
         ledger.execute(text("SET LOCAL enable_seqscan = off"))
@@ -161,18 +161,18 @@ def test_an_id_too_long_for_an_index_is_refused_and_leaves_no_file(bench, uid):
 
 def test_while_the_server_is_down_images_are_refused_and_no_lease_or_file_is_lost(bench, postgresql, uid):
     bench.receive(tiny.make_pair(uid))
-    (workforce := Scheduler(bench.site)).advance()
+    (scheduler := Scheduler(bench.site)).advance()
     assignment, image = bench.claim(worker="far away"), tiny.dose_screen(generate_uid())
     postgresql.crash()
     try:
         with pytest.raises(NoSpaceError, match="The ledger cannot be written") as raised:
             bench.receive([image])
-        assert not workforce.advance()
+        assert not scheduler.advance()
     finally:
         postgresql.start()
     assert PASSWORD not in "".join(traceback.format_exception(raised.value))
     bench.now += timedelta(seconds=2 * jobs.LEASE_SECONDS)
-    assert workforce.advance()
+    assert scheduler.advance()
     bench.finish(assignment)
     bench.receive([image])
     RetentionWorker(bench.site).tidy()
@@ -181,7 +181,7 @@ def test_while_the_server_is_down_images_are_refused_and_no_lease_or_file_is_los
 
 
 def test_only_one_node_writes_even_with_a_copy_of_the_folder_and_after_a_restart(bench, postgresql):
-    with another(bench) as first, another(bench) as second:
+    with second_connection(bench) as first, second_connection(bench) as second:
         for ledger in (first, second):
             ledger.database.lock_for_serving()
         first.upgrade()
@@ -190,7 +190,10 @@ def test_only_one_node_writes_even_with_a_copy_of_the_folder_and_after_a_restart
         postgresql.crash()
         postgresql.start()
         second.upgrade()
-        with ExitStack() as stack, pytest.raises(OperationalError, match="another node is serving it"):
+        with (
+            ExitStack() as stack,
+            pytest.raises(OperationalError, match="another node is serving it"),
+        ):
             stack.enter_context(first.write())
 
 
@@ -199,12 +202,12 @@ def test_a_folder_and_a_ledger_that_do_not_belong_together_are_refused_and_left_
 ):
     bench.receive(tiny.make_series(uid, slices=2))
     own, unmounted = bench.config_file.parent, tmp_path_factory.mktemp("unmounted")
-    (lite := Bench(tmp_path_factory.mktemp("sqlite"))).ledger.close()
+    (on_sqlite := Bench(tmp_path_factory.mktemp("sqlite"))).ledger.close()
     for folder, settings, advice in (
         (own, {"ledger": postgresql.new_database()}, "belongs to another ledger"),
         (own, {}, "belongs to a ledger on PostgreSQL"),
         (unmounted, {"ledger": url}, "Mount the share"),
-        (lite.config_file.parent, {"ledger": postgresql.new_database()}, "parenchyma move-ledger"),
+        (on_sqlite.config_file.parent, {"ledger": postgresql.new_database()}, "parenchyma move-ledger"),
     ):
         with pytest.raises(StartError, match=advice):
             Bench(folder, **settings)
@@ -213,7 +216,7 @@ def test_a_folder_and_a_ledger_that_do_not_belong_together_are_refused_and_left_
     assert (len(bench.stored_files()), bench.report(uid).state) == (2, "settling")
 
 
-def test_a_backup_stands_alone_and_moves_back_to_postgresql_whole(bench, postgresql, tmp_path_factory, url):
+def test_a_backup_needs_no_server_and_can_be_restored_to_postgresql(bench, postgresql, tmp_path_factory, url):
     analysed, waiting, restored = generate_uid(), generate_uid(), tmp_path_factory.mktemp("restored")
     bench.analyse(tiny.make_pair(analysed))
     bench.receive(tiny.make_pair(waiting))
@@ -232,16 +235,16 @@ def test_a_backup_stands_alone_and_moves_back_to_postgresql_whole(bench, postgre
         assert copy.versions(waiting) == [("tiny_pair", 1, "current")]
 
 
-def test_a_move_that_was_cut_short_at_its_last_step_says_how_to_finish_it(postgresql, tmp_path, uid):
+def test_a_move_that_was_interrupted_at_its_last_step_says_how_to_finish_it(postgresql, tmp_path, uid):
     def move():
         return run("move-ledger", "--config", write_config(tmp_path, 1, ledger=postgresql.new_database()))
 
-    with closing((lite := Bench(tmp_path)).ledger):
-        lite.receive([tiny.dose_screen(uid)])
+    with closing((on_sqlite := Bench(tmp_path)).ledger):
+        on_sqlite.receive([tiny.dose_screen(uid)])
     assert move().exit_code == 0
-    (lite.config.data_dir / "ledger.moved.sqlite").rename(lite.ledger.path)
+    (on_sqlite.config.data_dir / "ledger.moved.sqlite").rename(on_sqlite.ledger.path)
     assert "delete ledger.id, and run it again with an empty database" in move().stderr
-    (lite.config.data_dir / "ledger.id").unlink()
+    (on_sqlite.config.data_dir / "ledger.id").unlink()
     assert "with 1 study." in move().stdout
 
 

@@ -1,4 +1,4 @@
-"""What a cluster needs no server to show: its settings, its terms, and who takes which job."""
+"""Cluster tests that need no server: the config, the settings that must match, and job classes."""
 
 import subprocess
 import sys
@@ -58,7 +58,7 @@ def test_a_command_needs_the_ledgers_secret_and_a_worker_the_brokers_too(tmp_pat
 
 
 @pytest.mark.slow
-def test_a_node_on_one_machine_imports_nothing_of_the_extra(tmp_path):
+def test_a_node_on_one_machine_imports_none_of_the_cluster_dependencies(tmp_path):
     script = (
         "import sys, node.cli, node.config, node.service\n"
         "with node.service.Node(node.config.load_config(sys.argv[1]), ()):\n"
@@ -68,10 +68,10 @@ def test_a_node_on_one_machine_imports_nothing_of_the_extra(tmp_path):
     assert subprocess.run(command, capture_output=True, text=True, timeout=120).stdout == "set()\n"
 
 
-def test_the_terms_differ_in_what_changes_a_result_and_in_nothing_else(tmp_path):
+def test_only_settings_that_can_change_a_result_must_match(tmp_path):
     def differing(analyzers=tiny.ANALYZERS, **settings):
-        terms = settings_digests(load_config(write_config(tmp_path, 1, **settings)), analyzers)
-        return [name for name in terms if terms[name] != usual[name]]
+        digests = settings_digests(load_config(write_config(tmp_path, 1, **settings)), analyzers)
+        return [name for name in digests if digests[name] != usual[name]]
 
     config = load_config(write_config(tmp_path, 1))
     usual = settings_digests(config, tiny.ANALYZERS)
@@ -87,7 +87,7 @@ def test_the_terms_differ_in_what_changes_a_result_and_in_nothing_else(tmp_path)
     assert differing(models={"copd": "./model"}) == ["models.copd"]
 
 
-def test_a_worker_for_ct_and_one_for_radiographs_leave_no_job_and_keep_the_order(make_bench):
+def test_a_worker_for_ct_and_one_for_radiographs_claim_every_job_in_priority_order(make_bench):
     rules = [{"name": "urgent", "match": {"SeriesDescription": "urgent"}, "priority": 5}, {"name": "rest"}]
     bench, names = make_bench(analyzers=[Scripted()], rules=rules), {}
     for kind in (ct, radiograph):
@@ -104,7 +104,7 @@ def test_a_worker_for_ct_and_one_for_radiographs_leave_no_job_and_keep_the_order
         assert taken == [f"urgent {kind}", f"usual {kind}", f"back-fill {kind}"]
 
 
-def test_images_with_no_ledger_are_not_taken_for_an_empty_node(make_bench, uid):
+def test_a_data_directory_with_images_but_no_ledger_is_refused(make_bench, uid):
     (bench := make_bench()).receive(tiny.make_series(uid, slices=1))
     bench.ledger.close()
     bench.ledger.path.unlink()
