@@ -5,11 +5,11 @@ peers:
   research: {ae_title: XNAT, host: 192.0.2.8, port: 8104}
   emergency: {ae_title: ED_CT, host: 192.0.2.21}
 
-# Every rule starts from these.
+# These are the defaults for every rule.
 send_to: [pacs]
-hold_older_than_days: 30  # a prior that the PACS fetches waits for `parenchyma studies release`
+hold_older_than_days: 30  # results of older studies, such as priors, wait for `parenchyma studies release`
 
-# The first rule that takes a series decides.
+# The first rule that selects a series decides.
 rules:
   - name: test patients
     match:

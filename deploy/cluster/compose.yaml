@@ -64,7 +64,7 @@ services:
 
   redis:
     image: redis:7.2
-    # It holds nothing worth saving. The password goes by standard input, where `ps` does not show it.
+    # Redis stores nothing that needs saving. The password goes by standard input, where `ps` does not show it.
     command: [sh, -c, 'echo "requirepass $$REDIS_PASSWORD" | redis-server - --save ""']
     environment:
       REDIS_PASSWORD: ${REDIS_PASSWORD}

@@ -3,7 +3,7 @@ FROM python:3.11-slim-trixie AS base
 
 FROM base AS build
 ENV PIP_NO_CACHE_DIR=1
-# cpu, or a CUDA build such as cu126 or cu130. Those bring CUDA's libraries, so one base serves all.
+# cpu, or a CUDA build such as cu126 or cu130. Those include CUDA's libraries, so the base image is the same.
 ARG TORCH_BUILD=cpu
 RUN python3 -m venv /opt/parenchyma
 RUN /opt/parenchyma/bin/pip install torch==2.13.0 --index-url https://download.pytorch.org/whl/${TORCH_BUILD}

@@ -11,10 +11,10 @@ TIMEOUT_SECONDS = 20
 LOOPBACK_OF = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
-def find_fault(config: Config) -> str | None:
+def find_problem(config: Config) -> str | None:
     listener = config.web or config.dicom
     address = LOOPBACK_OF.get(listener.host, listener.host), listener.port
-    if config.web is None or config.web.tls:  # TLS may want a certificate that only its callers have
+    if config.web is None or config.web.tls:  # TLS may require a client certificate
         socket.create_connection(address, TIMEOUT_SECONDS).close()
         return None
     connection = HTTPConnection(*address, TIMEOUT_SECONDS)
@@ -25,6 +25,6 @@ def find_fault(config: Config) -> str | None:
 
 if __name__ == "__main__":
     try:
-        sys.exit(find_fault(load_config("parenchyma.yaml")))
+        sys.exit(find_problem(load_config("parenchyma.yaml")))
     except OSError as error:
         sys.exit(f"The node does not answer: {error}.")

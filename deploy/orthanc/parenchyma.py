@@ -1,8 +1,8 @@
 """Sends chest CT and radiographs from Orthanc to a Parenchyma node. See docs/orthanc.md.
 
-A script for Orthanc's Python plugin. It follows Orthanc's log of changes, which is written in each image's
-own transaction, because events are lost in a crash. Every call into Orthanc holds the interpreter lock, so
-this script reads only the index, and leaves files and the network to Orthanc's jobs.
+A standalone script for Orthanc's Python plugin; it does not use the `parenchyma` package. It polls
+Orthanc's change log, because change events are lost in a crash and the log is not. Every call into Orthanc
+holds the interpreter lock, so it reads only the index, and leaves files and the network to Orthanc's jobs.
 """
 
 import json
@@ -30,11 +30,11 @@ MAX_REFUSAL_PAUSE_SECONDS = 24 * 3600
 
 
 class SettingError(Exception):
-    """Raised while the script loads, it keeps Orthanc from starting."""
+    """A wrong setting. It is raised while the script loads, which stops Orthanc from starting."""
 
 
 class NodeUnavailableError(Exception):
-    """The node is down, full or does not let Orthanc in, so no study would fare better."""
+    """The node is down, out of disk or rejects Orthanc, so every study would fail."""
 
 
 class RefusedError(Exception):
@@ -43,7 +43,7 @@ class RefusedError(Exception):
 
 # Settings
 
-# Orthanc's index holds these for each study or series.
+# Orthanc's index stores these for each study or series.
 MATCH_KEYWORDS = (
     "Modality", "BodyPartExamined", "StudyDescription", "SeriesDescription", "ProtocolName",
     "RequestedProcedureDescription", "InstitutionName", "StationName", "Manufacturer",
@@ -56,15 +56,15 @@ class Settings:
     automatic: bool
     match: Mapping[str, tuple[str, ...]]
 
-    def fits(self, tags: Mapping[str, str]) -> bool:
+    def matches(self, tags: Mapping[str, str]) -> bool:
         return all(
-            any(_is_like(tags.get(keyword, ""), pattern) for pattern in patterns)
+            any(_matches_pattern(tags.get(keyword, ""), pattern) for pattern in patterns)
             for keyword, patterns in self.match.items()
         )
 
 
-def _is_like(text: str, pattern: str) -> bool:
-    """As in a DICOM query, only * and ? are wild."""
+def _matches_pattern(text: str, pattern: str) -> bool:
+    """As in a DICOM query, only * and ? are wildcards."""
     return fnmatchcase(text.strip().casefold(), pattern.casefold().replace("[", "[[]"))
 
 
@@ -89,7 +89,7 @@ def _section(name: str, section: object, keys: Collection[str]) -> Json:
     for key in section:
         if key not in keys:
             close = get_close_matches(key, keys, 1)
-            advice = f"Did you mean {close[0]}?" if close else f"It takes {', '.join(keys)}."
+            advice = f"Did you mean {close[0]}?" if close else f"The keys are {', '.join(keys)}."
             raise SettingError(f"{name} has no key {json.dumps(key)}. {advice}")
     return section
 
@@ -97,7 +97,7 @@ def _section(name: str, section: object, keys: Collection[str]) -> Json:
 def _patterns(keyword: str, value: object) -> tuple[str, ...]:
     patterns: list[Any] = value if isinstance(value, list) else [value]
     if not patterns or not all(isinstance(pattern, str) for pattern in patterns):
-        raise SettingError(f"Parenchyma.Match.{keyword} must be a text, or a list of one or more.")
+        raise SettingError(f"Parenchyma.Match.{keyword} must be a string, or a list of one or more.")
     return tuple(patterns)
 
 
@@ -123,13 +123,13 @@ def log(message: str) -> None:
     orthanc.LogWarning(f"Parenchyma: {message}")
 
 
-# Which images go
+# Which images are sent
 
 
 class Kind(Enum):
     CT = auto()
     RADIOGRAPH = auto()
-    CAPTURE = auto()  # of no stated modality, as film scanners and importers write radiographs
+    CAPTURE = auto()  # a secondary capture with no modality, which film scanners write for radiographs
     SEGMENTATION = auto()
 
 
@@ -143,7 +143,7 @@ CAPTURE_CLASSES = _storage_classes("7", "7.2", "7.3", "7.4")
 
 
 def kind_of(instance_id: str, series: Json) -> Kind | None:
-    """Return what an analyzer could take it for. Results are known by their maker, as UIDs get changed."""
+    """Return None if no analyzer can use it. Results are recognised by Manufacturer, as UIDs may change."""
     tags = series["MainDicomTags"]
     if tags.get("Manufacturer", "").strip() == OWN_MANUFACTURER:
         return None
@@ -160,30 +160,30 @@ def kind_of(instance_id: str, series: Json) -> Kind | None:
 
 
 def usable_images(study_id: str) -> list[str]:
-    """Return those of the whole study: the node may no longer hold the scan that a late series belongs to."""
+    """Return the whole study's usable images: the node may have deleted the scan that a late series needs."""
     kinds = {
         instance_id: kind_of(instance_id, series)
         for series in get(f"/studies/{study_id}/series") or []
         for instance_id in series["Instances"]
     }
-    # Beside a CT, captures are its scouts and renderings. Without one, a segmentation holds no lobes of use.
+    # In a CT study, captures are scouts and renderings. Without a CT, a segmentation is of no use.
     unusable = (None, Kind.CAPTURE if Kind.CT in kinds.values() else Kind.SEGMENTATION)
     return [instance_id for instance_id, kind in kinds.items() if kind not in unusable]
 
 
-def matches(study_id: str, settings: Settings) -> bool:
+def study_matches(study_id: str, settings: Settings) -> bool:
     study, all_series = get(f"/studies/{study_id}"), get(f"/studies/{study_id}/series")
     return any(
-        settings.fits(study["MainDicomTags"] | series["MainDicomTags"])
+        settings.matches(study["MainDicomTags"] | series["MainDicomTags"])
         and any(kind_of(instance_id, series) for instance_id in series["Instances"])
         for series in (study and all_series) or []
     )
 
 
-def studies_with_news(changes: list[Json], settings: Settings) -> Iterator[str]:
-    """Yield the study of each image that should go. A corrected or modified image is logged as new too."""
+def studies_with_new_images(changes: list[Json], settings: Settings) -> Iterator[str]:
+    """Yield the study of each new image to send. Orthanc also logs a corrected image as new."""
     get_series = cache(get)
-    wanted = cache(lambda study_id: set(usable_images(study_id) if matches(study_id, settings) else ()))
+    wanted = cache(lambda study_id: set(usable_images(study_id) if study_matches(study_id, settings) else ()))
     for instance_id in (change["ID"] for change in changes if change["ChangeType"] == "NewInstance"):
         instance = get(f"/instances/{instance_id}")
         series = instance and get_series(f"/series/{instance['ParentSeries']}")
@@ -191,11 +191,11 @@ def studies_with_news(changes: list[Json], settings: Settings) -> Iterator[str]:
             yield series["ParentStudy"]
 
 
-# What is owed
+# The backlog
 
 
 @dataclass
-class Debt:
+class PendingStudy:
     due: float  # on the monotonic clock
     requested: bool = False
     refusals: int = 0
@@ -203,7 +203,7 @@ class Debt:
 
 
 class Backlog:
-    """The studies owed and the last change read, saved as one value in Orthanc's own database."""
+    """The studies still to send and the last change read, saved as one value in Orthanc's database."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -212,32 +212,32 @@ class Backlog:
         else:
             saved = {"LastChange": get("/changes?last")["Last"], "Owed": []}
         self.last_change: int = saved["LastChange"]
-        self._debts = {study_id: Debt(0) for study_id in saved["Owed"]}
+        self._pending = {study_id: PendingStudy(0) for study_id in saved["Owed"]}
         self._save(self.last_change)
 
-    def debts(self) -> list[tuple[str, Debt]]:
-        """Return them in the order of their turns."""
+    def pending(self) -> list[tuple[str, PendingStudy]]:
+        """Return the pending studies in the order in which they are sent."""
         with self._lock:
-            return sorted(self._debts.items(), key=lambda item: item[1].due)
+            return sorted(self._pending.items(), key=lambda item: item[1].due)
 
     def add(self, study_ids: Collection[str], last_change: int) -> None:
         with self._lock:
-            self._debts |= {study_id: Debt(time.monotonic()) for study_id in study_ids}
+            self._pending |= {study_id: PendingStudy(time.monotonic()) for study_id in study_ids}
             self._save(last_change)
 
     def request(self, study_id: str) -> None:
         with self._lock:
-            self._debts[study_id] = Debt(-1, requested=True)
+            self._pending[study_id] = PendingStudy(-1, requested=True)
             self._save(self.last_change)
 
-    def settle(self, study_id: str, debt: Debt) -> None:
+    def remove(self, study_id: str, entry: PendingStudy) -> None:
         with self._lock:
-            if self._debts[study_id] is debt:  # else it was requested anew during the transfer
-                del self._debts[study_id]
+            if self._pending[study_id] is entry:  # otherwise it was requested again during the transfer
+                del self._pending[study_id]
                 self._save(self.last_change)
 
     def _save(self, last_change: int) -> None:
-        saved = {"LastChange": last_change, "Owed": list(self._debts)}
+        saved = {"LastChange": last_change, "Owed": list(self._pending)}
         orthanc.SetGlobalProperty(BACKLOG_PROPERTY, json.dumps(saved))
         self.last_change = last_change
 
@@ -261,7 +261,7 @@ class Forwarder(threading.Thread):
                 self._read_changes()
                 if not self._send_next():
                     self._stopping.wait(POLL_SECONDS)
-            except Exception as error:  # noqa: BLE001 - a passing fault, as of the database, must not end it
+            except Exception as error:  # noqa: BLE001 - a temporary fault must not end the thread
                 self._stopping.wait(self._back_off(f"The plugin failed: {error!r}"))
 
     def stop(self) -> None:
@@ -273,12 +273,12 @@ class Forwarder(threading.Thread):
         self._resume_at = 0.0
 
     def status(self) -> Json:
-        debts = self._backlog.debts()
+        pending = self._backlog.pending()
         return {
             "Node": self._settings.node,
             "Error": self._error,
-            "Owed": [study_id for study_id, _ in debts],
-            "Refused": {study_id: debt.error for study_id, debt in debts if debt.error},
+            "Owed": [study_id for study_id, _ in pending],
+            "Refused": {study_id: entry.error for study_id, entry in pending if entry.error},
             "Sent": self._sent,
             "LastChange": self._backlog.last_change,
         }
@@ -287,34 +287,36 @@ class Forwarder(threading.Thread):
         while not self._stopping.is_set():
             page = get(f"/changes?since={self._backlog.last_change}&limit=1000")
             if changes := page["Changes"]:
-                news = studies_with_news(changes, self._settings) if self._settings.automatic else ()
-                self._backlog.add(list(news), page["Last"])
+                study_ids = (
+                    studies_with_new_images(changes, self._settings) if self._settings.automatic else ()
+                )
+                self._backlog.add(list(study_ids), page["Last"])
             if page["Done"]:
                 return
 
     def _send_next(self) -> bool:
-        """Say whether any study had its turn."""
+        """Try to send the next study that is due, and say whether there was one."""
         now = time.monotonic()
-        for study_id, debt in self._backlog.debts() if now >= self._resume_at else ():
-            if debt.due <= now and (debt.requested or not _is_arriving(study_id)):
-                self._attempt(study_id, debt)
+        for study_id, entry in self._backlog.pending() if now >= self._resume_at else ():
+            if entry.due <= now and (entry.requested or not _is_arriving(study_id)):
+                self._attempt(study_id, entry)
                 return True
         return False
 
-    def _attempt(self, study_id: str, debt: Debt) -> None:
+    def _attempt(self, study_id: str, entry: PendingStudy) -> None:
         try:
             self._send(study_id)
         except NodeUnavailableError as error:
             # It goes to the back of the queue, in case the study itself is the cause.
-            debt.due = self._resume_at = time.monotonic() + self._back_off(str(error))
+            entry.due = self._resume_at = time.monotonic() + self._back_off(str(error))
         except RefusedError as error:
             self._failures, self._error = 0, None
-            debt.refusals, debt.error = debt.refusals + 1, str(error)
-            pause_seconds = min(8**debt.refusals, MAX_REFUSAL_PAUSE_SECONDS)
-            debt.due = time.monotonic() + pause_seconds
-            log(f"Study {study_id} was not sent whole, and is tried again in {pause_seconds} s. {error}")
+            entry.refusals, entry.error = entry.refusals + 1, str(error)
+            pause_seconds = min(8**entry.refusals, MAX_REFUSAL_PAUSE_SECONDS)
+            entry.due = time.monotonic() + pause_seconds
+            log(f"Study {study_id} was only partly sent, and is tried again in {pause_seconds} s. {error}")
         else:
-            self._backlog.settle(study_id, debt)
+            self._backlog.remove(study_id, entry)
 
     def _back_off(self, error: str) -> int:
         self._failures, self._error = self._failures + 1, error
@@ -355,15 +357,16 @@ def _is_arriving(study_id: str) -> bool:
 
 def _check_outcome(job: Json | None) -> None:
     if job is None:
-        raise NodeUnavailableError("Orthanc forgot how a transfer ended. Raise JobsHistorySize.")
+        raise NodeUnavailableError("Orthanc no longer has the transfer's job. Raise JobsHistorySize.")
     if job["State"] == "Failure":
-        # Orthanc has one error code for all of these, and only its words tell them apart.
+        # Orthanc 1.10 gives one error code for every network failure, so its text is the only evidence.
+        # A wrong guess changes only when the study is tried again.
         cause = job.get("ErrorDetails") or job["ErrorDescription"]
-        is_general = re.search("DicomAssociation|DIMSE status 0xA7", cause)
-        raise NodeUnavailableError(cause) if is_general else RefusedError(cause)
+        affects_every_study = re.search("DicomAssociation|DIMSE status 0xA7", cause)
+        raise NodeUnavailableError(cause) if affects_every_study else RefusedError(cause)
 
 
-# Orthanc's side
+# The Explorer button and the REST routes
 
 BUTTON = """
 $('#study').live('pagebeforecreate', function () {
@@ -380,7 +383,7 @@ $('#study').live('pagebeforecreate', function () {
       data: '{}',
       dataType: 'json',
       success: function (status) {
-        var delay = 'Queued, but the node is not taking studies. It is sent when it does.';
+        var delay = 'Queued, but the node is unavailable. The study is sent once it is back.';
         note.text(status.Error ? delay : 'Queued. Reload in a few minutes for any new results.').show();
       },
       error: function (answer) {
@@ -427,7 +430,7 @@ class Plugin:
 
 
 def _refuse_caller(headers: Mapping[str, str]) -> HTTPStatus | None:
-    """Another site's page cannot send JSON unless a proxy allows it to, and then the browser names it."""
+    """Block cross-site requests. A form cannot send JSON, and a browser marks other cross-site calls."""
     if headers.get("sec-fetch-site", "same-origin") != "same-origin":
         return HTTPStatus.FORBIDDEN
     is_json = headers.get("content-type", "").partition(";")[0].strip().lower() == "application/json"

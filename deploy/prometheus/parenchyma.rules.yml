@@ -19,7 +19,7 @@ groups:
         for: 1m
         labels: {severity: critical}
         annotations:
-          summary: The disk is down to its reserve, and images are refused. Make room.
+          summary: The disk is down to its reserve, and images are refused. Free disk space.
 
       # Half of the headroom that retention keeps by default.
       - alert: ParenchymaDiskLow
@@ -27,7 +27,7 @@ groups:
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: Images will be refused within 2 GiB. Make room, or let retention free more.
+          summary: Images will be refused within 2 GiB. Free disk space, or shorten retention.
 
       - alert: ParenchymaObjectsRefused
         expr: increase(parenchyma_objects_refused_total[15m]) > 0
@@ -39,9 +39,9 @@ groups:
         expr: increase(parenchyma_callers_rejected_total[15m]) > 5
         labels: {severity: warning}
         annotations:
-          summary: Callers are being turned away. The log gives their addresses and the cause.
+          summary: Callers are being rejected. The log gives their addresses and the cause.
 
-      # Three days outlast a weekend. The offset spares a node that is newer than that.
+      # Three days is longer than a weekend. The offset skips a node that is newer than that.
       - alert: ParenchymaNothingReceived
         expr: increase(parenchyma_objects_received_total[3d]) == 0 and parenchyma_objects_received_total offset 3d
         labels: {severity: warning}
@@ -55,20 +55,20 @@ groups:
         annotations:
           summary: A study has waited {{ $value | humanizeDuration }} for a worker. See the log, or add workers.
 
-      # A result that is released from hold is old at once, so it gets time to go.
+      # A released result is already old when it enters the outbox, so `for` gives it time to be sent.
       - alert: ParenchymaDeliveryStuck
         expr: parenchyma_outbox_age_seconds > 5 * 60
         for: 10m
         labels: {severity: critical}
         annotations:
-          summary: Results are not reaching {{ $labels.destination }}. `parenchyma check` calls it.
+          summary: Results are not reaching {{ $labels.destination }}. Test it with `parenchyma check`.
 
       - alert: ParenchymaWrongResultStands
         expr: parenchyma_studies{state="flagged"} > 0
         for: 15m
         labels: {severity: critical}
         annotations:
-          summary: A destination holds a result that no longer stands, and has not been told.
+          summary: A destination has a result that is no longer valid, and it has not been withdrawn there.
 
       - alert: ParenchymaStudiesNeedAttention
         expr: parenchyma_studies{state=~"failed|parked|blocked"} > 0
@@ -81,4 +81,4 @@ groups:
         expr: delta(parenchyma_fetches{state="failed"}[1h]) > 0
         labels: {severity: warning}
         annotations:
-          summary: A peer did not hand over a study that was asked for. See the log.
+          summary: A study could not be fetched from a peer. See the log.

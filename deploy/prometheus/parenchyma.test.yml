@@ -66,7 +66,7 @@ tests:
       - {expr: *firing, eval_time: 7m, exp_samples: [{labels: '{alertname="ParenchymaObjectsRefused"}', value: 1}]}
       - {expr: *firing, eval_time: 25m, exp_samples: []}
 
-  - name: a PACS that is turned away each minute is noticed
+  - name: a PACS that is rejected each minute is noticed
     interval: 1m
     input_series:
       - *up
@@ -109,7 +109,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical, destination: pacs}
             exp_annotations:
-              summary: Results are not reaching pacs. `parenchyma check` calls it.
+              summary: Results are not reaching pacs. Test it with `parenchyma check`.
 
   - name: each state that needs a person is raised
     interval: 1m

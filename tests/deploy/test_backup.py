@@ -1,4 +1,4 @@
-"""`parenchyma backup`: the copy is the data directory of one moment, whatever the node does meanwhile."""
+"""`parenchyma backup`: the copy is a consistent snapshot, even while the node changes the data."""
 
 import errno
 import shutil
@@ -32,7 +32,7 @@ def files(folder):
     return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*.dcm")}
 
 
-def test_a_restored_node_sends_what_was_owed_and_analyses_what_was_waiting(bench, copy):
+def test_a_restored_node_sends_pending_results_and_analyses_queued_studies(bench, copy):
     analysed, waiting = generate_uid(), generate_uid()
     bench.analyse(tiny.make_pair(analysed))
     bench.receive(tiny.make_pair(waiting))
@@ -47,7 +47,7 @@ def test_a_restored_node_sends_what_was_owed_and_analyses_what_was_waiting(bench
     assert "copied" in run("studies", "audit", "--config", bench.config_file).stdout
 
 
-def test_a_study_that_is_deleted_or_corrected_during_the_copy_leaves_it_whole(bench, copy, monkeypatch):
+def test_a_study_that_is_deleted_or_corrected_during_the_copy_leaves_it_consistent(bench, copy, monkeypatch):
     deleted, corrected = (tiny.make_series(generate_uid(), slices=3) for _ in range(2))
     bench.receive(deleted + corrected)
     copy_file = backup._copy_file
@@ -65,7 +65,7 @@ def test_a_study_that_is_deleted_or_corrected_during_the_copy_leaves_it_whole(be
     assert deleted[0].SOPInstanceUID.encode() not in (copy / "ledger.sqlite").read_bytes()
 
 
-def test_what_retention_has_freed_is_not_missed(bench, copy):
+def test_files_deleted_by_retention_are_not_reported_as_lost(bench, copy):
     bench.analyse(tiny.make_pair(study_uid := generate_uid()))
     bench.deliver()
     assert retention.purge(bench.site, study_uid)

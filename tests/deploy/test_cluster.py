@@ -24,13 +24,13 @@ def services():
 
 
 @pytest.mark.parametrize("name", SECRETS)
-def test_the_cluster_does_not_start_without_a_secret_of_the_users_own(name):
+def test_the_cluster_does_not_start_until_the_user_sets_each_secret(name):
     ended = compose(FOLDER, "compose.yaml", **SECRETS | {name: ""})
     assert ended.returncode != 0
     assert "Set it in .env" in ended.stderr
 
 
-def test_only_the_node_publishes_ports_and_on_loopback_alone(services):
+def test_only_the_node_publishes_ports_and_only_on_loopback(services):
     ports = [(name, port) for name, service in services.items() for port in service.get("ports", ())]
     assert [(name, port.partition(":")[0]) for name, port in ports] == [("node", LOOPBACK)] * 2
 
@@ -61,7 +61,7 @@ def test_the_workers_are_built_with_the_extra_and_given_options_that_exist(servi
         assert "parenchyma.yaml does not exist" in parsed.stderr
 
 
-def test_the_brokers_command_starts_a_redis_that_wants_the_password(services, tmp_path):
+def test_the_brokers_command_starts_a_redis_that_requires_the_password(services, tmp_path):
     shell, flag, script = services["redis"]["command"]
     port, path = free_port(), Path(system_program("redis-server")).parent
     command = [shell, flag, f"{script.replace('$$', '$')} --bind {LOOPBACK} --port {port}"]
@@ -77,7 +77,7 @@ def test_the_brokers_command_starts_a_redis_that_wants_the_password(services, tm
             redis.Redis(LOOPBACK, port, password=SECRETS["REDIS_PASSWORD"], retry=None).shutdown()
 
 
-def test_the_workers_unit_has_no_fault_and_opens_nothing_of_the_nodes_sandbox(tmp_path, tmp_path_factory):
+def test_the_workers_unit_is_valid_and_has_the_same_sandbox_as_the_node(tmp_path, tmp_path_factory):
     text = (FOLDER / "worker.conf").read_text().replace(PROGRAM, str(PARENCHYMA))
     (drop_in := tmp_path / "worker.conf").write_text(text)
     verdict = tool(

@@ -1,4 +1,4 @@
-"""What can be checked of the image and the trial with no Docker engine."""
+"""Checks of the image and the Orthanc trial that need no Docker engine."""
 
 import json
 import shutil
@@ -18,7 +18,7 @@ from tests.deploy.tools import DEPLOY, ROOT, compose, output_of, services_with_g
 from tests.node import tiny
 from tests.node.bench import Bench
 from tests.peers import LOOPBACK, Receiver, Serve, free_port, system_program, wait_for, write_config
-from tests.plugin.archive import Archive
+from tests.plugin.harness import PluginOrthanc
 
 TRIAL = DEPLOY / "trial"
 SECRETS = {"PARENCHYMA_TOKEN": "a-token", "ORTHANC_PASSWORD": "a-password"}
@@ -29,7 +29,7 @@ lines = pathlib.Path(".dockerignore").read_text().splitlines()
 paths = docker.utils.build.exclude_paths(".", [line for line in lines if line and line[0] != "#"])
 print(*(path for path in paths if pathlib.Path(path).is_file()), sep="\\n")
 """
-STRAYS = (
+PRIVATE_FILES = (
     "data/ledger.sqlite",
     "data/images/2024-01-02/03/a.dcm",
     "scans/IM0001",
@@ -51,13 +51,13 @@ def services():
 
 
 @pytest.mark.parametrize("name", SECRETS)
-def test_the_trial_does_not_start_without_a_secret_of_the_users_own(name):
+def test_the_trial_does_not_start_until_the_user_sets_each_secret(name):
     ended = compose(TRIAL, "compose.yaml", **SECRETS | {name: ""})
     assert ended.returncode != 0
     assert "Set it in .env" in ended.stderr
 
 
-def test_the_trial_publishes_its_ports_on_loopback_alone(services):
+def test_the_trial_publishes_its_ports_only_on_loopback(services):
     ports = [port for service in services.values() for port in service["ports"]]
     assert [port.partition(":")[0] for port in ports] == [LOOPBACK] * 3
 
@@ -89,14 +89,14 @@ def test_the_trials_two_configs_name_each_other_and_the_files_that_are_mounted(s
 def test_the_trials_two_configs_bring_results_back_once_moved_to_loopback(tmp_path):
     settings, study_uid = json.loads((TRIAL / "orthanc.json").read_text()), generate_uid()
     kept = {key: settings[key] for key in settings.keys() - {"PythonScript", "DicomModalities", "StableAge"}}
-    archive, node = Archive(tmp_path, **kept), yaml.safe_load((TRIAL / "parenchyma.yaml").read_text())
-    node["dicom"] = {"port": archive.node_port}
+    orthanc, node = PluginOrthanc(tmp_path, **kept), yaml.safe_load((TRIAL / "parenchyma.yaml").read_text())
+    node["dicom"] = {"port": orthanc.node_port}
     node["web"] |= {"host": LOOPBACK, "port": 0}
-    node["peers"]["orthanc"] |= {"host": "localhost", "port": archive.dicom_port}
+    node["peers"]["orthanc"] |= {"host": "localhost", "port": orthanc.dicom_port}
     (config_file := tmp_path / "parenchyma.yaml").write_text(json.dumps(node | {"data_dir": "data"}))
-    with Serve(config_file, tiny.installed(tmp_path) | SECRETS), archive:
-        archive.add(tiny.make_pair(study_uid))
-        (report,) = wait_for(lambda: archive.reports(study_uid))
+    with Serve(config_file, tiny.installed(tmp_path) | SECRETS), orthanc:
+        orthanc.add(tiny.make_pair(study_uid))
+        (report,) = wait_for(lambda: orthanc.reports(study_uid))
     assert report.StudyInstanceUID == study_uid
 
 
@@ -104,7 +104,7 @@ def test_the_builder_gets_all_of_the_source_and_no_scan_or_secret(tmp_path):
     system_program("docker-compose")
     packages = ("analyzers", "node", "parenchyma", "sr_templates", "LICENSE", "README.md", "pyproject.toml")
     needed = {*output_of("git", "ls-files", *packages, cwd=ROOT).splitlines(), "deploy/docker/health.py"}
-    for name in (*needed, *STRAYS):
+    for name in (*needed, *PRIVATE_FILES):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).touch()
     shutil.copy(ROOT / ".dockerignore", tmp_path)
@@ -123,7 +123,7 @@ def bench_with_web(folder, **web):
 
 
 @pytest.mark.slow
-def test_the_health_check_passes_only_while_the_node_could_take_an_image(tmp_path):
+def test_the_health_check_passes_only_while_the_node_can_store_an_image(tmp_path):
     bench = bench_with_web(tmp_path)
     with serving(bench.site, bench.intake):
         assert health(tmp_path) == (0, "")
@@ -134,7 +134,7 @@ def test_the_health_check_passes_only_while_the_node_could_take_an_image(tmp_pat
 
 
 @pytest.mark.slow
-def test_the_health_check_passes_with_tls_and_is_not_counted_as_an_intruder(tmp_path):
+def test_the_health_check_passes_with_tls_and_is_not_counted_as_a_rejected_caller(tmp_path):
     trustme.CA().issue_cert("node").private_key_and_cert_chain_pem.write_to_path(tmp_path / "node.pem")
     bench, before = bench_with_web(tmp_path, tls={"certificate": "node.pem"}), REJECTED.collect()
     with serving(bench.site, bench.intake):

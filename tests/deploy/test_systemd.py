@@ -37,7 +37,7 @@ def exposures(unit):
 
 
 @pytest.mark.parametrize("drop_ins", [[], DROP_INS], ids=["alone", "with its drop-ins"])
-def test_systemd_finds_no_fault_in_the_unit_and_rates_it_under_two_in_ten(tmp_path, drop_ins):
+def test_systemd_accepts_the_unit_and_rates_its_exposure_under_two(tmp_path, drop_ins):
     unit = installed(tmp_path, drop_ins)
     verdict = tool("systemd-analyze", "verify", "--recursive-errors=no", unit)
     assert verdict.returncode == 0, verdict.stderr
@@ -55,7 +55,7 @@ def test_systemd_finds_no_fault_in_the_unit_and_rates_it_under_two_in_ten(tmp_pa
         ),
     ],
 )
-def test_a_drop_in_opens_only_what_it_must(tmp_path, tmp_path_factory, name, opened):
+def test_a_drop_in_relaxes_only_the_settings_that_it_needs(tmp_path, tmp_path_factory, name, opened):
     plain = exposures(installed(tmp_path_factory.mktemp("plain")))
     assert exposures(installed(tmp_path, [FOLDER / name])) - plain == opened
 

@@ -8,7 +8,7 @@ from playwright.sync_api import expect, sync_playwright
 from pydicom.uid import MRImageStorage, generate_uid
 
 from tests.peers import LOOPBACK, Receiver, system_program
-from tests.plugin.archive import Archive, ct, uids
+from tests.plugin.harness import PluginOrthanc, ct, uids
 
 JSON = {"Content-Type": "application/json"}
 
@@ -20,8 +20,10 @@ def node():
 
 
 @pytest.fixture(scope="module")
-def archive(node, tmp_path_factory):
-    with Archive(tmp_path_factory.mktemp("button"), node.port, {"Automatic": False}, StableAge=3600) as it:
+def orthanc(node, tmp_path_factory):
+    with PluginOrthanc(
+        tmp_path_factory.mktemp("button"), node.port, {"Automatic": False}, StableAge=3600
+    ) as it:
         yield it
 
 
@@ -30,8 +32,8 @@ def _nothing_received(node):
     node.received.clear()
 
 
-def ask(archive, study_id, method="POST", headers=JSON, query=""):
-    connection = HTTPConnection(LOOPBACK, archive.http_port, timeout=60)
+def ask(orthanc, study_id, method="POST", headers=JSON, query=""):
+    connection = HTTPConnection(LOOPBACK, orthanc.http_port, timeout=60)
     body = b"{}" if method in ("POST", "PUT") else None
     connection.request(method, f"/parenchyma/studies/{study_id}/analyse{query}", body, headers)
     response = connection.getresponse()
@@ -44,15 +46,15 @@ def mr():
     return ct(generate_uid(), SOPClassUID=MRImageStorage, Modality="MR")
 
 
-def test_a_request_sends_a_study_that_would_not_go_by_itself(archive, node):
-    images, sent = ct(generate_uid()), archive.status()["Sent"]
-    study_id = archive.add(images)
-    assert archive.owed() == []
-    status, content = ask(archive, study_id)
+def test_a_request_sends_a_study_that_would_not_be_sent_automatically(orthanc, node):
+    images, sent = ct(generate_uid()), orthanc.status()["Sent"]
+    study_id = orthanc.add(images)
+    assert orthanc.pending_studies() == []
+    status, content = ask(orthanc, study_id)
     assert (status, json.loads(content)["Node"]) == (200, "parenchyma")
-    archive.wait_until_sent()
+    orthanc.wait_until_sent()
     assert uids(node.received) == uids(images)
-    assert archive.status()["Sent"] == sent + 1
+    assert orthanc.status()["Sent"] == sent + 1
 
 
 @pytest.mark.parametrize(
@@ -63,30 +65,30 @@ def test_a_request_sends_a_study_that_would_not_go_by_itself(archive, node):
         ({"headers": {}}, 415),
         ({"headers": {"Content-Type": "text/plain; application/json"}}, 415),
         ({"headers": {"Content-Type": "application/x-www-form-urlencoded"}}, 415),
-        ({"method": "GET", "headers": {}, "query": "?_method=post"}, 400),  # Orthanc fakes no POST
+        ({"method": "GET", "headers": {}, "query": "?_method=post"}, 400),  # Orthanc cannot fake a POST
         ({"headers": JSON | {"Sec-Fetch-Site": "cross-site"}}, 403),
         ({"headers": JSON | {"Sec-Fetch-Site": "same-site"}}, 403),
     ],
 )
-def test_what_a_link_a_form_or_another_site_can_ask_is_refused(archive, node, request_, status):
-    assert ask(archive, archive.add(ct(generate_uid())), **request_)[0] == status
-    assert (archive.status()["Owed"], node.received) == ([], [])
+def test_requests_from_links_forms_and_other_sites_are_refused(orthanc, node, request_, status):
+    assert ask(orthanc, orthanc.add(ct(generate_uid())), **request_)[0] == status
+    assert (orthanc.status()["Owed"], node.received) == ([], [])
 
 
-def test_a_missing_study_and_one_with_nothing_to_analyse_are_refused(archive):
-    assert ask(archive, "0123-abcd")[0] == 404
-    assert ask(archive, archive.add(mr()))[0] == 422
+def test_a_missing_study_and_one_with_nothing_to_analyse_are_refused(orthanc):
+    assert ask(orthanc, "0123-abcd")[0] == 404
+    assert ask(orthanc, orthanc.add(mr()))[0] == 422
 
 
 @pytest.mark.slow
-def test_the_button_sends_the_study_on_show_and_says_what_happened(archive, node, tmp_path):
+def test_the_button_sends_the_displayed_study_and_says_what_happened(orthanc, node, tmp_path):
     images = ct(generate_uid(), StudyDescription="CT chest")
-    study_ids = archive.add(mr()), archive.add(images)
+    study_ids = orthanc.add(mr()), orthanc.add(images)
     notes = "Not queued. It has no CT or radiograph.", "Queued. Reload in a few minutes for any new results."
     with sync_playwright() as playwright:
         page = playwright.chromium.launch(executable_path=system_program("chromium")).new_page()
         for study_id, note in zip(study_ids, notes, strict=True):
-            page.goto(f"http://{LOOPBACK}:{archive.http_port}/app/explorer.html#study?uuid={study_id}")
+            page.goto(f"http://{LOOPBACK}:{orthanc.http_port}/app/explorer.html#study?uuid={study_id}")
             expect(page.locator("#list-series")).to_contain_text(
                 "MR" if "Not" in note else "CT", timeout=60_000
             )
@@ -94,5 +96,5 @@ def test_the_button_sends_the_study_on_show_and_says_what_happened(archive, node
             page.get_by_role("link", name="Analyse lungs").click()
             expect(page.get_by_role("status")).to_have_text(note, timeout=60_000)
         page.screenshot(path=tmp_path / "button.png")
-    archive.wait_until_sent()
+    orthanc.wait_until_sent()
     assert uids(node.received) == uids(images)

@@ -1,4 +1,4 @@
-"""Debian's Orthanc with the example configuration, and so with the plugin."""
+"""Debian's Orthanc, running the plugin with the example configuration."""
 
 import json
 import os
@@ -23,8 +23,8 @@ def example_settings(node_port):
     return settings | {"Plugins": [str(PYTHON_PLUGIN)], "PythonScript": str(script), "StableAge": 1}
 
 
-class Archive(Orthanc):
-    """Leaving it kills Orthanc with SIGKILL, and it can be entered again."""
+class PluginOrthanc(Orthanc):
+    """Leaving the context kills Orthanc with SIGKILL. Entering it again restarts Orthanc."""
 
     def __init__(self, folder, node_port=None, plugin=None, **settings):
         self.folder, self.node_port = Path(folder), node_port or free_port()
@@ -62,15 +62,15 @@ class Archive(Orthanc):
         """Upload data sets of one study, and return Orthanc's ID of it."""
         return [self.call("POST", "/instances", tiny.as_bytes(image)) for image in images][-1]["ParentStudy"]
 
-    def owed(self):
-        """Return the studies owed, once the plugin has seen every image that Orthanc holds now."""
+    def pending_studies(self):
+        """Return the studies still to send, once the plugin has seen every image now in Orthanc."""
         changes = self.call("GET", "/changes?last")["Changes"]
         last = changes[0]["Seq"] if changes else 0
         wait_for(lambda: self.status()["LastChange"] >= last)
         return self.status()["Owed"]
 
     def wait_until_sent(self):
-        wait_for(lambda: not self.owed())
+        wait_for(lambda: not self.pending_studies())
 
     def results(self, study_uid):
         return [series for series in self.series(study_uid) if series.get("Manufacturer") == "Parenchyma"]
