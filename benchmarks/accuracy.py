@@ -1,4 +1,4 @@
-"""The CT analysis against known answers, beside elastix: python -m benchmarks.accuracy"""
+"""Accuracy of the CT analysis on known answers, compared with elastix: python -m benchmarks.accuracy"""
 
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -29,15 +29,15 @@ from tests.chests import results_in
 
 def landmarks(board, scratch, name, pair, limit_mm, *options):
     run = analyze(scratch, pair.inspiration, pair.expiration, "--maps", "--no-dicom", *options)
-    errors_mm, peer = pair.landmark_errors_mm(run.map_file("copd_prm", "displacement")), elastix(pair)
+    errors_mm, baseline = pair.landmark_errors_mm(run.map_file("copd_prm", "displacement")), elastix(pair)
     board.at_most(
-        f"Mean landmark error, {name}, mm", errors_mm.mean(), limit_mm, f"elastix {peer['mean_mm']:.2f}"
+        f"Mean landmark error, {name}, mm", errors_mm.mean(), limit_mm, f"elastix {baseline['mean_mm']:.2f}"
     )
     board.at_most(f"Folded lung, {name}, %", run.results["copd_prm"]["quality"]["folded_pct"], 0)
     return run
 
 
-def made_pairs(board, scratch):
+def simulated_pairs(board, scratch):
     for name in RECIPES | SUBPLEURAL_RECIPES:
         pair = simulated_pair(name)
         if name in ("copd", "healthy"):
@@ -46,23 +46,23 @@ def made_pairs(board, scratch):
             run = analyze(scratch, pair.inspiration, pair.expiration, "--no-dicom")
         found, truth = run.whole_lung("copd_prm"), pair.truth
         volumes = max(abs(found[key] / truth[key] - 1) for key in truth if key.endswith("volume_l"))
-        load = f"true fSAD {truth['fsad_pct']:.0f} %, emphysema {truth['emphysema_pct']:.0f} %"
-        beside = f"{load}; volumes within {100 * volumes:.1f} %"
+        disease = f"true fSAD {truth['fsad_pct']:.0f} %, emphysema {truth['emphysema_pct']:.0f} %"
+        details = f"{disease}; volumes within {100 * volumes:.1f} %"
         board.at_most(
             f"Worst PRM class, {name} pair, points",
             max(abs(found[key] - truth[key]) for key in SHARES),
             1.5,
-            beside,
+            details,
         )
 
 
-def lone_phases(board, scratch):
-    """With a neutral description, so that only the pixels show the breath."""
+def single_phases(board, scratch):
+    """Each series gets a neutral description, so that only its pixels show the breathing phase."""
     names = list(RECIPES | SUBPLEURAL_RECIPES)
     for phase, wanted in (("inspiration", len(names)), ("expiration", 0)):
         measured = sum(gets_density(getattr(simulated_pair(name), phase), scratch) for name in names)
         figure, target = f"{measured} of {len(names)}", str(wanted)
-        board.holds(f"Lone {phase}s that get density figures", figure, target, measured == wanted)
+        board.check(f"Single {phase}s that get density figures", figure, target, measured == wanted)
 
 
 def gets_density(series, scratch):
@@ -87,7 +87,7 @@ def single_scans(board, scratch):
         contour_dice(run.map_file("lung_density", "lungs")),
         run.whole_lung("lung_density")["inspiratory_volume_l"],
     )
-    board.holds(
+    board.check(
         "Lung Dice against the contours of lung1-001",
         f"{dice:.3f}",
         "≥ 0.96",
@@ -104,14 +104,14 @@ def single_scans(board, scratch):
     volume_l = analyze(scratch, CT / "lidc-0002", "--no-dicom").whole_lung("lung_density")[
         "inspiratory_volume_l"
     ]
-    board.holds("Lungs of lidc-0002, L", f"{volume_l:.2f}", "5.25 ± 5 %", abs(volume_l / 5.25 - 1) <= 0.05)
+    board.check("Lungs of lidc-0002, L", f"{volume_l:.2f}", "5.25 ± 5 %", abs(volume_l / 5.25 - 1) <= 0.05)
     for name in ("lidc-1011-contrast", "consolidation"):
         run = analyze(scratch, CT / name)
         done = [analyzer for analyzer, result in run.results.items() if result["status"] == "done"]
-        board.holds(f"Figures for {name}", ", ".join(done), "lung_volumes", done == ["lung_volumes"])
+        board.check(f"Figures for {name}", ", ".join(done), "lung_volumes", done == ["lung_volumes"])
     for name in ("abdomen", "popi", "localizer"):
         exit_code = analyze(scratch, CT / name).exit_code
-        board.holds(f"Exit code for {name}", exit_code, "3: no figures", exit_code == 3)
+        board.check(f"Exit code for {name}", exit_code, "3: no figures", exit_code == 3)
 
 
 def mechanics(board):
@@ -123,10 +123,10 @@ def mechanics(board):
     errors = []
     for stretches, expected in closed_forms.items():
         found = deformation_indices(torch.diag(1 / torch.tensor(stretches))[None])
-        # Uniform swelling has no SRI.
+        # SRI is undefined for a uniform expansion.
         in_order = zip((measures.JACOBIAN, measures.ADI, measures.SRI), expected, strict=False)
         errors += [abs(float(found[measure]) - value) for measure, value in in_order]
-    board.holds(
+    board.check(
         "J, ADI and SRI against closed forms",
         f"{max(errors):.0e}",
         "≤ 1e-4",
@@ -137,8 +137,8 @@ def mechanics(board):
 
 def main():
     with TemporaryDirectory() as scratch, Scoreboard() as board:
-        made_pairs(board, scratch)
-        lone_phases(board, scratch)
+        simulated_pairs(board, scratch)
+        single_phases(board, scratch)
         landmarks(board, scratch, "POPI", POPI, 1.6, "--force")
         landmarks(board, scratch, "sliding phantom", sliding_phantom(Path(scratch, "phantom")), 1)
         single_scans(board, scratch)

@@ -1,4 +1,4 @@
-"""What the frontal-chest check makes of pictures that it never learnt from.
+"""How the frontal-chest check classifies images that were not in its training data.
 
 Run as `python -m benchmarks.frontal_check ../shared/data`.
 """
@@ -17,19 +17,19 @@ from tools.frontal_check.synthetic_images import projections, read_scan, slices
 from tools.frontal_check.training_data import read_chests, read_grey
 
 
-def verdict(picture: Floats) -> str:
-    sight = classify_image(np.ascontiguousarray(picture))
+def label_of(image: Floats) -> str:
+    found = classify_image(np.ascontiguousarray(image))
     return (
-        "turned" if sight.quarter_turns else "negative" if sight.is_negative else sight.subject.name.lower()
+        "turned" if found.quarter_turns else "negative" if found.is_negative else found.content.name.lower()
     )
 
 
 def groups(data: Path) -> Iterator[tuple[str, Iterable[Floats]]]:
     chests, random = read_chests(data, set_aside=True), np.random.default_rng(0)
-    yield "NIH, patients set aside", chests
+    yield "NIH, held-out patients", chests
     yield "  mirrored", (chest[:, ::-1] for chest in chests)
     yield "  turned", (np.rot90(chest, 1 + index % 3) for index, chest in enumerate(chests))
-    yield "  in negative", (1 - chest for chest in chests)
+    yield "  inverted", (1 - chest for chest in chests)
     scan = read_scan(data / "ct/lung1-001")
     yield "Another CT, lateral projections", projections(scan, 90, 20, random)
     yield "  slices in three planes", (each for axis in range(3) for each in slices(scan, axis, 40, random))
@@ -41,8 +41,8 @@ def groups(data: Path) -> Iterator[tuple[str, Iterable[Floats]]]:
 
 
 def main(data: Path) -> None:
-    for name, pictures in groups(data):
-        print(f"{name:38}{dict(Counter(map(verdict, pictures)).most_common())}", flush=True)
+    for name, images in groups(data):
+        print(f"{name:38}{dict(Counter(map(label_of, images)).most_common())}", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""C-STORE beside Orthanc, both durable, and its memory. Run it alone: python -m benchmarks.intake"""
+"""C-STORE speed against Orthanc, and the listener's memory. Run it alone: python -m benchmarks.intake"""
 
 import argparse
 import os
@@ -14,17 +14,17 @@ from tests.peers import LOOPBACK, Orthanc, Serve, write_config
 DURABLE = {"SyncStorageArea": True, "DicomModalities": {"pacs": ["PACS", LOOPBACK, 1]}}
 NEVER_ANALYSE = {"quiet_seconds": 3600, "max_wait_seconds": 3600}
 STUDY_IMAGES = 1000
-SETTLED_IMAGES = 2000  # by now the caches are full
+WARM_UP_IMAGES = 2000  # the caches are full after this many
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5, help="0 skips the speed")
+    parser.add_argument("--rounds", type=int, default=5, help="0 skips the speed test")
     parser.add_argument("--images", type=int, default=400, help="in each round")
     parser.add_argument(
-        "--memory-images", type=int, default=20_000, help="half a MB each; 0 skips the memory"
+        "--memory-images", type=int, default=20_000, help="half a MB each; 0 skips the memory test"
     )
-    parser.add_argument("--scratch", help="a folder on a real disk: in memory, a sync costs nothing")
+    parser.add_argument("--scratch", help="a folder on a real disk, since fsync is free on tmpfs")
     arguments = parser.parse_args()
     with Scoreboard() as board:
         for measure, amount in ((compare_speed, arguments.rounds), (watch_memory, arguments.memory_images)):
@@ -50,7 +50,7 @@ def compare_speed(board, node, scratch, arguments):
 
 
 def one_round(receivers, scratch, associations, images):
-    """Send the same new studies to each. Return its images a second, and its milliseconds of CPU an image."""
+    """Send the same new studies to each. Return its images per second and CPU milliseconds per image."""
     folders = [write_series(scratch / "sent" / str(n), images // associations) for n in range(associations)]
     figures, images = {}, images - images % associations
     for title, (port, pid) in receivers.items():
@@ -66,13 +66,13 @@ def report(board, associations, ours, theirs):
     (speed, cpu_ms), (their_speed, their_cpu_ms) = (
         map(median, zip(*each, strict=True)) for each in (ours, theirs)
     )
-    board.holds(
-        f"Speed over Orthanc's, {associations} at once",
+    board.check(
+        f"Speed, ratio to Orthanc, {associations} at once",
         f"{median(ratios):.2f}",
         "≥ 0.8" if associations == 1 else "",
         associations > 1 or median(ratios) >= 0.8,
-        f"From {ratios[0]:.2f} to {ratios[-1]:.2f}. Images a second: {speed:.0f} and {their_speed:.0f}. "
-        f"CPU an image: {cpu_ms:.1f} and {their_cpu_ms:.1f} ms",
+        f"From {ratios[0]:.2f} to {ratios[-1]:.2f}. Images per second: {speed:.0f} and {their_speed:.0f}. "
+        f"CPU per image: {cpu_ms:.1f} and {their_cpu_ms:.1f} ms",
     )
 
 
@@ -83,9 +83,9 @@ def watch_memory(board, node, scratch, arguments):
         store(node.port, "PARENCHYMA", [folder], "--repeat", str(STUDY_IMAGES), "+IR", "500", "+IS", "2")
         sizes_mb.append(resident_mb(node.process.pid))
     stored = sum(1 for _ in scratch.glob("data/images/*/*/*"))
-    settled_mb = sizes_mb[SETTLED_IMAGES // STUDY_IMAGES - 1]
-    beside = f"{settled_mb:.0f} MB after {SETTLED_IMAGES:,} images, {sizes_mb[-1]:.0f} MB after {stored:,}"
-    board.at_most("Growth of the listening process, MB", max(sizes_mb) - settled_mb, 10, beside)
+    warm_mb = sizes_mb[WARM_UP_IMAGES // STUDY_IMAGES - 1]
+    details = f"{warm_mb:.0f} MB after {WARM_UP_IMAGES:,} images, {sizes_mb[-1]:.0f} MB after {stored:,}"
+    board.at_most("Growth of the listening process, MB", max(sizes_mb) - warm_mb, 10, details)
 
 
 if __name__ == "__main__":

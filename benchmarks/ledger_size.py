@@ -1,4 +1,4 @@
-"""Intake and searches with 100,000 studies in the ledger, beside 1,000: python -m benchmarks.ledger_size"""
+"""Intake and search times with 100,000 studies, against 1,000: python -m benchmarks.ledger_size"""
 
 import time
 from contextlib import ExitStack
@@ -27,7 +27,7 @@ def search(path, web):
     return time.perf_counter() - began
 
 
-def take_in(web):
+def time_intake(web):
     files = [tiny.as_bytes(image) for image in tiny.make_series(generate_uid(), slices=IMAGES, size=512)]
     began = time.perf_counter()
     for file in files:
@@ -35,24 +35,28 @@ def take_in(web):
     return (time.perf_counter() - began) / IMAGES
 
 
-def compare(timed, webs, rounds=ROUNDS):
-    """Take turns, so that whatever else the machine does falls on both."""
-    small, large = map(median, zip(*([timed(web) for web in webs] for _ in range(rounds)), strict=True))
+def compare(timed, servers, rounds=ROUNDS):
+    """Alternate between the two ledgers, so that other load on the machine affects both equally."""
+    small, large = map(median, zip(*([timed(web) for web in servers] for _ in range(rounds)), strict=True))
     return large / small, f"{1000 * large:.1f} ms against {1000 * small:.1f} ms"
 
 
 def main():
     with ExitStack() as running, Scoreboard() as board:
-        webs = [running.enter_context(WebHarness(running.enter_context(TemporaryDirectory()))) for _ in SIZES]
-        for web, studies in zip(webs, SIZES, strict=True):
+        servers = [
+            running.enter_context(WebHarness(running.enter_context(TemporaryDirectory()))) for _ in SIZES
+        ]
+        for web, studies in zip(servers, SIZES, strict=True):
             fill(web.ledger, studies)
-        searches = {name: partial(search, path) for name, path in searches_for(webs[0]).items()}
-        for name, timed in (searches | {"Intake, an image": take_in}).items():
-            ratio, times = compare(timed, webs)
+        searches = {name: partial(search, path) for name, path in searches_for(servers[0]).items()}
+        for name, timed in (searches | {"Intake of one image": time_intake}).items():
+            ratio, times = compare(timed, servers)
             board.at_most(name, ratio, 2, times)
         for name, path in UNINDEXED.items():
             print(
-                "{}, with no index: {:.1f} times, {}".format(name, *compare(partial(search, path), webs, 5))
+                "{}, with no index: {:.1f} times, {}".format(
+                    name, *compare(partial(search, path), servers, 5)
+                )
             )
 
 

@@ -1,4 +1,4 @@
-"""One full-size radiograph, from its file to its objects, beside a plain forward pass of the same network.
+"""The time from a full-size radiograph's file to its result objects, compared with a plain forward pass.
 
 Run as `python -m benchmarks.radiograph`. It exits 1 if the target is missed.
 """

@@ -1,4 +1,4 @@
-"""Running `parenchyma analyze` as a user does, and holding figures against their targets."""
+"""Runs `parenchyma analyze` as a user does, and compares figures with their targets."""
 
 import json
 import os
@@ -48,20 +48,20 @@ class Scoreboard:
 
     def __enter__(self):
         self._missed = False
-        print("| What | Figure | Target | Beside it |\n|---|---|---|---|", flush=True)
+        print("| What | Figure | Target | Details |\n|---|---|---|---|", flush=True)
         return self
 
     def __exit__(self, error, *details):
         if self._missed and not error:
             raise SystemExit(1)
 
-    def at_most(self, what, value, limit, beside=""):
-        self.holds(what, f"{value:.2f}", f"≤ {limit:g}", value <= limit, beside)
+    def at_most(self, what, value, limit, details=""):
+        self.check(what, f"{value:.2f}", f"≤ {limit:g}", value <= limit, details)
 
-    def shows(self, what, figure):
-        """A figure that has no target."""
+    def report(self, what, figure):
+        """Print a figure that has no target."""
         print(f"| {what} | {figure} | | |", flush=True)
 
-    def holds(self, what, figure, target, is_met, beside=""):
+    def check(self, what, figure, target, is_met, details=""):
         self._missed |= not is_met
-        print(f"| {what} | {figure} | {target}{'' if is_met else ' MISSED'} | {beside} |", flush=True)
+        print(f"| {what} | {figure} | {target}{'' if is_met else ' MISSED'} | {details} |", flush=True)

@@ -1,4 +1,4 @@
-"""The COPD pair, beside itself resliced to 700 slices a series. Run it alone: python -m benchmarks.scaling"""
+"""Time and memory for the COPD pair at 700 slices per series. Run it alone: python -m benchmarks.scaling"""
 
 from dataclasses import replace
 from multiprocessing import Process
@@ -46,7 +46,9 @@ def main():
             f"Peak memory with {SLICES} slices, GB", large.peak_gb, 6, f"COPD pair {usual.peak_gb:.2f}"
         )
         times = f"{large.seconds:.1f} s against {usual.seconds:.1f} s"
-        board.at_most("Time over the COPD pair's", large.seconds / usual.seconds, round(voxels, 2), times)
+        board.at_most(
+            "Time, ratio to the original pair", large.seconds / usual.seconds, round(voxels, 2), times
+        )
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The public scans beside the repository, and pairs with a known answer made from one of them."""
+"""The public scans in ../shared, and simulated CT pairs with known answers that are made from them."""
 
 import fcntl
 import json
@@ -26,7 +26,7 @@ RECIPES = {
     "trapping": "--trapping 45 --emphysema 5 --seed 5",
     "emphysema": "--trapping 8 --emphysema 15 --seed 6",
 }
-# These start from a scan with a planted rind of subpleural emphysema, which must not pass for pleural air.
+# These start from a scan with an added layer of subpleural emphysema, which must not be read as pleural air.
 SUBPLEURAL_RECIPES = {"subpleural": ("lung1-001/ct", "")} | {
     f"subpleural-{seed}": (scan, f"--emphysema {emphysema_pct} --seed {seed}")
     for scan, first_seed in (("lung1-001/ct", 11), ("lidc-0002", 16))
@@ -56,25 +56,25 @@ POPI = Pair(CT / "popi" / "inhale", CT / "popi" / "exhale", CT / "popi" / "landm
 
 
 def simulated_pair(name):
-    """Each takes two minutes and 6.5 GB to make, and is then kept."""
+    """Each takes two minutes and 6.5 GB to make, and is then cached."""
     if name in RECIPES:
         scan, options = CT / "lidc-0002", RECIPES[name]
     else:
         base, options = SUBPLEURAL_RECIPES[name]
         scan = awkward_scan("subpleural_emphysema", base) / "series"
-    folder = _kept(name, lambda out: run_tool("make_pair.py", scan, out, *options.split()))
+    folder = _cached(name, lambda out: run_tool("make_pair.py", scan, out, *options.split()))
     return Pair(folder / "dicom" / "series2", folder / "dicom" / "series3", folder / "landmarks.csv")
 
 
 def awkward_scan(kind, scan):
-    return _kept(f"{kind}-{Path(scan).parts[0]}", lambda out: run_tool("awkward.py", kind, CT / scan, out))
+    return _cached(f"{kind}-{Path(scan).parts[0]}", lambda out: run_tool("awkward.py", kind, CT / scan, out))
 
 
-def _kept(name, make):
+def _cached(name, make):
     folder = CACHE / name
     CACHE.mkdir(parents=True, exist_ok=True)
     with (CACHE / f"{name}.lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)  # tests run side by side
+        fcntl.flock(lock, fcntl.LOCK_EX)  # tests run in parallel
         if not folder.is_dir():
             partial = CACHE / f"{name}.partial"
             shutil.rmtree(partial, ignore_errors=True)
@@ -84,7 +84,7 @@ def _kept(name, make):
 
 
 def elastix(pair):
-    """Return the peer's mean_mm, p95_mm and seconds."""
+    """Register the pair with elastix, and return its mean_mm, p95_mm and seconds."""
     return json.loads(run_tool("elastix_baseline.py", pair.inspiration, pair.expiration, pair.landmarks))
 
 

@@ -1,4 +1,4 @@
-"""Time and memory on the COPD pair, beside elastix. Run it alone: python -m benchmarks.speed"""
+"""Time and memory on the COPD pair, compared with elastix. Run it alone: python -m benchmarks.speed"""
 
 import argparse
 from statistics import median
@@ -13,25 +13,25 @@ def main():
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--device", default="auto")
     arguments, pair = parser.parse_args(), simulated_pair("copd")
-    peer, runs = [], []
+    elastix_runs_s, runs = [], []
     with TemporaryDirectory() as scratch, Scoreboard() as board:
         for _ in range(arguments.rounds):
-            peer.append(elastix(pair)["seconds"])
+            elastix_runs_s.append(elastix(pair)["seconds"])
             runs.append(analyze(scratch, pair.inspiration, pair.expiration, "--device", arguments.device))
         assert all(run.results["copd_prm"]["objects"] for run in runs)
         stages = {
             stage: median(run.results["copd_prm"]["seconds"][stage] for run in runs)
             for stage in runs[0].results["copd_prm"]["seconds"]
         }
-        peer_s, whole_s = median(peer), median(run.seconds for run in runs)
+        elastix_s, whole_s = median(elastix_runs_s), median(run.seconds for run in runs)
         board.at_most(
-            "Registration time over elastix's",
-            stages["register"] / peer_s,
+            "Registration time, ratio to elastix",
+            stages["register"] / elastix_s,
             0.2,
-            f"{stages['register']:.1f} s; elastix {peer_s:.1f} s",
+            f"{stages['register']:.1f} s; elastix {elastix_s:.1f} s",
         )
         board.at_most(
-            "Whole `analyze` over elastix's registration alone", whole_s / peer_s, 0.6, f"{whole_s:.1f} s"
+            "Whole `analyze`, ratio to elastix's registration", whole_s / elastix_s, 0.6, f"{whole_s:.1f} s"
         )
         board.at_most("Peak memory, GB", max(run.peak_gb for run in runs), 3)
         print("\nSeconds by stage:", ", ".join(f"{stage} {seconds:.1f}" for stage, seconds in stages.items()))

@@ -1,4 +1,4 @@
-"""Studies an hour through one worker, at real size, in and out: python -m benchmarks.throughput"""
+"""Full-size studies per hour through a node with one worker: python -m benchmarks.throughput"""
 
 import time
 from pathlib import Path
@@ -24,7 +24,7 @@ def templates(scratch):
 def run(site, template, studies):
     began = time.monotonic()
     uids = [uid for _ in range(studies) for uid in site.send([template])]
-    wait_for(site.is_at_rest, 3600, 0.2)
+    wait_for(site.is_idle, 3600, 0.2)
     if {site.states()[uid] for uid in uids} != {"done"}:
         raise SystemExit(f"Not every study is done.\n{site.node.log}")
     return time.monotonic() - began
@@ -35,7 +35,7 @@ def stored_bytes(site):
 
 
 def main():
-    print("| Study | An hour | Worker's peak, GB | Disk, GB each |\n|---|---|---|---|")
+    print("| Study | Per hour | Worker's peak, GB | Disk, GB each |\n|---|---|---|---|")
     with TemporaryDirectory() as scratch:
         for name, template, studies in templates(Path(scratch)):
             with TemporaryDirectory() as folder, department(folder, quiet_seconds=0.3) as site:

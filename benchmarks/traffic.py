@@ -1,4 +1,4 @@
-"""A real node between DCMTK's storescu and storescp, and new studies for it made from a few."""
+"""A real node between DCMTK's storescu and storescp, and copies of template studies to send to it."""
 
 import os
 import re
@@ -21,29 +21,31 @@ from tests.node import tiny
 from tests.peers import LOOPBACK, Serve, free_port, system_program, write_config
 
 ROOT = "2.25.1"
-MARK = f"{ROOT}00000000"  # begins each UID of a template, and is replaced by a copy's number
+TEMPLATE_PREFIX = f"{ROOT}00000000"  # the prefix of a template's UIDs; each copy replaces it with its own
 NO_DELAY = os.environ | {"TCP_NODELAY": "1"}
 _numbers = count(1)
 
 
 class Template:
-    """A study of which any number of copies can be made, each with UIDs and a patient of its own."""
+    """A study that can be copied many times, each time with new UIDs and a new patient ID."""
 
     def __init__(self, paths, **attributes):
         uids = {}
         self._files = []
         for image in map(dcmread, paths):
-            image.update({"PatientID": MARK, **attributes})
+            image.update({"PatientID": TEMPLATE_PREFIX, **attributes})
             for keyword in ("StudyInstanceUID", "SeriesInstanceUID", "SOPInstanceUID"):
-                image[keyword].value = uids.setdefault(image[keyword].value, f"{MARK}.{len(uids)}")
+                image[keyword].value = uids.setdefault(image[keyword].value, f"{TEMPLATE_PREFIX}.{len(uids)}")
             self._files.append(tiny.as_bytes(image))
 
     def copy_to(self, folder):
         """Write a copy, and return its study's UID."""
-        mark = f"{ROOT}{next(_numbers):08}"
+        prefix = f"{ROOT}{next(_numbers):08}"
         for index, file in enumerate(self._files):
-            Path(folder, f"{mark}-{index:04}.dcm").write_bytes(file.replace(MARK.encode(), mark.encode()))
-        return f"{mark}.0"
+            Path(folder, f"{prefix}-{index:04}.dcm").write_bytes(
+                file.replace(TEMPLATE_PREFIX.encode(), prefix.encode())
+            )
+        return f"{prefix}.0"
 
 
 @dataclass(frozen=True)
@@ -79,14 +81,18 @@ class Department:
         with self.ledger.read() as ledger:
             return dict(ledger.execute(select(StudyRow.uid, StudyRow.state)).all())
 
-    def is_at_rest(self):
+    def is_idle(self):
         return not {None, "settling", "queued", "analysing", "sending"} & set(self.states().values())
 
     def jobs(self):
-        began = (EventRow.study_id == JobRow.study_id) & EventRow.message.startswith("Analysing")
-        times = select(StudyRow.uid, JobRow.is_quick, JobRow.ready_at, EventRow.at, JobRow.ended_at)
+        """Return the jobs in order of their start, which is a study's first event after it became ready."""
+        later = (EventRow.study_id == JobRow.study_id) & (EventRow.at >= JobRow.ready_at)
+        began_at = func.min(EventRow.at)
+        times = select(StudyRow.uid, JobRow.is_quick, JobRow.ready_at, began_at, JobRow.ended_at)
         with self.ledger.read() as ledger:
-            found = times.join_from(JobRow, StudyRow).join(EventRow, began).order_by(EventRow.at)
+            found = (
+                times.join_from(JobRow, StudyRow).join(EventRow, later).group_by(JobRow.id).order_by(began_at)
+            )
             return [Job(*row) for row in ledger.execute(found)]
 
     def received_by_the_pacs(self):
@@ -104,7 +110,7 @@ class Department:
 
 @contextmanager
 def department(folder, **settings):
-    """The PACS takes everything, logs it, and keeps nothing."""
+    """Start a node, and a PACS that logs every object and stores none."""
     port, folder = free_port(), Path(folder)
     command = [system_program("storescp"), "--debug", "--ignore", "--max-pdu", "131072", str(port)]
     config_file = write_config(folder, port, research_scores=True, **settings)

@@ -1,4 +1,4 @@
-"""The console's worklist with 100,000 studies in the ledger, beside 1,000: python -m benchmarks.worklist"""
+"""The console's worklist with 100,000 studies, against 1,000: python -m benchmarks.worklist"""
 
 import time
 from contextlib import ExitStack
@@ -48,10 +48,10 @@ def seconds_to_open(urls, console):
     return time.perf_counter() - began
 
 
-def timed(view, desks):
-    answers = {console: console.find(*view) for console in desks}
+def timed(view, consoles):
+    answers = {console: console.find(*view) for console in consoles}
     ratio, times = compare(
-        partial(seconds_to_open, {console: a.url for console, a in answers.items()}), desks
+        partial(seconds_to_open, {console: a.url for console, a in answers.items()}), consoles
     )
     small, large = (len(listed(answer.text)) for answer in answers.values())
     return ratio, f"{times}, for {large} rows" + f" against {small}" * (small != large)
@@ -59,19 +59,19 @@ def timed(view, desks):
 
 def main():
     with ExitStack() as running, Scoreboard() as board:
-        desks = [
+        consoles = [
             running.enter_context(ConsoleHarness(running.enter_context(TemporaryDirectory()))) for _ in SIZES
         ]
-        for console, studies in zip(desks, SIZES, strict=True):
+        for console, studies in zip(consoles, SIZES, strict=True):
             prepare(console, studies)
         for name, view in VIEWS.items():
-            ratio, times = timed(view, desks)
+            ratio, times = timed(view, consoles)
             board.at_most(name, ratio, 2, times)
         page = f"/?before={PageCursor(LAST_DAY - timedelta(days=8), 0)}"
-        ratio, times = compare(partial(seconds_to_open, dict.fromkeys(desks, page)), desks)
+        ratio, times = compare(partial(seconds_to_open, dict.fromkeys(consoles, page)), consoles)
         board.at_most("The 33rd page", ratio, 2, times)
         for name, view in UNINDEXED.items():
-            print("{}, with no index: {:.1f} times, {}".format(name, *timed(view, desks)))
+            print("{}, with no index: {:.1f} times, {}".format(name, *timed(view, consoles)))
 
 
 if __name__ == "__main__":
