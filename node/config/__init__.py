@@ -1,8 +1,8 @@
-"""The site's settings."""
+"""`Config`, which holds every setting of a node, and the functions that load it from a YAML file."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
@@ -13,11 +13,13 @@ from node.config.file import read_settings
 from node.config.peers import Peer
 from node.config.rules import DeliverySettings, Rule
 from node.config.sections import BrokerUrl, DicomSettings, LedgerUrl, Limits, Models, Retention, WebSettings
-from node.config.values import AeTitle, Amount, Key, LocalPath, Seconds, SettingError, no_such
+from node.config.values import AeTitle, Key, LocalPath, NonNegativeInt, Seconds, SettingError, did_you_mean
 from node.errors import ConfigError
 
 
 class Config(DeliverySettings):
+    """The top level of the config file. docs/config.md describes each key."""
+
     ae_title: AeTitle = "PARENCHYMA"
     data_dir: LocalPath = Field(Path("data"), validate_default=True, description="the path of a folder")
     ledger: LedgerUrl | None = None
@@ -30,8 +32,8 @@ class Config(DeliverySettings):
         {}, description="named peers, such as {pacs: {ae_title: PACS, host: 192.0.2.7, port: 104}}"
     )
     models: Models = Field(default_factory=Models)
-    rules: tuple[Rule, ...] = Field((), description="a list of rules, each begun with `- name:`")
-    workers: Amount = 1
+    rules: tuple[Rule, ...] = Field((), description="a list of rules, each starting with `- name:`")
+    workers: NonNegativeInt = 1
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="auto, cpu or cuda")
     palette: Literal["standard", "paper"] = Field("standard", description="standard or paper")
     emphysema_hu: int = Field(EMPHYSEMA_HU, description="a whole number of HU, such as -950")
@@ -41,8 +43,8 @@ class Config(DeliverySettings):
 
     @property
     def destinations(self) -> tuple[str, ...]:
-        """Every peer that some `send_to` names."""
-        return tuple(dict.fromkeys(name for _, handling in _handlings(self) for name in handling.send_to))
+        """The peers named in any `send_to`, at the top level or in a rule."""
+        return tuple(dict.fromkeys(name for settings in (self, *self.rules) for name in settings.send_to))
 
     @property
     def thresholds(self) -> Thresholds:
@@ -50,143 +52,119 @@ class Config(DeliverySettings):
 
     @field_validator("rules", mode="before")
     @classmethod
-    def _empty_is_none(cls, rules: object) -> object:
+    def _allow_empty_rules(cls, rules: object) -> object:
         return () if rules is None else rules
 
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
-        checks = _wrong_destinations, _repeated_rule_names, _half_a_cluster, _wrong_thresholds
-        if mistakes := [mistake for check in checks for mistake in check(self)]:
-            raise mistakes[0]
+    def _check_consistency(self) -> Self:
+        _check_destinations(self)
+        for index, rule in enumerate(self.rules):
+            if any(rule.name == earlier.name for earlier in self.rules[:index]):
+                raise SettingError(("rules", index, "name"), "An earlier rule has that name. Use another.")
+        if self.broker and not self.ledger:
+            raise SettingError(("broker",), "Remote workers need PostgreSQL. Give its URL under `ledger`.")
+        if not (self.workers or self.broker):
+            raise SettingError(("workers",), "Expected a whole number, 1 or more, unless there is a broker.")
+        # The emphysema threshold is tried alone first, so that the error names the right key.
+        for key, trapping_hu in (("emphysema_hu", TRAPPING_HU), ("trapping_hu", self.trapping_hu)):
+            try:
+                Thresholds(self.emphysema_hu, trapping_hu)
+            except ValueError as error:
+                raise SettingError((key,), str(error)) from None
         return self
 
 
 def load_config(path: Path | str, analyzers: Sequence[Analyzer] | None = None) -> Config:
-    """Read a site's YAML file, or raise `node.errors.ConfigError` with every mistake and its fix.
+    """Read a config file, or raise `node.errors.ConfigError` with the line and the fix of each error.
 
-    Its rules may name the installed analyzers, or those given in their place.
+    The rules may name any of `analyzers`, which defaults to the installed ones.
     """
-    return read_settings(
-        Path(path), Config, lambda config: [*_unknown_models(config), *_unknown_analyzers(config, analyzers)]
-    )
+    return read_settings(Path(path), Config, lambda config: _find_unknown_names(config, analyzers))
 
 
 def load_config_to_serve(path: Path) -> Config:
     config = load_config(path)
     if not config.peers and not config.web:
-        raise ConfigError(f"{path} has no peers and no web, so nothing could call. Add the PACS under peers.")
+        raise ConfigError(f"{path} has no peers and no web, so nothing can connect. Add the PACS to peers.")
     return config
 
 
 def load_config_for_ledger(path: Path | str) -> Config:
     """Read the file for a command that only uses the ledger: no model, analyzer or other secret is needed."""
     unused = {"models": dict.fromkeys(Models.model_fields, OFF), "web": None, "broker": None, "workers": 1}
-    return read_settings(Path(path), Config, instead=unused, needs_secrets=False)
+    return read_settings(Path(path), Config, overrides=unused, needs_secrets=False)
 
 
 def load_config_for_worker(path: Path) -> Config:
-    """A worker listens on no port and calls no peer, so it needs none of their secrets."""
-    config = read_settings(path, Config, instead={"dicom": {}, "web": None}, needs_secrets=False)
+    """Read the file without the secrets of the listeners and peers, which a remote worker does not use."""
+    config = read_settings(path, Config, overrides={"dicom": {}, "web": None}, needs_secrets=False)
     if config.broker is None:
-        raise ConfigError(
-            f"{path} names no broker. A worker needs `ledger` and `broker`, as `serve` has them."
-        )
+        raise ConfigError(f"{path} names no broker. A worker needs the node's `ledger` and `broker`.")
     return config
 
 
 def load_config_for_analysis(path: Path) -> Config:
-    """Read only what shapes a result: a researcher has none of the node's secrets."""
-    keys = Config.model_fields.keys() - {"device", "palette", "models", "emphysema_hu", "trapping_hu"}
-    unread = {key: Config.model_fields[key].get_default(call_default_factory=True) for key in keys}
-    return read_settings(path, Config, instead=unread)
+    """Read only the settings that affect a result, so that `analyze` needs none of the node's secrets."""
+    unused = Config.model_fields.keys() - {"device", "palette", "models", "emphysema_hu", "trapping_hu"}
+    defaults = {key: Config.model_fields[key].get_default(call_default_factory=True) for key in unused}
+    return read_settings(path, Config, overrides=defaults)
 
 
 def chosen_models(config: Config | None) -> Mapping[str, Path | None]:
-    """Return each task's model folder, or None for no score, as `Options.models` takes them."""
+    """Return each task's model folder, or None for no score, in the form of `Options.models`."""
     return dict(config.models if config else Models())
 
 
-def _handlings(config: Config) -> list[tuple[Key, DeliverySettings]]:
+def merge_reloaded_config(running: Config, new: Config) -> tuple[Config, list[str]]:
+    """Return `new` with the running values of the keys that need a restart, and the changed ones of those."""
+    kept = _keep_running(running, new, ("data_dir", "ledger", "broker", "workers"), on_or_off="web")
+    needs_restart = list(kept)
+    for name in ("dicom", "web"):
+        if (listener := getattr(running, name)) and (new_listener := getattr(new, name)):
+            # An open socket keeps its address and its use of TLS. Its certificates can change.
+            bound = _keep_running(listener, new_listener, ("host", "port"), on_or_off="tls")
+            needs_restart += [f"{name}.{key}" for key in bound]
+            kept[name] = new_listener.model_copy(update=bound)
+    return new.model_copy(update=kept), needs_restart
+
+
+def _keep_running(running: object, new: object, keys: Sequence[str], on_or_off: str) -> dict[str, Any]:
+    """Return the running values of the `keys` that changed, and of `on_or_off` if it was added or removed."""
+    changed = [key for key in keys if getattr(running, key) != getattr(new, key)]
+    if (getattr(running, on_or_off) is None) != (getattr(new, on_or_off) is None):
+        changed.append(on_or_off)
+    return {key: getattr(running, key) for key in changed}
+
+
+def _delivery_settings(config: Config) -> list[tuple[Key, DeliverySettings]]:
     return [((), config), *((("rules", index), rule) for index, rule in enumerate(config.rules))]
 
 
-def _wrong_destinations(config: Config) -> Iterator[SettingError]:
-    for key, handling in _handlings(config):
-        for name in handling.send_to:
+def _check_destinations(config: Config) -> None:
+    for key, settings in _delivery_settings(config):
+        for name in settings.send_to:
             if name not in config.peers:
-                yield SettingError((*key, "send_to"), no_such("peer", name, config.peers))
-            elif not config.peers[name].can_be_called:
+                raise _unknown_name((*key, "send_to"), "peer", name, list(config.peers))
+            if not config.peers[name].can_be_called:
                 advice = f"Results cannot be sent to {name!r} until you give that peer a port."
-                yield SettingError((*key, "send_to"), advice)
+                raise SettingError((*key, "send_to"), advice)
 
 
-def _repeated_rule_names(config: Config) -> Iterator[SettingError]:
-    names = [rule.name for rule in config.rules]
-    for index, name in enumerate(names):
-        if name in names[:index]:
-            yield SettingError(("rules", index, "name"), "An earlier rule has that name. Give each its own.")
-
-
-def _half_a_cluster(config: Config) -> Iterator[SettingError]:
-    if config.broker and not config.ledger:
-        yield SettingError(("broker",), "Remote workers need PostgreSQL. Give its URL under `ledger`.")
-    if not (config.workers or config.broker):
-        yield SettingError(("workers",), "It takes a whole number, 1 or more, unless there is a broker.")
-
-
-def _wrong_thresholds(config: Config) -> Iterator[SettingError]:
-    """Try the emphysema threshold alone first, so that the error names the right key."""
-    for key, trapping_hu in (("emphysema_hu", TRAPPING_HU), ("trapping_hu", config.trapping_hu)):
-        try:
-            Thresholds(config.emphysema_hu, trapping_hu)
-        except ValueError as error:
-            yield SettingError((key,), str(error))
-
-
-def _unknown_models(config: Config) -> Iterator[SettingError]:
-    for key, handling in _handlings(config):
-        if isinstance(handling.research_scores, tuple):
-            chosen = [read_card(folder).name for _, folder in config.models if folder]
-            known = dict.fromkeys([*chosen, *known_models()])
-            for name in handling.research_scores:
+def _find_unknown_names(config: Config, analyzers: Sequence[Analyzer] | None) -> Iterator[SettingError]:
+    """Check the names of models and analyzers, which depend on what is installed on this machine."""
+    for key, settings in _delivery_settings(config):
+        if isinstance(settings.research_scores, tuple):
+            known = [*(read_card(folder).name for _, folder in config.models if folder), *known_models()]
+            for name in settings.research_scores:
                 if name not in known:
-                    yield SettingError((*key, "research_scores"), no_such("model", name, known))
+                    yield _unknown_name((*key, "research_scores"), "model", name, known)
+        if isinstance(settings, Rule) and settings.analyzers != "all":
+            known = [each.name for each in (installed_analyzers() if analyzers is None else analyzers)]
+            for name in settings.analyzers:
+                if name not in known:
+                    yield _unknown_name((*key, "analyzers"), "analyzer", name, known)
 
 
-def _unknown_analyzers(config: Config, analyzers: Sequence[Analyzer] | None) -> Iterator[SettingError]:
-    for index, rule in enumerate(config.rules):
-        known = [each.name for each in (installed_analyzers() if analyzers is None else analyzers)]
-        for name in () if rule.analyzers == "all" else rule.analyzers:
-            if name not in known:
-                yield SettingError(("rules", index, "analyzers"), no_such("analyzer", name, known))
-
-
-# MERGED: Which settings a running node can take up.
-
-
-Listener = TypeVar("Listener", DicomSettings, WebSettings)
-
-
-def merge_reloaded_config(running: Config, new: Config) -> tuple[Config, list[str]]:
-    """Return the config to go on with, and the keys that keep their running values."""
-    kept = _changed(running, new, "data_dir", "ledger", "broker", "workers")
-    if (running.web is None) != (new.web is None):
-        kept["web"] = running.web
-    waiting = list(kept)
-    kept["dicom"] = _still_bound("dicom", running.dicom, new.dicom, waiting)
-    if running.web and new.web:
-        kept["web"] = _still_bound("web", running.web, new.web, waiting)
-    return new.model_copy(update=kept), waiting
-
-
-def _still_bound(name: str, running: Listener, new: Listener, waiting: list[str]) -> Listener:
-    """An open socket keeps its address, and speaks TLS or does not. Its certificates may change."""
-    kept = _changed(running, new, "host", "port")
-    if (running.tls is None) != (new.tls is None):
-        kept["tls"] = running.tls
-    waiting += [f"{name}.{key}" for key in kept]
-    return new.model_copy(update=kept)
-
-
-def _changed(running: object, new: object, *keys: str) -> dict[str, Any]:
-    return {key: getattr(running, key) for key in keys if getattr(running, key) != getattr(new, key)}
+def _unknown_name(key: Key, kind: str, name: str, known: Sequence[str]) -> SettingError:
+    listed = f"Use these names: {', '.join(dict.fromkeys(known))}." if known else "There are none yet."
+    return SettingError(key, f"No {kind} is named {name!r}. {did_you_mean(name, known) or listed}")

@@ -1,4 +1,4 @@
-"""Numbers, ages, dates and times, as a rule or an image writes them."""
+"""The conditions under a rule's `match` and `exclude`: how each is parsed, and which values satisfy it."""
 
 import math
 import re
@@ -7,97 +7,24 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import date
 from fnmatch import fnmatchcase
+from typing import Annotated
 
-from pydantic import TypeAdapter, ValidationError
-from pydicom.datadict import dictionary_VR
+from pydantic import Field, PlainValidator, TypeAdapter, ValidationError
+from pydicom.datadict import dictionary_VR, keyword_dict
 
-# A value stands for all that it could mean: 17Y is every age from the 17th birthday to the eve of the 18th.
+from node.config.values import SettingError, did_you_mean
+
+CALLER = "calling_ae_title"  # the only name in a condition that is not a DICOM keyword
+
+STRUCT_FORMATS = {"US": "H", "SS": "h", "UL": "I", "SL": "i", "UV": "Q", "SV": "q", "FL": "f", "FD": "d"}
+SINGLE_VALUED_VRS = ("LT", "ST", "UT", "UR")  # a backslash in these does not separate values
+_TEXT_VRS = ("AE", "AS", "CS", "DA", "DS", "DT", "IS", "LO", "PN", "SH", "TM", "UC", "UI", *SINGLE_VALUED_VRS)
+_HEADER_TAGS = range(0x00080000, 0x7FE00008)  # after the file meta information, and before the pixel data
+_DAYS_PER_AGE_UNIT = {"D": 1, "W": 7, "M": 365.25 / 12, "Y": 365.25}
+_EXPECTED = "DICOM keywords and their values, such as {Modality: CT}"
+
+# The lowest and highest number that a value can mean: the age 17Y lasts until the 18th birthday.
 Span = tuple[float, float]
-
-_DAYS = {"D": 1, "W": 7, "M": 365.25 / 12, "Y": 365.25}
-
-
-@dataclass(frozen=True)
-class Scale:
-    example: str
-    read: Callable[[str], Span | None]
-
-
-def read_date(text: str) -> date | None:
-    parts = re.fullmatch(r"(\d{4})([-.]?)(\d\d)\2(\d\d)", text, re.ASCII)
-    try:
-        return date(*map(int, parts.group(1, 3, 4))) if parts else None
-    except ValueError:
-        return None
-
-
-def _number(text: str) -> Span | None:
-    try:
-        value = float(text)
-    except ValueError:
-        return None
-    return (value, value) if math.isfinite(value) else None
-
-
-def _age(text: str) -> Span | None:
-    if not (parts := re.fullmatch(r"(\d{1,4}) ?([DWMY]?)", text.upper(), re.ASCII)):
-        return None
-    count, days = int(parts[1]), _DAYS[parts[2] or "Y"]
-    return _up_to(count * days, (count + 1) * days)
-
-
-def _date(text: str) -> Span | None:
-    day = read_date(text)
-    return (day.toordinal(), day.toordinal()) if day else None
-
-
-def _time(text: str) -> Span | None:
-    parts = re.fullmatch(r"(\d\d|\d(?=:))(?::?([0-5]\d)(?::?([0-5]\d|60)(?:\.\d*)?)?)?", text, re.ASCII)
-    if not parts or int(parts[1]) > 23:
-        return None
-    given = [(int(part), unit) for part, unit in zip(parts.groups(), (3600, 60, 1), strict=True) if part]
-    seconds = sum(count * unit for count, unit in given)
-    return _up_to(seconds, seconds + given[-1][1])
-
-
-def _up_to(start: float, end: float) -> Span:
-    return start, math.nextafter(end, start)
-
-
-SCALES = {
-    **dict.fromkeys(
-        ("DS", "IS", "US", "SS", "UL", "SL", "UV", "SV", "FL", "FD"), Scale("a number, such as 2.5", _number)
-    ),
-    "AS": Scale("an age, such as 18Y, 6M, 2W or 10D", _age),
-    **dict.fromkeys(("DA", "DT"), Scale("a date, such as 2024-12-31", _date)),
-    "TM": Scale("a time, such as 07:30", _time),
-}
-
-
-CALLER = "calling_ae_title"
-
-
-def vr_of(keyword: str) -> str:
-    """Return the value representation of a keyword, or of the last one in a path through sequences."""
-    return "AE" if keyword == CALLER else dictionary_VR(keyword.rpartition(".")[2])[:2]
-
-
-_STRUCT_CODES = {"US": "H", "SS": "h", "UL": "I", "SL": "i", "UV": "Q", "SV": "q", "FL": "f", "FD": "d"}
-
-
-_SINGLE_TEXTS = ("LT", "ST", "UT", "UR")  # a backslash in these parts no values
-
-
-_TEXTS = ("AE", "AS", "CS", "DA", "DS", "DT", "IS", "LO", "PN", "SH", "TM", "UC", "UI", *_SINGLE_TEXTS)
-
-
-READABLE = (*_TEXTS, *_STRUCT_CODES)
-
-
-# MERGED: One line of a rule: a keyword, and the values, patterns and ranges that satisfy it.
-
-
-FORMS = "a value, a 'pattern*', {min: …, max: …}, {present: false}, or a list of these"
 
 
 @dataclass(frozen=True)
@@ -110,7 +37,7 @@ class Presence:
 
 @dataclass(frozen=True)
 class Pattern:
-    """DICOM's wild cards. fnmatch never backtracks over a `*`, so no pattern takes exponential time."""
+    """Text with DICOM's wildcards. fnmatch never backtracks over `*`, so matching cannot take long."""
 
     text: str
 
@@ -119,90 +46,165 @@ class Pattern:
             values = ["\\".join(values)]
         if vr == "PN":
             values = [spelling for name in values for spelling in (name, *name.split("="))]
-        pattern = _folded(self.text, vr).replace("[", "[[]")
-        return any(fnmatchcase(_folded(value, vr), pattern) for value in values)
+        pattern = _normalize(self.text, vr).replace("[", "[[]")
+        return any(fnmatchcase(_normalize(value, vr), pattern) for value in values)
 
 
 @dataclass(frozen=True)
 class Range:
-    least: float
-    most: float
+    low: float
+    high: float
 
     def passes(self, values: Sequence[str], vr: str) -> bool:
-        return any(self.least <= span[0] <= self.most for span in filter(None, map(SCALES[vr].read, values)))
-
-
-Test = Presence | Pattern | Range
+        parse, _ = _ORDERED_VRS[vr]
+        return any(self.low <= span[0] <= self.high for span in filter(None, map(parse, values)))
 
 
 @dataclass(frozen=True)
 class Condition:
+    """One `Keyword: value` entry. It is met if any of its alternatives passes."""
+
     keyword: str
-    tests: tuple[Test, ...]
+    alternatives: tuple[Presence | Pattern | Range, ...]
 
-    def holds(self, values: Sequence[str]) -> bool:
+    def is_met(self, values: Sequence[str]) -> bool:
         vr = vr_of(self.keyword)
-        return any(test.passes(values, vr) for test in self.tests)
+        return any(alternative.passes(values, vr) for alternative in self.alternatives)
 
 
-def read_condition(keyword: str, written: object) -> Condition:
-    """Raise a `ValueError` with advice unless what is written suits the keyword."""
-    alternatives = written if isinstance(written, list) and written else [written]
-    return Condition(keyword, tuple(_read_test(each, vr_of(keyword)) for each in alternatives))
+def vr_of(keyword: str) -> str:
+    """Return the value representation of a keyword, or of the last keyword in a dotted path."""
+    return "AE" if keyword == CALLER else dictionary_VR(keyword.rpartition(".")[2])[:2]
 
 
-def _read_test(written: object, vr: str) -> Test:
-    if isinstance(written, dict) and written.keys() == {"present"}:
-        return _read_presence(written["present"])
+def read_condition(keyword: str, value: object) -> Condition:
+    """Parse one entry, or raise a `SettingError` that says how to correct it."""
+    alternatives = value if isinstance(value, list) and value else [value]
+    try:
+        if keyword != CALLER:
+            _check_keyword(keyword)
+        return Condition(keyword, tuple(_read_alternative(each, vr_of(keyword)) for each in alternatives))
+    except ValueError as error:
+        raise SettingError((keyword,), str(error)) from None
+
+
+def _read_conditions(entries: object) -> tuple[Condition, ...]:
+    if not isinstance(entries, dict):
+        raise ValueError(f"Expected {_EXPECTED}.")
+    return tuple(read_condition(keyword, value) for keyword, value in entries.items())
+
+
+Conditions = Annotated[tuple[Condition, ...], PlainValidator(_read_conditions), Field(description=_EXPECTED)]
+
+
+def _check_keyword(path: str) -> None:
+    keywords = path.split(".")
+    if ":" in path:
+        raise ValueError("Put a space after the colon.")
+    if unknown := [keyword for keyword in keywords if not keyword or keyword not in keyword_dict]:
+        advice = did_you_mean(unknown[0], [CALLER, *keyword_dict]) or "Use one such as StudyDescription."
+        raise ValueError(f"There is no such DICOM keyword. {advice}")
+    if others := [keyword for keyword in keywords[:-1] if vr_of(keyword) != "SQ"]:
+        raise ValueError(f"{others[0]} is not a sequence, so no keyword can follow it.")
+    if keyword_dict[keywords[0]] not in _HEADER_TAGS:
+        raise ValueError("Rules cannot match the file meta information (group 0002) or the pixel data.")
+    if path in ("CodeValue", "CodeMeaning", "CodingSchemeDesignator"):
+        raise ValueError(f"Name the sequence that contains it, such as ProcedureCodeSequence.{path}.")
+
+
+def _read_alternative(value: object, vr: str) -> Presence | Pattern | Range:
+    if isinstance(value, dict) and value.keys() == {"present"}:
+        try:
+            return Presence(TypeAdapter(bool).validate_python(value["present"]))
+        except ValidationError:
+            raise ValueError("Write {present: true} or {present: false}.") from None
     if vr == "SQ":
         raise ValueError("It is a sequence. Name a keyword inside it after a dot, or write {present: true}.")
-    if vr not in READABLE:
-        raise ValueError("It holds bytes, which no rule can match.")
-    if isinstance(written, dict) and written and written.keys() <= {"min", "max"}:
-        return _read_range(written, vr)
-    if not isinstance(written, str) or not (text := written.strip()):
-        raise ValueError(f"It takes {FORMS}.")
-    if vr in SCALES and not {"*", "?"} & set(text):
-        return Range(*_span(text, vr))
+    if vr not in (*_TEXT_VRS, *STRUCT_FORMATS):
+        raise ValueError("It contains binary data, which a rule cannot match.")
+    if isinstance(value, dict) and value and value.keys() <= {"min", "max"}:
+        return _read_range(value, vr)
+    if not isinstance(value, str) or not (text := value.strip()):
+        raise ValueError("Expected a value, a 'pattern*', {min: …, max: …}, {present: false}, or a list.")
+    if vr in _ORDERED_VRS and not {"*", "?"} & set(text):
+        return Range(*_read_span(text, vr))
     return _read_pattern(text, vr)
 
 
 def _read_pattern(text: str, vr: str) -> Pattern:
-    """A pattern that can match nothing fails silently, and under `exclude` it lets everything through."""
+    """Reject common slips. A pattern that can never match would fail silently, and so exclude nothing."""
     if vr == "CS" and re.search("[,|;]", text):
-        raise ValueError("It is one code. Write a list in brackets, such as [CR, DX].")
+        raise ValueError("It is read as a single code. Write a list in brackets, such as [CR, DX].")
     if unicodedata.category(text[0]) == "Pi":
         raise ValueError("It has curly quotes. Use 'straight' ones.")
     if re.match(r"\.\*|\(\?i\)", text):
-        raise ValueError(
-            "A pattern is not a regular expression. Use * for any text, and ? for one character."
-        )
+        raise ValueError("A pattern is not a regular expression. Use * for any text and ? for one character.")
     return Pattern(text)
 
 
-def _read_presence(written: object) -> Presence:
-    try:
-        return Presence(TypeAdapter(bool).validate_python(written))
-    except ValidationError:
-        raise ValueError("Write {present: true} or {present: false}.") from None
+def _read_range(bounds: dict[str, object], vr: str) -> Range:
+    if vr not in _ORDERED_VRS:
+        raise ValueError("It contains text, which has no min or max. Give a value, a 'pattern*' or a list.")
+    low = _read_span(bounds["min"], vr)[0] if "min" in bounds else -math.inf
+    high = _read_span(bounds["max"], vr)[1] if "max" in bounds else math.inf
+    if low > high:
+        raise ValueError("Its min is above its max. To wrap around, list two ranges: [{min: …}, {max: …}].")
+    return Range(low, high)
 
 
-def _read_range(written: dict[str, object], vr: str) -> Range:
-    if vr not in SCALES:
-        raise ValueError("It holds text, which has no min or max. Give a value, a 'pattern*' or a list.")
-    least = _span(written["min"], vr)[0] if "min" in written else -math.inf
-    most = _span(written["max"], vr)[1] if "max" in written else math.inf
-    if least > most:
-        raise ValueError("Its min is over its max. For both ends, list two ranges: [{min: …}, {max: …}].")
-    return Range(least, most)
-
-
-def _span(written: object, vr: str) -> Span:
-    if not isinstance(written, str) or not (span := SCALES[vr].read(written.strip())):
-        raise ValueError(f"Give {SCALES[vr].example}. For a range, write {{min: …, max: …}}.")
+def _read_span(value: object, vr: str) -> Span:
+    parse, example = _ORDERED_VRS[vr]
+    if not isinstance(value, str) or not (span := parse(value.strip())):
+        raise ValueError(f"Give {example}. For a range, write {{min: …, max: …}}.")
     return span
 
 
-def _folded(text: str, vr: str) -> str:
+def _normalize(text: str, vr: str) -> str:
     folded = unicodedata.normalize("NFKC", text).casefold()
     return folded.rstrip("^ ") if vr == "PN" else folded
+
+
+def read_date(text: str) -> date | None:
+    parts = re.fullmatch(r"(\d{4})([-.]?)(\d\d)\2(\d\d)", text, re.ASCII)
+    try:
+        return date(*map(int, parts.group(1, 3, 4))) if parts else None
+    except ValueError:
+        return None
+
+
+def _number_span(text: str) -> Span | None:
+    try:
+        value = float(text)
+    except ValueError:
+        return None
+    return (value, value) if math.isfinite(value) else None
+
+
+def _age_span_days(text: str) -> Span | None:
+    if not (parts := re.fullmatch(r"(\d{1,4}) ?([DWMY]?)", text.upper(), re.ASCII)):
+        return None
+    count, days = int(parts[1]), _DAYS_PER_AGE_UNIT[parts[2] or "Y"]
+    return count * days, math.nextafter((count + 1) * days, 0)
+
+
+def _date_span_days(text: str) -> Span | None:
+    day = read_date(text)
+    return (day.toordinal(), day.toordinal()) if day else None
+
+
+def _time_span_seconds(text: str) -> Span | None:
+    parts = re.fullmatch(r"(\d\d|\d(?=:))(?::?([0-5]\d)(?::?([0-5]\d|60)(?:\.\d*)?)?)?", text, re.ASCII)
+    if not parts or int(parts[1]) > 23:
+        return None
+    given = [(int(part), unit) for part, unit in zip(parts.groups(), (3600, 60, 1), strict=True) if part]
+    seconds = sum(count * unit for count, unit in given)
+    return seconds, math.nextafter(seconds + given[-1][1], 0)
+
+
+# The value representations that allow `min` and `max`, each with its parser and an example for errors.
+_ORDERED_VRS: dict[str, tuple[Callable[[str], Span | None], str]] = {
+    **dict.fromkeys(("DS", "IS", *STRUCT_FORMATS), (_number_span, "a number, such as 2.5")),
+    **dict.fromkeys(("DA", "DT"), (_date_span_days, "a date, such as 2024-12-31")),
+    "AS": (_age_span_days, "an age, such as 18Y, 6M, 2W or 10D"),
+    "TM": (_time_span_seconds, "a time, such as 07:30"),
+}

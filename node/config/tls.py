@@ -1,4 +1,4 @@
-"""Certificates, and the TLS contexts made from them."""
+"""The `tls` settings of a listener or a peer, and the SSL contexts made from them."""
 
 import ssl
 from typing import Annotated, Self
@@ -9,31 +9,38 @@ from node.config.values import LocalPath, Settings
 
 PemFile = Annotated[LocalPath, Field(description="the path of a PEM file")]
 
+_NAME_MISMATCH_CODES = (62, 64)  # OpenSSL's X509_V_ERR_HOSTNAME_MISMATCH and X509_V_ERR_IP_ADDRESS_MISMATCH
+_CERTIFICATE_ALERTS = {  # values of `SSLError.reason`
+    *("SSLV3_ALERT_NO_CERTIFICATE", "SSLV3_ALERT_BAD_CERTIFICATE", "SSLV3_ALERT_UNSUPPORTED_CERTIFICATE"),
+    *("SSLV3_ALERT_CERTIFICATE_EXPIRED", "SSLV3_ALERT_CERTIFICATE_REVOKED", "TLSV1_ALERT_UNKNOWN_CA"),
+    *("SSLV3_ALERT_CERTIFICATE_UNKNOWN", "TLSV13_ALERT_CERTIFICATE_REQUIRED"),
+}
+
 
 class Tls(Settings):
     certificate: PemFile | None = None  # this node's own, followed by any intermediate ones
-    key: PemFile | None = None  # unless the certificate's file holds it
+    key: PemFile | None = None  # not needed if the certificate's file contains the key
     trusted: PemFile | None = None  # the authorities that may sign the other side's certificate
 
     def client_context(self) -> ssl.SSLContext:
-        """Check the peer's certificate and host name, against the system's authorities if none is trusted."""
-        return self._identified(ssl.create_default_context(cafile=self.trusted))
+        """Verify the peer's certificate and host name. Without `trusted`, use the system's authorities."""
+        return self._with_certificate(ssl.create_default_context(cafile=self.trusted))
 
     def server_context(self) -> ssl.SSLContext:
-        """Demand a certificate of each caller, if any authority is trusted."""
+        """With `trusted`, require a client certificate from each caller."""
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         if self.trusted:
             context.verify_mode = ssl.CERT_REQUIRED
             context.load_verify_locations(self.trusted)
-        return self._identified(context)
+        return self._with_certificate(context)
 
-    def _identified(self, context: ssl.SSLContext) -> ssl.SSLContext:
+    def _with_certificate(self, context: ssl.SSLContext) -> ssl.SSLContext:
         if self.certificate:
-            context.load_cert_chain(self.certificate, self.key, password="")  # or OpenSSL would prompt
+            context.load_cert_chain(self.certificate, self.key, password="")  # else OpenSSL prompts
         return context
 
     @model_validator(mode="after")
-    def _usable(self) -> Self:
+    def _check_files(self) -> Self:
         if self.key and not self.certificate:
             raise ValueError("Give the certificate that belongs to the key.")
         for path in filter(None, (self.certificate, self.key, self.trusted)):
@@ -44,7 +51,9 @@ class Tls(Settings):
         try:
             self.server_context()
         except ssl.SSLError as error:
-            raise ValueError("Give PEM files, and the certificate's own key with no password.") from error
+            raise ValueError(
+                "Give PEM files. The key must fit the certificate and be unencrypted."
+            ) from error
         return self
 
 
@@ -53,13 +62,14 @@ class ListeningTls(Tls):
 
 
 def explain_tls_failure(error: ssl.SSLError) -> str:
-    """Say why a call over TLS failed, in words that follow the peer's name."""
+    """Say why a TLS connection to a peer failed. The caller puts the peer's name in front."""
     if isinstance(error, ssl.SSLCertVerificationError):
-        is_misnamed = "mismatch" in error.verify_message
+        is_misnamed = error.verify_code in _NAME_MISMATCH_CODES
         advice = "Call it by a name that is in" if is_misnamed else "Check tls.trusted against"
         found = error.verify_message.rstrip(".")
         return f"has a certificate that this node does not trust: {found}. {advice} its certificate."
-    reason = (getattr(error, "reason", None) or "connection closed").lower().replace("_", " ")
-    if "alert" in reason and any(word in reason for word in ("certificate", "unknown ca")):
+    code = getattr(error, "reason", None) or "CONNECTION_CLOSED"
+    reason = code.lower().replace("_", " ")
+    if code in _CERTIFICATE_ALERTS:
         return f"did not accept this node's certificate ({reason}). Check tls.certificate."
     return f"did not agree on TLS ({reason}). Check that it uses TLS, and trusts this node's certificate."

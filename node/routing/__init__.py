@@ -1,1 +1,1 @@
-"""Which analyzers may see a study, and where their results go."""
+"""Applies the config's rules: which analyzers get a study, and where their results go."""

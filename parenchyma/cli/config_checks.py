@@ -1,4 +1,4 @@
-"""What `check` says of each peer."""
+"""The checks of `parenchyma check`. Each returns a `CheckReport`, and none stores or sends anything."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -6,57 +6,55 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from pydantic import SecretStr
 
 from analyzers.dicom.headers import without_pydicom_warnings
 from analyzers.dicom.instances import Instance
 from analyzers.dicom.studies import Study, search_paths
-from analyzers.protocol import Analyzer
+from analyzers.protocol import installed_analyzers
 from node.config import Config
 from node.config.peers import DimsePeer
-from node.delivery.probe import RESULT_CLASSES, Probe, probe
+from node.delivery.probe import RESULT_CLASSES, probe
 from node.errors import StartError, UnreachableError
 from node.ledger import pairing
 from node.ledger.database import Ledger
-from node.routing.matching import ImageGroup, attributes_of, subjects_of
-from node.routing.router import ONLY_WITH_ITS_SCAN, Route, RoutingPlan, plan_study
+from node.routing.matching import ImageGroup, attributes_of, group_images
+from node.routing.router import SEGMENTATION_NEEDS_SCAN, Route, RoutingPlan, plan_study
 from node.wording import counted
 from parenchyma.cli.config_summary import destinations_text
 
-_FOR_RETRACTIONS = RESULT_CLASSES["rejection"].name  # no result needs it
+MAX_UNREADABLE_LISTED = 5
 
 
-def check_peers(config: Config) -> tuple[list[str], bool]:
-    """Return the lines to print, and whether every peer is fit for its part."""
+class CheckReport(NamedTuple):
+    lines: list[str]
+    passed: bool
+
+
+def check_peers(config: Config) -> CheckReport:
+    """Pass if every peer that can be called answers, and every destination accepts the results."""
     with ThreadPoolExecutor(max_workers=16) as pool:  # a silent peer takes its whole timeout
-        probes = dict(zip(config.peers, pool.map(partial(probe, config), config.peers.values()), strict=True))
-    failing = [name for name, found in probes.items() if _fails(config, name, found)]
-    lines = [line for name, found in probes.items() for line in _lines(name, found)]
-    return ["Peers", *lines, *([f"Not ready: {', '.join(failing)}."] if failing else [])], not failing
+        probes = pool.map(partial(probe, config), config.peers.values())
+    lines, failing = ["Peers"], []
+    for (name, peer), found in zip(config.peers.items(), probes, strict=True):
+        lines.append(f"  {name}: {found.note}")
+        has_failed = peer.can_be_called and not found.reachable
+        for sop_class, accepts in found.accepts.items():
+            is_optional = sop_class == RESULT_CLASSES["rejection"].name
+            remark = ", which only `studies retract` needs" if is_optional else ""
+            lines.append(f"    accepts {sop_class}" if accepts else f"    REFUSES {sop_class}{remark}")
+            has_failed |= name in config.destinations and not (accepts or is_optional)
+        if has_failed:
+            failing.append(name)
+    return CheckReport([*lines, f"Not ready: {', '.join(failing)}."] if failing else lines, not failing)
 
 
-def _fails(config: Config, name: str, found: Probe) -> bool:
-    if not found.reachable:
-        return config.peers[name].can_be_called
-    refused = {class_name for class_name, accepts in found.accepts.items() if not accepts}
-    return name in config.destinations and bool(refused - {_FOR_RETRACTIONS})
-
-
-def _lines(name: str, found: Probe) -> Iterator[str]:
-    yield f"  {name}: {found.note}"
-    for class_name, accepts in found.accepts.items():
-        remark = ", which only `studies retract` needs" if class_name == _FOR_RETRACTIONS else ""
-        yield f"    accepts {class_name}" if accepts else f"    REFUSES {class_name}{remark}"
-
-
-# MERGED: For `parenchyma check`: whether PostgreSQL and Redis answer. Nothing is created.
-
-
-def check_servers(config: Config) -> tuple[list[str], bool]:
-    """Return a line for each, and whether all is well."""
+def check_servers(config: Config) -> CheckReport:
+    """Pass if PostgreSQL answers and belongs with the data directory, and any broker answers."""
     found = [_check_ledger(config), *([_check_broker(config.broker)] if config.broker else [])]
-    return [line for line, _ in found], all(is_well for _, is_well in found)
+    return CheckReport([line for line, _ in found], all(passed for _, passed in found))
 
 
 def _check_ledger(config: Config) -> tuple[str, bool]:
@@ -73,96 +71,83 @@ def _check_ledger(config: Config) -> tuple[str, bool]:
 
 
 def _check_broker(url: SecretStr) -> tuple[str, bool]:
-    from node.cluster import WakeupChannel  # Celery is an extra
+    from node.cluster import WakeupChannel  # Celery is an optional dependency
 
     try:
-        with closing(WakeupChannel(url)) as bell:
-            bell.ring()
+        with closing(WakeupChannel(url)) as channel:
+            channel.ring()
     except UnreachableError as error:
         return str(error), False
     return "The broker answers.", True
 
 
-# MERGED: What `check` says of files: which rule takes each series, and why.
-
-
-MAX_UNREADABLE = 5  # that are named
-
-
-def first_caller(config: Config) -> str:
+def check_rules(config: Config, paths: Sequence[Path], sender: str | None) -> CheckReport:
+    """Explain how the rules treat each series of the files. Pass if any analyzer would get a study."""
     titles = [peer.ae_title for peer in config.peers.values() if isinstance(peer, DimsePeer)]
-    return next(iter([*titles, *(config.web.tokens if config.web else ()), *config.peers]))
+    web_peers = [name for name, peer in config.peers.items() if not isinstance(peer, DimsePeer)]
+    senders = [*titles, *(config.web.tokens if config.web else ()), *web_peers]
+    sender, found = sender or senders[0], search_paths(paths)
+    with without_pydicom_warnings():
+        studies = [_check_study(config, study, sender) for study in found.studies]
+    lines = [f"Files, as if sent by {sender}", *(line for study in studies for line in study.lines)]
+    lines += [f"  {why}" for why in list(found.unreadable.values())[:MAX_UNREADABLE_LISTED]]
+    if (unlisted := len(found.unreadable) - MAX_UNREADABLE_LISTED) > 0:
+        lines.append(f"  {counted(unlisted, 'more file')} cannot be read.")
+    if not studies:
+        lines.append("  The files contain no study.")
+    if sender not in senders:
+        lines += ["", f"No peer or web user is named {sender}, so the node would reject these files."]
+    return CheckReport(lines, any(study.passed for study in studies))
 
 
-def try_rules(
-    config: Config, analyzers: Sequence[Analyzer], paths: Sequence[Path], sender: str
-) -> tuple[list[str], bool]:
-    """Return the lines to print, and whether any analyzer would get any study."""
-    found = search_paths(paths)
-    lines, is_taken = [f"Files, as if sent by {sender}"], False
-    for study in found.studies:
-        with without_pydicom_warnings():
-            study_lines, runs = _try_study(config, analyzers, study, sender)
-        lines += study_lines
-        is_taken |= runs
-    lines += [f"  {why}" for why in list(found.unreadable.values())[:MAX_UNREADABLE]]
-    if len(found.unreadable) > MAX_UNREADABLE:
-        lines.append(f"  {counted(len(found.unreadable) - MAX_UNREADABLE, 'more file')} cannot be read.")
-    return lines + ([] if found.studies else ["  They hold no study."]), is_taken
-
-
-def _try_study(
-    config: Config, analyzers: Sequence[Analyzer], study: Study, sender: str
-) -> tuple[list[str], bool]:
+def _check_study(config: Config, study: Study, sender: str) -> CheckReport:
     senders = {instance.path: sender for instance in study.instances}
-    planned = plan_study(config, analyzers, study, senders)
-    subjects = planned.subjects or subjects_of(study, (), analyzers, senders)
-    usable = {name for subject in subjects if not subject.is_companion for name in subject.accepted_by}
+    plan = plan_study(config, installed_analyzers(), study, senders)
+    groups = plan.groups or group_images(study, (), installed_analyzers(), senders)
+    usable = {name for group in groups if not group.is_segmentation for name in group.accepted_by}
     by_route: defaultdict[Route, list[str]] = defaultdict(list)
-    for name in filter(usable.__contains__, planned.routes):
-        by_route[planned.routes[name]].append(name)
-    outcome = [_outcome(config, route, names) for route, names in by_route.items()]
-    lines = [*_series_lines(config, study, subjects, planned), *(outcome or ["No analyzer gets this study."])]
-    return [f"  Study {study.uid}", *(f"    {line}" for line in lines)], bool(by_route)
+    for name in filter(usable.__contains__, plan.routes):
+        by_route[plan.routes[name]].append(name)
+    routes = [_describe_route(config, route, names) for route, names in by_route.items()]
+    lines = [*_series_lines(config, study, groups, plan), *(routes or ["No analyzer gets this study."])]
+    return CheckReport([f"  Study {study.uid}", *(f"    {line}" for line in lines)], bool(by_route))
 
 
 def _series_lines(
-    config: Config, study: Study, subjects: Sequence[ImageGroup], planned: RoutingPlan
+    config: Config, study: Study, groups: Sequence[ImageGroup], plan: RoutingPlan
 ) -> Iterator[str]:
     by_series: defaultdict[str, list[Instance]] = defaultdict(list)
     for instance in study.instances:
         by_series[instance.series_uid].append(instance)
-    for _, label, uid in sorted((*_label(instances), uid) for uid, instances in by_series.items()):
-        yield label
-        parts = [subject for subject in subjects if subject.series_uid == uid]
-        said = dict.fromkeys(sentence for part in parts for sentence in _verdict(config, part, planned))
-        yield from (f"  {sentence}" for sentence in said or ["No analyzer takes images of this kind."])
+    for _, heading, uid in sorted((*_heading(instances), uid) for uid, instances in by_series.items()):
+        yield heading
+        parts = [group for group in groups if group.series_uid == uid]
+        sentences = dict.fromkeys(sentence for part in parts for sentence in _explain(config, part, plan))
+        yield from (f"  {sentence}" for sentence in sentences or ["No analyzer accepts images of this kind."])
 
 
-def _label(instances: Sequence[Instance]) -> tuple[str, str]:
-    """Return a key that sorts series by number, and the series' line."""
-    first = attributes_of(instances[0].path, "")
+def _heading(instances: Sequence[Instance]) -> tuple[str, str]:
+    """Return a key that sorts series by number, and the series' heading."""
+    first = attributes_of(instances[0].path)
     number, description = ("".join(first.values(key)[:1]) for key in ("SeriesNumber", "SeriesDescription"))
     contents = f"({instances[0].modality}, {counted(len(instances), 'image')})"
     words = ["Series", number, f'"{description}"' if description else "", contents]
     return number.zfill(12), " ".join(filter(None, words))
 
 
-def _verdict(config: Config, subject: ImageGroup, planned: RoutingPlan) -> list[str]:
+def _explain(config: Config, group: ImageGroup, plan: RoutingPlan) -> list[str]:
     if not config.rules:
-        return ["There are no rules, so it is taken."]
-    said = [] if subject.is_companion else subject.judgement.sentences()
-    if subject.instances[0] in planned.study.excluded:
-        return [*said, "It is never measured."]
-    if subject.accepted_by & planned.routes.keys() and not subject.taker:
-        return [*said, "The analyzers may still use it, with the rest of the study."]
-    return said or [ONLY_WITH_ITS_SCAN]
+        return ["There are no rules, so it is selected."]
+    sentences = [] if group.is_segmentation else group.match.explain()
+    if group.instances[0] in plan.study.excluded:
+        return [*sentences, "It is never measured."]
+    if group.accepted_by & plan.routes.keys() and not group.selected_by:
+        return [*sentences, "The analyzers may still use it, with the rest of the study."]
+    return sentences or [SEGMENTATION_NEEDS_SCAN]
 
 
-def _outcome(config: Config, route: Route, analyzers: Sequence[str]) -> str:
-    under = f', under rule "{route.rule}"' if route.rule else ""
-    if not route.send_to:
-        fate = "Results stay in the data directory."
-    else:
-        fate = f"Results {'are held for' if route.hold else 'go to'} {destinations_text(config, route)}."
-    return f"It goes to {', '.join(analyzers)}{under}. {fate} {route.hold_reason or ''}".rstrip()
+def _describe_route(config: Config, route: Route, analyzers: Sequence[str]) -> str:
+    rule = f', under rule "{route.rule}"' if route.rule else ""
+    sent = f"{'are held for' if route.hold else 'go to'} {destinations_text(config, route)}"
+    results = f"Results {sent if route.send_to else 'stay in the data directory'}."
+    return f"The study goes to {', '.join(analyzers)}{rule}. {results} {route.hold_reason or ''}".rstrip()

@@ -38,7 +38,7 @@ dicom:
   host: {host}
   port: 11112
 
-# The only callers let in, by AE title and address. Those with a port can be sent results.
+# Only these peers may connect, by AE title and address. A peer with a port can be sent results.
 peers:
   pacs:
     ae_title: {pacs_ae_title}
@@ -46,7 +46,7 @@ peers:
     port: {pacs_port}
 send_to: [pacs]
 
-# The console and DICOMweb, for this machine alone. Set web.tls before you open them to a network.
+# The console and DICOMweb, for this machine only. Set web.tls before you open them to a network.
 {web}
 # A study is analysed after this long with no new image. A lone CT waits ten times
 # as long for its second phase, and nothing waits longer than max_wait_seconds.
@@ -56,17 +56,17 @@ max_wait_seconds: 1800
 delivery: auto  # hold: results wait for `parenchyma studies release`, as in a pilot
 research_scores: {research}  # true, or a list of model names, lets research scores reach the PACS
 # models: {{cf_ild: NAME}}  # a task's model, or off; see `parenchyma models`
-workers: 1  # studies analysed at once
+workers: 1  # how many studies are analysed at once
 device: auto  # or cpu, cuda
-palette: standard  # or paper
-emphysema_hu: -950  # on inspiration
-trapping_hu: -856  # on expiration
+palette: standard  # or paper: the colours of the results
+emphysema_hu: -950  # the threshold on inspiration
+trapping_hu: -856  # the threshold on expiration
 
-# With no rules, every analyzer takes what it is fit for. The first rule that matches decides.
+# With no rules, each analyzer runs on every study that suits it. With rules, the first match decides.
 # rules:
 #   - name: adult chests
 #     match: {{StudyDescription: ["*chest*", "*thorax*"], PatientAge: {{min: 18Y}}}}
-#     hold_older_than_days: 30  # a prior that the PACS fetches waits for release
+#     hold_older_than_days: 30  # results of older studies, such as priors, wait for release
 """
 
 
@@ -76,7 +76,7 @@ def init(
     ],
     research: Annotated[bool, typer.Option("--research", help="Let research scores reach the PACS.")] = False,
     console: Annotated[
-        bool, typer.Option("--console", help="Serve the console to this machine, and make a token for it.")
+        bool, typer.Option("--console", help="Turn on the web console for this machine, with a new token.")
     ] = False,
     config: ConfigFile = DEFAULT_CONFIG,
 ) -> None:
@@ -88,7 +88,7 @@ def init(
 
     peer = _parse_peer(pacs)
     text = TEMPLATE.format(
-        host=json.dumps(_address_towards(peer)),
+        host=json.dumps(_local_address_for(peer)),
         pacs_ae_title=json.dumps(peer.ae_title),
         pacs_host=json.dumps(peer.host),
         pacs_port=peer.port,
@@ -98,7 +98,7 @@ def init(
     with exit_on_error():
         _write_new(config, text, 0o666, "Edit it, or name another with --config.")
         if console:
-            _write_token_beside(config)
+            _write_token_file(config)
         _print_next_steps(config, load_config(config))
 
 
@@ -117,8 +117,8 @@ def _parse_peer(pacs: str) -> "DimsePeer":
         raise typer.BadParameter(str(advice), param_hint="--pacs") from error
 
 
-def _address_towards(peer: "DimsePeer") -> str:
-    """Ask the routing table which address faces the PACS. Connecting a UDP socket sends nothing."""
+def _local_address_for(peer: "DimsePeer") -> str:
+    """Return this machine's address on the route to the PACS. Connecting a UDP socket sends no packet."""
     try:
         found = socket.getaddrinfo(peer.address, peer.port, type=socket.SOCK_DGRAM)
         family, kind, _, _, address = min(found, key=lambda each: each[0] != socket.AF_INET)
@@ -130,22 +130,22 @@ def _address_towards(peer: "DimsePeer") -> str:
         return EVERY_ADDRESS
 
 
-def _write_token_beside(config: Path) -> None:
+def _write_token_file(config: Path) -> None:
     advice = "Remove it, or name another folder with --config."
     try:
         _write_new(config.with_name(TOKEN_FILE), f"{secrets.token_hex(24)}\n", 0o600, advice)
     except ConfigError:
-        config.unlink()  # it would let in whoever knows what that file holds
+        config.unlink()  # otherwise the existing file's token would open the console
         raise
 
 
-def _write_new(path: Path, text: str, mode: int, advice_if_taken: str) -> None:
+def _write_new(path: Path, text: str, mode: int, advice_if_exists: str) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.touch(mode, exist_ok=False)
         path.write_text(text, encoding="utf-8")
     except FileExistsError as error:
-        raise ConfigError(f"{error.filename} already exists. {advice_if_taken}") from None
+        raise ConfigError(f"{error.filename} already exists. {advice_if_exists}") from None
     except OSError as error:
         raise ConfigError(f"{path} cannot be written: {error.strerror}.") from error
 
@@ -155,8 +155,8 @@ def _print_next_steps(path: Path, config: "Config") -> None:
     typer.echo(f"Wrote {path}.\n\nIn the PACS, add this node, and allow it to store:")
     typer.echo(f"  AE title  {config.ae_title}\n  Host      {host}\n  Port      {config.dicom.port}\n")
     print_what_comes_back(config)
-    typer.echo(f"\nTest the way to the PACS with: parenchyma check --config {shlex.quote(str(path))}")
-    typer.echo(f"Start it with: parenchyma serve --config {shlex.quote(str(path))}")
+    typer.echo(f"\nTest the connection to the PACS with: parenchyma check --config {shlex.quote(str(path))}")
+    typer.echo(f"Start the node with: parenchyma serve --config {shlex.quote(str(path))}")
     if web := config.web:
         typer.echo(f"Then open the console at http://{web.host}:{web.port}/ and sign in as {USER}.")
         typer.echo(f"Show the token with: cat {shlex.quote(str(path.with_name(TOKEN_FILE)))}")

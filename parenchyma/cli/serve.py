@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from node.errors import ConfigError
-from node.monitoring import log_to_stderr
 from parenchyma.cli.common import (
     DEFAULT_CONFIG,
     ConfigFile,
@@ -29,11 +28,12 @@ def serve(config: ConfigFile = DEFAULT_CONFIG) -> None:
     It logs to standard error. SIGHUP reloads the config file. Ctrl-C or SIGTERM stops it, and the next
     start resumes unfinished work.
     """
-    signals = SignalQueue()
+    signals = SignalQueue()  # before the slow imports, so that an early signal is not lost
     with exit_on_error():
         from node.config import load_config_to_serve
 
         settings = load_config_to_serve(config)
+        from node.monitoring import log_to_stderr
         from node.service import Node
 
         log_to_stderr(logging.INFO)
@@ -53,34 +53,34 @@ def _log_addresses(node: "Node") -> None:
     if web := config.web:
         host = f"[{web.host}]" if ":" in web.host else web.host
         log.info("Web: %s://%s:%d", "https" if web.tls else "http", host, node.web_port)
-    over = " with TLS" if config.dicom.tls else ""
-    log.info("Listening as %s%s on %s:%d", config.ae_title, over, config.dicom.host, node.port)
+    tls = " with TLS" if config.dicom.tls else ""
+    log.info("Listening as %s%s on %s:%d", config.ae_title, tls, config.dicom.host, node.port)
 
 
 def _reload(node: "Node", path: Path) -> None:
     from node.config import load_config_to_serve
 
     try:
-        waiting = node.reload(load_config_to_serve(path))
+        needs_restart = node.reload(load_config_to_serve(path))
     except ConfigError as error:
-        for mistake in str(error).splitlines():
-            log.error("%s", mistake)
-        log.error("The config was not reloaded. The settings in force stay as they were.")
-    except Exception:  # a node that is receiving must outlive any fault in a reload
+        for line in str(error).splitlines():
+            log.error("%s", line)
+        log.error("The config was not reloaded. The node keeps its previous settings.")
+    except Exception:  # a bug in reloading must not stop a node that is receiving images
         log.exception("The reload failed.")
     else:
-        _record_reload(node, waiting)
-        with suppress(OSError):  # the signal may mean that the terminal has closed
+        _record_reload(node, needs_restart)
+        with suppress(OSError):  # SIGHUP can also mean that the terminal was closed
             print_what_comes_back(node.site.config)
 
 
-def _record_reload(node: "Node", waiting: list[str]) -> None:
+def _record_reload(node: "Node", needs_restart: list[str]) -> None:
     from sqlalchemy.exc import SQLAlchemyError
 
-    note = f"These keep their values until a restart: {', '.join(waiting)}." if waiting else ""
+    note = f"These keep their values until a restart: {', '.join(needs_restart)}." if needs_restart else ""
     try:
         with node.site.ledger.write() as ledger:
             ledger.audit("SIGHUP", "reloaded", detail=note)
     except SQLAlchemyError:
         log.exception("The reload could not be written to the audit trail.")
-    log.log(logging.WARNING if waiting else logging.INFO, "%s", f"Reloaded the config. {note}".strip())
+    log.log(logging.WARNING if note else logging.INFO, "%s", f"Reloaded the config. {note}".strip())

@@ -119,7 +119,7 @@ def test_with_no_choice_a_task_takes_its_starter_or_else_the_one_installed_model
         ("models:\n  cf-ild: off", "line 3: models.cf-ild. There is no such key. Did you mean cf_ild?"),
         ("models:\n  copd:", "line 3: models.copd is ''. Give one model's name or folder, or off."),
         ("models:\n  copd: [a, b]", "line 3: models.copd. Give one model's"),
-        ("models: toy", "line 2: models is 'toy'. It takes the keys cf_ild, copd, copd_ct, emphysema_ct."),
+        ("models: toy", "line 2: models is 'toy'. Expected the keys cf_ild, copd, copd_ct, emphysema_ct."),
         ("models: {copd: ../foreign}", "claims a validation that"),
         ("models: {copd: ../damaged}", "does not match its card's checksum"),
         ("research_scores: [toi]", "line 2: research_scores. No model is named 'toi'. Use these names:"),

@@ -15,7 +15,7 @@ from tests.peers import LOOPBACK, PARENCHYMA, write_config
 
 def test_help_loads_no_heavy_library():
     heavy = {"torch", "sqlalchemy", "alembic", "pynetdicom", "pydantic", "numpy"}
-    script = f"import sys, node.cli; assert not {heavy} & set(sys.modules)"
+    script = f"import sys, parenchyma.cli; assert not {heavy} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
@@ -31,7 +31,7 @@ def test_init_writes_a_config_that_loads_and_says_what_to_enter_in_the_pacs(tmp_
     assert (config.web, list(path.parent.iterdir())) == (None, [path])
 
 
-def test_init_opens_the_console_to_this_machine_with_a_token_that_only_its_file_holds(tmp_path):
+def test_init_opens_the_console_to_this_machine_with_a_token_that_is_only_in_its_file(tmp_path):
     tokens = set()
     for path in (tmp_path / "one" / "node.yaml", tmp_path / "two" / "node.yaml"):
         output = run("init", "--pacs", "PACS@127.0.0.1:104", "--console", "--config", path).output
@@ -81,7 +81,7 @@ def test_serve_says_in_one_line_why_it_cannot_start(tmp_path, mistake, exit_code
 
 
 @pytest.mark.filterwarnings("ignore:Found unknown escape sequence")
-def test_studies_tells_what_happened_and_frees_what_is_held(bench, uid):
+def test_studies_shows_what_happened_and_releases_held_results(bench, uid):
     def studies(*arguments):
         return run("studies", *arguments, "--config", bench.config_file)
 

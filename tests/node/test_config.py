@@ -109,32 +109,32 @@ def test_the_rules_in_the_manual_load(load):
     assert len(load(f"rules:\n{rules}").rules) == 11
 
 
-def keys_under(shape, prefix=""):
-    """Yield every key in full. TLS has one table, whichever key it stands under."""
-    for name in shape.keys:
+def keys_under(schema, prefix=""):
+    """Yield every key in full. TLS has one table, wherever it is nested."""
+    for name in schema.keys:
         yield prefix + name
-        yield from keys_under(shape.under(name), "tls." if name == "tls" else f"{prefix}{name}.")
-    if shape.item.keys:
-        yield from keys_under(shape.item, "peers.NAME." if prefix == "peers." else f"{prefix[:-1]}[].")
+        yield from keys_under(schema.child(name), "tls." if name == "tls" else f"{prefix}{name}.")
+    if schema.item.keys:
+        yield from keys_under(schema.item, "peers.NAME." if prefix == "peers." else f"{prefix[:-1]}[].")
 
 
-def test_the_reference_has_a_row_for_every_key_and_for_no_other():
+def test_the_reference_has_a_row_for_every_key_and_for_no_other_key():
     manual = (ROOT / "docs/config.md").read_text(encoding="utf-8")
     first_cells = re.findall(r"^\| (`.+?`) \|", manual.partition("## Keys")[2], re.MULTILINE)
-    shape = KeySchema((Config,))
+    schema = KeySchema((Config,))
     groups = {"dicom", "limits", "retention", "models"}
-    assert set(re.findall("`(.+?)`", " ".join(first_cells))) | groups == set(keys_under(shape))
+    assert set(re.findall("`(.+?)`", " ".join(first_cells))) | groups == set(keys_under(schema))
 
 
-def test_every_key_can_say_what_it_takes():
-    def silent(shape, key):
-        inner = {name: shape.under(name) for name in shape.keys} | (
-            {0: shape.item} if shape.item.keys else {}
+def test_every_key_has_a_description_for_its_error_message():
+    def undescribed(schema, key):
+        inner = {name: schema.child(name) for name in schema.keys} | (
+            {0: schema.item} if schema.item.keys else {}
         )
-        found = [each for name, under in inner.items() for each in silent(under, (*key, name))]
-        return found if inner or shape.description or shape.is_secret else [key]
+        found = [each for name, child in inner.items() for each in undescribed(child, (*key, name))]
+        return found if inner or schema.description or schema.is_secret else [key]
 
-    assert silent(KeySchema((Config,)), ()) == []
+    assert undescribed(KeySchema((Config,)), ()) == []
 
 
 @pytest.mark.parametrize("content", [b"hunter2", b"hunter2\n", b"\xef\xbb\xbfhunter2\r\n"])
@@ -151,11 +151,11 @@ def test_empty_braces_turn_tls_on(load):
 def test_a_few_aliases_cannot_fill_the_memory(load, monkeypatch):
     monkeypatch.setattr("node.config.file.MAX_VALUES", 1000)
     levels = [f"k{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 9)}]" for n in range(1, 12)]
-    with pytest.raises(ConfigError, match="past the limit of 1,000 values"):
+    with pytest.raises(ConfigError, match="exceeds the limit of 1,000 values"):
         load("\n".join(["k0: &a0 x", *levels]))
 
 
-def test_the_ledger_can_be_found_without_the_models_and_secrets(load, tmp_path):
+def test_the_ledger_commands_load_the_config_without_the_models_and_secrets(load, tmp_path):
     text = SITE.replace("PARENCHYMA_TOKEN", "UNSET").replace("false", "[gone]") + "models: {copd: gone}\n"
     text = text.replace("send_to", "  cloud: {url: 'https://a.example', token: '${UNSET}'}\nsend_to")
     with pytest.raises(ConfigError):
@@ -188,12 +188,12 @@ def test_any_shape_of_file_loads_or_is_refused_by_its_line(tmp_path_factory, val
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_file_saved_on_windows_means_the_same(load, encoding):
+def test_a_file_saved_on_windows_gives_the_same_config(load, encoding):
     assert load(SITE.replace("\n", "\r\n"), encoding) == load(SITE)
 
 
 @pytest.mark.parametrize("title", ["NO", "0123", "1e3", "on", "1.10", "12:30", "NULL"])
-def test_an_ae_title_is_taken_as_typed(load, title):
+def test_an_ae_title_is_read_as_text(load, title):
     assert load(f"ae_title: {title}").ae_title == title
 
 
@@ -219,12 +219,12 @@ def test_research_scores_may_name_models(load):
         (
             "ae_title: ORTHANC,",
             "",
-            "line 7: peers.pacs.ae_title. It is missing. Add it: it takes an AE title",
+            "line 7: peers.pacs.ae_title. This key is missing. Expected an AE title",
         ),
-        (": 30", ": 30s", "line 5: quiet_seconds is '30s'. It takes a number of seconds"),
-        (": 30", ": nan", "line 5: quiet_seconds is 'nan'. It takes a number of seconds"),
-        ("11112", "111120", "line 3: dicom.port is '111120'. It takes a port number"),
-        ("4242", "0", "line 7: peers.pacs.port is '0'. It takes a port number from 1"),
+        (": 30", ": 30s", "line 5: quiet_seconds is '30s'. Expected a number of seconds"),
+        (": 30", ": nan", "line 5: quiet_seconds is 'nan'. Expected a number of seconds"),
+        ("11112", "111120", "line 3: dicom.port is '111120'. Expected a port number"),
+        ("4242", "0", "line 7: peers.pacs.port is '0'. Expected a port number from 1"),
         ("ORTHANC", "A_TITLE_FAR_TOO_LONG", "ae_title is 'A_TITLE_FAR_TOO_LONG'. An AE title has 1 to 16"),
         ("127.0.0.1, port: 4242", "pacs:104, port: 1", "peers.pacs.host is 'pacs:104'. Give one IP address"),
         ("127.0.0.1, port: 4242", "127.0.0.01, port: 1", "peers.pacs.host is '127.0.0.01'. Give one IP"),
@@ -239,12 +239,12 @@ def test_research_scores_may_name_models(load):
         (
             "4242}",
             "4242, tls: maybe}",
-            "peers.pacs.tls is 'maybe'. It takes the keys certificate, key, trusted.",
+            "peers.pacs.tls is 'maybe'. Expected the keys certificate, key, trusted.",
         ),
         (
             "4242}",
             "4242, objects: [sr, pdf]}",
-            "peers.pacs.objects[2] is 'pdf'. It takes a list of any of sr",
+            "peers.pacs.objects[2] is 'pdf'. Expected a list of any of sr",
         ),
         (
             "ORTHANC",
@@ -254,26 +254,29 @@ def test_research_scores_may_name_models(load):
         (
             "11112}",
             "11112, tls: {}}",
-            "line 3: dicom.tls.certificate. It is missing. Add it: it takes the path of a PEM",
+            "line 3: dicom.tls.certificate. This key is missing. Expected the path of a PEM",
         ),
         (
             "11112}",
             "11112, tls: {certificate: a, key: [b]}}",
-            "dicom.tls.key. It takes the path of a PEM file.",
+            "dicom.tls.key. Expected the path of a PEM file.",
         ),
         ("PARENCHYMA_TOKEN", "file:absent", "absent cannot be read: No such file or directory."),
-        ("PARENCHYMA_TOKEN", "file:site.yaml", "site.yaml must hold the value alone, on one line."),
-        ("[pacs]", "pacs", "line 8: send_to is 'pacs'. It takes a list"),
+        ("PARENCHYMA_TOKEN", "file:site.yaml", "site.yaml must contain only the value, on one line."),
+        ("[pacs]", "pacs", "line 8: send_to is 'pacs'. Expected a list"),
         (", port: 4242", "", "until you give that peer a port"),
         ("port: 11112", "port:11112", "line 3: dicom.port. Put a space after the colon."),
-        ("auto", "", "line 10: delivery is ''. It takes auto or hold."),
-        ("false", "maybe", "line 9: research_scores is 'maybe'. It takes true, false or a list"),
-        ("rules: []", "rules: [{match: {Modality: CT}}]", "line 11: rules[1].name. It is missing."),
-        ("rules: []", "rules: {name: all}", "line 11: rules. It takes a list of rules, each begun with"),
+        ("auto", "", "line 10: delivery is ''. Expected auto or hold."),
+        ("false", "maybe", "line 9: research_scores is 'maybe'. Expected true, false or a list"),
+        ("rules: []", "rules: [{match: {Modality: CT}}]", "line 11: rules[1].name. This key is missing."),
+        ("rules: []", "rules: {name: all}", "line 11: rules. Expected a list of rules, each starting with"),
         ("rules: []", "delivery: hold", "line 11: delivery. It is already set on line 10."),
         ("rules: []", "rules: &a [*a]", "nested too deeply"),
         ("  pacs:", "\tpacs:", "line 7: YAML allows no tab here. Use spaces."),
-        ("ae_title: PARENCHYMA", "ae_title:\xa0PARENCHYMA", "the file holds a no-break space"),
+        ("delivery", "---\ndelivery", "Found a second YAML document"),
+        ("[pacs]", "*pacs", "line 8: not valid YAML at column 10."),
+        ("[pacs]", "[pacs", "line 9: not valid YAML at column 16, in an entry that starts on line 8."),
+        ("ae_title: PARENCHYMA", "ae_title:\xa0PARENCHYMA", "The file contains a no-break space"),
         (
             "PARENCHYMA_TOKEN",
             "UNSET_TOKEN",
@@ -283,12 +286,12 @@ def test_research_scores_may_name_models(load):
         (
             "{host: 127.0.0.1, port: 11112}",
             "11112",
-            "line 3: dicom is '11112'. It takes the keys host, port, tls.",
+            "line 3: dicom is '11112'. Expected the keys host, port, tls.",
         ),
-        (SITE, "# nothing", "holds no `key: value` lines"),
+        (SITE, "# nothing", "has no `key: value` lines"),
     ],
 )
-def test_a_mistake_is_named_with_its_line_and_its_fix(load, old, new, message):
+def test_an_error_is_reported_with_its_line_and_its_fix(load, old, new, message):
     with pytest.raises(ConfigError) as error:
         load(SITE.replace(old, new))
     assert message in str(error.value)
@@ -301,6 +304,7 @@ def test_a_mistake_is_named_with_its_line_and_its_fix(load, old, new, message):
         "web: {tokens: [hunter2]}",
         "web: {tokens: {admin:hunter2}}",
         "web: {tokens: {admin: *hunter2}}",
+        "web: {tokens: {admin: !hunter2!x y}}",
         "web: {tokens: {admin: 'hunter2}}",
         "web: {tokens: {admin: hunter2, admin: hunter2}}",
         "web: {token: hunter2}",

@@ -42,29 +42,29 @@ def files(tmp_path):
         (KeyObjectSelectionDocumentStorage, ["sr"], 0, "which only `studies retract` needs"),
     ],
 )
-def test_it_says_which_results_a_peer_accepts(tmp_path, refused, objects, exit_code, sentence):
+def test_check_lists_which_results_a_peer_accepts(tmp_path, refused, objects, exit_code, sentence):
     with Receiver(refuse=[refused]) as pacs:
         peers = {
             "pacs": {"ae_title": "PACS", "host": LOOPBACK, "port": pacs.port, "objects": objects},
             "scanner": {"ae_title": "CT1", "host": LOOPBACK},
         }
-        code, said = check(write_config(tmp_path, 1, peers=peers))
+        code, output = check(write_config(tmp_path, 1, peers=peers))
     assert (code, pacs.received) == (exit_code, [])
-    assert sentence in said
+    assert sentence in output
     assert not (tmp_path / "data").exists()
 
 
 def test_a_peer_that_is_down_and_a_wrong_config_have_their_own_exit_codes(tmp_path):
-    with socket.socket() as deaf:
-        deaf.bind((LOOPBACK, 0))  # and never listens
-        config_file = write_config(tmp_path, deaf.getsockname()[1])
-        code, said = check(config_file)
-    assert (code, said.endswith("Not ready: pacs.")) == (1, True)
+    with socket.socket() as closed_port:
+        closed_port.bind((LOOPBACK, 0))  # and never listens
+        config_file = write_config(tmp_path, closed_port.getsockname()[1])
+        code, output = check(config_file)
+    assert (code, output.endswith("Not ready: pacs.")) == (1, True)
     assert check(config_file, "--no-echo")[0] == 0
     assert check(write_config(tmp_path, 1, wokers=2))[0] == 2
 
 
-def test_it_shows_which_rule_takes_each_series_and_why(tmp_path, files):
+def test_check_shows_which_rule_selects_each_series_and_why(tmp_path, files):
     folder = files(
         *tiny.make_series("1.2", 2, slices=2),
         *tiny.make_series("1.2", 3, slices=2, SliceThickness=5),
@@ -72,17 +72,17 @@ def test_it_shows_which_rule_takes_each_series_and_why(tmp_path, files):
         tiny.dose_screen("1.2", Modality="CT"),
     )
     config_file = write_config(tmp_path, 1, rules=RULES)
-    code, said = check(config_file, folder, "--no-echo")
+    code, output = check(config_file, folder, "--no-echo")
 
     ward = 'Rule "ward" does not match it: calling_ae_title is "PACS".'
     assert code == 0
-    assert said.partition("Study 1.2 ")[2] == (
-        f'Series 2 "Chest" (CT, 2 images) {ward} Rule "thin" takes it. '
+    assert output.partition("Study 1.2 ")[2] == (
+        f'Series 2 "Chest" (CT, 2 images) {ward} Rule "thin" selects it. '
         f'Series 3 "Chest" (CT, 2 images) {ward} Rule "thin" does not match it: SliceThickness is "5.0". '
         "The analyzers may still use it, with the rest of the study. "
         f'Series 10 "Bone" (CT, 2 images) {ward} Rule "thin" excludes it: ConvolutionKernel is "B70f". '
-        'It is never measured. Series 99 "Dose" (CT, 1 image) No analyzer takes images of this kind. '
-        'It goes to copd_prm, lung_density, lung_volumes, under rule "thin". Results go to pacs. '
+        'It is never measured. Series 99 "Dose" (CT, 1 image) No analyzer accepts images of this kind. '
+        'The study goes to copd_prm, lung_density, lung_volumes, under rule "thin". Results go to pacs. '
         'File "notes.txt" is not DICOM.'
     )
     assert (
@@ -91,12 +91,12 @@ def test_it_shows_which_rule_takes_each_series_and_why(tmp_path, files):
     )
 
 
-@pytest.mark.parametrize(("sender", "is_stranger"), [("PACS", False), ("ann", False), ("CT1", True)])
-def test_it_says_when_the_sender_would_not_be_let_in(tmp_path, files, sender, is_stranger):
+@pytest.mark.parametrize(("sender", "is_unknown"), [("PACS", False), ("ann", False), ("CT1", True)])
+def test_check_warns_of_a_sender_that_would_be_rejected(tmp_path, files, sender, is_unknown):
     config_file = write_config(tmp_path, 1, web={"tokens": {"ann": "a" * 48}})
-    _, said = check(config_file, files(*tiny.make_series("1.2", slices=2)), "--no-echo", "--sender", sender)
-    assert f"as if sent by {sender}" in said
-    assert ("would not let these files in" in said) == is_stranger
+    _, output = check(config_file, files(*tiny.make_series("1.2", slices=2)), "--no-echo", "--sender", sender)
+    assert f"as if sent by {sender}" in output
+    assert ("would reject these files" in output) == is_unknown
 
 
 def test_files_that_no_analyzer_would_get_exit_3(tmp_path, files):
@@ -105,7 +105,7 @@ def test_files_that_no_analyzer_would_get_exit_3(tmp_path, files):
     assert check(write_config(tmp_path, 1), folder, "--no-echo")[0] == 0
 
 
-def test_what_comes_back_is_told_rule_by_rule(tmp_path):
+def test_the_results_are_summarized_rule_by_rule(tmp_path):
     rules = [
         {"name": "opted out", "match": {"PatientID": "SECRET-4711"}, "analyzers": []},
         {"name": "x-ray", "analyzers": ["cf_ild"], "research_scores": True, "hold_older_than_days": 7},
@@ -113,11 +113,11 @@ def test_what_comes_back_is_told_rule_by_rule(tmp_path):
         {"name": "rest", "notify_declined": True},
         {"name": "late", "match": {"Modality": "CT"}},
     ]
-    said = check(write_config(tmp_path, 1, rules=rules), "--no-echo")[1]
-    stop, x_ray, single, rest, late = re.split(r'Rule "', said)[1:]
+    output = check(write_config(tmp_path, 1, rules=rules), "--no-echo")[1]
+    stop, x_ray, single, rest, late = re.split(r'Rule "', output)[1:]
 
-    assert "Nothing" in stop
-    assert "SECRET" not in said
+    assert "No results" in stop
+    assert "SECRET" not in output
     assert re.search("radiograph: CF-ILD score.* over 7 days old", x_ray)
     assert "Measurements" not in x_ray
     assert re.search(

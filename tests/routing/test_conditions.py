@@ -1,4 +1,4 @@
-"""One line of a rule, against one image as it is stored."""
+"""One condition of a rule, against one stored image."""
 
 import re
 import subprocess
@@ -75,7 +75,7 @@ def load(tmp_path):
     return load
 
 
-def takes(config, header):
+def is_selected(config, header):
     return priority_of(config, ["copd_prm"], lambda: header, "CT1") is not None
 
 
@@ -114,10 +114,10 @@ def takes(config, header):
         ("RequestedProcedureDescription", "hrct*", "head*"),
     ],
 )
-def test_a_line_is_met_or_not_in_every_encoding(load, headers, keyword, met, unmet):
+def test_a_condition_is_met_or_not_in_every_encoding(load, headers, keyword, met, unmet):
     for written, expected in ((met, True), (unmet, False)):
         config = load(f"{keyword}: {written}")
-        assert [takes(config, header) for header in headers] == [expected] * len(headers)
+        assert [is_selected(config, header) for header in headers] == [expected] * len(headers)
 
 
 def test_a_decimal_comma_in_an_image_is_a_number(tmp_path):
@@ -136,14 +136,25 @@ def test_an_enhanced_image_is_read_in_its_functional_groups(load, tmp_path):
     header = header_of(enhanced, tmp_path)
 
     met = ["SliceThickness: 2", "CTDIvol: 8", "CTExposureSequence.CTDIvol: 8", "ContrastBolusAgent: io*"]
-    assert [line for line in [*met, "SliceThickness: 1", "CTDIvol: 9"] if takes(load(line), header)] == met
+    assert [
+        line for line in [*met, "SliceThickness: 1", "CTDIvol: 9"] if is_selected(load(line), header)
+    ] == met
 
 
 @pytest.mark.parametrize(("born", "is_adult"), [("20060102", True), ("20060103", False), ("", False)])
 def test_a_missing_age_is_worked_out_from_the_birth_date(load, tmp_path, born, is_adult):
     header = header_of(image(PatientAge="", PatientBirthDate=born, StudyDate="20240102"), tmp_path)
-    assert takes(load("PatientAge: {min: 18Y}"), header) is is_adult
-    assert takes(load("PatientAge: {max: 17Y}"), header) is (born == "20060103")
+    assert is_selected(load("PatientAge: {min: 18Y}"), header) is is_adult
+    assert is_selected(load("PatientAge: {max: 17Y}"), header) is (born == "20060103")
+
+
+@pytest.mark.parametrize(
+    ("age", "born", "is_child"), [("", "20240102", False), ("000D", "20240102", True), ("", "20240101", True)]
+)
+def test_a_birth_date_equal_to_the_study_date_does_not_make_a_newborn(load, tmp_path, age, born, is_child):
+    header = header_of(image(PatientAge=age, PatientBirthDate=born, StudyDate="20240102"), tmp_path)
+    assert is_selected(load("PatientAge: {max: 17Y}"), header) is is_child
+    assert is_selected(load("PatientAge: {present: false}"), header) is not is_child
 
 
 @pytest.mark.parametrize(
@@ -159,11 +170,11 @@ def test_a_missing_age_is_worked_out_from_the_birth_date(load, tmp_path, born, i
         ("Modality.CodeValue: x", "Modality is not a sequence"),
         ("ProcedureCodeSequence: x", "Name a keyword inside it after a dot"),
         ("CodeMeaning: x", "such as ProcedureCodeSequence.CodeMeaning"),
-        ("TransferSyntaxUID: '1.2*'", "neither group 0002 nor the pixels"),
-        ("RedPaletteColorLookupTableData: x", "It holds bytes"),
-        ("Modality:", "line 4: rules[1].match.Modality. It takes a value, a 'pattern*'"),
-        ("Modality: []", "It takes a value"),
-        ("Modality: {min: A}", "It holds text, which has no min or max."),
+        ("TransferSyntaxUID: '1.2*'", "file meta information (group 0002)"),
+        ("RedPaletteColorLookupTableData: x", "It contains binary data"),
+        ("Modality:", "line 4: rules[1].match.Modality. Expected a value, a 'pattern*'"),
+        ("Modality: []", "Expected a value"),
+        ("Modality: {min: A}", "It contains text, which has no min or max."),
         ("Modality: CR, DX", "Write a list in brackets"),
         ("Modality: CR|DX", "Write a list in brackets"),
         ("Modality: {present: maybe}", "Write {present: true} or {present: false}."),
@@ -175,18 +186,18 @@ def test_a_missing_age_is_worked_out_from_the_birth_date(load, tmp_path, born, i
         ("StudyDate: 20240101-20241231", "For a range, write"),
         ("StudyTime: {min: 19:00, max: 07:00}", "list two ranges"),
         ("PatientAge: adult", "Give an age, such as 18Y"),
-        ("StudyDescription: *chest*", "put 'single quotes' around a value that holds ${...}, *"),
+        ("StudyDescription: *chest*", "put 'single quotes' around a value that contains ${...}, *"),
         ("StudyDescription: “*chest*”", "curly quotes"),
         ("StudyDescription: '.*chest.*'", "not a regular expression"),
     ],
 )
-def test_a_line_that_could_never_be_met_is_refused_with_its_fix(load, line, message):
+def test_a_condition_that_could_never_be_met_is_refused_with_its_fix(load, line, message):
     with pytest.raises(ConfigError) as error:
         load(line)
     assert message in str(error.value)
 
 
-def test_every_keyword_can_be_asked_of_an_image(headers):
+def test_every_keyword_can_be_read_from_an_image(headers):
     attributes = Attributes(lambda: headers[1], "CT1")
     found = {keyword for keyword in keyword_dict if keyword and attributes.values(keyword)}
     assert found == {element.keyword for element in image() if element.value != ""} - {"PixelData"} | {
@@ -199,32 +210,32 @@ def test_every_keyword_can_be_asked_of_an_image(headers):
 def test_a_pattern_means_what_its_regular_expression_would(pattern, value):
     expression = "".join({"*": ".*", "?": "."}.get(each, re.escape(each)) for each in pattern)
     expected = re.fullmatch(expression, value, re.IGNORECASE) is not None
-    assert read_condition("StudyDescription", pattern).holds([value]) is expected
+    assert read_condition("StudyDescription", pattern).is_met([value]) is expected
 
 
 def test_no_pattern_takes_exponential_time():
     """Backtracking would need about 10^60 steps, so the timeout is no measure of speed."""
     script = (
         "from node.config.conditions import read_condition;"
-        "assert not read_condition('ImageComments', '*a?' * 30 + '*b').holds(['a' * 10_000])"
+        "assert not read_condition('ImageComments', '*a?' * 30 + '*b').is_met(['a' * 10_000])"
     )
     subprocess.run([sys.executable, "-c", script], check=True, timeout=120)
 
 
 @seeded
 @given(st.dates(date(1900, 1, 1), date(2100, 1, 1)), st.integers(-400, 400), st.integers(0, 400))
-def test_a_range_of_dates_holds_the_days_between_its_ends(day, offset, length):
+def test_a_range_of_dates_includes_the_days_between_its_ends(day, offset, length):
     first = day + timedelta(offset)
     last = first + timedelta(length)
     condition = read_condition("StudyDate", {"min": first.isoformat(), "max": f"{last:%Y%m%d}"})
-    assert condition.holds([f"{day:%Y%m%d}"]) is (first <= day <= last)
+    assert condition.is_met([f"{day:%Y%m%d}"]) is (first <= day <= last)
 
 
 @seeded
 @given(st.times(), st.times())
 def test_a_latest_time_includes_its_whole_minute(time, latest):
     condition = read_condition("StudyTime", {"max": f"{latest:%H:%M}"})
-    assert condition.holds([f"{time:%H%M%S.%f}"]) is (
+    assert condition.is_met([f"{time:%H%M%S.%f}"]) is (
         (time.hour, time.minute) <= (latest.hour, latest.minute)
     )
 
@@ -232,7 +243,7 @@ def test_a_latest_time_includes_its_whole_minute(time, latest):
 @seeded
 @given(st.integers(0, 999), st.integers(0, 83))
 def test_an_age_in_months_is_exactly_one_age_in_years(months, years):
-    assert read_condition("PatientAge", f"{years}Y").holds([f"{months:03}M"]) is (months // 12 == years)
+    assert read_condition("PatientAge", f"{years}Y").is_met([f"{months:03}M"]) is (months // 12 == years)
 
 
 @seeded
@@ -240,10 +251,10 @@ def test_an_age_in_months_is_exactly_one_age_in_years(months, years):
     st.sampled_from(["PatientAge", "StudyDate", "StudyTime", "KVP", "PatientName"]),
     st.text("0123456789:.-eYM *٣", max_size=10) | st.text(max_size=6),
 )
-def test_any_text_is_refused_with_advice_or_meets_itself(keyword, text):
+def test_any_text_is_rejected_with_advice_or_matches_itself(keyword, text):
     advice = None
     try:
-        assert read_condition(keyword, text).holds([text.strip()])
+        assert read_condition(keyword, text).is_met([text.strip()])
     except ValueError as error:
         advice = str(error)
-    assert advice is None or advice.startswith(("Give ", "It ", "A pattern "))
+    assert advice is None or advice.startswith(("Give ", "It ", "Expected ", "A pattern "))

@@ -59,31 +59,31 @@ def plan_for(folder, config):
     return plan_study(config, installed_analyzers(), study, {each.path: "PACS" for each in study.instances})
 
 
-def rules_followed(made):
-    return {analyzer: route.rule for analyzer, route in made.routes.items()}
+def rules_followed(plan):
+    return {analyzer: route.rule for analyzer, route in plan.routes.items()}
 
 
-def test_the_first_rule_that_matches_decides_and_the_top_of_the_file_fills_in(planned):
+def test_the_first_rule_that_matches_decides_and_inherits_the_top_level_settings(planned):
     rules = [
         {"name": "ward", "match": {"calling_ae_title": "WARD"}},
         {"name": "trial", "analyzers": ["lung_density"], "send_to": ["research"], "research_scores": False},
         {"name": "rest"},
     ]
-    made = planned(pair(), *rules, research_scores=True, delivery="hold", notify_declined=True)
-    assert rules_followed(made) == {"lung_density": "trial"}
-    route = made.routes["lung_density"]
+    plan = planned(pair(), *rules, research_scores=True, delivery="hold", notify_declined=True)
+    assert rules_followed(plan) == {"lung_density": "trial"}
+    route = plan.routes["lung_density"]
     assert (route.send_to, route.research_scores) == (("research",), False)
     assert (route.hold, route.notify_declined) == (True, True)
 
 
 def test_a_rule_that_matches_one_phase_gets_the_whole_pair(planned):
-    made = planned(pair(), {"name": "a", "match": EXPIRATION})
-    assert (made.routes.keys(), len(made.study.instances), made.passed_over) == (CT, 4, {})
+    plan = planned(pair(), {"name": "a", "match": EXPIRATION})
+    assert (plan.routes.keys(), len(plan.study.instances), plan.passed_over) == (CT, 4, {})
 
 
-def test_a_pair_whose_phases_match_two_rules_follows_the_higher_one(planned):
-    made = planned(pair(), {"name": "a", "match": EXPIRATION}, {"name": "b", "match": INSPIRATION})
-    assert (rules_followed(made), len(made.study.instances)) == (dict.fromkeys(CT, "a"), 4)
+def test_a_pair_whose_phases_match_two_rules_follows_the_earlier_one(planned):
+    plan = planned(pair(), {"name": "a", "match": EXPIRATION}, {"name": "b", "match": INSPIRATION})
+    assert (rules_followed(plan), len(plan.study.instances)) == (dict.fromkeys(CT, "a"), 4)
 
 
 def test_the_radiograph_and_the_ct_of_one_study_each_follow_their_own_rule(planned):
@@ -99,29 +99,29 @@ def test_the_radiograph_and_the_ct_of_one_study_each_follow_their_own_rule(plann
         [{"name": "stop", "match": {"InstanceNumber": 77}, "analyzers": []}, {"name": "a"}],
     ],
 )
-def test_one_excluded_slice_bars_its_whole_series_and_no_other(planned, rules):
+def test_one_excluded_slice_excludes_its_whole_series_and_no_other(planned, rules):
     images = pair()
     images[-1].InstanceNumber = 77
-    made = planned(images, *rules)
-    assert rules_followed(made) == dict.fromkeys(CT, "a")
-    assert {each.series_uid for each in made.study.instances} == {images[0].SeriesInstanceUID}
-    assert len(made.study.excluded) == 2
-    assert list(made.passed_over) == [images[-1].SeriesInstanceUID]
+    plan = planned(images, *rules)
+    assert rules_followed(plan) == dict.fromkeys(CT, "a")
+    assert {each.series_uid for each in plan.study.instances} == {images[0].SeriesInstanceUID}
+    assert len(plan.study.excluded) == 2
+    assert list(plan.passed_over) == [images[-1].SeriesInstanceUID]
 
 
-def test_a_stop_below_the_rule_that_is_followed_bars_nothing(planned):
-    made = planned(pair(), {"name": "a", "match": INSPIRATION}, {"name": "stop", "analyzers": []})
-    assert (made.routes.keys(), made.study.excluded) == (CT, ())
+def test_a_later_rule_with_no_analyzers_excludes_nothing(planned):
+    plan = planned(pair(), {"name": "a", "match": INSPIRATION}, {"name": "stop", "analyzers": []})
+    assert (plan.routes.keys(), plan.study.excluded) == (CT, ())
 
 
 def test_a_radiograph_is_excluded_by_itself(planned):
     frontal, lateral = (radiograph(ViewPosition=view, SeriesInstanceUID="1.9")[0] for view in ("PA", "LL"))
-    made = planned([frontal, lateral], {"name": "a", "exclude": {"ViewPosition": "LL"}})
-    assert [each.sop_instance_uid for each in made.study.instances] == [frontal.SOPInstanceUID]
-    assert made.passed_over == {lateral.SOPInstanceUID: 'Rule "a" excludes it: ViewPosition is "LL".'}
+    plan = planned([frontal, lateral], {"name": "a", "exclude": {"ViewPosition": "LL"}})
+    assert [each.sop_instance_uid for each in plan.study.instances] == [frontal.SOPInstanceUID]
+    assert plan.passed_over == {lateral.SOPInstanceUID: 'Rule "a" excludes it: ViewPosition is "LL".'}
 
 
-def test_a_lobe_seg_goes_with_its_scan_and_brings_no_scan_in(planned):
+def test_a_lobe_seg_is_used_with_its_scan_but_never_selects_a_study(planned):
     assert planned(pair() + seg(), {"name": "a", "match": {"Modality": "CT"}}).study.excluded == ()
     assert planned(pair() + seg(), {"name": "a", "exclude": {"Modality": "CT"}}).routes == {}
     without = planned(
@@ -130,12 +130,12 @@ def test_a_lobe_seg_goes_with_its_scan_and_brings_no_scan_in(planned):
     assert [each.modality for each in without.study.excluded] == ["SEG"]
 
 
-def test_no_reason_tells_who_the_patient_is(planned):
+def test_no_explanation_identifies_the_patient(planned):
     lines = {"PatientID": "other", "PatientName": "other", "PatientAge": "1Y", "AccessionNumber": "other"}
     rules = [{"name": keyword, "match": {keyword: value}} for keyword, value in lines.items()]
-    made = planned(ct(2, PatientAge="045Y", AccessionNumber="A1"), *rules)
-    assert (made.routes, made.reason) == ({}, "No rule gives it to an analyzer.")
-    assert list(made.passed_over.values()) == [
+    plan = planned(ct(2, PatientAge="045Y", AccessionNumber="A1"), *rules)
+    assert (plan.routes, plan.reason) == ({}, "No routing rule selects it for analysis.")
+    assert list(plan.passed_over.values()) == [
         " ".join(f'Rule "{keyword}" does not match it: {keyword} has another value.' for keyword in lines)
     ]
 
@@ -150,7 +150,7 @@ def test_an_old_or_undated_study_is_held(planned, age_days, is_held):
     assert not planned(images, exempt, hold_older_than_days=30).routes["copd_prm"].hold
 
 
-def test_a_rule_that_has_gone_lets_no_research_score_out(load):
+def test_a_removed_rule_allows_no_research_score(load):
     config = load({"name": "a"}, research_scores=True)
     assert route_of(config, "a").may_send("model")
     gone = route_of(config, "b")
@@ -168,7 +168,7 @@ def test_without_rules_no_header_is_read_at_intake(load):
             {"analyzers": ["copd_pmr"]},
             "rules[2].analyzers. No analyzer is named 'copd_pmr'. Did you mean copd_prm?",
         ),
-        ({"analyzers": "copd_prm"}, "rules[2].analyzers is 'copd_prm'. It takes all, or a list"),
+        ({"analyzers": "copd_prm"}, "rules[2].analyzers is 'copd_prm'. Expected all, or a list"),
         ({"send_to": ["reserch"]}, "rules[2].send_to. No peer is named 'reserch'. Did you mean research?"),
         (
             {"research_scores": ["copd_starter"]},
@@ -177,9 +177,9 @@ def test_without_rules_no_header_is_read_at_intake(load):
         ({"name": "a"}, "rules[2].name is 'a'. An earlier rule has that name."),
         ({"excludes": {}}, "rules[2].excludes. There is no such key. Did you mean exclude?"),
         ({"Modality": "CT"}, "rules[2].Modality. There is no such key. The keys here are"),
-        ({"priority": "high"}, "rules[2].priority is 'high'. It takes a whole number from -1000 to 1000."),
-        ({"hold_older_than_days": "30d"}, "is '30d'. It takes a whole number of days, or never."),
-        ({"match": None}, "It takes DICOM keywords and their values"),
+        ({"priority": "high"}, "rules[2].priority is 'high'. Expected a whole number from -1000 to 1000."),
+        ({"hold_older_than_days": "30d"}, "is '30d'. Expected a whole number of days, or never."),
+        ({"match": None}, "Expected DICOM keywords and their values"),
     ],
 )
 def test_a_misspelt_rule_is_refused_with_a_suggestion(load, rule, message):
@@ -188,7 +188,7 @@ def test_a_misspelt_rule_is_refused_with_a_suggestion(load, rule, message):
     assert message in str(error.value)
 
 
-def test_the_node_analyses_by_priority_and_leaves_what_no_rule_takes(make_bench):
+def test_the_node_analyses_by_priority_and_ignores_what_no_rule_selects(make_bench):
     rules = [
         {"name": "urgent", "match": {"StudyDescription": "urgent"}, "priority": 5, "delivery": "hold"},
         {"name": "chest", "match": {"StudyDescription": "chest"}},
@@ -207,7 +207,7 @@ def test_the_node_analyses_by_priority_and_leaves_what_no_rule_takes(make_bench)
     assert 'Rule "chest" does not match it: StudyDescription is "head".' in shown
 
 
-def test_new_rules_take_up_an_old_study_on_request_and_withdraw_nothing(make_bench, uid):
+def test_new_rules_apply_to_an_old_study_on_retry_and_withdraw_nothing(make_bench, uid):
     nothing = [{"name": "none", "match": {"Modality": "MR"}}]
     make_bench(rules=nothing).receive(tiny.make_pair(uid))
 
@@ -222,7 +222,7 @@ def test_new_rules_take_up_an_old_study_on_request_and_withdraw_nothing(make_ben
     assert (bench.versions(uid), bench.deliver()) == ([("tiny_pair", 1, "current")], [])
 
 
-def test_an_image_that_was_left_says_when_the_config_would_now_take_it(load, tmp_path):
+def test_an_unselected_image_is_explained_from_the_current_config(load, tmp_path):
     (tmp_path / "image").write_bytes(tiny.as_bytes(ct(2)[0]))
 
     def why(rule):
@@ -238,14 +238,14 @@ def test_an_image_that_was_left_says_when_the_config_would_now_take_it(load, tmp
 
 @pytest.mark.slow
 @pytest.mark.parametrize("excluded", ["inspiration", "expiration"])
-def test_an_excluded_phase_is_never_measured_and_the_other_never_passes_for_it(
+def test_an_excluded_phase_is_never_measured_and_the_other_is_not_mistaken_for_it(
     load, phantom_folder, excluded
 ):
     (phase,) = find_studies([phantom_folder / excluded])
     rule = {"name": "a", "exclude": {"SeriesInstanceUID": phase.instances[0].series_uid}}
-    made = plan_for(phantom_folder, load(rule))
-    analyzers = [analyzer for analyzer in installed_analyzers() if analyzer.name in made.routes]
-    paired, single, *volumes = analyze(made.study, Options(device="cpu"), analyzers=analyzers).results
+    plan = plan_for(phantom_folder, load(rule))
+    analyzers = [analyzer for analyzer in installed_analyzers() if analyzer.name in plan.routes]
+    paired, single, *volumes = analyze(plan.study, Options(device="cpu"), analyzers=analyzers).results
 
     assert paired.status == "declined"
     assert "routing rules exclude" in paired.reason

@@ -31,7 +31,7 @@ def children(node):
     return {pid for each in lists for pid in each.read_text().split()}
 
 
-def test_what_needs_a_restart_keeps_its_value_and_the_rest_follows(tmp_path):
+def test_a_reload_changes_every_setting_except_those_that_need_a_restart(tmp_path):
     trustme.CA().issue_cert(LOOPBACK).private_key_and_cert_chain_pem.write_to_path(tmp_path / "node.pem")
     tls = {"certificate": tmp_path / "node.pem"}
     running = Config(web={"tokens": {"a": "old"}, "tls": tls})
@@ -42,9 +42,9 @@ def test_what_needs_a_restart_keeps_its_value_and_the_rest_follows(tmp_path):
         web={"host": "192.0.2.1", "tokens": {"a": "new"}},
         quiet_seconds=1,
     )
-    config, waiting = merge_reloaded_config(running, new)
+    config, needs_restart = merge_reloaded_config(running, new)
 
-    assert waiting == ["data_dir", "workers", "dicom.port", "dicom.tls", "web.host", "web.tls"]
+    assert needs_restart == ["data_dir", "workers", "dicom.port", "dicom.tls", "web.host", "web.tls"]
     assert config == Config(web={"tokens": {"a": "new"}, "tls": tls}, quiet_seconds=1)
     assert merge_reloaded_config(running, Config()) == (running, ["web"])
 
@@ -81,7 +81,7 @@ def test_new_rules_and_peers_take_effect_and_a_bad_file_changes_nothing(tmp_path
 
 
 @pytest.mark.slow
-def test_a_node_with_web_callers_only_takes_up_a_new_token_and_certificate(tmp_path):
+def test_a_node_with_web_callers_only_reloads_a_new_token_and_certificate(tmp_path):
     def renew(token):
         authority = trustme.CA()
         authority.issue_cert(LOOPBACK).private_key_and_cert_chain_pem.write_to_path(tmp_path / "node.pem")
