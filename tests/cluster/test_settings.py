@@ -60,7 +60,7 @@ def test_a_command_needs_the_ledgers_secret_and_a_worker_the_brokers_too(tmp_pat
 @pytest.mark.slow
 def test_a_node_on_one_machine_imports_none_of_the_cluster_dependencies(tmp_path):
     script = (
-        "import sys, node.cli, node.config, node.service\n"
+        "import sys, parenchyma.cli, node.config, node.service\n"
         "with node.service.Node(node.config.load_config(sys.argv[1]), ()):\n"
         "    print({'celery', 'kombu', 'psycopg', 'redis'} & sys.modules.keys())"
     )
