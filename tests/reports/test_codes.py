@@ -7,6 +7,7 @@ from pydicom.sr.codedict import codes as dictionary
 from analyzers.ct import measures, segments
 from analyzers.models.tasks import TASKS
 from analyzers.results import PRIVATE_SCHEME, Code
+from analyzers.thresholds import STANDARD_THRESHOLDS
 from sr_templates.objects import codes
 
 
@@ -18,6 +19,7 @@ def codes_in(value):
 
 
 USED = codes_in(tuple(value for module in (measures, segments, codes) for value in vars(module).values()))
+USED |= codes_in((segments.prm_classes(STANDARD_THRESHOLDS), segments.density_classes(STANDARD_THRESHOLDS)))
 # The tasks' SNOMED CT diseases are not in DICOM's subset of SNOMED CT, which is all that pydicom has.
 USED |= {task.finding for task in TASKS.values() if task.finding.scheme == PRIVATE_SCHEME}
 
