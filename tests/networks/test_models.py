@@ -126,8 +126,8 @@ def test_a_pictures_input_ignores_brightness_contrast_and_what_lies_in_its_margi
 def test_a_card_needs_no_torch_and_a_copd_score_neither_monai_nor_scikit_learn(tmp_path, card):
     script = """
 import sys, pathlib
-from analyzers.models.folder import chosen_folder
-folder = chosen_folder("copd", {"copd": pathlib.Path(sys.argv[1])})
+from analyzers.models.store import chosen_model_folder
+folder = chosen_model_folder("copd", {"copd": pathlib.Path(sys.argv[1])})
 assert "torch" not in sys.modules
 import torch, analyzers.ct.scores
 from analyzers.models.inference import load_model
