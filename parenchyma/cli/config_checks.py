@@ -75,7 +75,7 @@ def _check_broker(url: SecretStr) -> tuple[str, bool]:
 
     try:
         with closing(WakeupChannel(url)) as channel:
-            channel.ring()
+            channel.wake_workers()
     except UnreachableError as error:
         return str(error), False
     return "The broker answers.", True

@@ -1,4 +1,4 @@
-"""The installed product, used from outside. `.ci/lowest-versions` also runs this on the oldest libraries."""
+"""The installed product, used from outside. `.ci/lowest-versions` runs this on the oldest dependencies."""
 
 import json
 import subprocess
@@ -38,13 +38,11 @@ def command_names(command, parents=()):
         yield from command_names(subcommand, (*parents, name))
 
 
-def wait_until_done(node, study_count):
-    wait_for(lambda: node.log.count("Traceback") or is_done(node, study_count), TIMEOUT_SECONDS, 1)
-    assert "Traceback" not in node.log, node.log
-
-
-def is_done(node, study_count):
-    return node.studies("list").split().count("done") == study_count
+def wait_until_done(node, pacs, study_count):
+    """Watch the PACS first, because each `studies list` starts a process."""
+    wait_for(lambda: len({each.StudyInstanceUID for each in pacs.stored}) == study_count, TIMEOUT_SECONDS)
+    wait_for(lambda: node.studies("list").split().count("done") == study_count, TIMEOUT_SECONDS, 2)
+    assert "Traceback" not in node.log
 
 
 def modalities_received(pacs, image_path):
@@ -80,7 +78,7 @@ def test_studies_sent_by_c_store_and_stow_come_back_and_show_on_the_web(phantom_
             with httpx.Client(base_url=url, auth=("admin", TOKEN), trust_env=False, timeout=60) as http:
                 assert set(send(node.port, slices)) == {0}
                 stow(http, radiograph)
-                wait_until_done(node, 2)
+                wait_until_done(node, pacs, 2)
                 assert_report_is_served(http, next(each for each in pacs.stored if each.Modality == "SR"))
                 assert 'parenchyma_studies{state="done"} 2' in http.get("/metrics").text
             assert_console_shows(url, dcmread(slices[0]))
@@ -104,6 +102,7 @@ def assert_report_is_served(http, report):
 def assert_console_shows(url, image):
     options = {"headers": {"Origin": url}, "follow_redirects": True, "trust_env": False, "timeout": 60}
     with httpx.Client(base_url=url, **options) as browser:
+        assert browser.post("/sign-in", data={"name": "x" * 10_000}).status_code == 400
         worklist = browser.post("/sign-in", data={"name": "admin", "token": TOKEN})
         assert image.PatientID in worklist.text
         assert "fSAD" in browser.get(f"/studies/{image.StudyInstanceUID}").text
@@ -113,7 +112,8 @@ def test_a_cluster_worker_analyses_a_study_with_the_ledger_on_postgresql(postgre
     with Redis() as redis, Receiver() as pacs:
         cluster = {"ledger": postgresql.new_database(), "broker": redis.url, "workers": 0}
         config_file = write_config(tmp_path, pacs.port, research_scores=True, **cluster)
+        assert "The broker answers." in run("check", "--config", config_file)
         with Serve(config_file) as node, Worker(config_file, {}):
             assert send(node.port, [radiograph]) == [0]
-            wait_until_done(node, 1)
+            wait_until_done(node, pacs, 1)
     assert modalities_received(pacs, radiograph) > {"SR"}
