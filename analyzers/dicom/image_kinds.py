@@ -1,7 +1,8 @@
-"""Which images are axial CT slices, and what the others are, in a radiographer's words."""
+"""Telling axial CT slices from scouts, reformats, projections and other images."""
 
 import math
 import re
+from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
@@ -11,9 +12,9 @@ from analyzers.dicom.instances import CT_CLASSES, Instance, Plane, Slice, Techni
 
 _MAX_OBLIQUITY_DEG = 31  # gantries tilt by up to 30°
 _MAX_THIN_REFORMAT_MM = 2.5
-_CONVENTIONAL_KEV = range(60, 81)  # monoenergetic images that stand in for 120 kVp
+_CONVENTIONAL_KEV = range(60, 81)  # monoenergetic images that are equivalent to 120 kVp
 
-# The standard's terms and the vendors' own, as words within ImageType.
+# Standard and vendor-specific words in ImageType.
 _KINDS_BY_TYPE = {
     "LOCALIZER|SCOUT|TOPOGRAM|SURVIEW": "a scout",
     "SCREEN SAVE|DOSE|PROT": "a dose report or screen capture",
@@ -23,13 +24,13 @@ _KINDS_BY_TYPE = {
     "MAT|VNC|VUE|IODINE|ZEFF|EFF ATOMIC NUM|ELECTRON DENSITY|GSI MD|SBI|PBV": "a spectral map",
     "SUBTRACTION": "a subtraction image",
 }
-# A description may speak of the whole protocol, so it counts for derived images only.
+# A series description may name the whole protocol, so it is used for derived images only.
 _KINDS_BY_DESCRIPTION = {
     "MIPS?": _KINDS_BY_TYPE["MIP|MAX IP|MAXIMUM"],
     "MIN ?IPS?": _KINDS_BY_TYPE["MINIP|MIN IP|MINIMUM|MNIP"],
     "VNC|VUE|IODINE|ZEFF|Z EFFECTIVE": "a spectral map",
 }
-_NOT_CT = {
+_KINDS_BY_MODALITY = {
     "SR": "a structured report",
     "SEG": "a segmentation",
     "RTSTRUCT": "a radiotherapy structure set",
@@ -37,24 +38,39 @@ _NOT_CT = {
 }
 
 
-def why_not_ct(instance: Instance) -> str | None:
+@dataclass(frozen=True)
+class Exclusion:
+    """Why an image is not an axial CT slice. Its string is a sentence for a radiographer."""
+
+    cause: str  # "a scout"
+    subject: str = "It is"
+
+    def __str__(self) -> str:
+        return f"{self.subject} {self.cause}."
+
+
+def why_not_ct(instance: Instance) -> Exclusion | None:
     if instance.is_own_result:
-        return "It is one of our own results."
+        return Exclusion("one of our own results")
     if instance.sop_class_uid in CT_CLASSES and instance.modality in ("CT", ""):
         return None
-    if kind := _NOT_CT.get(instance.modality):
-        return f"It is {kind}, not a CT scan."
-    return f"It is not a CT scan (modality {instance.modality or 'not given'})."
+    if kind := _KINDS_BY_MODALITY.get(instance.modality):
+        return Exclusion(f"{kind}, not a CT scan")
+    return Exclusion(f"not a CT scan (modality {instance.modality or 'not given'})")
 
 
 def why_not_axial(image: Slice) -> str | None:
+    return str(exclusion) if (exclusion := slice_exclusion(image)) else None
+
+
+def slice_exclusion(image: Slice) -> Exclusion | None:
     if kind := _special_kind(image.technique) or (image.encoding.samples > 1 and "a colour image"):
-        return f"It is {kind}."
+        return Exclusion(kind)
     if found := image.unreadable_value("ImagePositionPatient", "ImageOrientationPatient", "PixelSpacing"):
-        return f"Its images have {found}."
+        return Exclusion(found, "Its images have")
     if image.position_lps_mm is None:
-        return "Its images have no position in the patient."
-    return _why_not_axial_plane(image.plane)
+        return Exclusion("no position in the patient", "Its images have")
+    return _plane_exclusion(image.plane)
 
 
 @lru_cache(maxsize=256)
@@ -72,7 +88,7 @@ def _special_kind(technique: Technique) -> str | None:
 
 
 def _is_thin_reformat(technique: Technique) -> bool:
-    """GE calls every plain reformat an average, however thin."""
+    """GE labels every plain reformat AVERAGE, however thin it is."""
     is_thin = (technique.thickness_mm or math.inf) <= _MAX_THIN_REFORMAT_MM
     return is_thin and "REFORMATTED" in technique.image_type
 
@@ -83,14 +99,14 @@ def _energy_kev(technique: Technique) -> int | None:
 
 
 @lru_cache(maxsize=256)
-def _why_not_axial_plane(plane: Plane) -> str | None:
+def _plane_exclusion(plane: Plane) -> Exclusion | None:
     if len(plane.pixel_spacing_mm) != 2 or min(*plane.pixel_spacing_mm, plane.rows, plane.columns) <= 0:
-        return "Its images have no valid matrix and pixel size."
+        return Exclusion("no valid matrix and pixel size", "Its images have")
     cosines = np.reshape(plane.orientation if len(plane.orientation) == 6 else np.zeros(6), (2, 3))
     if not np.allclose(cosines @ cosines.T, np.eye(2), atol=0.02):
-        return "Its images have no valid orientation."
+        return Exclusion("no valid orientation", "Its images have")
     normal = np.abs(np.cross(*cosines))
     if normal.max() < math.cos(math.radians(_MAX_OBLIQUITY_DEG)):
-        return "It is an oblique reformat, not axial."
+        return Exclusion("an oblique reformat, not axial")
     plane_name = ("sagittal", "coronal", "axial")[int(normal.argmax())]
-    return None if plane_name == "axial" else f"It is a {plane_name} reformat, not axial."
+    return None if plane_name == "axial" else Exclusion(f"a {plane_name} reformat, not axial")
