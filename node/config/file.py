@@ -67,11 +67,12 @@ def _parse(path: Path) -> yaml.MappingNode:
 def _explain_syntax_error(error: yaml.MarkedYAMLError) -> str:
     """Give only the position of the error, because PyYAML's own message may quote a secret."""
     mark, start = error.problem_mark, error.context_mark
-    assert mark and mark.buffer  # noqa: PT018  (always set when the whole file is passed as bytes)
-    if mark.buffer[mark.pointer] == "\t":
+    assert mark
+    text = mark.buffer or ""
+    if text.startswith("\t", mark.pointer):
         return f"line {mark.line + 1}: YAML allows no tab here. Use spaces."
     origin = f", in an entry that starts on line {start.line + 1}" if start and start.line < mark.line else ""
-    hint = "The file contains a no-break space. " if "\xa0" in mark.buffer else ""
+    hint = "The file contains a no-break space. " if "\xa0" in text else ""
     if isinstance(error, yaml.composer.ComposerError):
         hint += "Found a second YAML document, or an alias that is undefined or defined twice. "
     return (
