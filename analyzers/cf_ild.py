@@ -1,5 +1,6 @@
 """A score for chronic fibrosing interstitial lung disease, from a frontal chest radiograph."""
 
+from analyzers.dicom.correction_tags import standard_tags
 from analyzers.dicom.instances import Instance
 from analyzers.errors import NotApplicableError
 from analyzers.models.store import chosen_model_folder
@@ -16,6 +17,8 @@ class CfIld:
     gives = "a CF-ILD score with Grad-CAM"
     series_needed = 1
     fallback_for: str | None = None
+    quick = True
+    correction_tags = staticmethod(standard_tags)
 
     def accepts(self, instance: Instance) -> bool:
         return may_be_radiograph(instance)

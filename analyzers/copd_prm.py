@@ -1,10 +1,11 @@
 """Parametric response mapping of an inspiratory and an expiratory chest CT."""
 
+from analyzers.dicom.correction_tags import standard_tags
 from analyzers.dicom.instances import Instance
 from analyzers.dicom.stacks import is_axial_ct
 from analyzers.product import VERSION
 from analyzers.protocol import Case
-from analyzers.results import Result
+from analyzers.results import LUNG_WINDOW_HU, Result
 
 
 class CopdPrm:
@@ -14,6 +15,9 @@ class CopdPrm:
     gives = "a parametric response map, with lung volumes and density"
     series_needed = 2
     fallback_for: str | None = None
+    quick = False
+    window_hu = LUNG_WINDOW_HU
+    correction_tags = staticmethod(standard_tags)
 
     def accepts(self, instance: Instance) -> bool:
         return is_axial_ct(instance)

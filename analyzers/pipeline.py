@@ -1,4 +1,4 @@
-"""The one way from a study to results, for the command line, the node and Python callers."""
+"""Runs the analyzers on one study. The command line, the node and the Python API all call `analyze`."""
 
 import logging
 import time
@@ -14,12 +14,16 @@ from analyzers.results import Result, Status
 
 log = logging.getLogger(__name__)
 
+# Torch, CUDA and ITK report a lack of memory or a lost GPU as a RuntimeError.
+RETRYABLE_ERRORS = (MemoryError, RuntimeError)
+
 
 @dataclass(frozen=True)
 class Analysis:
     study: Study
     results: tuple[Result, ...]
     reason: str | None = None  # why there are no results
+    is_worth_retrying: bool = False  # an analyzer failed in a way that may not recur in a new process
 
 
 def analyze(
@@ -30,25 +34,47 @@ def analyze(
     skip: Collection[str] = (),
     on_stage: Callable[[str], None] = lambda stage: None,
 ) -> Analysis:
-    """Offer a study to each analyzer. Unfit input and our own faults become results, not exceptions.
+    """Run each analyzer on a study. Unfit input gives a declined result, and an exception a failed one.
 
-    A fallback runs after the analyzers up its chain, and only if none of them is done or has failed.
-    That holds across one that is left out of `analyzers`, or named in `skip`.
+    A fallback runs after the analyzers up its chain, and only if none of them succeeded or failed.
+    That holds across an analyzer that is left out of `analyzers`, or named in `skip`.
     """
     case = Case(study, options or Options(), on_stage)
     offered = installed_analyzers() if analyzers is None else analyzers
     preferred = preferred_analyzers([*installed_analyzers(), *offered])
     results = case.results
     refusals: list[tuple[Analyzer, str]] = []
+    is_worth_retrying = False
     for analyzer in sorted(offered, key=lambda analyzer: len(preferred[analyzer.name])):
         answered = {result.analyzer for result in results if result.status is not Status.DECLINED}
         if analyzer.name in skip or answered.intersection(preferred[analyzer.name]):
             continue
+        start = time.perf_counter() - sum(case.seconds.values())  # shared work counts for all who use it
         try:
-            results += _run(analyzer, case)
+            found = _run(analyzer, case)
         except NotApplicableError as refusal:
             refusals.append((analyzer, str(refusal)))
-    return Analysis(study, tuple(results), None if results else _why_no_result(study, refusals))
+            continue
+        except Exception as error:
+            log.exception("%s failed on study %s", analyzer.name, study.uid)
+            reason = f"{type(error).__name__}: {error}"
+            found = [Result(analyzer.name, analyzer.version, Status.FAILED, reason=reason)]
+            is_worth_retrying |= isinstance(error, RETRYABLE_ERRORS)
+        seconds = {**case.seconds, "total": time.perf_counter() - start}
+        results += [replace(result, seconds=seconds) for result in found]
+    why_none = None if results else _why_no_result(study, refusals)
+    return Analysis(study, tuple(results), why_none, is_worth_retrying)
+
+
+def _run(analyzer: Analyzer, case: Case) -> list[Result]:
+    try:
+        if case.study.conflict and any(map(analyzer.accepts, case.study.instances)):
+            raise UnfitInputError(case.study.conflict)
+        results = analyzer.run(case)
+    except UnfitInputError as error:
+        declined = Result(analyzer.name, analyzer.version, Status.DECLINED)
+        return [replace(declined, reason=str(error), passed_over=error.passed_over)]
+    return [replace(r, window_hu=getattr(analyzer, "window_hu", r.window_hu)) for r in results]
 
 
 def _why_no_result(study: Study, refusals: Sequence[tuple[Analyzer, str]]) -> str:
@@ -59,54 +85,26 @@ def _why_no_result(study: Study, refusals: Sequence[tuple[Analyzer, str]]) -> st
         return " ".join(dict.fromkeys(relevant))
     ct_kinds = (why_not_axial(each) for image in images if not why_not_ct(image) for each in image.slices)
     if kinds := list(dict.fromkeys(filter(None, ct_kinds))):
-        return " ".join(["No analyzer takes CT images of this kind.", *kinds[:3]])
+        return " ".join(["No analyzer takes CT images of this kind.", *map(str, kinds[:3])])
     modalities = ", ".join(sorted({image.modality or "not given" for image in images}))
     return f"No analyzer takes images of this kind (modality {modalities})."
 
 
-def _run(analyzer: Analyzer, case: Case) -> list[Result]:
-    start = time.perf_counter() - sum(case.seconds.values())  # shared work counts for all who use it
-    try:
-        if case.study.conflict and any(map(analyzer.accepts, case.study.instances)):
-            raise UnfitInputError(case.study.conflict)
-        results = analyzer.run(case)
-    except NotApplicableError:
-        raise
-    except UnfitInputError as error:
-        results = [
-            Result(
-                analyzer.name,
-                analyzer.version,
-                Status.DECLINED,
-                reason=str(error),
-                passed_over=error.passed_over,
-            )
-        ]
-    except Exception as error:
-        log.exception("%s failed on study %s", analyzer.name, case.study.uid)
-        reason = f"{type(error).__name__}: {error}"
-        results = [Result(analyzer.name, analyzer.version, Status.FAILED, reason=reason)]
-    seconds = {**case.seconds, "total": time.perf_counter() - start}
-    return [replace(result, seconds=seconds) for result in results]
-
-
-# MERGED: Which of a study's declines people are shown.
-#
-# An analyzer's decline is superseded once a fallback has answered. If the fallback gave figures, its notes
-# say what was withheld. If it declined too, its reason is the one to act on, as it needs least of the images.
-
-
 class AnalyzerStatus(NamedTuple):
     analyzer: str
-    family: str
+    family: str  # the analyzer at the top of its chain of fallbacks
     status: Status
 
 
-def superseded_declines(answers: Sequence[AnalyzerStatus]) -> Iterator[bool]:
-    """Say of each answer of one analysis, in the order that they ran, whether it is a superseded decline."""
-    for place, answer in enumerate(answers):
-        yield answer.status == Status.DECLINED and any(
-            other_place > place or other.status != Status.DECLINED
-            for other_place, other in enumerate(answers)
-            if other.family == answer.family and other.analyzer != answer.analyzer
+def superseded_declines(statuses: Sequence[AnalyzerStatus]) -> Iterator[bool]:
+    """Say of each result of one analysis, in the order of running, whether it is a decline to hide.
+
+    A decline is hidden once a fallback has run. If the fallback gave figures, its notes say what is missing.
+    If it declined too, its reason is the one to act on, because it demands least of the images.
+    """
+    for index, this in enumerate(statuses):
+        yield this.status == Status.DECLINED and any(
+            other_index > index or other.status != Status.DECLINED
+            for other_index, other in enumerate(statuses)
+            if other.family == this.family and other.analyzer != this.analyzer
         )

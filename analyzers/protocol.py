@@ -1,8 +1,8 @@
-"""What an analyzer is, what it is given, and how the installed ones are found."""
+"""The `Analyzer` protocol, the input that an analyzer is given, and how the installed ones are found."""
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
@@ -10,6 +10,7 @@ from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any, Protocol, TypeVar, cast
 
+from analyzers.dicom.correction_tags import standard_tags
 from analyzers.dicom.instances import Instance
 from analyzers.dicom.studies import Study
 from analyzers.results import Result
@@ -32,7 +33,7 @@ class Options:
 
 @dataclass
 class Case:
-    """One study under analysis. Analyzers share its clock and their common work."""
+    """One study under analysis. All the analyzers of a study get the same `Case`."""
 
     study: Study
     options: Options
@@ -43,6 +44,7 @@ class Case:
 
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:
+        """Report a stage to the progress display, and add its duration to `seconds`."""
         self.on_stage(name)
         start = time.perf_counter()
         try:
@@ -51,14 +53,25 @@ class Case:
             self.seconds[name] += time.perf_counter() - start
 
     def shared(self, compute: Callable[["Case"], T]) -> T:
-        """Return `compute(self)`, computed once for the case."""
+        """Return `compute(self)`. The value is cached, so that a later analyzer does not repeat the work."""
         if compute not in self._shared:
             self._shared[compute] = compute(self)
         return cast(T, self._shared[compute])
 
 
 class Analyzer(Protocol):
-    """The listener loads these too, so only `run` may import torch."""
+    """One analysis. The node's listening process loads analyzers too, so only `run` may import torch.
+
+    An analyzer may also declare:
+
+    - `quick: bool`: it takes about a second, so its studies never wait behind slow ones.
+      Without it, an analyzer is quick on any image but a CT.
+    - `window_hu: tuple[float, float]`: the lowest and highest HU that pictures of its CT results show.
+      Without it, they use a lung window.
+    - `correction_tags(instance)`: the DICOM keywords that `run` reads from an image. If the image is sent
+      again with one of them changed, the node analyses the study again. The patient, the study tags and
+      a CT's geometry always count. Without it, the keywords are those of `standard_tags`.
+    """
 
     name: str
     version: str
@@ -72,6 +85,14 @@ class Analyzer(Protocol):
 
     def run(self, case: Case) -> list[Result]:
         """Pick series from the whole study and analyse them, or raise one of `analyzers.errors`."""
+
+
+def is_quick(analyzer: Analyzer, instance: Instance) -> bool:
+    return bool(getattr(analyzer, "quick", instance.modality != "CT"))
+
+
+def correction_tags_of(analyzer: Analyzer, instance: Instance) -> Sequence[str]:
+    return tuple(getattr(analyzer, "correction_tags", standard_tags)(instance))
 
 
 @cache

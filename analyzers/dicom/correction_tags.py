@@ -1,6 +1,11 @@
-"""The tags that can change a result. A resend that differs in any of them is a correction."""
+"""The tags that can change a result. An image that is resent with any of them changed is a correction.
+
+The node stores these digests in its results' fingerprints. A change to the order or content of a list
+here would make it send a new version of every result whose images are sent again.
+"""
 
 import hashlib
+from collections.abc import Iterable
 
 from pydicom.datadict import dictionary_VR
 
@@ -8,13 +13,14 @@ from analyzers.dicom.headers import Header, without_pydicom_warnings
 from analyzers.dicom.instances import Instance
 from analyzers.dicom.part10 import parse_file
 
-# Beyond the patient, and beyond a CT's slices, which an Instance holds already.
-COPIED_TO_RESULTS = (
+# Every result object copies these from its source images.
+STUDY_TAGS = (
     "StudyDate", "StudyTime", "StudyID", "StudyDescription", "ReferringPhysicianName", "AccessionNumber",
     "PatientAge", "PatientBirthTime", "PatientSize", "PatientWeight", "FrameOfReferenceUID",
     "IssuerOfAccessionNumberSequence", "IssuerOfPatientIDQualifiersSequence",
 )  # fmt: skip
-READ_OF_RADIOGRAPHS = (
+# These describe a 2D image and how to show it. For a CT image, `Instance.slices` holds the equivalent.
+IMAGE_TAGS = (
     "SeriesNumber", "SeriesDescription", "InstanceNumber", "ContentDate", "ImageType",
     "ViewPosition", "ViewCodeSequence", "BodyPartExamined", "AnatomicRegionSequence", "PatientOrientation",
     "PixelSpacing", "ImagerPixelSpacing", "NominalScannedPixelSpacing", "PixelAspectRatio", "Rows", "Columns",
@@ -25,11 +31,12 @@ READ_OF_RADIOGRAPHS = (
     "RedPaletteColorLookupTableDescriptor", "RedPaletteColorLookupTableData",
     "GreenPaletteColorLookupTableData", "BluePaletteColorLookupTableData",
 )  # fmt: skip
-READ_OF_SEGMENTATIONS = (
+SEGMENTATION_TAGS = (
     "SegmentSequence", "SegmentationType", "MaximumFractionalValue", "ReferencedSeriesSequence",
     "SharedFunctionalGroupsSequence", "PerFrameFunctionalGroupsSequence",
 )  # fmt: skip
-READ_OF_ITEMS = (
+# Only these are compared inside the items of a sequence.
+ITEM_TAGS = (
     "CodeMeaning", "LUTDescriptor", "LUTData",
     "LocalNamespaceEntityID", "UniversalEntityID", "UniversalEntityIDType", "IdentifierTypeCode",
     "SegmentNumber", "SegmentLabel", "SegmentedPropertyTypeCodeSequence", "SeriesInstanceUID",
@@ -39,27 +46,34 @@ READ_OF_ITEMS = (
 )  # fmt: skip
 
 
-def tags_digest(instance: Instance) -> str:
-    """Digest the values, not their bytes, so that another encoding of the file gives the same."""
-    keywords: tuple[str, ...] = COPIED_TO_RESULTS + (() if instance.slices else READ_OF_RADIOGRAPHS)
-    keywords += READ_OF_SEGMENTATIONS if instance.modality == "SEG" else ()
+def standard_tags(instance: Instance) -> tuple[str, ...]:
+    """Return the keywords that this package's readers use from an image of this kind."""
+    of_image = () if instance.slices else IMAGE_TAGS
+    return of_image + (SEGMENTATION_TAGS if instance.modality == "SEG" else ())
+
+
+def tags_digest(instance: Instance, keywords: Iterable[str]) -> str:
+    """Return a SHA-256 of an image's geometry, its study tags and the tags in `keywords`.
+
+    It covers the values and not their bytes, so another encoding of the file gives the same digest.
+    """
     with without_pydicom_warnings():
         header = parse_file(instance.path).header
-        values = _values(header, keywords)
+        values = _values(header, (*STUDY_TAGS, *keywords))
     was_lossy = header.integer("LossyImageCompression") == 1
     kind = (instance.series_uid, instance.sop_class_uid, instance.modality, was_lossy)
     return hashlib.sha256(repr((kind, instance.slices, values)).encode()).hexdigest()
 
 
 def _values(header: Header, keywords: tuple[str, ...]) -> dict[str, object]:
-    """An empty tag says no more than an absent one."""
+    """An empty tag counts as absent."""
     return {key: value for key in keywords if key in header and (value := _value(header, key))}
 
 
 def _value(header: Header, keyword: str) -> object:
     match dictionary_VR(keyword)[:2]:
         case "SQ":
-            return [_values(item, READ_OF_ITEMS) for item in header.items(keyword)]
+            return [_values(item, ITEM_TAGS) for item in header.items(keyword)]
         case "US" | "OW":
             return header.words(keyword)
         case "DS" | "IS":

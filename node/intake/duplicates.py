@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
-from analyzers.dicom.correction_tags import tags_digest
+from analyzers.dicom.correction_tags import standard_tags, tags_digest
 from analyzers.dicom.decoding import PixelFormat, PixelWords, read_all_frames
 from analyzers.dicom.instances import Instance, read_instance
 from analyzers.dicom.part10 import PixelLocation, UnreadableFileError, parse_file
@@ -130,7 +130,8 @@ def _within_a_study(path: Path, resent: Instance) -> DuplicateKind:
         return DuplicateKind.UNRELATED
     if stored.patient != resent.patient:
         return DuplicateKind.OTHER_IDENTITY
-    return DuplicateKind.SAME if tags_digest(stored) == tags_digest(resent) else DuplicateKind.OTHER_TAGS
+    is_same = tags_digest(stored, standard_tags(stored)) == tags_digest(resent, standard_tags(resent))
+    return DuplicateKind.SAME if is_same else DuplicateKind.OTHER_TAGS
 
 
 def _read_whole(path: Path) -> Instance:

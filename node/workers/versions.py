@@ -5,7 +5,7 @@ import json
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import astuple, dataclass, field
 
-from analyzers.dicom.correction_tags import tags_digest
+from analyzers.dicom.correction_tags import standard_tags, tags_digest
 from analyzers.dicom.studies import Study
 from analyzers.results import Result
 from node.assignments import EarlierResult, Provenance
@@ -52,7 +52,9 @@ def _basis(analyzer: str, family: str, images: Collection[str], study: Study) ->
     chosen = [instance for instance in study.instances if instance.sop_instance_uid in images]
     patients = {astuple(instance.patient) for instance in chosen}
     identity = _digest(sorted(patients or [astuple(study.patient)]))
-    fingerprint = _digest([analyzer, identity, sorted(images), sorted(set(map(tags_digest, chosen)))])
+    fingerprint = _digest(
+        [analyzer, identity, sorted(images), sorted({tags_digest(i, standard_tags(i)) for i in chosen})]
+    )
     return Provenance(analyzer, family, identity, frozenset(images), fingerprint)
 
 

@@ -149,9 +149,9 @@ def test_every_tag_that_radiographs_or_result_objects_read_is_compared():
     source = "".join(path.read_text() for path in paths)
     read = {*re.findall(r"""["'](\w+)["']""", source), *header._READ} & keyword_dict.keys()
     compared = {
-        *correction_tags.COPIED_TO_RESULTS,
-        *correction_tags.READ_OF_RADIOGRAPHS,
-        *correction_tags.READ_OF_ITEMS,
+        *correction_tags.STUDY_TAGS,
+        *correction_tags.IMAGE_TAGS,
+        *correction_tags.ITEM_TAGS,
     }
     patient = {"PatientName", "PatientID", "IssuerOfPatientID", "PatientBirthDate", "PatientSex"}
     assert read - compared - patient == {"StudyInstanceUID", "SOPClassUID", "LossyImageCompression"}
