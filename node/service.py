@@ -3,11 +3,13 @@
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
+from functools import partial
 from typing import TYPE_CHECKING, Self
 
 from analyzers.protocol import Analyzer, installed_analyzers
 from node.backfill.fetcher import Fetcher
 from node.config import Config, merge_reloaded_config
+from node.delivery.commitment import record_report
 from node.delivery.notice_worker import NoticeWorker
 from node.delivery.worker import DeliveryWorker
 from node.dimse.listener import Listener
@@ -58,7 +60,9 @@ class Node:
             running.enter_context(closing(site.ledger)).database.lock_for_serving()
             site.ledger.upgrade()
             site.sweep()
-            self.port = running.enter_context(Listener(site, intake).listening())
+            self.port = running.enter_context(
+                Listener(site, intake, partial(record_report, site)).listening()
+            )
             if site.config.web:
                 from node.web.server import serving  # FastAPI is slow to import
 

@@ -25,23 +25,6 @@ log = logging.getLogger(__name__)
 LINGER_SECONDS = 1.0  # for a report on the association that asked for it
 
 
-def record_commitment_report(site: Site, calling_ae_title: str, address: str, information: Dataset) -> int:
-    """Record an N-EVENT-REPORT that came to the listener, and return the status to answer it with."""
-    return _record(site, peers_reporting_as(site.config, calling_ae_title, address), information)
-
-
-def peers_reporting_as(config: Config, calling_ae_title: str, address: str) -> list[str]:
-    """Name the peers that a caller may report for."""
-    return [
-        name
-        for name, peer in config.peers.items()
-        if isinstance(peer, DimsePeer)
-        and peer.commitment
-        and peer.ae_title == calling_ae_title.strip()
-        and peer.allows_address(address)
-    ]
-
-
 class CommitmentRequester:
     def __init__(self, destination: str, site: Site) -> None:
         self._destination, self._site, self._ledger = destination, site, site.ledger
@@ -107,7 +90,7 @@ class CommitmentRequester:
         self._association = association
 
     def _on_report(self, event: evt.Event) -> tuple[int, None]:
-        return _record(self._site, [self._destination], event.event_information), None
+        return record_report(self._site, [self._destination], event.event_information), None
 
     def _note_unasked(self, items: Sequence[OutboxItem], why: str) -> None:
         if not self._site.stopping.is_set():
@@ -116,7 +99,7 @@ class CommitmentRequester:
                 commitments.note_unasked(ledger, items, why)
 
 
-def _record(site: Site, destinations: Collection[str], information: Dataset) -> int:
+def record_report(site: Site, destinations: Collection[str], information: Dataset) -> int:
     try:
         report = CommitmentReport.read(information)
     except UnreadableReportError as error:

@@ -1,6 +1,5 @@
 """The one way in. When `receive` returns, the sender may forget the object."""
 
-import re
 from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
@@ -13,7 +12,8 @@ from analyzers.dicom.headers import Header, without_pydicom_warnings
 from analyzers.dicom.instances import Instance, make_instance
 from analyzers.dicom.part10 import UnreadableFileError, parse_file
 from node.config.values import MB
-from node.errors import InvalidUidError, NoSpaceError, RefusedError, UnreadableObjectError, WrongStudyError
+from node.dicom_status import check_uid
+from node.errors import NoSpaceError, RefusedError, UnreadableObjectError, WrongStudyError
 from node.intake import duplicates
 from node.ledger import fast_path, images, results
 from node.ledger.images import DuplicateKind, ReceivedImage, StoredCopy
@@ -23,12 +23,6 @@ from node.site import Site
 from node.storage import new_name
 
 REJECTION_TITLES = {"113001", "113037", "113038", "113039"}  # of the scheme DCM, in IHE's IOCM profile
-
-
-def check_uid(uid: str) -> None:
-    """Letters and leading zeros break the standard too, but real archives hold them."""
-    if not re.fullmatch(r"[\w.-]{1,128}", uid, re.ASCII) or ".." in uid:
-        raise InvalidUidError("A UID holds characters that no UID may.")
 
 
 def _is_rejection_note(instance: Instance, header: Header) -> bool:

@@ -4,9 +4,10 @@ import pytest
 from pydicom import Dataset
 from pynetdicom import AE, build_role, evt
 
-from node.delivery.commitment import record_commitment_report
+from node.delivery.commitment import record_report
 from node.delivery.worker import DeliveryWorker
 from node.dimse.commitment import STORAGE_COMMITMENT, WELL_KNOWN_INSTANCE, context
+from node.dimse.listener import _commitment_peers
 from node.ledger import admin_actions, results
 from node.ledger.commitments import MAX_RESENDS, REPORT_WAITS_SECONDS
 from node.service import Node
@@ -74,7 +75,7 @@ def bench(owing, archive, monkeypatch):
 
 
 def tell(bench, report, ae_title="PACS", address=LOOPBACK):
-    return record_commitment_report(bench.site, ae_title, address, report)
+    return record_report(bench.site, _commitment_peers(bench.site.config, ae_title, address), report)
 
 
 @pytest.mark.slow

@@ -16,7 +16,7 @@ from pynetdicom.pdu import A_ASSOCIATE_RQ
 from pynetdicom.pdu_primitives import A_ASSOCIATE
 
 from node.config import load_config
-from node.delivery.commitment import _record as record_report
+from node.delivery.commitment import record_report
 from node.dimse.listener import Listener
 from tests.peers import LOOPBACK, system_program, write_config
 
