@@ -17,6 +17,7 @@ class CfIld:
     gives = "a CF-ILD score with Grad-CAM"
     series_needed = 1
     fallback_for: str | None = None
+    tasks = ("cf_ild",)
     quick = True
     correction_tags = staticmethod(standard_tags)
 

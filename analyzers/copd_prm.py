@@ -15,6 +15,7 @@ class CopdPrm:
     gives = "a parametric response map, with lung volumes and density"
     series_needed = 2
     fallback_for: str | None = None
+    tasks = ("copd", "copd_ct", "emphysema_ct")
     quick = False
     window_hu = LUNG_WINDOW_HU
     correction_tags = staticmethod(standard_tags)

@@ -15,6 +15,7 @@ class LungDensity:
     gives = "lung volumes and density (LAA-950, Perc15)"
     series_needed = 1
     fallback_for: str | None = "copd_prm"
+    tasks: tuple[str, ...] = ("copd_ct", "emphysema_ct")
     quick = False
     window_hu = LUNG_WINDOW_HU
     correction_tags = staticmethod(standard_tags)

@@ -12,6 +12,7 @@ class LungVolumes(LungDensity):
     takes = "a chest CT that is unfit for density, such as one with contrast"
     gives = "lung volumes"
     fallback_for: str | None = "lung_density"
+    tasks = ()
 
     def run(self, case: Case) -> list[Result]:
         from analyzers.ct.single_analysis import analyze_volumes

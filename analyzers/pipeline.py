@@ -62,6 +62,7 @@ def analyze(
             is_worth_retrying |= isinstance(error, RETRYABLE_ERRORS)
         seconds = {**case.seconds, "total": time.perf_counter() - start}
         results += [replace(result, seconds=seconds) for result in found]
+    case.clear_shared()
     why_none = None if results else _why_no_result(study, refusals)
     return Analysis(study, tuple(results), why_none, is_worth_retrying)
 

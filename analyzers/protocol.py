@@ -58,6 +58,10 @@ class Case:
             self._shared[compute] = compute(self)
         return cast(T, self._shared[compute])
 
+    def clear_shared(self) -> None:
+        """Free the cached volumes now. They refer to the case, so they would otherwise wait for a full GC."""
+        self._shared.clear()
+
 
 class Analyzer(Protocol):
     """One analysis. The node's listening process loads analyzers too, so only `run` may import torch.
@@ -68,6 +72,7 @@ class Analyzer(Protocol):
       Without it, an analyzer is quick on any image but a CT.
     - `window_hu: tuple[float, float]`: the lowest and highest HU that pictures of its CT results show.
       Without it, they use a lung window.
+    - `tasks: tuple[str, ...]`: the model tasks that it scores, so that `parenchyma check` can list them.
     - `correction_tags(instance)`: the DICOM keywords that `run` reads from an image. If the image is sent
       again with one of them changed, the node analyses the study again. The patient, the study tags and
       a CT's geometry always count. Without it, the keywords are those of `standard_tags`.
@@ -91,7 +96,7 @@ def is_quick(analyzer: Analyzer, instance: Instance) -> bool:
     return bool(getattr(analyzer, "quick", instance.modality != "CT"))
 
 
-def correction_tags_of(analyzer: Analyzer, instance: Instance) -> Sequence[str]:
+def correction_tags_of(analyzer: Analyzer | None, instance: Instance) -> Sequence[str]:
     return tuple(getattr(analyzer, "correction_tags", standard_tags)(instance))
 
 

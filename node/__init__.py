@@ -1,1 +1,1 @@
-"""The command line and the service."""
+"""The DICOM node: it receives studies, has them analysed, and sends the results back."""

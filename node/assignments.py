@@ -1,15 +1,15 @@
-"""What passes between the ledger and a worker: plain values, so that a worker needs no database."""
+"""What the ledger gives a worker and gets back: plain values, so that a worker needs no database."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from datetime import datetime
-from typing import Any, NotRequired, TypedDict
+from dataclasses import dataclass, field, fields
+from datetime import UTC, datetime
+from typing import Any, NotRequired, Self, TypedDict
 
-from analyzers.results import Evidence, Findings, Measure, Result, Status
-from node.lifecycle import ResultState
+from analyzers.results import Evidence, Findings, Measure, Result, Status, score_entry
+from node.lifecycle import Explanation, ResultState
 from node.routing.router import Route
 from node.storage import DataDirectory
-from sr_templates.score_text import format_score
+from sr_templates.score_text import format_score, score_summary
 from sr_templates.types import Predecessor, RenderedObject
 
 
@@ -19,26 +19,20 @@ class Provenance:
 
     analyzer: str
     family: str  # the analyzer at the top of its chain of fallbacks, which may be itself
-    identity: str  # a digest of the patient's
+    identity: str  # a digest of the patient's details
     images: frozenset[str]  # SOP Instance UIDs
-    fingerprint: str
+    fingerprint: str  # a digest of the analyzer, the identity, the images and their correction tags
 
 
 @dataclass(frozen=True)
 class EarlierResult:
     id: int
-    basis: Provenance
-    standing: ResultState
-    offered: bool  # a destination may hold some of it
+    provenance: Provenance
+    state: ResultState
+    was_offered: bool
     version: int
     report: Predecessor | None  # the SR of its findings
     score_reports: Mapping[str, Predecessor]  # by task
-
-
-@dataclass(frozen=True)
-class History:
-    results: tuple[EarlierResult, ...] = ()  # oldest first
-    declined_at: datetime | None = None  # of a "not analysed" page that no result has followed
 
 
 @dataclass(frozen=True)
@@ -48,14 +42,17 @@ class Assignment:
     job_id: int
     lease: str
     study_uid: str
-    senders: Mapping[str, str]  # of each image, by path. Frozen at the claim; stored files never change
-    folder: str  # for the objects
-    history: History
+    senders: Mapping[str, str]  # the images' paths at the time of the claim, and who sent each
+    folder: str  # where to write the objects
+    earlier: tuple[EarlierResult, ...]  # oldest first
+    declined_at: datetime | None  # when a "Not analysed" page was made, if no result has followed it
     rerun: bool
 
 
 @dataclass(frozen=True)
 class WrittenObject:
+    """A DICOM object that is synced to disk. Its fields are columns of `ObjectRow`."""
+
     kind: str
     sop_class_uid: str
     series_uid: str
@@ -63,65 +60,17 @@ class WrittenObject:
     series_number: int
     description: str
     path: str
-    task: str | None  # of the score that it shows
-    research_model: str | None  # if that is a research score
-
-
-@dataclass(frozen=True)
-class NewResult:
-    basis: Provenance
-    route: Route
-    analyzer_version: str
-    status: Status
-    reason: str | None
-    warnings: tuple[str, ...]
-    inputs: Mapping[str, Mapping[str, str]]  # role: the series' uid and label
-    passed_over: Mapping[str, str]
-    measurements: Mapping[str, Mapping[str, float]]
-    scores: tuple[Mapping[str, Any], ...]  # as in result.json, each with its summary
-    created_at: datetime  # as its pages print it, so that a replacement can name it
-    legend: Mapping[str, Any] = field(default_factory=dict)  # a `node.results.legend.Legend`
-    withheld: str | None = None  # why a finished result has no objects
-    version: int | None = None
-    replaces_id: int | None = None
-    objects: tuple[WrittenObject, ...] = ()
-
-
-@dataclass(frozen=True)
-class JobOutcome:
-    new: tuple[NewResult, ...] = ()
-    confirmed: Mapping[int, Mapping[str, str]] = field(default_factory=dict)  # id: more series passed over
-    unconfirmed: frozenset[int] = frozenset()
-    reason: str | None = None  # why no analyzer took the study up
-    passed_over: Mapping[str, str] = field(default_factory=dict)  # series UID: why the rules bar it
-    header: bytes | None = None  # its patient and study, for any notice
-    later_notes: Mapping[int, Sequence[str]] = field(default_factory=dict)  # by the id of a confirmed result
-
-
-# MERGED: How a score is recorded.
-
-
-# MERGED: A rendered object, synced to the data directory.
+    task: str | None
+    research_model: str | None
 
 
 def write_object(obj: RenderedObject, data: DataDirectory, path: str) -> WrittenObject:
     with data.create(path) as file:
         obj.write(file)
-    score = obj.score
-    return WrittenObject(
-        obj.kind,
-        obj.sop_class_uid,
-        obj.series_uid,
-        obj.sop_instance_uid,
-        obj.series_number,
-        obj.description,
-        path,
-        task=score.task if score else None,
-        research_model=score.model if score and score.evidence is Evidence.RESEARCH else None,
-    )
-
-
-# MERGED: The words for a result's numbers. The ledger keeps them, so that any analyzer's result can be shown.
+    uids, score = (obj.sop_class_uid, obj.series_uid, obj.sop_instance_uid), obj.score
+    research_model = score.model if score and score.evidence is Evidence.RESEARCH else None
+    task = score.task if score else None
+    return WrittenObject(obj.kind, *uids, obj.series_number, obj.description, path, task, research_model)
 
 
 class MeasureWords(TypedDict):
@@ -129,53 +78,89 @@ class MeasureWords(TypedDict):
     unit: str
     decimals: int
     is_headline: bool
-    is_reported: bool  # in the SR and on the pages; the others are for researchers
+    is_reported: bool  # it is in the SR and on the pages; the other measures are for researchers
     definition: NotRequired[str]  # spells out the label
 
 
-class ScoreWords(TypedDict):
+class ScoreLegend(TypedDict):
     title: str
-    printed: str
+    printed: str  # the score as the pages print it
 
 
 class Legend(TypedDict, total=False):
-    """Plain JSON. A score without findings has only `scores`, and a result of ledger 0001 has nothing."""
+    """A result's labels, units and sentences, stored so that the node can show any analyzer's result."""
 
     title: str
     summary: str
     notes: Sequence[str]
-    later_notes: Sequence[str]  # why the latest analysis that confirmed it gave no fuller result
     parameters: Sequence[str]  # the settings that it was made with, such as thresholds
-    regions: Mapping[str, str]  # by key, as are the measures
-    measures: Mapping[str, MeasureWords]
-    scores: Mapping[str, ScoreWords]  # by task
+    regions: Mapping[str, str]  # labels, by key
+    measures: Mapping[str, MeasureWords]  # by key
+    scores: Mapping[str, ScoreLegend]  # by task
+    fallback_reason: str | None  # why the preferred analyzer declined, if this is a fallback's result
+    later_fallback_reason: str | None  # the same, in the latest analysis that confirmed this result
 
 
-def legend_of(result: Result) -> Legend:
-    legend = _of_findings(result.findings) if result.findings else Legend()
-    legend["scores"] = {
-        s.task: {"title": s.title, "printed": format_score(s, s.value)} for s in result.scores
-    }
-    return legend
+def notes_of(legend: Mapping[str, Any]) -> list[str]:
+    """A confirmed result gets no new pages, so a new reason, such as an unfit expiration, is shown here."""
+    notes, later = list(legend.get("notes", ())), legend.get("later_fallback_reason")
+    is_new = later and later != legend.get("fallback_reason")
+    return [*notes, f"A later analysis gave no further figures. {later}"] if is_new else notes
 
 
-def notes_of(legend: Mapping[str, Any] | None) -> list[str]:
-    notes, later_notes = ((legend or {}).get(key, ()) for key in ("notes", "later_notes"))
-    return [*notes, *(f"From a later analysis: {note}" for note in later_notes if note not in notes)]
+@dataclass(frozen=True)
+class ResultContent:
+    """A `Result` without its voxels. Its fields are columns of `ResultRow`."""
+
+    analyzer_version: str
+    status: Status
+    reason: str | None
+    created_at: datetime  # as its pages print it, so that a replacement can name it
+    warnings: Sequence[str]
+    inputs: Mapping[str, Mapping[str, str]]  # by role: the series' uid and label
+    passed_over: Mapping[str, str]  # by series UID: why it was not used
+    measurements: Mapping[str, Mapping[str, float]]
+    scores: Sequence[Mapping[str, Any]]  # as in result.json, each with a summary
+    legend: Legend
+
+    @classmethod
+    def of(cls, result: Result, fallback_reason: str | None) -> Self:
+        legend = _legend_of(result.findings) if result.findings else Legend()
+        scores = {s.task: ScoreLegend(title=s.title, printed=format_score(s, s.value)) for s in result.scores}
+        return cls(
+            result.version,
+            result.status,
+            result.reason,
+            datetime.now(UTC),
+            result.warnings,
+            {role: {"uid": source.uid, "label": source.label} for role, source in result.inputs.items()},
+            dict(result.passed_over),
+            {
+                region: {key: float(value) for key, value in values.items()}
+                for region, values in result.measurements.items()
+            },
+            [score_entry(score) | {"summary": score_summary(score)} for score in result.scores],
+            legend | {"scores": scores, "fallback_reason": fallback_reason},
+        )
 
 
-def _of_findings(findings: Findings) -> Legend:
+def content_fields(source: object) -> dict[str, Any]:
+    """Return the fields of `ResultContent` from anything that has them, such as a `ResultRow`."""
+    return {each.name: getattr(source, each.name) for each in fields(ResultContent)}
+
+
+def _legend_of(findings: Findings) -> Legend:
     return {
         "title": findings.title,
         "summary": findings.summary,
         "notes": list(findings.notes),
         "parameters": list(findings.parameters),
         "regions": {region.segment.key: region.segment.label for region in findings.regions},
-        "measures": {one.key: _words(one) for region in findings.regions for one in region.values},
+        "measures": {one.key: _measure_legend(one) for region in findings.regions for one in region.values},
     }
 
 
-def _words(measure: Measure) -> MeasureWords:
+def _measure_legend(measure: Measure) -> MeasureWords:
     return {
         "label": measure.label,
         "unit": measure.unit.symbol,
@@ -184,3 +169,26 @@ def _words(measure: Measure) -> MeasureWords:
         "is_reported": measure.code is not None,
         "definition": measure.definition,
     }
+
+
+@dataclass(frozen=True)
+class NewResult:
+    content: ResultContent
+    provenance: Provenance
+    route: Route
+    withheld: Explanation | None = None  # why a successful analysis got no objects
+    version: int | None = None
+    replaces_id: int | None = None
+    objects: tuple[WrittenObject, ...] = ()
+
+
+@dataclass(frozen=True)
+class JobOutcome:
+    new: tuple[NewResult, ...] = ()
+    # Earlier results that are still valid, by id: what this job found, or None if it could not check them.
+    confirmed: Mapping[int, ResultContent | None] = field(default_factory=dict)
+    outdated: frozenset[int] = frozenset()  # earlier results that this job did not give again
+    reason: str | None = None  # why no analyzer gave any result
+    passed_over: Mapping[str, str] = field(default_factory=dict)  # by series UID: why the rules exclude it
+    header: bytes | None = None  # the patient and study tags, for notices
+    is_worth_retrying: bool = False  # as in `analyzers.pipeline.Analysis`

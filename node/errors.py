@@ -1,4 +1,4 @@
-"""What can go wrong in the node, in words for an administrator, with no patient details or secrets."""
+"""The node's errors. Their messages are for an administrator, and contain no patient details or secrets."""
 
 
 class ConfigError(Exception):
@@ -26,7 +26,7 @@ class InvalidUidError(RefusedError):
 
 
 class WrongStudyError(RefusedError):
-    """The object is not of the study that it was sent, or fetched, as part of."""
+    """The object belongs to another study than the one that the request named."""
 
 
 class LeaseLostError(Exception):
@@ -34,8 +34,8 @@ class LeaseLostError(Exception):
 
 
 class UnreachableError(Exception):
-    """A destination is down, silent, or will not talk to this node."""
+    """A destination is down, does not answer, or rejects this node."""
 
 
 class UnknownStudyError(Exception):
-    """No study, or more than one, answers to what was asked for."""
+    """No study, or more than one, has the given UID or accession number."""

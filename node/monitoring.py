@@ -1,4 +1,7 @@
-"""The service's log, which holds no patient name or ID."""
+"""The service's log, which contains no patient name or ID, and its Prometheus counters.
+
+The other metrics are read from the ledger, by `node.web.monitoring`.
+"""
 
 import logging
 import warnings
@@ -9,21 +12,18 @@ from prometheus_client import Counter, Histogram
 def log_to_stderr(level: int) -> None:
     logging.basicConfig(level=level, format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("alembic").setLevel(logging.WARNING)
-    # These quote the values of attributes that they dislike. The node reports what matters in its own words.
+    # Warnings from these libraries quote the values of attributes, which may identify a patient.
     warnings.simplefilter("ignore")
     for library in ("pydicom", "pynetdicom", "highdicom", "python_multipart"):
         logging.getLogger(library).setLevel(logging.CRITICAL)
-    # Below this level these log URLs, and a search's query names a patient.
+    # At lower levels these log URLs, and the query of a search names a patient.
     for library in ("httpx", "httpcore", "uvicorn"):
         logging.getLogger(library).setLevel(logging.ERROR)
 
 
-# MERGED: What this process counts for Prometheus as it happens. The rest of /metrics is read from the ledger.
-
-
 RECEIVED = Counter("parenchyma_objects_received", "Objects that were acknowledged.")
 REFUSED = Counter("parenchyma_objects_refused", "Objects that were not stored.")
-REJECTED = Counter("parenchyma_callers_rejected", "Associations and web requests that were not let in.")
+REJECTED = Counter("parenchyma_callers_rejected", "Associations and web requests that were rejected.")
 ANALYSIS_SECONDS = Histogram(
     "parenchyma_analysis_seconds",
     "Time that a worker spent on one study.",

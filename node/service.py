@@ -1,4 +1,4 @@
-"""The whole node: a listener, workers and couriers around one ledger."""
+"""The running node: it starts the listener, the web server, the workers and the other threads."""
 
 import time
 from collections.abc import Sequence
@@ -48,21 +48,20 @@ class Node:
         analyzers = installed_analyzers() if analyzers is None else tuple(analyzers)
         self.site = Site(config, analyzers, Ledger(config.data_dir, url=config.ledger))
         self._warm_up = warm_up
-        self._couriers: set[str] = set()
+        self._served_destinations: set[str] = set()
         self._dispatcher: Dispatcher | None = None
 
     def __enter__(self) -> Self:
         site, intake = self.site, Intake(self.site)
         site.stopping.clear()
-        self._couriers.clear()
+        self._served_destinations.clear()
         with ExitStack() as running:
             running.enter_context(site.data.locked())
             running.enter_context(closing(site.ledger)).database.lock_for_serving()
             site.ledger.upgrade()
             site.sweep()
-            self.port = running.enter_context(
-                Listener(site, intake, partial(record_report, site)).listening()
-            )
+            listener = Listener(site, intake, partial(record_report, site))
+            self.port = running.enter_context(listener.listening())
             if site.config.web:
                 from node.web.server import serving  # FastAPI is slow to import
 
@@ -76,9 +75,9 @@ class Node:
         self._running.close()
 
     def reload(self, config: Config) -> list[str]:
-        """Put new settings in force. Return the names of those that keep their values until a restart."""
+        """Apply a new config. Return the names of the changed settings that need a restart."""
         self.site.config, waiting = merge_reloaded_config(self.site.config, config)
-        self._start_couriers()
+        self._start_delivery_workers()
         if self._dispatcher:
             self._dispatcher.publish()
         return waiting
@@ -90,7 +89,7 @@ class Node:
             return reports.report(ledger, study) if study else None
 
     def settle(self, study_uid: str) -> None:
-        """Queue a study that is known to be whole, without waiting out its quiet time."""
+        """Queue a study that is known to be complete, without waiting out its quiet time."""
         with self.site.ledger.write() as ledger:
             jobs.schedule(ledger, reports.find(ledger, study_uid), jobs.AT_ONCE, asked=True)
 
@@ -106,23 +105,25 @@ class Node:
 
     def _start_threads(self, intake: Intake) -> None:
         Scheduler(self.site, warm_up=self._warm_up).start(self._threads)
-        self._threads.repeat("clerk", NoticeWorker(self.site).review_or_wait)
-        self._threads.repeat("housekeeper", RetentionWorker(self.site).tidy_and_rest)
+        self._threads.repeat("notice worker", NoticeWorker(self.site).review_or_wait)
+        self._threads.repeat("retention worker", RetentionWorker(self.site).free_and_wait)
         fetcher = Fetcher(self.site, intake)
         self._threads.repeat("fetcher", fetcher.fetch_or_wait, fetcher.interrupt)
-        self._start_couriers()
+        self._start_delivery_workers()
         if broker := self.site.config.broker:
             from node.cluster import Dispatcher  # Celery is an extra
 
             self._dispatcher = Dispatcher(self.site, broker)
             self._dispatcher.start(self._threads)
 
-    def _start_couriers(self) -> None:
-        """One for every peer: a withdrawal goes to whoever holds the result, whatever the rules say now."""
+    def _start_delivery_workers(self) -> None:
+        """Every peer gets one, since a withdrawal goes to any that has the result, whatever the rules say."""
         destinations = {name for name, peer in self.site.config.peers.items() if peer.can_be_called}
         with self.site.ledger.read() as ledger:
             destinations.update(outbox.pending_destinations(ledger))
-        for destination in destinations - self._couriers:
+        for destination in destinations - self._served_destinations:
             delivery_worker = DeliveryWorker(destination, self.site)
-            self._threads.repeat("courier", delivery_worker.deliver_or_wait, delivery_worker.interrupt)
-            self._couriers.add(destination)
+            self._threads.repeat(
+                "delivery worker", delivery_worker.deliver_or_wait, delivery_worker.interrupt
+            )
+            self._served_destinations.add(destination)

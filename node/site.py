@@ -1,4 +1,4 @@
-"""What the parts of a running node share."""
+"""What the parts of a running node share, and the threads that they run in."""
 
 import logging
 import threading
@@ -15,6 +15,8 @@ from node.storage import DataDirectory
 
 
 class Site:
+    """The config, the analyzers, the ledger and the data directory of one node."""
+
     def __init__(self, config: Config, analyzers: Sequence[Analyzer], ledger: Ledger) -> None:
         self.config = config  # a reload replaces it, so no part keeps a copy
         self.analyzers, self.ledger = analyzers, ledger
@@ -22,12 +24,12 @@ class Site:
         self.stopping = threading.Event()
 
     @property
-    def settling(self) -> jobs.QuietTimes:
+    def quiet_times(self) -> jobs.QuietTimes:
         needed = {analyzer.name: analyzer.series_needed for analyzer in self.analyzers}
         return jobs.QuietTimes(self.config.quiet_seconds, self.config.max_wait_seconds, needed)
 
     def sweep(self) -> None:
-        """At the start, when only a worker on another machine can still be writing."""
+        """At start-up, remove files that a crash left unrecorded, unless a remote worker is writing them."""
         self.data.sweep(
             self.is_recorded, lambda name: self.writer_of(name) not in (None, *jobs.LOCAL_WORKERS)
         )
@@ -44,9 +46,6 @@ class Site:
             )
 
 
-# MERGED: The node's background loops.
-
-
 log = logging.getLogger(__name__)
 
 PAUSE_AFTER_ERROR_SECONDS = 5.0
@@ -60,7 +59,7 @@ class Threads(ExitStack):
         self._stopping = stopping
 
     def repeat(self, name: str, step: Callable[[], None], wake: Callable[[], None] = lambda: None) -> None:
-        """Run `step` in a thread, again and again. `wake` ends any wait of its that `stopping` does not."""
+        """Call `step` in a loop in a new thread. `wake` interrupts any wait that ignores `stopping`."""
         thread = threading.Thread(target=self._loop, args=(name, step), name=name, daemon=True)
         thread.start()
         self.callback(self._stop, thread, wake)
@@ -72,13 +71,13 @@ class Threads(ExitStack):
             except OperationalError as error:
                 log.warning("The %s waits, since the ledger cannot be used: %s.", name, error.orig)
                 self._stopping.wait(PAUSE_AFTER_ERROR_SECONDS)
-            except Exception:  # such as a full disk: the ledger is unharmed, so go on
-                log.exception("The %s met an error, and will try again", name)
+            except Exception:  # such as a full disk. The transaction was rolled back, so it is safe to go on
+                log.exception("The %s raised an error, and will try again", name)
                 self._stopping.wait(PAUSE_AFTER_ERROR_SECONDS)
 
     def _stop(self, thread: threading.Thread, wake: Callable[[], None]) -> None:
         self._stopping.set()
-        thread.join(1)  # time for an answer that is on its way
+        thread.join(1)  # give a peer's answer time to arrive
         while thread.is_alive():
             wake()
             thread.join(0.1)

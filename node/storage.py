@@ -20,7 +20,7 @@ IsRecorded = Callable[[str], bool]
 
 
 def new_name(area: str, suffix: str = "") -> str:
-    """Names sort by time, which keeps folders small and the ledger's index of them compact."""
+    """Return a new path. Paths sort by time, which keeps folders small and the ledger's index compact."""
     return f"{area}/{time.strftime('%Y-%m-%d/%H', time.gmtime())}/{time.time_ns():x}-{token_hex(4)}{suffix}"
 
 
@@ -33,7 +33,7 @@ class DataDirectory:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Keep other nodes out. The system frees the lock however this process ends."""
+        """Lock out other nodes. The system releases the lock however this process ends."""
         try:
             self.root.mkdir(0o700, parents=True, exist_ok=True)
             self.scratch.mkdir(0o700, exist_ok=True)
@@ -76,14 +76,14 @@ class DataDirectory:
                 self._unresolved.append((marker, is_recorded))
                 raise
 
-    def sweep(self, is_recorded: IsRecorded, is_in_hand: Callable[[str], bool]) -> None:
-        """Finish for those who died in a `tentative` block."""
+    def sweep(self, is_recorded: IsRecorded, is_being_written: Callable[[str], bool]) -> None:
+        """Clean up after the processes that died inside a `tentative` block."""
         for marker in self.scratch.iterdir():
-            if not is_in_hand(unquote(marker.name)):
+            if not is_being_written(unquote(marker.name)):
                 self._resolve(marker, is_recorded)
 
     def sweep_unresolved(self) -> None:
-        """Finish the `tentative` blocks that ended while the ledger could not be asked."""
+        """Clean up after the `tentative` blocks that ended while the ledger could not be read."""
         while self._unresolved:
             self._resolve(*self._unresolved[0])
             self._unresolved.popleft()

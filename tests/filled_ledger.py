@@ -102,7 +102,7 @@ def _add_series(rows, draw, study_id, patient_id, number, at, is_ct):
     series_uid, analyzer = _uid(draw), "copd_prm" if is_ct else "cf_ild"
     series_id = rows.add(
         "series", study_id=study_id, uid=series_uid, modality="CT" if is_ct else "DX", number=str(number),
-        description="Chest", accepted_by=[analyzer], priority=0,
+        description="Chest", accepted_by=[analyzer], is_quick=not is_ct, priority=0,
     )  # fmt: skip
     images = [f"{series_uid}.{index}" for index in range(CT_SLICES if is_ct else 1)]
     kind = uid.CTImageStorage if is_ct else uid.DigitalXRayImageStorageForPresentation
@@ -120,13 +120,13 @@ def _add_result(rows, draw, study_id, images, at, is_ct):
     result_id = rows.add(
         "results", study_id=study_id, analyzer=analyzer, analyzer_version="1", family=analyzer,
         identity=draw.randbytes(32).hex(), fingerprint=draw.randbytes(32).hex(), status="done",
-        standing="current", revision=1, version=1, created_at=at, offered_at=at, warnings=[], inputs={},
+        state="current", revision=1, version=1, created_at=at, offered_at=at, warnings=[], inputs={},
         passed_over={}, measurements={"whole_lung": {"laa950_pct": 9 * draw.random()}} if is_ct else {},
         scores=[], images=images,
     )  # fmt: skip
     for kind in RESULT_CLASSES if is_ct else ("sr", "capture"):
         object_id = rows.add(
-            "objects", result_id=result_id, kind=kind, sop_class_uid=RESULT_CLASSES[kind],
+            "objects", study_id=study_id, result_id=result_id, kind=kind, sop_class_uid=RESULT_CLASSES[kind],
             series_uid=_uid(draw), sop_instance_uid=_uid(draw), path=f"results/filled/{study_id}/{kind}.dcm",
         )  # fmt: skip
         rows.add(

@@ -7,7 +7,7 @@ import pytest
 LEDGER_TESTS = (
     "tests/console/test_worklist.py",
     "tests/delivery/test_commitment.py",
-    "tests/delivery/test_courier.py",
+    "tests/delivery/test_worker.py",
     "tests/backfill/",
     "tests/deploy/test_backup.py",
     "tests/faults/test_deletion.py",
@@ -24,10 +24,10 @@ LEDGER_TESTS = (
 )
 SQLITE_ONLY_TESTS = (  # they count SQLite's steps, read its file, or rely on its reuse of ids
     "test_a_list_takes_no_more_steps_in_a_larger_ledger",
-    "test_an_answer_about_a_deleted_study_is_not_booked_to_the_next_one",
+    "test_an_answer_about_a_deleted_study_is_not_recorded_for_the_next_one",
     "test_no_byte_of_the_patient_is_left_and_a_resend_does_as_the_command_says",
     "test_no_kind_of_search_does_more_work_in_a_ledger_ten_times_the_size",
-    "test_the_search_passes_over_freed_studies_and_reads_no_table_whole",
+    "test_the_search_skips_freed_studies_and_reads_no_table_whole",
     "test_the_worklist_takes_the_database_no_more_steps_as_the_ledger_grows",
 )
 

@@ -1,1 +1,1 @@
-"""Results on their way to their destinations."""
+"""Sending results and notices to their destinations."""

@@ -1,4 +1,4 @@
-"""Asks a destination to vouch for what it was sent, and takes its reports."""
+"""Asks a destination to commit to keeping what it was sent, and records its reports."""
 
 import logging
 import time
@@ -22,7 +22,9 @@ from node.site import Site
 
 log = logging.getLogger(__name__)
 
-LINGER_SECONDS = 1.0  # for a report on the association that asked for it
+REPORT_WAIT_SECONDS = 1.0  # for a report on the association that asked for it
+MAX_REQUESTS = len(commitments.REPORT_WAITS_SECONDS)
+NO_REPORT = f"No report came after {MAX_REQUESTS} requests. Check that the peer can call this node."
 
 
 class CommitmentRequester:
@@ -35,7 +37,7 @@ class CommitmentRequester:
             disconnect(self._association)
 
     def ask_next(self) -> bool:
-        """See to one result whose commitment is due, and say whether there was one."""
+        """Request commitment for one result that is due, and say whether there was one."""
         with self._ledger.read() as ledger:
             items = commitments.next_awaited(ledger, self._destination)
         if not items:
@@ -44,14 +46,14 @@ class CommitmentRequester:
         peer = config.peers.get(self._destination)
         with self._ledger.write() as ledger:
             if not (isinstance(peer, DimsePeer) and peer.commitment):
-                commitments.give_up(ledger, items, "The config no longer asks for its commitment.")
+                commitments.abandon(ledger, items, "The config no longer asks for its commitment.")
                 return True
-            if commitments.give_up_on_exhausted(ledger, items):
+            if commitments.abandon(ledger, items, NO_REPORT, min_requests=MAX_REQUESTS):
                 return True
         try:
             self._ask(config, peer, items)
         except UnreachableError as error:
-            self._note_unasked(items, str(error))
+            self._note_failure(items, str(error))
             return False
         return True
 
@@ -63,7 +65,7 @@ class CommitmentRequester:
                 self._request(association, items)
             else:
                 with self._ledger.write() as ledger:
-                    commitments.give_up(ledger, items, "It does not offer storage commitment.")
+                    commitments.abandon(ledger, items, "The peer does not offer storage commitment.")
 
     def _request(self, association: Association, items: Sequence[OutboxItem]) -> None:
         transaction_uid = generate_uid(None)
@@ -72,13 +74,13 @@ class CommitmentRequester:
         objects = [(item.sop_class_uid, item.sop_instance_uid) for item in items]
         status = commitment.request(association, transaction_uid, objects)
         if status == SUCCESS:
-            self._linger(association, items[0])
+            self._await_report(association, items[0])
         else:
             answer = "no answer" if status is None else f"status 0x{status:04X}"
-            self._note_unasked(items, f"It gave {answer} when asked for commitment.")
+            self._note_failure(items, f"The peer gave {answer} when asked for commitment.")
 
-    def _linger(self, association: Association, item: OutboxItem) -> None:
-        deadline = time.monotonic() + LINGER_SECONDS
+    def _await_report(self, association: Association, item: OutboxItem) -> None:
+        deadline = time.monotonic() + REPORT_WAIT_SECONDS
         while association.is_established and time.monotonic() < deadline:
             with self._ledger.read() as ledger:
                 if not commitments.is_awaited(ledger, item):
@@ -92,14 +94,15 @@ class CommitmentRequester:
     def _on_report(self, event: evt.Event) -> tuple[int, None]:
         return record_report(self._site, [self._destination], event.event_information), None
 
-    def _note_unasked(self, items: Sequence[OutboxItem], why: str) -> None:
+    def _note_failure(self, items: Sequence[OutboxItem], why: str) -> None:
         if not self._site.stopping.is_set():
             log.warning("%s: storage commitment will be asked for again. %s", self._destination, why)
             with self._ledger.write() as ledger:
-                commitments.note_unasked(ledger, items, why)
+                commitments.note_request_failed(ledger, items, why)
 
 
 def record_report(site: Site, destinations: Collection[str], information: Dataset) -> int:
+    """Record an N-EVENT-REPORT from a caller that may be any of `destinations`. Return the DIMSE status."""
     try:
         report = CommitmentReport.read(information)
     except UnreadableReportError as error:

@@ -1,4 +1,4 @@
-"""Whether a peer answers, and which results it would take. Nothing is stored."""
+"""Tests whether a peer answers, and which kinds of result it accepts, without storing anything."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -54,12 +54,12 @@ def _echo(ae_title: str, peer: DimsePeer, timeout_seconds: float) -> Probe:
     with associate(ae_title, peer, contexts, timeout_seconds) as association:
         accepted = {context.abstract_syntax for context in association.accepted_contexts}
         echoes = VERIFICATION in accepted and _answers_echo(association)
-    note = "answers C-ECHO" if echoes else "takes an association, but no C-ECHO"
+    note = "answers C-ECHO" if echoes else "accepts an association, but no C-ECHO"
     return Probe(True, f"{peer.location} {note}.", {one.name: one in accepted for one in classes})
 
 
 def _answers_echo(association: Association) -> bool:
-    with suppress(RuntimeError):  # the peer has just hung up
+    with suppress(RuntimeError):  # the peer has just closed the connection
         return bool(association.send_c_echo().get("Status") == SUCCESS)
     return False
 
@@ -75,7 +75,7 @@ def _search(peer: WebPeer, timeout_seconds: float) -> Probe:
             status = response.status_code
     except httpx.RequestError as error:
         raise as_unreachable_error(peer, error) from error
-    if status in (400, 403, 405, 501):  # it may be set up for storing alone
+    if status in (400, 403, 405, 501):  # it may be set up only for storing
         return Probe(True, f"{peer.location} answers, but allows no search (HTTP {status}).")
     raise_if_unavailable(peer, response)
     if not response.is_success:

@@ -1,9 +1,10 @@
-"""The objects of one result, sent over one connection."""
+"""Sends the outbox of one destination. Each has its own thread, so one that is down delays no other."""
 
 import logging
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from enum import StrEnum
 
 from node.config import Config
 from node.config.peers import DimsePeer, WebPeer
@@ -14,92 +15,38 @@ from node.errors import UnreachableError
 from node.ledger import outbox
 from node.ledger.database import Transaction
 from node.ledger.outbox import OutboxItem
+from node.lifecycle import Reason
 from node.routing.router import route_of
 from node.site import Site
 
 log = logging.getLogger(__name__)
 
+POLL_SECONDS = 0.2
 MAX_ERRORS = 10  # for one object, before it is parked
 
-
-class SendBatch:
-    def __init__(self, site: Site, config: Config, destination: str, items: Sequence[OutboxItem]) -> None:
-        self._site, self._config, self._destination, self._parcels = site, config, destination, items
-        peer = config.peers[destination]
-        self._wants_commitment = isinstance(peer, DimsePeer) and peer.commitment
-        self._tally: Counter[str] = Counter()
-
-    def send(self, sender: Sender) -> None:
-        """Stop early if the study or the config changes. Raise `UnreachableError` if the peer is lost."""
-        with sender.connected(item.sop_class_uid for item in self._parcels):
-            try:
-                self._send_each(sender)
-            finally:
-                self._summarise()
-
-    def _send_each(self, sender: Sender) -> None:
-        """One commit holds the answer to an object and the offer of the next."""
-        waiting = iter(self._parcels)
-        with self._site.ledger.write() as ledger:
-            item = self._offer(ledger, next(waiting))
-        while item:
-            path = self._site.data.root / item.path
-            answer = sender.store(item.sop_class_uid, item.sop_instance_uid, path)
-            with self._site.ledger.write() as ledger:
-                what = self._record(ledger, item, answer)
-                item = None if sender.is_disconnected else self._offer(ledger, next(waiting, None))
-            self._tally[what] += 1
-
-    def _offer(self, ledger: Transaction, item: OutboxItem | None) -> OutboxItem | None:
-        may_go_on = self._site.config is self._config and not self._site.stopping.is_set()
-        return item if item and may_go_on and outbox.offer(ledger, item) else None
-
-    def _record(self, ledger: Transaction, item: OutboxItem, answer: SendOutcome) -> str:
-        note = answer.note or ""
-        if answer.status is SendStatus.STORED:
-            outbox.mark_sent(ledger, item, answer.note, wants_commitment=self._wants_commitment)
-            return f"sent. {note}".strip()
-        if answer.is_known_absent:
-            outbox.take_back_offer(ledger, item)
-        if answer.status is SendStatus.REFUSED or (
-            answer.status is SendStatus.ERROR and item.attempts + 1 >= MAX_ERRORS
-        ):
-            outbox.park(ledger, item, note)
-            return f"parked until `parenchyma studies retry`. {note}"
-        outbox.defer(ledger, item, note)
-        return f"to be sent again. {note}"
-
-    def _summarise(self) -> None:
-        first = self._parcels[0]
-        with self._site.ledger.write() as ledger:
-            if not (study := outbox.touch_study_of(ledger, first)):
-                return
-            for what, count in self._tally.items():
-                message = outbox.summary(self._destination, count, what)
-                if first.attempts == 0 or not what.startswith("to be"):
-                    ledger.note(study, message)
-                else:  # a long outage must not flood the timeline
-                    log.warning("Study %s: %s", study.uid, message)
+SenderFactory = Callable[[Config, DimsePeer | WebPeer], Sender]
 
 
-# MERGED: Empties the outbox of one destination, so that a dead one delays no other.
+def _network_sender(config: Config, peer: DimsePeer | WebPeer) -> Sender:
+    if isinstance(peer, WebPeer):
+        from node.dicomweb.client import WebSender  # httpx is slow to import
 
-
-POLL_SECONDS = 0.2
+        return WebSender(peer, config.limits.send_seconds)
+    return DimseSender(config.ae_title, peer, config.limits.send_seconds)
 
 
 class DeliveryWorker:
-    """It reads the config afresh for each result, and so follows a reload."""
+    """It reads the config again for each result, so that a reload takes effect."""
 
-    def __init__(self, destination: str, site: Site) -> None:
-        self._destination, self._site = destination, site
+    def __init__(self, destination: str, site: Site, make_sender: SenderFactory = _network_sender) -> None:
+        self._destination, self._site, self._make_sender = destination, site, make_sender
         self._ledger, self._stopping = site.ledger, site.stopping
         self._failures = 0
         self._sender: Sender | None = None
         self.commitment = CommitmentRequester(destination, site)
 
     def interrupt(self) -> None:
-        """End any wait for the peer, from another thread."""
+        """End any wait for the peer. Call this from another thread."""
         if sender := self._sender:
             sender.interrupt()
         self.commitment.interrupt()
@@ -113,15 +60,15 @@ class DeliveryWorker:
             self._stopping.wait(POLL_SECONDS)
 
     def deliver_next(self) -> bool:
-        """Offer the due objects of one result, and say whether the destination was reached."""
+        """Send the due objects of one result or notice. Say whether there were any, and the peer answered."""
         config, failures, self._failures = self._site.config, self._failures, 0
         peer = config.peers.get(self._destination)
         can_be_called = peer is not None and peer.can_be_called
         if self._destination not in config.destinations:
-            self._note_stranded(can_be_called)
+            self._mark_stranded(can_be_called)
         if peer is None or not can_be_called or not (items := self._next_allowed(config)):
             return False
-        self._sender = _sender_for(config, peer)
+        self._sender = self._make_sender(config, peer)
         try:
             SendBatch(self._site, config, self._destination, items).send(self._sender)
         except UnreachableError as error:
@@ -130,41 +77,44 @@ class DeliveryWorker:
         return not self._failures
 
     def _pause(self, config: Config, seconds: float) -> None:
-        """A reload ends it, since that may have mended the peer."""
+        """A reload ends the pause, since it may have corrected the peer's settings."""
         deadline = time.monotonic() + seconds
         while self._site.config is config and time.monotonic() < deadline:
             if self._stopping.wait(POLL_SECONDS):
                 return
 
     def _next_allowed(self, config: Config) -> list[OutboxItem]:
-        """However an object came to be in the outbox, the config of this moment decides whether it leaves."""
+        """Return the next objects to send, after taking out those that the current config forbids."""
         peer = config.peers[self._destination]
-        # Whoever holds a result must hear that it is taken back, even if it gets no new ones.
-        find = outbox.next_items if self._destination in config.destinations else outbox.next_withdrawals
+        # A former destination gets no new results, but must still be told of those that it has.
+        only_corrections = self._destination not in config.destinations
         while True:
             with self._ledger.read() as ledger:
-                items = find(ledger, self._destination)
-            unwanted = [p for p in items if not peer.accepts_kind(p.kind)]
-            barred = [p for p in items if not route_of(config, p.rule).may_send(p.research_model)]
-            if not unwanted and not barred:
+                items = outbox.next_items(ledger, self._destination, only_corrections=only_corrections)
+            unwanted = [item for item in items if not peer.accepts_kind(item.kind)]
+            research = [
+                item for item in items if not route_of(config, item.rule).may_send(item.research_model)
+            ]
+            if not unwanted and not research:
                 return items
             with self._ledger.write() as ledger:
                 if unwanted:
                     outbox.cancel_unwanted(ledger, unwanted, self._destination)
                 else:
-                    outbox.hold_back(ledger, barred)
+                    outbox.hold_back(ledger, research)
 
-    def _note_stranded(self, can_be_called: bool) -> None:
-        why = f"{self._destination} is no longer a destination. Put it back under send_to to send these."
+    def _mark_stranded(self, can_be_called: bool) -> None:
+        """Say on each waiting object, and in its study's timeline, that this is no longer a destination."""
+        why = Reason.NOT_A_DESTINATION.explain(peer=self._destination)
         while not self._stopping.is_set():
             with self._ledger.read() as ledger:
-                items = outbox.next_untold(ledger, self._destination, why, withdrawals=not can_be_called)
+                items = outbox.next_stranded(ledger, self._destination, with_corrections=not can_be_called)
             if not items:
                 return
             with self._ledger.write() as ledger:
                 outbox.note_unreachable(ledger, items, why)
-                if study := outbox.touch_study_of(ledger, items[0]):
-                    ledger.note(study, why)
+                if study := outbox.study_of(ledger, items[0]):
+                    ledger.note(study, why.sentence)
 
     def _note_unreachable(self, items: Sequence[OutboxItem], why: str) -> None:
         if not self._stopping.is_set():
@@ -173,9 +123,70 @@ class DeliveryWorker:
                 outbox.note_unreachable(ledger, items, why)
 
 
-def _sender_for(config: Config, peer: DimsePeer | WebPeer) -> Sender:
-    if isinstance(peer, WebPeer):
-        from node.dicomweb.client import WebSender  # httpx is slow to import
+class _AttemptResult(StrEnum):
+    """What became of an object, as the timeline words it."""
 
-        return WebSender(peer, config.limits.send_seconds)
-    return DimseSender(config.ae_title, peer, config.limits.send_seconds)
+    SENT = "sent."
+    PARKED = "parked until `parenchyma studies retry`."
+    DEFERRED = "to be sent again."
+
+
+class SendBatch:
+    """The objects of one result or notice, sent over one connection."""
+
+    def __init__(self, site: Site, config: Config, destination: str, items: Sequence[OutboxItem]) -> None:
+        self._site, self._config, self._destination, self._items = site, config, destination, items
+        peer = config.peers[destination]
+        self._wants_commitment = isinstance(peer, DimsePeer) and peer.commitment
+        self._counts: Counter[tuple[_AttemptResult, str]] = Counter()  # with the peer's answer
+
+    def send(self, sender: Sender) -> None:
+        """Stop early if the study or the config changes. Raise `UnreachableError` if the peer is lost."""
+        with sender.connected(item.sop_class_uid for item in self._items):
+            try:
+                self._send_each(sender)
+            finally:
+                self._add_to_timeline()
+
+    def _send_each(self, sender: Sender) -> None:
+        """To halve the commits, one transaction records the answer for an object and offers the next."""
+        waiting = iter(self._items)
+        with self._site.ledger.write() as ledger:
+            item = self._offer(ledger, next(waiting))
+        while item:
+            outcome = sender.store(
+                item.sop_class_uid, item.sop_instance_uid, self._site.data.root / item.path
+            )
+            with self._site.ledger.write() as ledger:
+                result = self._record(ledger, item, outcome)
+                item = None if sender.is_disconnected else self._offer(ledger, next(waiting, None))
+            self._counts[result, outcome.note or ""] += 1
+
+    def _offer(self, ledger: Transaction, item: OutboxItem | None) -> OutboxItem | None:
+        may_continue = self._site.config is self._config and not self._site.stopping.is_set()
+        return item if item and may_continue and outbox.offer(ledger, item) else None
+
+    def _record(self, ledger: Transaction, item: OutboxItem, outcome: SendOutcome) -> _AttemptResult:
+        if outcome.status is SendStatus.STORED:
+            outbox.mark_sent(ledger, item, outcome.note, wants_commitment=self._wants_commitment)
+            return _AttemptResult.SENT
+        if outcome.is_known_absent:
+            outbox.undo_offer(ledger, item)
+        is_last_error = outcome.status is SendStatus.ERROR and item.attempts + 1 >= MAX_ERRORS
+        if outcome.status is SendStatus.REFUSED or is_last_error:
+            outbox.park(ledger, item, outcome.note or "")
+            return _AttemptResult.PARKED
+        outbox.defer(ledger, item, outcome.note or "")
+        return _AttemptResult.DEFERRED
+
+    def _add_to_timeline(self) -> None:
+        first = self._items[0]
+        with self._site.ledger.write() as ledger:
+            if not (study := outbox.study_of(ledger, first)):
+                return
+            for (result, note), count in self._counts.items():
+                message = outbox.timeline_message(self._destination, count, f"{result} {note}")
+                if result is _AttemptResult.DEFERRED and first.attempts:  # an outage must not flood it
+                    log.warning("Study %s: %s", study.uid, message)
+                else:
+                    ledger.note(study, message)

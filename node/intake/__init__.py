@@ -1,1 +1,1 @@
-"""MERGED: say what this package is for."""
+"""Storing received objects, whether they came by C-STORE, STOW-RS, an upload or a back-fill."""

@@ -1,4 +1,4 @@
-"""The one way in. When `receive` returns, the sender may forget the object."""
+"""Stores each received object. Once `Intake.receive` returns, the sender may delete its own copy."""
 
 from collections.abc import Iterable
 from contextlib import ExitStack, suppress
@@ -11,6 +11,7 @@ from sqlalchemy.exc import OperationalError
 from analyzers.dicom.headers import Header, without_pydicom_warnings
 from analyzers.dicom.instances import Instance, make_instance
 from analyzers.dicom.part10 import UnreadableFileError, parse_file
+from analyzers.protocol import is_quick
 from node.config.values import MB
 from node.dicom_status import check_uid
 from node.errors import NoSpaceError, RefusedError, UnreadableObjectError, WrongStudyError
@@ -56,14 +57,14 @@ class Intake:
             raise NoSpaceError(f"The disk is down to limits.reserve_mb ({limits.reserve_mb}).")
 
     def _store(self, chunks: Iterable[bytes], sender: str, only_study: str | None) -> Instance:
-        name, entered = new_name("images", ".dcm"), False
-        with self._data.tentative(name, lambda name: entered or self._is_stored(name)):
+        name, is_recorded = new_name("images", ".dcm"), False
+        with self._data.tentative(name, lambda name: is_recorded or self._is_stored(name)):
             size_bytes = self._write(name, chunks)
             instance, header = self._read(name)
             if only_study not in (None, instance.study_uid):
                 raise WrongStudyError("The object belongs to another study than the one named.")
             if not (instance.is_own_result or _is_rejection_note(instance, header)):
-                entered = self._enter(self._as_arrival(instance, header, name, size_bytes, sender))
+                is_recorded = self._record(self._describe(instance, header, name, size_bytes, sender))
         return instance
 
     def _write(self, name: str, chunks: Iterable[bytes]) -> int:
@@ -82,68 +83,71 @@ class Intake:
         except UnreadableFileError as error:
             raise UnreadableObjectError("The data set is unreadable, or lacks a UID.") from error
         if instance.damage:
-            raise UnreadableObjectError("The data set is cut short or damaged.")
+            raise UnreadableObjectError("The data set is truncated or damaged.")
         for uid in (instance.study_uid, instance.series_uid, instance.sop_instance_uid):
             check_uid(uid)
         return instance, contents.header
 
-    def _as_arrival(
+    def _describe(
         self, instance: Instance, header: Header, name: str, size_bytes: int, sender: str
     ) -> ReceivedImage:
-        accepted_by = frozenset(analyzer.name for analyzer in self._analyzers if analyzer.accepts(instance))
+        analyzers = [analyzer for analyzer in self._analyzers if analyzer.accepts(instance)]
+        accepted_by, quick = (
+            frozenset(a.name for a in analyzers),
+            all(is_quick(a, instance) for a in analyzers),
+        )
         priority = priority_of(self._site.config, accepted_by, lambda: header, sender)
-        return ReceivedImage(instance, header, name, size_bytes, sender, accepted_by, priority)
+        return ReceivedImage(instance, header, name, size_bytes, sender, accepted_by, quick, priority)
 
-    def _enter(self, arrival: ReceivedImage) -> bool:
+    def _record(self, image: ReceivedImage) -> bool:
         """Say whether the file was kept."""
         with self._ledger.write() as ledger:
-            if fast_path.record(ledger, arrival, self._site.config.max_wait_seconds):
+            if fast_path.record(ledger, image, self._site.config.max_wait_seconds):
                 return True
         while True:
             with suppress(images.CopiesChangedError):
-                return self._compare_and_enter(arrival)
+                return self._compare_and_record(image)
 
-    def _compare_and_enter(self, arrival: ReceivedImage) -> bool:
+    def _compare_and_record(self, image: ReceivedImage) -> bool:
         """Comparing files takes too long to do under the ledger's lock."""
         with self._ledger.read() as ledger:
-            if results.is_own_object(ledger, arrival.instance.sop_instance_uid):
+            if results.is_own_object(ledger, image.instance.sop_instance_uid):
                 return False
-            copies = images.copies(ledger, arrival.instance.sop_instance_uid)
-        compared = {copy: self._likeness(copy, arrival) for copy in copies}
+            copies = images.copies(ledger, image.instance.sop_instance_uid)
+        compared = {copy: self._compare(copy, image) for copy in copies}
         corrected = [copy for copy in copies if not compared[copy].keeps_the_copy]
-        arrival = self._as_first_sent(arrival, corrected)
+        image = self._routed_as_first_sent(image, corrected)
         with ExitStack() as superseded:
             for copy in corrected:
                 superseded.enter_context(self._data.tentative(copy.path, self._is_stored))
             with self._ledger.write() as ledger:
-                return images.record(ledger, arrival, compared, self._site.settling)
+                return images.record(ledger, image, compared, self._site.quiet_times)
 
-    def _as_first_sent(self, arrival: ReceivedImage, corrected: Iterable[StoredCopy]) -> ReceivedImage:
-        """A rule may take an image for its scanner, while its correction comes from the PACS."""
-        for copy in corrected if arrival.priority is None else ():
-            priority = priority_of(
-                self._site.config, arrival.accepted_by, lambda: arrival.header, copy.sender
-            )
+    def _routed_as_first_sent(self, image: ReceivedImage, corrected: Iterable[StoredCopy]) -> ReceivedImage:
+        """A rule may take an image only from its scanner. A correction from the PACS is routed likewise."""
+        for copy in corrected if image.priority is None else ():
+            priority = priority_of(self._site.config, image.accepted_by, lambda: image.header, copy.sender)
             if priority is not None:
-                return replace(arrival, priority=priority, first_sender=copy.sender)
-        return arrival
+                return replace(image, priority=priority, first_sender=copy.sender)
+        return image
 
-    def _likeness(self, copy: StoredCopy, arrival: ReceivedImage) -> DuplicateKind:
-        in_same_study = copy.study_uid == arrival.instance.study_uid
-        found = duplicates.likeness(
-            self._data.root / copy.path, arrival.instance, in_same_study=in_same_study
+    def _compare(self, copy: StoredCopy, image: ReceivedImage) -> DuplicateKind:
+        in_same_study = copy.study_uid == image.instance.study_uid
+        found = duplicates.compare(
+            self._data.root / copy.path, image.instance, self._analyzers, in_same_study=in_same_study
         )
         if found is not DuplicateKind.SAME:
             return found
-        priority = partial(priority_of, self._site.config, arrival.accepted_by)
+        priority = partial(priority_of, self._site.config, image.accepted_by)
         try:
-            was_taken = priority(lambda: parse_file(self._data.root / copy.path).header, copy.sender)
+            first_priority = priority(lambda: parse_file(self._data.root / copy.path).header, copy.sender)
         except (FileNotFoundError, UnreadableFileError):
-            return DuplicateKind.LOST
-        if was_taken is None:
-            return found if arrival.priority is None else DuplicateKind.NEWLY_TAKEN
-        is_barred = arrival.priority is None and priority(lambda: arrival.header, copy.sender) is None
-        return DuplicateKind.OTHER_TAGS if is_barred else found  # by its tags, and not for who sent it
+            return DuplicateKind.COPY_UNREADABLE
+        if first_priority is None:
+            return found if image.priority is None else DuplicateKind.NEWLY_ROUTED
+        # A rule now excludes the image because of its tags, and not because of who sent it.
+        is_excluded = image.priority is None and priority(lambda: image.header, copy.sender) is None
+        return DuplicateKind.OTHER_TAGS if is_excluded else found
 
     def _is_stored(self, path: str) -> bool:
         with self._ledger.read() as ledger:

@@ -1,1 +1,1 @@
-"""What arrived, what is to be done, what was found and what was sent. The only queue."""
+"""The node's database: studies, jobs, results, notices and deliveries. It is also the only queue."""

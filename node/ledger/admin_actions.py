@@ -1,23 +1,23 @@
-"""What an administrator can do about a study. Each action is entered in its timeline and the audit trail."""
+"""What an administrator can do about a study. Each action is added to its timeline and the audit trail."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
-from sqlalchemy import select, update
+from sqlalchemy import select, union
 
 from analyzers.results import Status
 from node.config import Config
 from node.ledger import jobs, reports, results
 from node.ledger.database import Transaction
-from node.ledger.notices import RETRACTED, deliveries_of, is_held_with_no_destination
-from node.ledger.tables import DeliveryRow, ObjectRow, ResultRow, StudyRow
-from node.lifecycle import DeliveryState, ResultState, StudyState
+from node.ledger.notices import StudyOutput, explain_retraction, output_of
+from node.ledger.tables import DeliveryRow, NoticeRow, ObjectRow, ResultRow, StudyRow
+from node.lifecycle import DeliveryState, Event, ResultState, StudyState, allows
 from node.routing.router import route_of
 from node.wording import counted
 from sr_templates.types import NoticeKind, RejectionReason
 
-_WITH_A_JOB = (StudyState.SETTLING, StudyState.QUEUED, StudyState.ANALYSING)
+_STATES_WITH_A_JOB = (StudyState.SETTLING, StudyState.QUEUED, StudyState.ANALYSING)
 
 
 class Action(StrEnum):
@@ -31,7 +31,7 @@ class Action(StrEnum):
 
 @dataclass(frozen=True)
 class Retraction:
-    objects: int  # that any destination may hold
+    objects: int  # how many of them any destination may have
     destinations: tuple[str, ...]
 
     @property
@@ -42,37 +42,38 @@ class Retraction:
 
 
 def available_actions(ledger: Transaction, study: StudyRow, config: Config) -> list[Action]:
-    """Return what is worth offering now. It only reads."""
-    rows, report = results.of_study(ledger, study), reports.report(ledger, study)
-    current = [row for row in rows if row.standing is ResultState.CURRENT and row.revision == study.revision]
-    unaddressed = filter(is_held_with_no_destination, current)
-    deferred = (delivery for delivery in _deliveries(current, DeliveryState.PENDING) if delivery.note)
-    usable = [] if report.state in _WITH_A_JOB else _usable(study, report)
+    """Return the actions that would have an effect now."""
+    output, report = output_of(ledger, study), reports.report(ledger, study)
+    rows = [row for row in output.current if row.revision == study.revision]
+    unaddressed = (row.is_held_with_no_destination for row in rows)
+    deferred = (delivery.note for delivery in _deliveries(rows, DeliveryState.PENDING))
+    usable = [] if report.state in _STATES_WITH_A_JOB else _usable_series(study, report)
     applies = {
-        Action.RELEASE: any(unaddressed) or _deliveries(current, DeliveryState.HELD),
-        Action.RELEASE_RESEARCH: _allowed_now(current, config),
-        Action.RESEND: any(deferred) or _deliveries(current, DeliveryState.PARKED),
-        Action.ANALYSE: usable and _deserves_another(report, usable),
-        Action.RERUN: usable and any(not row.notice for row in rows),
-        Action.RETRACT: _retractable(rows),
+        Action.RELEASE: any(unaddressed) or _deliveries(rows, DeliveryState.HELD),
+        Action.RELEASE_RESEARCH: _allowed_research(rows, config),
+        Action.RESEND: any(deferred) or _deliveries(rows, DeliveryState.PARKED),
+        Action.ANALYSE: usable and _needs_analysis(report, usable),
+        Action.RERUN: usable and output.results,
+        Action.RETRACT: _retractable(output),
     }
     return [action for action in Action if applies[action]]
 
 
 def releasable(ledger: Transaction, *, research: bool = False) -> Sequence[str]:
-    """Return the UIDs of the studies with held results, or with held-back research scores. Oldest first."""
+    """Return the UIDs of the studies with held results, or with held-back research scores, oldest first."""
     state = DeliveryState.HELD_BACK if research else DeliveryState.HELD
     waiting = ResultRow.id.in_(select(ObjectRow.result_id).join(DeliveryRow).filter_by(state=state))
     is_releasable = waiting & ~ResultRow.is_held if research else waiting | ResultRow.is_held
-    study_ids = select(ResultRow.study_id).where(ResultRow.standing == ResultState.CURRENT, is_releasable)
-    return ledger.scalars(select(StudyRow.uid).where(StudyRow.id.in_(study_ids)).order_by(StudyRow.id)).all()
+    of_results = select(ResultRow.study_id).where(ResultRow.state == ResultState.CURRENT, is_releasable)
+    ids = of_results if research else union(of_results, select(NoticeRow.study_id).where(NoticeRow.is_held))
+    return ledger.scalars(select(StudyRow.uid).where(StudyRow.id.in_(ids)).order_by(StudyRow.id)).all()
 
 
 def release(ledger: Transaction, study: StudyRow, actor: str) -> int:
-    """Put held objects in the outbox, and return how many. Those with no destination may now be retrieved."""
-    rows = _current(ledger, study)
-    count = sum(len(row.objects) for row in rows if is_held_with_no_destination(row))
-    count += _make_due(ledger, _deliveries(rows, DeliveryState.HELD))
+    """Release held objects, and return how many. Those with no destination become readable by DICOMweb."""
+    rows = output_of(ledger, ledger.touch_study(study.id)).current
+    count = sum(len(row.objects) for row in rows if row.is_held_with_no_destination)
+    count += _make_due(ledger, _deliveries(rows, DeliveryState.HELD), Event.RELEASED)
     for row in rows:
         row.is_held = False
     if count:
@@ -81,30 +82,32 @@ def release(ledger: Transaction, study: StudyRow, actor: str) -> int:
 
 
 def release_research(ledger: Transaction, study: StudyRow, actor: str, config: Config) -> int:
-    """Put in the outbox the held-back research scores that the config now allows. Return how many objects."""
-    if count := _make_due(ledger, _allowed_now(_current(ledger, study), config)):
+    """Release the held-back research scores that the config now allows. Return how many objects that is."""
+    if count := _make_due(
+        ledger, _allowed_research(output_of(ledger, study).current, config), Event.RELEASED
+    ):
         _record(ledger, study, actor, "released", f"Released {counted(count, 'object')} of research scores.")
     return count
 
 
 def resend(ledger: Transaction, study: StudyRow, actor: str) -> int:
     """Try parked and deferred objects again now, and return how many."""
-    unsent = _deliveries(_current(ledger, study), DeliveryState.PARKED, DeliveryState.PENDING)
-    if count := _make_due(ledger, unsent):
+    unsent = _deliveries(output_of(ledger, study).current, DeliveryState.PARKED, DeliveryState.PENDING)
+    if count := _make_due(ledger, unsent, Event.RETRIED):
         message = f"Asked for {counted(count, 'unsent object')} to be tried again."
         _record(ledger, study, actor, "retried", message)
     return count
 
 
 def reanalyse(ledger: Transaction, study: StudyRow, actor: str, *, rerun: bool) -> bool:
-    """Queue a study that failed or that the rules passed over, or with `rerun` any. Say whether it was."""
-    ledger.touch_study(study.id)
+    """Queue a study that failed or that no rule took, or with `rerun` any study. Say whether it was."""
     report = reports.report(ledger, study)
-    usable = _usable(study, report)
-    if not usable or not (rerun or _deserves_another(report, usable)):
+    usable = _usable_series(study, report)
+    if not usable or not (rerun or _needs_analysis(report, usable)):
         return False
-    if rerun:
-        _lift_retraction(ledger, study)
+    for row in results.with_objects(ledger, study) if rerun else ():
+        if row.state is ResultState.RETRACTED:
+            ledger.apply(row, Event.RERUN_AFTER_OFFER if row.offered_at else Event.RERUN_BEFORE_OFFER)
     jobs.schedule(ledger, study, jobs.AT_ONCE, rerun=rerun, asked=True)
     message = "Asked for a new version." if rerun else "Asked for another analysis."
     _record(ledger, study, actor, "retried", message)
@@ -114,74 +117,65 @@ def reanalyse(ledger: Transaction, study: StudyRow, actor: str, *, rerun: bool) 
 def retract(
     ledger: Transaction, study: StudyRow, actor: str, rejection: RejectionReason = RejectionReason.SAFETY
 ) -> Retraction | None:
-    """Take back all that was made of a study, if anything. The running node then tells the destinations."""
-    ledger.touch_study(study.id)
-    if not (rows := _retractable(results.of_study(ledger, study))):
+    """Take back all that was made for a study, if anything. The running node then tells the destinations."""
+    output = output_of(ledger, study)
+    if not (rows := _retractable(output)):
         return None
-    offered = [d for row in rows for d in deliveries_of(row) if d.offered_at]
-    destinations = tuple(sorted({d.destination for d in offered}))
-    retraction = Retraction(len({d.object_id for d in offered}), destinations)
+    offered = [delivery for row in rows for delivery in row.deliveries if delivery.offered_at]
+    retraction = Retraction(
+        len({d.object_id for d in offered}), tuple(sorted({d.destination for d in offered}))
+    )
     jobs.cancel(ledger, study)
-    ledger.execute(update(ResultRow).filter_by(study_id=study.id).values(notify=None))
+    for result in output.results:
+        result.notify = None
     for row in rows:
-        _take_back(ledger, row, rejection)
+        row.rejection = rejection
+        if isinstance(row, ResultRow) and allows(row.state, Event.RETRACTED):
+            row.explain(explain_retraction(rejection))
+            results.demote(ledger, row, Event.RETRACTED)
+        else:
+            results.cancel_unsent(ledger, row)
     _record(ledger, study, actor, "retracted", f"{retraction.summary} Reason: {rejection}.")
     return retraction
 
 
-def _allowed_now(rows: Sequence[ResultRow], config: Config) -> list[DeliveryRow]:
-    held_back = _deliveries(rows, DeliveryState.HELD_BACK)
-    return [d for d in held_back if route_of(config, d.object.result.rule).may_send(d.object.research_model)]
+def _retractable(output: StudyOutput) -> list[ResultRow | NoticeRow]:
+    """Withdrawal pages are retracted along with results, but are no reason for a retraction by themselves."""
+    with_objects = (row for row in output.results if row.objects and row.state is not ResultState.CANCELLED)
+    # A rerun turns a retracted result into a withdrawn one, which can be retracted again.
+    rows = [row for row in with_objects if row.rejection is None or row.state is ResultState.WITHDRAWN]
+    pages = [row for row in output.notices if row.kind is not NoticeKind.REJECTION and row.rejection is None]
+    return [*rows, *pages] if rows or any(page.kind is NoticeKind.DECLINED for page in pages) else []
 
 
-def _usable(study: StudyRow, report: reports.StudyReport) -> list[reports.SeriesReport]:
+def _allowed_research(rows: Iterable[ResultRow | NoticeRow], config: Config) -> list[DeliveryRow]:
+    return [
+        delivery
+        for row in rows
+        if isinstance(row, ResultRow)
+        for delivery in _deliveries([row], DeliveryState.HELD_BACK)
+        if route_of(config, row.rule).may_send(delivery.object.research_model)
+    ]
+
+
+def _usable_series(study: StudyRow, report: reports.StudyReport) -> list[reports.SeriesReport]:
     return [series for series in report.series if series.accepted_by and series.images and not study.conflict]
 
 
-def _retractable(rows: Sequence[ResultRow]) -> list[ResultRow]:
-    found = [row for row in rows if _can_be_retracted(row)]
-    return [] if all(row.notice == NoticeKind.WITHDRAWAL for row in found) else found
-
-
-def _can_be_retracted(row: ResultRow) -> bool:
-    if not row.objects or row.notice == NoticeKind.REJECTION or row.standing is ResultState.CANCELLED:
-        return False
-    return row.rejection is None or row.standing is ResultState.WITHDRAWN  # as after asking for a rerun
-
-
-def _take_back(ledger: Transaction, row: ResultRow, rejection: RejectionReason) -> None:
-    row.rejection = rejection
-    if row.notice or row.standing is ResultState.REPLACED:
-        results.cancel_unsent(ledger, row)
-    else:
-        row.note = RETRACTED[rejection]
-        results.demote(ledger, row, ResultState.RETRACTED)
-
-
-def _lift_retraction(ledger: Transaction, study: StudyRow) -> None:
-    for row in results.of_study(ledger, study):
-        if row.standing is ResultState.RETRACTED:
-            row.standing = ResultState.WITHDRAWN if row.offered_at else ResultState.CANCELLED
-
-
-def _deserves_another(report: reports.StudyReport, usable: Sequence[reports.SeriesReport]) -> bool:
+def _needs_analysis(report: reports.StudyReport, usable: Sequence[reports.SeriesReport]) -> bool:
     has_failed = report.state is StudyState.FAILED or any(r.status is Status.FAILED for r in report.results)
     was_passed_over = any(series.passed_over for series in usable)
     return has_failed or report.state is StudyState.IGNORED or (was_passed_over and report.state.is_final)
 
 
-def _current(ledger: Transaction, study: StudyRow) -> list[ResultRow]:
-    ledger.touch_study(study.id)
-    return [row for row in results.of_study(ledger, study) if row.standing is ResultState.CURRENT]
+def _deliveries(rows: Iterable[ResultRow | NoticeRow], *states: DeliveryState) -> list[DeliveryRow]:
+    return [d for row in rows for d in row.deliveries if d.state in states and not d.object.is_purged]
 
 
-def _deliveries(rows: Sequence[ResultRow], *states: DeliveryState) -> list[DeliveryRow]:
-    return [d for row in rows for d in deliveries_of(row) if d.state in states and not d.object.is_purged]
-
-
-def _make_due(ledger: Transaction, deliveries: Sequence[DeliveryRow]) -> int:
+def _make_due(ledger: Transaction, deliveries: Sequence[DeliveryRow], event: Event) -> int:
     for delivery in deliveries:
-        delivery.state, delivery.due_at, delivery.attempts = DeliveryState.PENDING, ledger.now, 0
+        ledger.apply(delivery, event)
+        delivery.due_at, delivery.attempts = ledger.now, 0
     return len(deliveries)
 
 

@@ -9,7 +9,8 @@ from sqlalchemy import JSON, BigInteger, DateTime, Dialect, Enum, Integer, MetaD
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
 from analyzers.results import Status
-from node.lifecycle import CommitmentState, DeliveryState, FetchState, JobState, ResultState
+from node.lifecycle import CommitmentState, DeliveryState, FetchState, JobState, Reason, ResultState
+from sr_templates.types import NoticeKind
 
 
 class UtcTime(TypeDecorator[datetime]):
@@ -36,6 +37,7 @@ class JsonText(TypeDecorator[Any]):
         return None if value is None else json.loads(value)
 
 
+_ENUMS = (JobState, ResultState, DeliveryState, CommitmentState, FetchState, Reason, Status, NoticeKind)
 _JSON = JSON().with_variant(JsonText(), "postgresql")
 
 
@@ -60,10 +62,7 @@ class BaseRow(DeclarativeBase):
         list[str]: _JSON,
         dict[str, Any]: _JSON,
         list[dict[str, Any]]: _JSON,
-        **{
-            states: _enum_as_text(states)
-            for states in (JobState, DeliveryState, CommitmentState, FetchState, ResultState, Status)
-        },
+        **{enum: _enum_as_text(enum) for enum in _ENUMS},
     }
 
     id: Mapped[int] = mapped_column(primary_key=True, sort_order=-1)

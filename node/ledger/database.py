@@ -4,7 +4,7 @@ import logging
 import sqlite3
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Protocol
@@ -21,7 +21,17 @@ from sqlalchemy.orm import Session
 
 from node.errors import StartError
 from node.ledger import pairing
-from node.ledger.tables import AuditRow, ClusterRow, EventRow, StudyRow
+from node.ledger.tables import (
+    AuditRow,
+    ClusterRow,
+    DeliveryRow,
+    EventRow,
+    FetchRow,
+    JobRow,
+    ResultRow,
+    StudyRow,
+)
+from node.lifecycle import TRANSITIONS, Event, StudyState, next_state
 
 log = logging.getLogger(__name__)
 
@@ -37,11 +47,21 @@ class Transaction(Session):
     def after(self, seconds: float) -> datetime:
         return self.now + timedelta(seconds=seconds)
 
-    def touch_study(self, study_id: int) -> StudyRow:
+    def apply(self, row: JobRow | ResultRow | DeliveryRow | FetchRow, event: Event) -> None:
+        """Change a row's state as `node.lifecycle.TRANSITIONS` says. Nothing else may change a state."""
+        column = TRANSITIONS[event].column
+        setattr(row, column, next_state(getattr(row, column), event))
+        if not isinstance(row, FetchRow):
+            self.touch_study(row.study_id)
+
+    def touch_study(self, study_id: int, review_after_seconds: float = 0) -> StudyRow:
         """Return a study, marked as changed so that the notice worker reviews it. Only for writers."""
         study = self.get_one(StudyRow, study_id)
-        study.changed_at = self.now
+        study.changed_at = self.after(review_after_seconds)
         return study
+
+    def mark_reviewed(self, study: StudyRow, state: StudyState) -> None:
+        study.state, study.changed_at = state, None
 
     def find_study(self, uid: str) -> StudyRow | None:
         return self.scalar(_STUDY, {"uid": uid})
@@ -49,7 +69,7 @@ class Transaction(Session):
     def note(self, study: StudyRow, message: str, actor: str = "node") -> None:
         """Add an event to a study's timeline, and log it after the commit."""
         self.add(EventRow(study_id=study.id, at=self.now, actor=actor, message=message))
-        study.changed_at = self.now
+        self.touch_study(study.id)
         self.info.setdefault("notes", []).append(f"Study {study.uid}: {message}")
 
     def note_once(self, study: StudyRow, message: str, actor: str) -> None:
@@ -74,8 +94,8 @@ class Database(Protocol):
     def lock_for_serving(self) -> None:
         """Stop any other node from serving this database, until `close`."""
 
-    def prepare(self) -> None:
-        """Get the database ready for a migration, or raise a `StartError`."""
+    def migrating(self) -> AbstractContextManager[Connection]:
+        """Begin the one transaction of a migration, or raise a `StartError`."""
 
     def check_exists(self) -> None: ...
 
@@ -137,10 +157,8 @@ class Ledger:
 
     def migrate(self) -> None:
         try:
-            with self.translate_errors():
-                self.database.prepare()
-                with self.database.writer.begin() as connection:
-                    command.upgrade(_alembic_config(connection), "head")
+            with self.translate_errors(), self.database.migrating() as connection:
+                command.upgrade(_alembic_config(connection), "head")
         except CommandError as error:
             advice = "was written by a newer version. Install that version."
             raise StartError(f"{self.database.name} {advice}") from error
@@ -217,9 +235,17 @@ class SqliteDatabase:
     def lock_for_serving(self) -> None:
         """The node's lock on the data directory already covers this file."""
 
-    def prepare(self) -> None:
+    @contextmanager
+    def migrating(self) -> Iterator[Connection]:
         pairing.check_sqlite(self._path)
         self._path.touch(0o600)  # SQLite gives its journal the same mode
+        with self.writer.connect() as connection:
+            connection.detach()  # it is closed afterwards, and not reused with its foreign keys off
+            # To alter a table, SQLite copies it and drops the original, which would delete the rows that
+            # refer to it. The pragma has no effect inside a transaction, so it goes to the driver directly.
+            connection.connection.cursor().execute("PRAGMA foreign_keys = OFF")
+            with connection.begin():
+                yield connection
 
     def check_exists(self) -> None:
         try:

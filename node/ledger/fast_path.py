@@ -44,34 +44,32 @@ _TOUCH_STUDY = (
 _RESTART_TIMER = update(JobRow).filter_by(id=bindparam("job"))
 
 
-def record(ledger: Transaction, arrival: ReceivedImage, max_wait_seconds: float) -> bool:
+def record(ledger: Transaction, image: ReceivedImage, max_wait_seconds: float) -> bool:
     """Record an image if it is the common case. Otherwise write nothing, and return False."""
-    instance, execute, now = arrival.instance, ledger.connection().execute, ledger.now
+    instance, execute, now = image.instance, ledger.connection().execute, ledger.now
     if (study := execute(_STUDY, {"study": instance.study_uid}).scalar()) is None:
         return False
     keys = {"study": study, "series": instance.series_uid, "image": instance.sop_instance_uid}
-    known = next(
-        (row for row in execute(_KNOWN_ROWS, keys).all() if _changes_no_known_row(arrival, row)), None
-    )
+    known = next((row for row in execute(_KNOWN_ROWS, keys).all() if _changes_no_known_row(image, row)), None)
     if known is None:
         return False
-    execute(_NEW_INSTANCE, arrival.as_row(study, known.series, known.patient, now))
-    changes = 1 if arrival.accepted_by else 0
+    execute(_NEW_INSTANCE, image.as_row(study, known.series, known.patient, now))
+    changes = 1 if image.accepted_by else 0
     execute(_TOUCH_STUDY, {"study": study, "changes": changes, "last_received_at": now})
-    if arrival.accepted_by and known.settling_job:
+    if image.accepted_by and known.settling_job:
         deadline = known.opened_at + timedelta(seconds=max_wait_seconds)
         ready_at = min(ledger.after(known.quiet_seconds), deadline)
         execute(_RESTART_TIMER, {"job": known.settling_job, "ready_at": ready_at})
     return True
 
 
-def _changes_no_known_row(arrival: ReceivedImage, known: Row[*tuple[Any, ...]]) -> bool:
+def _changes_no_known_row(image: ReceivedImage, known: Row[*tuple[Any, ...]]) -> bool:
     """Say whether the rows of the image's patient, series and job need no update."""
-    priority = arrival.priority
-    needs_a_job = arrival.accepted_by and (known.priority is not None or known.has_had_a_job)
+    priority = image.priority
+    needs_a_job = image.accepted_by and (known.priority is not None or known.has_had_a_job)
     return (
-        arrival.instance.patient == Patient(*known[:5])
-        and arrival.accepted_by.issubset(known.accepted_by)
+        image.instance.patient == Patient(*known[:5])
+        and image.accepted_by.issubset(known.accepted_by)
         and (priority is None or (known.priority is not None and priority <= known.priority))
         and (known.settling_job is not None or not needs_a_job)
     )

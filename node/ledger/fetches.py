@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from sqlalchemy import exists, func, select, update
+from sqlalchemy import exists, func, select
 
 from node.ledger.database import Transaction
 from node.ledger.tables import FetchRow, JobRow, StudyRow
-from node.lifecycle import LIVE_JOB_STATES, FetchState, JobState
+from node.lifecycle import LIVE_JOB_STATES, Event, FetchState, JobState, allows
 
 MAX_IN_FLIGHT = 2  # one being analysed, and the next ready for it
 RETRY_SECONDS = 60.0
@@ -35,8 +35,9 @@ def needs_fetching(ledger: Transaction, study_uid: str) -> bool:
 
 def request(ledger: Transaction, study_uids: Iterable[str], peer: str, actor: str, *, send: bool) -> None:
     for uid in study_uids:
-        fetch = _row(ledger, uid) or FetchRow(study_uid=uid, is_begun=False)
-        fetch.peer, fetch.send, fetch.state = peer, send, FetchState.WANTED
+        fetch = _row(ledger, uid) or FetchRow(study_uid=uid, state=FetchState.WANTED, is_begun=False)
+        ledger.apply(fetch, Event.REQUESTED)
+        fetch.peer, fetch.send = peer, send
         fetch.due_at, fetch.attempts, fetch.note = ledger.now, 0, None
         ledger.add(fetch)
         ledger.audit(actor, "fetched", uid, f"From {peer}, with results to be {'sent' if send else 'held'}")
@@ -47,7 +48,8 @@ def cancel(ledger: Transaction) -> int:
     waiting = ledger.scalars(select(FetchRow).filter_by(state=FetchState.WANTED)).all()
     for fetch in waiting:
         if fetch.is_begun:  # keep the row, so that results from the images that arrived stay held
-            fetch.state, fetch.note = FetchState.FAILED, "The back-fill was cancelled."
+            ledger.apply(fetch, Event.FETCH_ABANDONED)
+            fetch.note = "The back-fill was cancelled."
         else:
             ledger.delete(fetch)
     return len(waiting)
@@ -70,30 +72,34 @@ def next_wanted(ledger: Transaction, peer: str) -> str | None:
 
 def begin(ledger: Transaction, study_uid: str) -> bool:
     """Mark the study as being retrieved. Return False if it no longer needs to be."""
-    fetch = _row(ledger, study_uid)
+    fetch = _row(ledger, study_uid, Event.RETRIEVAL_STARTED)
     if fetch is None:
         return False
     if not fetch.is_begun and _is_new_work(ledger, fetch):
         ledger.delete(fetch)
         return False
-    fetch.state, fetch.is_begun = FetchState.RETRIEVING, True
+    ledger.apply(fetch, Event.RETRIEVAL_STARTED)
+    fetch.is_begun = True
     return True
 
 
 def finish(ledger: Transaction, study_uid: str) -> None:
     """Mark the study as retrieved. It is complete, so its job is queued without the quiet time."""
-    if fetch := _row(ledger, study_uid):
-        fetch.state, fetch.note = FetchState.RETRIEVED, None
+    if fetch := _row(ledger, study_uid, Event.RETRIEVAL_FINISHED):
+        ledger.apply(fetch, Event.RETRIEVAL_FINISHED)
+        fetch.note = None
     if study := ledger.find_study(study_uid):
-        settling = update(JobRow).filter_by(study_id=study.id, state=JobState.SETTLING)
-        ledger.execute(settling.values(state=JobState.QUEUED, ready_at=ledger.now))
+        if job := ledger.scalar(select(JobRow).filter_by(study_id=study.id, state=JobState.SETTLING)):
+            ledger.apply(job, Event.SETTLED)
+            job.ready_at = ledger.now
         ledger.note(study, "The back-fill retrieved the whole study.")
 
 
 def fail(ledger: Transaction, study_uid: str, reason: str, max_attempts: int) -> None:
-    if fetch := _row(ledger, study_uid):
+    if fetch := _row(ledger, study_uid, Event.RETRIEVAL_INTERRUPTED):
         fetch.attempts += 1
-        fetch.state = FetchState.FAILED if fetch.attempts >= max_attempts else FetchState.WANTED
+        is_last = fetch.attempts >= max_attempts
+        ledger.apply(fetch, Event.FETCH_ABANDONED if is_last else Event.RETRIEVAL_INTERRUPTED)
         fetch.note, fetch.due_at = reason, ledger.after(RETRY_SECONDS)
     if study := ledger.find_study(study_uid):
         ledger.note(study, f"The back-fill did not retrieve the whole study. {reason}")
@@ -101,8 +107,9 @@ def fail(ledger: Transaction, study_uid: str, reason: str, max_attempts: int) ->
 
 def postpone(ledger: Transaction, study_uid: str, reason: str) -> None:
     """Record a failure that was not this study's fault, and so counts as no attempt."""
-    if fetch := _row(ledger, study_uid):
-        fetch.state, fetch.note, fetch.is_begun = FetchState.WANTED, reason, _is_known(ledger, study_uid)
+    if fetch := _row(ledger, study_uid, Event.RETRIEVAL_INTERRUPTED):
+        ledger.apply(fetch, Event.RETRIEVAL_INTERRUPTED)
+        fetch.note, fetch.is_begun = reason, _is_known(ledger, study_uid)
 
 
 def progress(ledger: Transaction) -> list[FetchProgress]:
@@ -111,8 +118,10 @@ def progress(ledger: Transaction) -> list[FetchProgress]:
     return [FetchProgress(*row) for row in ledger.execute(counts)]
 
 
-def _row(ledger: Transaction, study_uid: str) -> FetchRow | None:
-    return ledger.scalar(select(FetchRow).filter_by(study_uid=study_uid))
+def _row(ledger: Transaction, study_uid: str, event: Event | None = None) -> FetchRow | None:
+    """With an `event`, return only a fetch that allows it: `studies fetch --cancel` may have ended it."""
+    fetch = ledger.scalar(select(FetchRow).filter_by(study_uid=study_uid))
+    return fetch if fetch and (event is None or allows(fetch.state, event)) else None
 
 
 def _is_new_work(ledger: Transaction, fetch: FetchRow) -> bool:

@@ -1,4 +1,4 @@
-"""An image on its way into the ledger, and the stored files that share its UID."""
+"""Recording a received image, and what a resent, corrected or moved image does to its study's results."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,21 +12,34 @@ from analyzers.dicom.instances import Instance, Patient
 from analyzers.dicom.studies import find_conflict
 from node.ledger import jobs, results
 from node.ledger.database import Transaction
-from node.ledger.jobs import HAS_FILES
+from node.ledger.jobs import HAS_FILES, QuietTimes
 from node.ledger.tables import InstanceRow, PatientRow, ResultRow, SeriesRow, StudyRow
-from node.lifecycle import JobState
+from node.lifecycle import JobState, Reason, ResultState
+
+_COPIES = (
+    select(InstanceRow.path, StudyRow.uid, InstanceRow.sender)
+    .join(StudyRow)
+    .where(InstanceRow.sop_instance_uid == bindparam("uid"))
+)
+_FILE = select(InstanceRow).filter_by(path=bindparam("path"))
+_SERIES = select(SeriesRow, HAS_FILES).filter_by(study_id=bindparam("study_id"), uid=bindparam("uid"))
+_IS_STORED = select(exists().where(InstanceRow.path == bindparam("path")))
+_PATIENT_HAS_FILES = exists().where(InstanceRow.patient_id == PatientRow.id)
 
 
 @dataclass(frozen=True)
 class ReceivedImage:
+    """An object whose file is synced to disk, and that is about to be recorded."""
+
     instance: Instance
     header: Header
     path: str
     size_bytes: int
     sender: str
     accepted_by: frozenset[str]  # the analyzers that could use it
+    is_quick: bool  # all of them are
     priority: int | None  # None if no rule takes it
-    first_sender: str | None = None  # of the copy that it corrects, where only that one's is taken
+    first_sender: str | None = None  # who sent the copy that it corrects, if a rule takes only that sender
 
     def as_row(self, study_id: int, series_id: int, patient_id: int, now: datetime) -> dict[str, object]:
         return {
@@ -44,42 +57,34 @@ class ReceivedImage:
 
 @dataclass(frozen=True)
 class StoredCopy:
+    """A stored file with the same SOP Instance UID as a received image."""
+
     path: str
     study_uid: str
     sender: str
 
 
 class DuplicateKind(Enum):
-    """How an arrival stands to a copy."""
+    """How a received image compares with a stored copy."""
 
     SAME = auto()
-    NEWLY_TAKEN = auto()  # the same, but from a sender that a rule takes, unlike the copy's
-    OTHER_IDENTITY = auto()
+    NEWLY_ROUTED = auto()  # the same, but a rule takes it from this sender and did not from the first
+    OTHER_PATIENT = auto()
     OTHER_TAGS = auto()
-    LOST = auto()  # the copy's file cannot be read
+    COPY_UNREADABLE = auto()
     MOVED = auto()  # the same pixels, in another study
-    UNRELATED = auto()  # only the UID is shared, so both are kept
+    UNRELATED = auto()  # only the UID is the same, so both are kept
 
     @property
     def keeps_the_copy(self) -> bool:
         return self in (DuplicateKind.SAME, DuplicateKind.UNRELATED)
 
 
-# MERGED: Images as they enter the ledger, and what a resent one does to its study.
-
-
-_COPIES = (
-    select(InstanceRow.path, StudyRow.uid, InstanceRow.sender)
-    .join(StudyRow)
-    .where(InstanceRow.sop_instance_uid == bindparam("uid"))
-)
-_FILE = select(InstanceRow).filter_by(path=bindparam("path"))
-_SERIES = select(SeriesRow, HAS_FILES).filter_by(study_id=bindparam("study_id"), uid=bindparam("uid"))
-_IS_STORED = select(exists().where(InstanceRow.path == bindparam("path")))
+Comparisons = Mapping[StoredCopy, DuplicateKind]
 
 
 class CopiesChangedError(Exception):
-    """A copy came or went after the comparison, by another sender, retention or a deletion."""
+    """Another sender, retention or a deletion added or removed a copy after the comparison."""
 
 
 def copies(ledger: Transaction, sop_instance_uid: str) -> set[StoredCopy]:
@@ -90,221 +95,203 @@ def is_stored(ledger: Transaction, path: str) -> bool:
     return bool(ledger.connection().scalar(_IS_STORED, {"path": path}))
 
 
-def record(
-    ledger: Transaction,
-    arrival: ReceivedImage,
-    compared: Mapping[StoredCopy, DuplicateKind],
-    settling: jobs.QuietTimes,
-) -> bool:
-    """Enter an image, given how it stands to each of its copies. Say whether its file is wanted."""
-    study = ledger.find_study(arrival.instance.study_uid)
-    if copies(ledger, arrival.instance.sop_instance_uid) != compared.keys():
+def record(ledger: Transaction, image: ReceivedImage, compared: Comparisons, times: QuietTimes) -> bool:
+    """Record an image, given how it compares with each of its copies. Say whether its file must be kept."""
+    study = ledger.find_study(image.instance.study_uid)
+    if copies(ledger, image.instance.sop_instance_uid) != compared.keys():
         raise CopiesChangedError
-    if study and (same := _that_are(compared, DuplicateKind.SAME)):
-        _repeat(ledger, study, arrival, same[0], settling)
+    if study and (same := [copy for copy, kind in compared.items() if kind is DuplicateKind.SAME]):
+        _record_duplicate(ledger, study, image, same[0], times)
         return False
-    for copy in _that_are(compared, DuplicateKind.MOVED):
-        move_stored(ledger, copy, arrival, settling)
+    for copy in (copy for copy, kind in compared.items() if kind is DuplicateKind.MOVED):
+        _move_stored(ledger, copy, image, times)
     if not compared:
-        move_freed(ledger, arrival, settling)
-    _enter(ledger, study or _new_study(ledger, arrival), arrival, compared, settling)
+        _move_freed(ledger, image, times)
+    _add_image(ledger, study or _new_study(ledger, image), image, compared, times)
     return True
 
 
-def _that_are(compared: Mapping[StoredCopy, DuplicateKind], *wanted: DuplicateKind) -> list[StoredCopy]:
-    return [copy for copy, likeness in compared.items() if likeness in wanted]
-
-
-def _repeat(
-    ledger: Transaction, study: StudyRow, arrival: ReceivedImage, same: StoredCopy, settling: jobs.QuietTimes
+def _record_duplicate(
+    ledger: Transaction, study: StudyRow, image: ReceivedImage, same: StoredCopy, times: QuietTimes
 ) -> None:
-    """A duplicate starts nothing, unless it shows that its image may be used after all."""
+    """A duplicate starts no job, unless it shows that the stored image may be analysed after all."""
     file = ledger.scalars(_FILE, {"path": same.path}).one()
     series = ledger.get_one(SeriesRow, file.series_id)
-    if file.is_left_behind or (series.priority is None and arrival.priority is not None):
-        file.is_left_behind, study.changed_at = False, ledger.now
-        _widen(series, arrival)
-        jobs.schedule(ledger, study, settling)
-    study.last_received_at = ledger.now  # which keeps retention from a study in the middle of its resend
+    if file.is_left_behind or (series.priority is None and image.priority is not None):
+        file.is_left_behind = False
+        _add_routing(series, image)
+        jobs.schedule(ledger, study, times)
+    study.last_received_at = ledger.now  # so that retention does not free a study while it is being resent
 
 
-def _enter(
-    ledger: Transaction,
-    study: StudyRow,
-    arrival: ReceivedImage,
-    compared: Mapping[StoredCopy, DuplicateKind],
-    settling: jobs.QuietTimes,
+def _add_image(
+    ledger: Transaction, study: StudyRow, image: ReceivedImage, compared: Comparisons, times: QuietTimes
 ) -> None:
-    conflict, found = study.conflict, set(compared.values())
+    conflict, kinds = study.conflict, set(compared.values())
     was_empty = not ledger.scalar(select(exists().where(SeriesRow.study_id == study.id)))
-    patient, is_new_identity = _enter_patient(ledger, study, arrival.instance.patient)
-    if not compared and _corrects_freed(ledger, study, arrival, is_new_identity):
-        found.add(DuplicateKind.OTHER_IDENTITY)
-    is_correction = bool(found & {DuplicateKind.OTHER_IDENTITY, DuplicateKind.OTHER_TAGS})
-    if is_correction or DuplicateKind.MOVED in found:
-        _describe_study(study, arrival)
-    series = _series(ledger, study, arrival, is_correction)
-    ledger.execute(insert(InstanceRow), arrival.as_row(study.id, series.id, patient.id, ledger.now))
-    for copy, likeness in compared.items():
-        if not likeness.keeps_the_copy and likeness is not DuplicateKind.MOVED:
-            _forget(ledger, study, copy)
-    if was_empty or DuplicateKind.OTHER_IDENTITY in found:
-        forget_all_former(ledger, study)
-    _withdraw(ledger, study, arrival, found, is_new_identity)
-    check_agreement(ledger, study)
-    if arrival.accepted_by or is_correction or conflict != study.conflict:
-        jobs.schedule(ledger, study, settling)
-    study.last_received_at, study.changed_at, study.purged_at = ledger.now, ledger.now, None
+    patient, is_new_patient = _find_or_add_patient(ledger, study, image.instance.patient)
+    if not compared and _corrects_freed_image(ledger, study, image, is_new_patient):
+        kinds.add(DuplicateKind.OTHER_PATIENT)
+    is_correction = bool(kinds & {DuplicateKind.OTHER_PATIENT, DuplicateKind.OTHER_TAGS})
+    if is_correction or DuplicateKind.MOVED in kinds:
+        _copy_study_tags(study, image)
+    series = _update_series(ledger, study, image, is_correction)
+    ledger.execute(insert(InstanceRow), image.as_row(study.id, series.id, patient.id, ledger.now))
+    for copy, kind in compared.items():
+        if not kind.keeps_the_copy and kind is not DuplicateKind.MOVED:
+            _drop_series_if_empty(ledger, _drop_file(ledger, copy).series_id)
+    if was_empty or DuplicateKind.OTHER_PATIENT in kinds:
+        ledger.execute(delete(PatientRow).where(PatientRow.study_id == study.id, ~_PATIENT_HAS_FILES))
+    _invalidate_results(ledger, study, image, kinds, is_new_patient)
+    _check_patients_agree(ledger, study)
+    if image.accepted_by or is_correction or conflict != study.conflict:
+        jobs.schedule(ledger, study, times)
+    ledger.touch_study(study.id)
+    study.last_received_at, study.purged_at = ledger.now, None
 
 
-def _corrects_freed(
-    ledger: Transaction, study: StudyRow, arrival: ReceivedImage, is_new_identity: bool
+def _corrects_freed_image(
+    ledger: Transaction, study: StudyRow, image: ReceivedImage, is_new_patient: bool
 ) -> bool:
-    """Say whether this is an image that retention freed, come again with other patient details."""
-    instance = arrival.instance
-    contradicts = contradicts_freed(ledger, study, instance.patient)
-    if not (is_new_identity or contradicts):
+    """Say whether this is an image that retention freed, sent again with other patient details."""
+    freed = _patients(ledger, study, ~_PATIENT_HAS_FILES)
+    contradicts = any(find_conflict([_as_patient(row), image.instance.patient]) for row in freed)
+    if not (is_new_patient or contradicts):
         return False
-    series, has_files = _find_series(ledger, study, arrival)
+    series, has_files = _find_series(ledger, study, image)
     used = ledger.scalars(select(ResultRow.images).filter_by(study_id=study.id)).all()
-    was_used = any(instance.sop_instance_uid in images for images in used)
+    was_used = any(image.instance.sop_instance_uid in uids for uids in used)
     return was_used or bool(contradicts and series and not has_files)
 
 
-def _withdraw(
+def _invalidate_results(
     ledger: Transaction,
     study: StudyRow,
-    arrival: ReceivedImage,
-    found: Collection[DuplicateKind],
-    is_new_identity: bool,
+    image: ReceivedImage,
+    kinds: Collection[DuplicateKind],
+    is_new_patient: bool,
 ) -> None:
-    """Nothing made from the earlier copy of a corrected image may leave."""
-    if DuplicateKind.OTHER_IDENTITY in found:
-        if is_new_identity:
-            ledger.note(study, "Images came again with other patient details.", actor=arrival.sender)
+    """Nothing that was made from the earlier copy of a corrected image may be sent."""
+    if DuplicateKind.OTHER_PATIENT in kinds:
+        if is_new_patient:
+            ledger.note(study, "Images were sent again with other patient details.", actor=image.sender)
         jobs.cancel(ledger, study)
-        results.disown_all(ledger, study, "The patient's details changed after it was made.")
-    elif DuplicateKind.OTHER_TAGS in found:
+        study.header = None  # no notice may name the former patient either
+        for row in results.with_objects(ledger, study):
+            results.invalidate(ledger, row, Reason.PATIENT_CHANGED)
+    elif DuplicateKind.OTHER_TAGS in kinds:
         jobs.cancel(ledger, study, (JobState.RUNNING,))
-        why = "An image that it used came again with corrected tags."
-        results.disown_users(ledger, study, arrival.instance.sop_instance_uid, why)
-    elif DuplicateKind.NEWLY_TAKEN in found:
-        jobs.cancel(ledger, study, (JobState.RUNNING,))  # it would miss the file
+        for row in results.with_objects(ledger, study):
+            if row.state is ResultState.CURRENT and image.instance.sop_instance_uid in row.images:
+                results.invalidate(ledger, row, Reason.TAGS_CORRECTED)
+    elif DuplicateKind.NEWLY_ROUTED in kinds:
+        jobs.cancel(ledger, study, (JobState.RUNNING,))  # the file that it was given is being replaced
 
 
-def _forget(ledger: Transaction, study: StudyRow, copy: StoredCopy) -> None:
-    file = ledger.scalars(_FILE, {"path": copy.path}).one()
-    ledger.delete(file)
-    ledger.execute(delete(SeriesRow).where(SeriesRow.id == file.series_id, ~HAS_FILES))
-    forget_if_former(ledger, study, file.patient_id)
+def _move_stored(ledger: Transaction, copy: StoredCopy, image: ReceivedImage, times: QuietTimes) -> None:
+    file = _drop_file(ledger, copy)
+    _leave_old_study(ledger, ledger.get_one(SeriesRow, file.series_id), image, times)
 
 
-def _new_study(ledger: Transaction, arrival: ReceivedImage) -> StudyRow:
-    study = StudyRow(
-        uid=arrival.instance.study_uid, first_received_at=ledger.now, last_received_at=ledger.now
+def _move_freed(ledger: Transaction, image: ReceivedImage, times: QuietTimes) -> None:
+    """After retention there are no pixels to compare, so a move is known by its series and instance UIDs."""
+    instance = image.instance
+    elsewhere = select(SeriesRow, HAS_FILES, StudyRow).join_from(SeriesRow, StudyRow)
+    elsewhere = elsewhere.where(SeriesRow.uid == instance.series_uid, StudyRow.uid != instance.study_uid)
+    for series, has_files, study in ledger.execute(elsewhere).all():
+        made = _results_from(ledger, study, series)
+        if any(instance.sop_instance_uid in row.images for row in made) or not (made or has_files):
+            _leave_old_study(ledger, series, image, times)
+
+
+def _leave_old_study(ledger: Transaction, series: SeriesRow, image: ReceivedImage, times: QuietTimes) -> None:
+    """A PACS moves a series whole but may resend only part of it, so the rest is not analysed either."""
+    study = ledger.touch_study(series.study_id)
+    remaining = update(InstanceRow).filter_by(series_id=series.id, is_left_behind=False)
+    ledger.execute(remaining.values(is_left_behind=True))
+    ledger.note_once(
+        study,
+        f"Images of series {series.number or series.uid} were moved to study {image.instance.study_uid}. "
+        "Any that remain are not analysed until they are sent again.",
+        image.sender,
     )
-    _describe_study(study, arrival)
+    jobs.cancel(ledger, study, (JobState.RUNNING,))
+    for row in _results_from(ledger, study, series):
+        results.invalidate(ledger, row, Reason.IMAGES_MOVED)
+    _drop_series_if_empty(ledger, series.id)
+    _check_patients_agree(ledger, study)
+    jobs.schedule(ledger, study, times)
+
+
+def _results_from(ledger: Transaction, study: StudyRow, series: SeriesRow) -> list[ResultRow]:
+    rows = results.with_objects(ledger, study)
+    return [row for row in rows if any(source["uid"] == series.uid for source in row.inputs.values())]
+
+
+def _drop_file(ledger: Transaction, copy: StoredCopy) -> InstanceRow:
+    ledger.delete(file := ledger.scalars(_FILE, {"path": copy.path}).one())
+    # The last patient row stays, so that a study with no images left can still be found by its patient.
+    if len(_patients(ledger, ledger.get_one(StudyRow, file.study_id))) > 1:
+        ledger.execute(delete(PatientRow).where(PatientRow.id == file.patient_id, ~_PATIENT_HAS_FILES))
+    return file
+
+
+def _drop_series_if_empty(ledger: Transaction, series_id: int) -> None:
+    ledger.execute(delete(SeriesRow).where(SeriesRow.id == series_id, ~HAS_FILES))
+
+
+def _new_study(ledger: Transaction, image: ReceivedImage) -> StudyRow:
+    study = StudyRow(uid=image.instance.study_uid, first_received_at=ledger.now, last_received_at=ledger.now)
+    _copy_study_tags(study, image)
     ledger.add(study)
     ledger.flush()
     return study
 
 
-def _describe_study(study: StudyRow, arrival: ReceivedImage) -> None:
-    header = arrival.header
+def _copy_study_tags(study: StudyRow, image: ReceivedImage) -> None:
+    header = image.header
     study.accession_number, study.dicom_study_id = header.text("AccessionNumber"), header.text("StudyID")
     study.date, study.time = header.code("StudyDate"), header.code("StudyTime")
     study.description = header.text("StudyDescription")
     study.referring_physician = header.text("ReferringPhysicianName")
 
 
-def _find_series(
-    ledger: Transaction, study: StudyRow, arrival: ReceivedImage
-) -> tuple[SeriesRow | None, bool]:
-    """Also say whether it has files."""
-    found = ledger.execute(_SERIES, {"study_id": study.id, "uid": arrival.instance.series_uid}).first()
+def _find_series(ledger: Transaction, study: StudyRow, image: ReceivedImage) -> tuple[SeriesRow | None, bool]:
+    """Return the image's series, if it is known, and whether it has stored files."""
+    found = ledger.execute(_SERIES, {"study_id": study.id, "uid": image.instance.series_uid}).first()
     return (found[0], found[1]) if found else (None, False)
 
 
-def _series(ledger: Transaction, study: StudyRow, arrival: ReceivedImage, is_correction: bool) -> SeriesRow:
-    known, has_files = _find_series(ledger, study, arrival)
-    series, header = known or SeriesRow(study_id=study.id, uid=arrival.instance.series_uid), arrival.header
+def _update_series(
+    ledger: Transaction, study: StudyRow, image: ReceivedImage, is_correction: bool
+) -> SeriesRow:
+    known, has_files = _find_series(ledger, study, image)
+    series, header = known or SeriesRow(study_id=study.id, uid=image.instance.series_uid), image.header
     if is_correction or not has_files:
-        series.modality = arrival.instance.modality
+        series.modality = image.instance.modality
         series.number, series.description = header.code("SeriesNumber"), header.text("SeriesDescription")
     if not has_files:
-        series.accepted_by, series.priority = [], None
-        ledger.note(study, f"Series {series.number or series.uid} began to arrive.", actor=arrival.sender)
-        ledger.audit(arrival.sender, "sent", study.uid, f"Series {series.uid}")
-    if known and not has_files and arrival.accepted_by:
-        _describe_study(study, arrival)  # it may have been corrected since it was freed
-    _widen(series, arrival)
+        series.accepted_by, series.priority, series.is_quick = [], None, True
+        ledger.note(study, f"Series {series.number or series.uid} began to arrive.", actor=image.sender)
+        ledger.audit(image.sender, "sent", study.uid, f"Series {series.uid}")
+    if known and not has_files and image.accepted_by:
+        _copy_study_tags(study, image)  # they may have been corrected since the series was freed
+    _add_routing(series, image)
     ledger.add(series)
     ledger.flush()
     return series
 
 
-def _widen(series: SeriesRow, arrival: ReceivedImage) -> None:
-    series.priority = max((p for p in (series.priority, arrival.priority) if p is not None), default=None)
-    series.accepted_by = sorted(arrival.accepted_by.union(series.accepted_by))
+def _add_routing(series: SeriesRow, image: ReceivedImage) -> None:
+    series.priority = max((p for p in (series.priority, image.priority) if p is not None), default=None)
+    series.accepted_by = sorted(image.accepted_by.union(series.accepted_by))
+    series.is_quick &= image.is_quick
 
 
-# MERGED: Images that come again in another study. The newest study wins, and the old one gets no result of them.  # noqa: E501
-
-
-MOVED = "Images that it used were moved to another study."
-
-
-def move_stored(
-    ledger: Transaction, copy: StoredCopy, arrival: ReceivedImage, settling: jobs.QuietTimes
-) -> None:
-    file = ledger.scalars(select(InstanceRow).filter_by(path=copy.path)).one()
-    study, series = ledger.touch_study(file.study_id), ledger.get_one(SeriesRow, file.series_id)
-    ledger.delete(file)
-    forget_if_former(ledger, study, file.patient_id)
-    _leave(ledger, study, series, arrival, settling)
-
-
-def move_freed(ledger: Transaction, arrival: ReceivedImage, settling: jobs.QuietTimes) -> None:
-    """After retention there are no pixels to compare, so the UIDs of series and image must do as proof."""
-    instance = arrival.instance
-    twins = select(SeriesRow, HAS_FILES, StudyRow).join_from(SeriesRow, StudyRow)
-    twins = twins.where(SeriesRow.uid == instance.series_uid, StudyRow.uid != instance.study_uid)
-    for series, has_files, study in ledger.execute(twins).all():
-        made = results.made_from(ledger, study, series.uid)
-        if any(instance.sop_instance_uid in row.images for row in made) or not (made or has_files):
-            _leave(ledger, study, series, arrival, settling)
-
-
-def _leave(
-    ledger: Transaction, study: StudyRow, series: SeriesRow, arrival: ReceivedImage, settling: jobs.QuietTimes
-) -> None:
-    """A PACS moves a series whole but may resend only part, so what remains of it is in doubt too."""
-    remaining = update(InstanceRow).filter_by(series_id=series.id, is_left_behind=False)
-    ledger.execute(remaining.values(is_left_behind=True))
-    ledger.note_once(
-        study,
-        f"Images of series {series.number or series.uid} were moved to study {arrival.instance.study_uid}. "
-        "Any that remain are not analysed until they are sent again.",
-        arrival.sender,
-    )
-    jobs.cancel(ledger, study, (JobState.RUNNING,))
-    for row in results.made_from(ledger, study, series.uid):
-        results.disown(ledger, row, MOVED)
-    ledger.execute(delete(SeriesRow).where(SeriesRow.id == series.id, ~HAS_FILES))
-    check_agreement(ledger, study)
-    jobs.schedule(ledger, study, settling)
-
-
-# MERGED: The identities that a study's images carry, or carried before retention freed them.
-
-
-_PATIENT_HAS_FILES = exists().where(InstanceRow.patient_id == PatientRow.id)
-
-
-def _enter_patient(ledger: Transaction, study: StudyRow, patient: Patient) -> tuple[PatientRow, bool]:
-    """Return an identity's row, and whether it is new to the study."""
-    # Compared here: given the name too, a database may search every "Anonymous" that it holds.
-    for known in _rows(ledger, study):
+def _find_or_add_patient(ledger: Transaction, study: StudyRow, patient: Patient) -> tuple[PatientRow, bool]:
+    """Return the row for these patient details, and whether they are new to the study."""
+    # Compared here and not in SQL, which might use the name's index and scan every "Anonymous" in the ledger.
+    for known in _patients(ledger, study):
         if _as_patient(known) == patient:
             return known, False
     row = PatientRow(study_id=study.id, patient_id=patient.id, issuer=patient.issuer, name=patient.name)
@@ -314,24 +301,8 @@ def _enter_patient(ledger: Transaction, study: StudyRow, patient: Patient) -> tu
     return row, True
 
 
-def contradicts_freed(ledger: Transaction, study: StudyRow, patient: Patient) -> bool:
-    return any(
-        find_conflict([_as_patient(row), patient]) for row in _rows(ledger, study, ~_PATIENT_HAS_FILES)
-    )
-
-
-def forget_all_former(ledger: Transaction, study: StudyRow) -> None:
-    ledger.execute(delete(PatientRow).where(PatientRow.study_id == study.id, ~_PATIENT_HAS_FILES))
-
-
-def forget_if_former(ledger: Transaction, study: StudyRow, row_id: int) -> None:
-    """The last one stays, so that an emptied study can still be found by its patient."""
-    if len(_rows(ledger, study)) > 1:
-        ledger.execute(delete(PatientRow).where(PatientRow.id == row_id, ~_PATIENT_HAS_FILES))
-
-
-def check_agreement(ledger: Transaction, study: StudyRow) -> None:
-    conflict = find_conflict([_as_patient(row) for row in _rows(ledger, study)])
+def _check_patients_agree(ledger: Transaction, study: StudyRow) -> None:
+    conflict = find_conflict([_as_patient(row) for row in _patients(ledger, study)])
     if conflict and conflict != study.conflict:
         ledger.note(study, f"{conflict} Nothing is analysed or sent until they agree.")
         jobs.cancel(ledger, study)
@@ -340,7 +311,7 @@ def check_agreement(ledger: Transaction, study: StudyRow) -> None:
     study.conflict = conflict
 
 
-def _rows(ledger: Transaction, study: StudyRow, *conditions: ColumnElement[bool]) -> Sequence[PatientRow]:
+def _patients(ledger: Transaction, study: StudyRow, *conditions: ColumnElement[bool]) -> Sequence[PatientRow]:
     rows = select(PatientRow).filter_by(study_id=study.id).where(*conditions)
     return sorted(ledger.scalars(rows), key=lambda row: row.id)
 

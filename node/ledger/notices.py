@@ -1,22 +1,31 @@
-"""The notices that a study's destinations are owed, worked out from what each may hold.
-
-A notice rides the outbox as a result does, so it too leaves only while the study is as it was.
-"""
+"""Which notices a study's destinations are owed, worked out from the objects that each may have."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from sqlalchemy import select
+from sqlalchemy.orm import selectinload
+
 from analyzers.results import Status
-from node.ledger import results as declines
-from node.ledger.tables import DeliveryRow, ObjectRow, ResultRow
-from node.lifecycle import DeliveryState, ResultState
-from node.workers.versions import LIMIT_REACHED
+from node.ledger import results
+from node.ledger.database import Transaction
+from node.ledger.tables import JobRow, NoticeRow, ObjectRow, ResultRow, StudyRow
+from node.lifecycle import LIVE_JOB_STATES, DeliveryState, Explanation, JobState, Reason, ResultState
 from sr_templates.types import Notice, NoticeKind, RejectionReason, SentObject
 
 MOST_DECLINED_PAGES = 3  # for one study and destination, however often its reason changes
 ANALYSIS_FAILED = "The new analysis failed."
 _WAITING = (DeliveryState.PENDING, DeliveryState.PARKED, DeliveryState.HELD)
+_WHY_RETRACTED = {
+    RejectionReason.SAFETY: "for the patient's safety",
+    RejectionReason.QUALITY: "for its quality",
+    RejectionReason.WORKLIST: "because its study was made under the wrong order",
+}
+
+
+def explain_retraction(rejection: RejectionReason) -> Explanation:
+    return Reason.RETRACTED.explain(why=_WHY_RETRACTED[rejection])
 
 
 @dataclass(frozen=True)
@@ -27,141 +36,150 @@ class OwedNotice:
 
 
 @dataclass(frozen=True)
-class Holdings:
-    """A study at rest: its images agree on the patient, and no job is to come."""
+class StudyOutput:
+    """All that the node has made for one study, oldest first, with the objects and deliveries loaded."""
 
-    rows: Sequence[ResultRow]  # its results and notices, oldest first
-    revision: int
-    job_reason: str | None  # why the last job gave no result, in words for a page
+    study: StudyRow
+    job: JobRow | None  # the unfinished job, or else the latest
+    results: Sequence[ResultRow]
+    notices: Sequence[NoticeRow]
+
+    @property
+    def is_settled(self) -> bool:
+        """The images agree on the patient and no job is to come, so no result is about to change."""
+        return not self.study.conflict and not (self.job and self.job.state in LIVE_JOB_STATES)
+
+    @property
+    def latest_analysis(self) -> JobRow | None:
+        """The job that analysed the study as it is now, if there is one."""
+        return self.job if self.job and self.job.revision == self.study.revision else None
+
+    @property
+    def current(self) -> list[ResultRow | NoticeRow]:
+        """The results and notices whose objects are meant to reach their destinations."""
+        return [*(row for row in self.results if row.state is ResultState.CURRENT), *self.notices]
 
     def owed(self) -> list[OwedNotice]:
-        """Destinations that are owed the same notice share one object."""
+        """Return the notices still to be made. Destinations that are owed the same one share an object."""
         shared: defaultdict[tuple[Notice, bool], list[str]] = defaultdict(list)
-        for destination in self._destinations():
+        for destination in self._destinations() if self.is_settled else ():
             if withdrawal := self._withdrawal(destination):
                 shared[withdrawal, False].append(destination)
             elif declined := self._declined_page(destination):  # a withdrawal gives the same reasons
-                shared[declined, any(row.is_held for row in self._declined())].append(destination)
-            for rejection in self._rejections(destination):
+                shared[declined, any(row.is_held for row in self._declines())].append(destination)
+            for rejection in self._rejection_notes(destination):
                 shared[rejection, False].append(destination)
         return [OwedNotice(notice, tuple(to), is_held) for (notice, is_held), to in shared.items()]
 
     def _destinations(self) -> list[str]:
-        holders = {delivery.destination for row in self.rows for delivery in deliveries_of(row)}
-        return sorted(holders.union(*(row.notify or () for row in self.rows)))
+        addressed = {d.destination for row in self._all() for d in row.deliveries}
+        return sorted(addressed.union(*(row.notify or () for row in self.results)))
+
+    def _all(self) -> list[ResultRow | NoticeRow]:
+        return [*self.results, *self.notices]
 
     def _withdrawal(self, destination: str) -> Notice | None:
-        told = self._told(NoticeKind.WITHDRAWAL, destination)
-        fallen = [row for row in self.rows if not row.notice and row.standing is not ResultState.CURRENT]
-        unmarked = [
-            held
-            for row in fallen
-            for held in held_by(row, destination)
-            if held.sop_instance_uid not in told and not self._is_replaced(held, destination)
+        """Withdraw each outdated object at the destination that is neither withdrawn nor replaced there."""
+        withdrawn = self._already_named(NoticeKind.WITHDRAWAL, destination)
+        outdated = [
+            (row, obj)
+            for row in self.results
+            if row.state is not ResultState.CURRENT
+            for obj in row.objects_offered_to(destination)
+            if obj.sop_instance_uid not in withdrawn and not self._is_replaced(row, obj.task, destination)
         ]
-        if not unmarked:
-            return None
-        reasons = (why for row in dict.fromkeys(held.result for held in unmarked) for why in self._why(row))
-        return Notice(NoticeKind.WITHDRAWAL, tuple(dict.fromkeys(reasons)), tuple(map(_as_sent, unmarked)))
+        reasons = dict.fromkeys(why for row in dict(outdated) for why in self._why_withdrawn(row))
+        subjects = tuple(_as_sent(obj) for _, obj in outdated)
+        return Notice(NoticeKind.WITHDRAWAL, tuple(reasons), subjects) if subjects else None
 
-    def _is_replaced(self, held: ObjectRow, destination: str) -> bool:
-        """Measurements replace measurements, and a score the score of its task."""
-        latest = self._latest(held.result)
-        return latest.standing is ResultState.CURRENT and any(
-            successor.task == held.task and self._reaches(successor, destination, [DeliveryState.PENDING])
-            for successor in latest.objects
+    def _is_replaced(self, row: ResultRow, task: str | None, destination: str) -> bool:
+        """Measurements are replaced only by measurements, and a score only by a score of the same task."""
+        newest = self._newest_version(row)
+        return newest.state is ResultState.CURRENT and any(
+            obj.task == task and self._reaches(obj, destination, [DeliveryState.PENDING])
+            for obj in newest.objects
         )
 
-    def _latest(self, row: ResultRow) -> ResultRow:
-        successors = [
-            s for s in self.rows if s.replaces_id == row.id and s.standing is not ResultState.CANCELLED
-        ]
-        return self._latest(successors[-1]) if successors else row
+    def _newest_version(self, row: ResultRow) -> ResultRow:
+        later = [r for r in self.results if r.replaces_id == row.id and r.state is not ResultState.CANCELLED]
+        return self._newest_version(later[-1]) if later else row
 
-    def _why(self, row: ResultRow) -> Iterator[str]:
-        latest = self._latest(row)
-        if latest.standing is ResultState.CURRENT:
-            yield f"There is a version {latest.version} of the result, and it brings nothing in their place."
+    def _why_withdrawn(self, row: ResultRow) -> Iterator[str]:
+        newest = self._newest_version(row)
+        if newest.state is ResultState.CURRENT:
+            yield f"Version {newest.version} of the result does not include these series."
             return
-        yield from filter(None, [latest.note])
-        if not latest.rejection:
-            yield from self._why_no_result(latest)
+        yield from filter(None, [newest.note])
+        if not newest.rejection:
+            yield from self._why_no_new_version(newest)
 
-    def _why_no_result(self, withdrawn: ResultRow) -> Iterator[str]:
-        latest = [row for row in self.rows if row.revision == self.revision and not row.notice]
-        yield from declines.decline_reasons(self.rows, self.revision, [withdrawn])
-        yield from (LIMIT_REACHED for row in latest if row.note == LIMIT_REACHED)
+    def _why_no_new_version(self, withdrawn: ResultRow) -> Iterator[str]:
+        latest = [row for row in self.results if row.revision == self.study.revision]
+        yield from results.decline_reasons(self.results, self.study.revision, [withdrawn])
+        yield from (row.note for row in latest if row.note and row.reason_code is Reason.VERSION_LIMIT)
         yield from (ANALYSIS_FAILED for row in latest if row.status is Status.FAILED)
-        yield from filter(None, [self.job_reason])
+        if job := self.latest_analysis:  # the reason of a failed job is for administrators, not for a page
+            yield from filter(None, [ANALYSIS_FAILED if job.state is JobState.FAILED else job.reason])
 
-    def _rejections(self, destination: str) -> Iterator[Notice]:
-        told = self._told(NoticeKind.REJECTION, destination)
+    def _rejection_notes(self, destination: str) -> Iterator[Notice]:
+        rejected = self._already_named(NoticeKind.REJECTION, destination)
         for rejection in RejectionReason:
-            rejected = (
-                h for row in self.rows if row.rejection == rejection for h in held_by(row, destination)
-            )
-            if subjects := tuple(_as_sent(held) for held in rejected if held.sop_instance_uid not in told):
-                yield Notice(NoticeKind.REJECTION, (RETRACTED[rejection],), subjects, rejection)
+            rows = (row for row in self._all() if row.rejection == rejection)
+            offered = (obj for row in rows for obj in row.objects_offered_to(destination))
+            if subjects := tuple(_as_sent(obj) for obj in offered if obj.sop_instance_uid not in rejected):
+                yield Notice(
+                    NoticeKind.REJECTION, (explain_retraction(rejection).sentence,), subjects, rejection
+                )
 
-    def _declined(self) -> list[ResultRow]:
-        """Return the last job's refusals, unless the study has a result or a failure."""
-        results = [row for row in self.rows if not row.notice]
-        stands = (ResultState.CURRENT, ResultState.WITHHELD)
-        if any(row.status is not Status.DECLINED and row.standing in stands for row in results):
+    def _declines(self) -> list[ResultRow]:
+        """Return the latest job's declines, unless the study also has a valid result or a failure."""
+        valid = (ResultState.CURRENT, ResultState.WITHHELD)
+        if any(row.status is not Status.DECLINED and row.state in valid for row in self.results):
             return []
-        return [row for row in results if row.status is Status.DECLINED and row.revision == self.revision]
+        return [r for r in self.results if r.status is Status.DECLINED and r.revision == self.study.revision]
 
     def _declined_page(self, destination: str) -> Notice | None:
-        declined = self._declined()
-        if not any(destination in (row.notify or ()) for row in declined):
+        declines = self._declines()
+        if not any(destination in (row.notify or ()) for row in declines):
             return None
-        reasons = tuple(declines.decline_reasons(declined, self.revision))
-        pages = self._notices(NoticeKind.DECLINED, destination) + self._notices(
-            NoticeKind.WITHDRAWAL, destination
+        reasons = tuple(results.decline_reasons(declines, self.study.revision))
+        pages = self._sent(NoticeKind.DECLINED, destination) + self._sent(NoticeKind.WITHDRAWAL, destination)
+        is_repeat = set(reasons) <= {reason for page in pages for reason in page.reasons}
+        return (
+            None if is_repeat or len(pages) >= MOST_DECLINED_PAGES else Notice(NoticeKind.DECLINED, reasons)
         )
-        said = " ".join(page.reason or "" for page in pages)
-        if all(reason in said for reason in reasons) or len(pages) >= MOST_DECLINED_PAGES:
-            return None
-        return Notice(NoticeKind.DECLINED, reasons)
 
-    def _told(self, kind: NoticeKind, destination: str) -> set[str]:
-        return {uid for notice in self._notices(kind, destination) for uid in notice.subjects or ()}
+    def _already_named(self, kind: NoticeKind, destination: str) -> set[str]:
+        return {uid for notice in self._sent(kind, destination) for uid in notice.subjects}
 
-    def _notices(self, kind: NoticeKind, destination: str) -> list[ResultRow]:
-        notices = (row for row in self.rows if row.notice == kind)
-        # A page that the peer's `objects` turned away would be turned away again.
+    def _sent(self, kind: NoticeKind, destination: str) -> list[NoticeRow]:
+        """Return the notices that were sent to a destination, or are on their way."""
+        # A "Not analysed" page that the peer's `objects` setting excluded would only be cancelled again.
         states = (*_WAITING, DeliveryState.CANCELLED) if kind is NoticeKind.DECLINED else _WAITING
-        return [row for row in notices if self._reaches(row.objects[0], destination, states)]
+        return [
+            n for n in self.notices if n.kind is kind and self._reaches(n.objects[0], destination, states)
+        ]
 
     def _reaches(self, obj: ObjectRow, destination: str, on_its_way: Sequence[DeliveryState]) -> bool:
-        states = (DeliveryState.SENT, *(on_its_way if obj.result.revision == self.revision else ()))
+        states = (DeliveryState.SENT, *(on_its_way if obj.owner.revision == self.study.revision else ()))
         return any(d.destination == destination and d.state in states for d in obj.deliveries)
 
 
-RETRACTED = {
-    RejectionReason.SAFETY: "An administrator retracted the result for the patient's safety.",
-    RejectionReason.QUALITY: "An administrator retracted the result for its quality.",
-    RejectionReason.WORKLIST: "An administrator retracted the result: the study has the wrong order.",
-}
+def last_job(ledger: Transaction, study: StudyRow) -> JobRow | None:
+    """Return the newest unfinished job, or else the newest job."""
+    newest_first = (JobRow.state.in_(LIVE_JOB_STATES).desc(), JobRow.id.desc())
+    return ledger.scalar(select(JobRow).filter_by(study_id=study.id).order_by(*newest_first).limit(1))
 
 
-def deliveries_of(row: ResultRow) -> list[DeliveryRow]:
-    return [delivery for obj in row.objects for delivery in obj.deliveries]
-
-
-def is_held_with_no_destination(row: ResultRow) -> bool:
-    """No delivery shows such a hold, which only keeps the objects from being retrieved."""
-    return row.is_held and bool(row.objects) and not deliveries_of(row)
-
-
-def held_by(row: ResultRow, destination: str) -> list[ObjectRow]:
-    """An object may be held from the moment it is offered, whatever answer comes or is lost."""
-    return [
-        o for o in row.objects if any(d.destination == destination and d.offered_at for d in o.deliveries)
-    ]
+def output_of(ledger: Transaction, study: StudyRow) -> StudyOutput:
+    notices = select(NoticeRow).filter_by(study_id=study.id).order_by(NoticeRow.id)
+    notices = notices.options(selectinload(NoticeRow.objects).selectinload(ObjectRow.deliveries))
+    rows = results.of_study(ledger, study)
+    return StudyOutput(study, last_job(ledger, study), rows, ledger.scalars(notices).all())
 
 
 def _as_sent(obj: ObjectRow) -> SentObject:
-    description = obj.description or f"{obj.result.analyzer} {obj.task or ''} {obj.kind}"
+    made_by = obj.result.analyzer if obj.result else ""
+    description = obj.description or f"{made_by} {obj.task or ''} {obj.kind}"
     uids = obj.sop_class_uid, obj.sop_instance_uid, obj.series_uid
-    return SentObject(*uids, obj.series_number, description, obj.result.created_at)
+    return SentObject(*uids, obj.series_number, description, obj.owner.created_at)

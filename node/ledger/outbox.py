@@ -1,4 +1,4 @@
-"""What is owed to each destination, and what became of each try."""
+"""The outbox: the objects that are due for each destination, and the outcome of each attempt to send one."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,31 +9,42 @@ from sqlalchemy.orm import aliased
 from node.config.peers import OBJECT_KINDS
 from node.ledger import results
 from node.ledger.database import Transaction
-from node.ledger.tables import DeliveryRow, ObjectRow, ResultRow, StudyRow
-from node.lifecycle import ENDED_DELIVERY_STATES, CommitmentState, DeliveryState
+from node.ledger.tables import DeliveryRow, NoticeRow, ObjectRow, ResultRow, StudyRow
+from node.lifecycle import UNSENT_STATES, CommitmentState, DeliveryState, Event, Explanation, Reason, allows
 from node.wording import counted
 
-LONGEST_PAUSE_SECONDS = 60.0
-DELIVERIES = select(DeliveryRow).join(DeliveryRow.object).join(ObjectRow.result).join(ResultRow.study)
-
-_PENDING = DELIVERIES.where(DeliveryRow.state == DeliveryState.PENDING, results.IS_UP_TO_DATE)
-_OFFER, _OFFERED, _EARLIER = aliased(DeliveryRow), aliased(ObjectRow), aliased(ResultRow)
-_HOLDS_EARLIER = exists().where(
-    (_EARLIER.study_id == ResultRow.study_id) & (_EARLIER.version < ResultRow.version),
-    (_OFFERED.result_id == _EARLIER.id) & _OFFERED.task.is_not_distinct_from(ObjectRow.task),
-    (_OFFER.object_id == _OFFERED.id) & (_OFFER.destination == DeliveryRow.destination),
-    _OFFER.offered_at.is_not(None),
+MAX_BACK_OFF_SECONDS = 60.0
+DELIVERIES = (
+    select(DeliveryRow)
+    .join(DeliveryRow.object)
+    .join(StudyRow, StudyRow.id == ObjectRow.study_id)
+    .outerjoin(ObjectRow.result)
+    .outerjoin(ObjectRow.notice)
 )
-# A withdrawal page, a rejection note, or what replaces something that the destination holds.
-_TAKES_BACK = ObjectRow.kind.not_in(OBJECT_KINDS) | _HOLDS_EARLIER
-# Once a study is deleted, SQLite gives its rows' ids to the next one, so a parcel is known by UID as well.
-_IS_PARCEL = (DeliveryRow.id == bindparam("id")) & (ObjectRow.sop_instance_uid == bindparam("uid"))
-_TO_OFFER = _PENDING.add_columns(ResultRow).where(_IS_PARCEL)
-_STUDY = DELIVERIES.with_only_columns(StudyRow.id).where(_IS_PARCEL)
+# Nothing is sent for a study that has changed since the result was confirmed or the notice was made.
+SENDABLE = DELIVERIES.where(
+    DeliveryRow.state == DeliveryState.PENDING,
+    results.IS_UP_TO_DATE | (NoticeRow.revision == StudyRow.revision),
+)
+
+_OLD_DELIVERY, _OLD_OBJECT, _OLD_RESULT = aliased(DeliveryRow), aliased(ObjectRow), aliased(ResultRow)
+_HAS_EARLIER_VERSION = exists().where(
+    (_OLD_RESULT.study_id == ResultRow.study_id) & (_OLD_RESULT.version < ResultRow.version),
+    (_OLD_OBJECT.result_id == _OLD_RESULT.id) & _OLD_OBJECT.task.is_not_distinct_from(ObjectRow.task),
+    (_OLD_DELIVERY.object_id == _OLD_OBJECT.id) & (_OLD_DELIVERY.destination == DeliveryRow.destination),
+    _OLD_DELIVERY.offered_at.is_not(None),
+)
+# A withdrawal page, a rejection note, or a new version of something that the destination has.
+_IS_CORRECTION = ObjectRow.kind.not_in(OBJECT_KINDS) | _HAS_EARLIER_VERSION
+# SQLite reuses the ids of a deleted study's rows, so an item is identified by its UID as well.
+_IS_ITEM = (DeliveryRow.id == bindparam("id")) & (ObjectRow.sop_instance_uid == bindparam("uid"))
+_SENDABLE_ITEM, _ITEM = SENDABLE.where(_IS_ITEM), DELIVERIES.where(_IS_ITEM)
 
 
 @dataclass(frozen=True)
 class OutboxItem:
+    """A delivery as it was read, for use outside the transaction."""
+
     delivery_id: int
     study_id: int
     sop_class_uid: str
@@ -43,155 +54,157 @@ class OutboxItem:
     attempts: int
     research_model: str | None
     rule: str | None
-    was_offered: bool  # on an earlier try
+    was_offered: bool  # in an earlier attempt
 
 
 def back_off_seconds(failures: int) -> float:
-    return min(LONGEST_PAUSE_SECONDS, 2.0 ** min(failures - 1, 16))
+    return min(MAX_BACK_OFF_SECONDS, 2.0 ** min(failures - 1, 16))
 
 
-def summary(destination: str, count: int, what: str) -> str:
-    return f"{destination}: {counted(count, 'object')} {what}"
+def timeline_message(destination: str, count: int, outcome: str) -> str:
+    return f"{destination}: {counted(count, 'object')} {outcome}".strip()
 
 
-def next_items(ledger: Transaction, destination: str) -> list[OutboxItem]:
-    """Return the due objects of the result that has waited longest."""
-    return due_items(ledger, _PENDING.where(DeliveryRow.destination == destination))
+def next_items(ledger: Transaction, destination: str, *, only_corrections: bool = False) -> list[OutboxItem]:
+    """Return the due objects of the result or notice that has waited longest."""
+    sendable = SENDABLE.where(DeliveryRow.destination == destination)
+    return due_items(ledger, sendable.where(_IS_CORRECTION) if only_corrections else sendable)
 
 
-def next_withdrawals(ledger: Transaction, destination: str) -> list[OutboxItem]:
-    return due_items(ledger, _PENDING.where(DeliveryRow.destination == destination, _TAKES_BACK))
+def next_stranded(ledger: Transaction, destination: str, *, with_corrections: bool) -> list[OutboxItem]:
+    """Return due objects for a former destination that are not yet marked as such, one result's at a time."""
+    is_unmarked = DeliveryRow.reason_code.is_distinct_from(Reason.NOT_A_DESTINATION)
+    unmarked = SENDABLE.where(DeliveryRow.destination == destination, is_unmarked)
+    return due_items(ledger, unmarked if with_corrections else unmarked.where(~_IS_CORRECTION))
 
 
 def due_items(ledger: Transaction, deliveries: Select[DeliveryRow]) -> list[OutboxItem]:
-    """Of a selection from `DELIVERIES`, return those that are due, for one result."""
+    """From a query built on `DELIVERIES`, return the due objects of one result or notice."""
     due = deliveries.where(DeliveryRow.due_at <= ledger.now)
     first = ledger.scalar(due.order_by(DeliveryRow.due_at, DeliveryRow.id).limit(1))
     if first is None:
         return []
     result = first.object.result
-    rows = ledger.execute(due.add_columns(ObjectRow).where(ResultRow.id == result.id).order_by(ObjectRow.id))
-    return [_as_parcel(delivery, obj, result) for delivery, obj in rows]
+    siblings = due.where(ObjectRow.result_id == result.id if result else ObjectRow.id == first.object_id)
+    rows = ledger.execute(siblings.add_columns(ObjectRow).order_by(ObjectRow.id))
+    return [_as_item(delivery, obj, result.rule if result else None) for delivery, obj in rows]
 
 
 def pending_destinations(ledger: Transaction) -> set[str]:
-    """Name those for which anything waits, whether or not the config still does."""
+    """Return the destinations for which anything is waiting, including those that have left the config."""
     names = select(DeliveryRow.destination).distinct()
-    unsent = set(DeliveryState).difference(ENDED_DELIVERY_STATES)
     return {
-        *ledger.scalars(names.where(DeliveryRow.state.in_(unsent))),
+        *ledger.scalars(names.where(DeliveryRow.state.in_(UNSENT_STATES))),
         *ledger.scalars(names.where(DeliveryRow.commitment == CommitmentState.AWAITED)),
     }
 
 
-def touch_study_of(ledger: Transaction, item: OutboxItem) -> StudyRow | None:
-    """Return None if the study has been deleted."""
-    return ledger.touch_study(item.study_id) if ledger.scalar(_STUDY, _key(item)) else None
+def study_of(ledger: Transaction, item: OutboxItem) -> StudyRow | None:
+    """Return the item's study, marked as changed, or None if it has been deleted."""
+    return ledger.touch_study(item.study_id) if ledger.scalar(_ITEM, _key(item)) else None
 
 
-def touch_deliveries(ledger: Transaction, items: Sequence[OutboxItem]) -> list[DeliveryRow]:
-    """Return the rows of one result's parcels, or none if its study has been deleted."""
-    if not touch_study_of(ledger, items[0]):
+def deliveries_of(ledger: Transaction, items: Sequence[OutboxItem]) -> list[DeliveryRow]:
+    """Return the rows of one result's items, or none if their study has been deleted."""
+    if not study_of(ledger, items[0]):
         return []
-    these = DeliveryRow.id.in_([item.delivery_id for item in items])
-    return list(ledger.scalars(select(DeliveryRow).where(these)))
+    ids = [item.delivery_id for item in items]
+    return list(ledger.scalars(select(DeliveryRow).where(DeliveryRow.id.in_(ids))))
 
 
 def offer(ledger: Transaction, item: OutboxItem) -> bool:
-    """Say whether an object may leave now. Commit this before sending it, in case the node dies meanwhile."""
-    found = ledger.execute(_TO_OFFER, _key(item)).first() if touch_study_of(ledger, item) else None
-    if found is None:
+    """Say whether an object may be sent now. Commit this before sending, in case the node dies meanwhile."""
+    if (delivery := ledger.scalar(_SENDABLE_ITEM, _key(item))) is None:
         return False
-    delivery, result = found
+    ledger.touch_study(item.study_id)
     delivery.offered_at = delivery.offered_at or ledger.now
-    if result.offered_at is None:
-        results.mark_offered(ledger, result)
+    if delivery.object.owner.offered_at is None:
+        results.mark_offered(ledger, delivery.object.owner)
     return True
+
+
+def undo_offer(ledger: Transaction, item: OutboxItem) -> None:
+    """The destination refused the object. Unless an earlier attempt reached it, no notice may name it."""
+    if not item.was_offered:
+        for delivery in deliveries_of(ledger, [item]):
+            delivery.offered_at = None
 
 
 def mark_sent(
     ledger: Transaction, item: OutboxItem, warning: str | None = None, *, wants_commitment: bool = False
 ) -> None:
-    if delivery := _tried(ledger, item, warning):
-        delivery.state, delivery.sent_at, delivery.due_at = DeliveryState.SENT, ledger.now, ledger.now
-        delivery.commitment = CommitmentState.AWAITED if wants_commitment else None
+    if delivery := _count_attempt(ledger, item, warning):
+        ledger.apply(delivery, Event.STORED)
+        delivery.sent_at = delivery.due_at = ledger.now
+        if wants_commitment:
+            ledger.apply(delivery, Event.COMMITMENT_NEEDED)
 
 
 def defer(ledger: Transaction, item: OutboxItem, why: str) -> None:
-    if delivery := _tried(ledger, item, why):
+    if delivery := _count_attempt(ledger, item, why):
         delivery.due_at = ledger.after(back_off_seconds(delivery.attempts))
 
 
 def park(ledger: Transaction, item: OutboxItem, why: str) -> None:
-    if (delivery := _tried(ledger, item, why)) and delivery.state is DeliveryState.PENDING:
-        delivery.state = DeliveryState.PARKED
-
-
-def take_back_offer(ledger: Transaction, item: OutboxItem) -> None:
-    """The destination said no. Unless an earlier try reached it, no rejection note may name this."""
-    if not item.was_offered:
-        for delivery in touch_deliveries(ledger, [item]):
-            delivery.offered_at = None
+    if (delivery := _count_attempt(ledger, item, why)) and allows(delivery.state, Event.REFUSED):
+        ledger.apply(delivery, Event.REFUSED)
 
 
 def hold_back(ledger: Transaction, items: Sequence[OutboxItem]) -> None:
-    """Take research scores out of the outbox, since the config has stopped allowing them."""
-    if study := _take_out(ledger, items, DeliveryState.HELD_BACK):
+    """Take research scores out of the outbox, because the config no longer allows them."""
+    if study := _take_out(ledger, items, Event.RESEARCH_DISALLOWED):
         for model in dict.fromkeys(item.research_model for item in items):
             message = f"The research score of {model} is held back: the running node does not allow it."
             ledger.note(study, message)
 
 
 def cancel_unwanted(ledger: Transaction, items: Sequence[OutboxItem], destination: str) -> None:
-    """Take objects out of the outbox, since their kinds have left the peer's `objects`."""
-    if study := _take_out(ledger, items, DeliveryState.CANCELLED):
+    """Take objects out of the outbox, because the peer's `objects` setting no longer lists their kinds."""
+    if study := _take_out(ledger, items, Event.DELIVERY_CANCELLED):
         kinds = " or ".join(dict.fromkeys(item.kind for item in items))
-        ledger.note(study, f"{destination} no longer takes {kinds} objects, so it is not sent them.")
+        ledger.note(study, f"{destination} no longer takes {kinds} objects, so they are not sent to it.")
 
 
-def note_unreachable(ledger: Transaction, items: Sequence[OutboxItem], why: str) -> None:
-    """Send these to the back of the line. The objects were not tried, so no attempt is counted."""
-    for delivery in touch_deliveries(ledger, items):
-        if delivery.state is DeliveryState.PENDING:
-            delivery.note, delivery.due_at = why, ledger.now
-
-
-def next_untold(ledger: Transaction, destination: str, why: str, *, withdrawals: bool) -> list[OutboxItem]:
-    """Return one result's due objects whose note does not yet say why they wait."""
-    untold = _PENDING.where(DeliveryRow.destination == destination, DeliveryRow.note.is_distinct_from(why))
-    return due_items(ledger, untold if withdrawals else untold.where(~_TAKES_BACK))
+def note_unreachable(ledger: Transaction, items: Sequence[OutboxItem], why: Explanation | str) -> None:
+    """Move these to the back of the outbox. They were not tried, so no attempt is counted."""
+    for delivery in _still_pending(ledger, items):
+        delivery.explain(why)
+        delivery.due_at = ledger.now
 
 
 def _key(item: OutboxItem) -> dict[str, object]:
     return {"id": item.delivery_id, "uid": item.sop_instance_uid}
 
 
-def _tried(ledger: Transaction, item: OutboxItem, note: str | None) -> DeliveryRow | None:
-    if not touch_study_of(ledger, item):
-        return None
-    delivery = ledger.get_one(DeliveryRow, item.delivery_id)
-    delivery.attempts += 1
-    delivery.note = note
+def _count_attempt(ledger: Transaction, item: OutboxItem, note: str | None) -> DeliveryRow | None:
+    if delivery := ledger.scalar(_ITEM, _key(item)):
+        ledger.touch_study(item.study_id)
+        delivery.attempts += 1
+        delivery.explain(note)
     return delivery
 
 
-def _take_out(ledger: Transaction, items: Sequence[OutboxItem], state: DeliveryState) -> StudyRow | None:
-    for delivery in touch_deliveries(ledger, items):
-        if delivery.state is DeliveryState.PENDING:
-            delivery.state, delivery.note = state, None
-    return touch_study_of(ledger, items[0])
+def _still_pending(ledger: Transaction, items: Sequence[OutboxItem]) -> list[DeliveryRow]:
+    return [delivery for delivery in deliveries_of(ledger, items) if delivery.state is DeliveryState.PENDING]
 
 
-def _as_parcel(delivery: DeliveryRow, obj: ObjectRow, result: ResultRow) -> OutboxItem:
+def _take_out(ledger: Transaction, items: Sequence[OutboxItem], event: Event) -> StudyRow | None:
+    for delivery in _still_pending(ledger, items):
+        ledger.apply(delivery, event)
+        delivery.explain(None)
+    return study_of(ledger, items[0])
+
+
+def _as_item(delivery: DeliveryRow, obj: ObjectRow, rule: str | None) -> OutboxItem:
     return OutboxItem(
         delivery_id=delivery.id,
-        study_id=result.study_id,
+        study_id=obj.study_id,
         sop_class_uid=obj.sop_class_uid,
         sop_instance_uid=obj.sop_instance_uid,
         path=obj.path,
         kind=obj.kind,
         attempts=delivery.attempts,
         research_model=obj.research_model,
-        rule=result.rule,
+        rule=rule,
         was_offered=delivery.offered_at is not None,
     )

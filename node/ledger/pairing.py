@@ -1,4 +1,7 @@
-"""A ledger and its data directory belong together. With any other, images would be swept or forgotten."""
+"""Checks that a ledger and a data directory belong together.
+
+With the wrong pair, the node would delete images as unrecorded, or list images that it does not have.
+"""
 
 from pathlib import Path
 from secrets import token_hex
@@ -21,12 +24,12 @@ def check_sqlite(path: Path) -> None:
         )
     if (folder / TOKEN_FILE).exists():
         raise StartError(f"{folder} belongs to a ledger on PostgreSQL. Give its URL under `ledger`.")
-    if not path.exists() and _holds_files(folder):
+    if not path.exists() and _has_files(folder):
         raise StartError(f"{folder} holds images or results, but no ledger. Restore it, or change data_dir.")
 
 
 def check(ledger: Connection, folder: Path) -> None:
-    """For a ledger on PostgreSQL, which shares a token with its folder."""
+    """Check a ledger on PostgreSQL, which stores the same random token as its data directory."""
     if (folder / SQLITE_FILE).exists():
         raise StartError(
             f"{folder} has a ledger of its own, {SQLITE_FILE}. Stop the node, and run "
@@ -43,7 +46,7 @@ def check(ledger: Connection, folder: Path) -> None:
 
 def are_both_new(ledger: Connection, folder: Path) -> bool:
     has_ledger = any((folder / name).exists() for name in (SQLITE_FILE, TOKEN_FILE))
-    return not (has_ledger or _holds_files(folder) or holds_studies(ledger))
+    return not (has_ledger or _has_files(folder) or holds_studies(ledger))
 
 
 def holds_studies(ledger: Connection) -> bool:
@@ -51,7 +54,7 @@ def holds_studies(ledger: Connection) -> bool:
 
 
 def new_token(ledger: Connection) -> str:
-    """Commit it before `mark`, so that a crash between the two leaves the folder as it was."""
+    """Commit the token before calling `mark`, so that a crash between the two leaves the folder as it was."""
     ledger.execute(delete(ClusterRow))
     ledger.execute(insert(ClusterRow).values(token=(token := token_hex(16))))
     return token
@@ -77,5 +80,5 @@ def _token_in(folder: Path) -> str | None:
         ) from error
 
 
-def _holds_files(folder: Path) -> bool:
+def _has_files(folder: Path) -> bool:
     return any((folder / area).exists() for area in AREAS)

@@ -1,5 +1,6 @@
 """The ledger's PostgreSQL engine. It has its own module because psycopg is an optional dependency."""
 
+from contextlib import AbstractContextManager
 from datetime import UTC, datetime
 from typing import Any
 
@@ -52,11 +53,12 @@ class PostgresqlDatabase:
         self._is_serving = True
         self.writer.dispose()
 
-    def prepare(self) -> None:
+    def migrating(self) -> AbstractContextManager[Connection]:
         with self.reader.connect() as connection:
             encoding = connection.exec_driver_sql("SHOW server_encoding").scalar()
         if encoding != "UTF8":
             raise StartError(f"{self.name} is in {encoding}, and names need UTF8. Use `createdb -E UTF8`.")
+        return self.writer.begin()
 
     def check_exists(self) -> None:
         """Nothing to check: unlike SQLite, connecting does not create the database."""

@@ -1,22 +1,29 @@
-"""What happened to a study, as plain values."""
+"""What happened to a study, as plain values for the console and `parenchyma studies show`."""
 
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
-from typing import Any
 
 from sqlalchemy import func, select
 
-from analyzers.results import Status
-from node.assignments import notes_of
+from node.assignments import ResultContent, content_fields, notes_of
 from node.config import Config
 from node.errors import UnknownStudyError
 from node.ledger import fetches, results, study_state, worklist
 from node.ledger.database import Transaction
-from node.ledger.notices import deliveries_of
-from node.ledger.tables import EventRow, InstanceRow, ObjectRow, PatientRow, ResultRow, SeriesRow, StudyRow
+from node.ledger.notices import output_of
+from node.ledger.tables import (
+    EventRow,
+    InstanceRow,
+    NoticeRow,
+    ObjectRow,
+    PatientRow,
+    ResultRow,
+    SeriesRow,
+    StudyRow,
+)
 from node.lifecycle import CommitmentState, DeliveryState, ResultState, StudyState
 from node.routing.router import why_not_routed
 from sr_templates.types import OVERLAY_NAME_PREFIX, NoticeKind
@@ -35,8 +42,8 @@ class SeriesReport:
     modality: str
     description: str
     accepted_by: tuple[str, ...]  # the analyzers that could use it
-    is_taken: bool  # by a rule, when it came
-    passed_over: str | None  # why the rules kept it from the last job
+    is_routed: bool  # a rule took it when it arrived
+    passed_over: str | None  # why the rules excluded it from the latest job
     images: int  # that are still stored
     sample: tuple[str, str] | None  # the path and the sender of one of them
 
@@ -52,7 +59,7 @@ class DeliveryReport:
 
 @dataclass(frozen=True)
 class PageReport:
-    """A report page or a Grad-CAM, still stored."""
+    """A report page or Grad-CAM page whose file is still stored."""
 
     uid: str
     description: str | None
@@ -60,35 +67,29 @@ class PageReport:
 
 
 @dataclass(frozen=True)
-class ResultReport:
+class ResultReport(ResultContent):
     id: int
-    made_at: datetime
     analyzer: str
     rule: str | None
-    status: Status
-    reason: str | None
-    standing: ResultState
-    note: str | None
+    state: ResultState
+    note: str | None  # why it is not current
     version: int | None
-    is_confirmed: bool  # for the study as it is now
-    is_superseded: bool  # a decline that a fallback has answered, which people are not shown
-    warnings: Sequence[str]
-    notes: Sequence[str]
-    inputs: Mapping[str, Mapping[str, str]]  # role: the series' uid and label
-    passed_over: Mapping[str, str]
-    measurements: Mapping[str, Mapping[str, float]]
-    scores: Sequence[Mapping[str, Any]]  # as in result.json, each with its summary
-    legend: Mapping[str, Any]  # a `node.results.legend.Legend`
+    is_confirmed: bool  # since the study last changed
+    is_superseded: bool  # it is a decline that a fallback's result hides
     pages: tuple[PageReport, ...]
-    held_back: tuple[str, ...]  # the models whose research scores wait
+    held_back: tuple[str, ...]  # the models whose research scores are held back
     folder: Path | None  # of its objects, relative to the data directory
     deliveries: tuple[DeliveryReport, ...]
+
+    @property
+    def notes(self) -> list[str]:
+        return notes_of(self.legend)
 
 
 @dataclass(frozen=True)
 class NoticeReport:
     kind: NoticeKind
-    made_at: datetime
+    created_at: datetime
     reason: str
     subjects: int  # the objects that it withdraws or rejects
     deliveries: tuple[DeliveryReport, ...]
@@ -140,13 +141,14 @@ def latest(
 
 
 def report(ledger: Transaction, study: StudyRow) -> StudyReport:
-    rows = results.of_study(ledger, study)
-    superseded = results.superseded_ids(rows)
-    found = tuple(_result(row, row.id in superseded) for row in rows if not row.notice)
+    output = output_of(ledger, study)
+    superseded = results.superseded_ids(output.results)
+    found = tuple(_result(row, row.id in superseded) for row in output.results)
     events = ledger.scalars(select(EventRow).filter_by(study_id=study.id).order_by(EventRow.id)).all()
     patient_ids = ledger.scalars(select(PatientRow.patient_id).filter_by(study_id=study.id).distinct()).all()
     state, reason = study_state.state_of(ledger, study)
-    series, fetch = _series(ledger, study), fetches.of_study(ledger, study)
+    series_rows = ledger.scalars(select(SeriesRow).filter_by(study_id=study.id).order_by(SeriesRow.id)).all()
+    series, fetch = tuple(_series(ledger, row) for row in series_rows), fetches.of_study(ledger, study)
     return StudyReport(
         uid=study.uid,
         accession_number=study.accession_number,
@@ -159,13 +161,13 @@ def report(ledger: Transaction, study: StudyRow) -> StudyReport:
         fetched_from=fetch.peer if fetch else None,
         series=series,
         results=found,
-        notices=tuple(_notice(row, NoticeKind(row.notice)) for row in rows if row.notice),
+        notices=tuple(map(_notice, output.notices)),
         events=tuple(TimelineEntry(event.at, event.actor, event.message) for event in events),
     )
 
 
 def _held_back_advice(found: Sequence[ResultReport]) -> str | None:
-    current = (result for result in found if result.standing is ResultState.CURRENT)
+    current = (result for result in found if result.state is ResultState.CURRENT)
     if not (models := ", ".join(model for result in current for model in result.held_back)):
         return None
     return (
@@ -175,12 +177,7 @@ def _held_back_advice(found: Sequence[ResultReport]) -> str | None:
     )
 
 
-def _series(ledger: Transaction, study: StudyRow) -> tuple[SeriesReport, ...]:
-    rows = ledger.scalars(select(SeriesRow).filter_by(study_id=study.id).order_by(SeriesRow.id)).all()
-    return tuple(_one_series(ledger, row) for row in rows)
-
-
-def _one_series(ledger: Transaction, row: SeriesRow) -> SeriesReport:
+def _series(ledger: Transaction, row: SeriesRow) -> SeriesReport:
     of_series = InstanceRow.series_id == row.id
     sample = ledger.execute(select(InstanceRow.path, InstanceRow.sender).where(of_series).limit(1)).first()
     return SeriesReport(
@@ -189,7 +186,7 @@ def _one_series(ledger: Transaction, row: SeriesRow) -> SeriesReport:
         modality=row.modality,
         description=row.description,
         accepted_by=tuple(row.accepted_by),
-        is_taken=row.priority is not None,
+        is_routed=row.priority is not None,
         passed_over=row.passed_over,
         images=ledger.scalar(select(func.count()).where(of_series)) or 0,
         sample=(sample.path, sample.sender) if sample else None,
@@ -197,26 +194,17 @@ def _one_series(ledger: Transaction, row: SeriesRow) -> SeriesReport:
 
 
 def _result(row: ResultRow, is_superseded: bool) -> ResultReport:
-    held_back = {d.object.research_model for d in deliveries_of(row) if d.state is DeliveryState.HELD_BACK}
+    held_back = {d.object.research_model for d in row.deliveries if d.state is DeliveryState.HELD_BACK}
     return ResultReport(
+        **content_fields(row),
         id=row.id,
-        made_at=row.created_at,
         analyzer=row.analyzer,
         rule=row.rule,
-        status=row.status,
-        reason=row.reason,
-        standing=row.standing,
+        state=row.state,
         note=row.note,
         version=row.version,
         is_confirmed=row.revision == row.study.revision,
         is_superseded=is_superseded,
-        warnings=row.warnings,
-        notes=notes_of(row.legend),
-        inputs=row.inputs,
-        passed_over=row.passed_over,
-        measurements=row.measurements,
-        scores=row.scores,
-        legend=row.legend or {},
         pages=tuple(
             PageReport(o.sop_instance_uid, o.description, o.path) for o in row.objects if _is_page(o)
         ),
@@ -234,21 +222,19 @@ def _is_page(obj: ObjectRow) -> bool:
     )
 
 
-def _notice(row: ResultRow, kind: NoticeKind) -> NoticeReport:
-    return NoticeReport(kind, row.created_at, row.reason or "", len(row.subjects or ()), _deliveries(row))
+def _notice(row: NoticeRow) -> NoticeReport:
+    return NoticeReport(row.kind, row.created_at, " ".join(row.reasons), len(row.subjects), _deliveries(row))
 
 
-def _deliveries(row: ResultRow) -> tuple[DeliveryReport, ...]:
-    in_order = sorted(deliveries_of(row), key=lambda delivery: (delivery.destination, delivery.state))
+def _deliveries(row: ResultRow | NoticeRow) -> tuple[DeliveryReport, ...]:
+    in_order = sorted(row.deliveries, key=lambda delivery: (delivery.destination, delivery.state))
     counts = Counter((d.destination, d.state, d.commitment, d.note) for d in in_order)
     return tuple(DeliveryReport(*kind, count) for kind, count in counts.items())
 
 
-# MERGED: Which of a study's series were used, and why the others were passed over.
-
-
 def describe_use(series: SeriesReport, study: StudyReport, config: Config) -> str:
-    current = [result for result in study.results if result.standing is ResultState.CURRENT]
+    """Say what a series was used for, or why it was passed over."""
+    current = [result for result in study.results if result.state is ResultState.CURRENT]
     roles = [
         f"used by {result.analyzer} as {role}"
         for result in current
@@ -265,7 +251,7 @@ def describe_use(series: SeriesReport, study: StudyReport, config: Config) -> st
 def _why_unused(series: SeriesReport, study: StudyReport, config: Config) -> str | None:
     if not series.accepted_by:
         return "no analyzer takes images of this kind"
-    if series.passed_over or series.is_taken or study.results:
+    if series.passed_over or series.is_routed or study.results:
         return series.passed_over
     if series.sample is None:
         return "No rule took it."

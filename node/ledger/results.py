@@ -1,124 +1,230 @@
-"""Results as recorded: their objects, their standing, and what replaces what."""
+"""Recording a job's results with their deliveries, and changing the state of earlier results."""
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import asdict, replace
+from datetime import datetime
 from itertools import groupby
 
-from sqlalchemy import ColumnElement, bindparam, delete, exists, false, or_, select, true, update
+from sqlalchemy import ColumnElement, bindparam, delete, exists, false, or_, select, true
 from sqlalchemy.orm import aliased, load_only, selectinload
 
 from analyzers.pipeline import AnalyzerStatus, superseded_declines
 from analyzers.results import Status
-from node.assignments import EarlierResult, History, JobOutcome, NewResult, Provenance, WrittenObject
+from node.assignments import EarlierResult, JobOutcome, NewResult, Provenance, WrittenObject, content_fields
 from node.config import Config
 from node.ledger import fetches
 from node.ledger.database import Transaction
-from node.ledger.tables import DeliveryRow, ObjectRow, ResultRow, SeriesRow, StudyRow
-from node.lifecycle import DeliveryState, ResultState
+from node.ledger.tables import DeliveryRow, NoticeRow, ObjectRow, ResultRow, SeriesRow, StudyRow
+from node.lifecycle import DeliveryState, Event, Reason, ResultState, allows
 from node.routing.router import Route, route_of
 from node.wording import counted
 from sr_templates.types import NoticeKind, Predecessor
 
-# Current, and confirmed for the study as it is now. Nothing else is sent or shown.
-IS_UP_TO_DATE = (ResultRow.standing == ResultState.CURRENT) & (ResultRow.revision == StudyRow.revision)
+# Current, and confirmed since the study last changed. No other result is sent or shown.
+IS_UP_TO_DATE = (ResultRow.state == ResultState.CURRENT) & (ResultRow.revision == StudyRow.revision)
 
 _IS_OWN = select(exists().where(ObjectRow.sop_instance_uid == bindparam("uid")))
 
 
 def of_study(ledger: Transaction, study: StudyRow) -> list[ResultRow]:
-    """Return its results and notices, oldest first, with their objects and deliveries."""
-    whole = selectinload(ResultRow.objects).selectinload(ObjectRow.deliveries)
+    """Return a study's results, oldest first, with their objects and deliveries loaded."""
+    with_deliveries = selectinload(ResultRow.objects).selectinload(ObjectRow.deliveries)
     rows = select(ResultRow).filter_by(study_id=study.id).order_by(ResultRow.id)
-    return list(ledger.scalars(rows.options(whole)))
+    return list(ledger.scalars(rows.options(with_deliveries)))
 
 
-def history(ledger: Transaction, study: StudyRow) -> History:
-    rows = of_study(ledger, study)
-    earlier = (row for row in rows if row.version and row.standing is not ResultState.CANCELLED)
-    seen = [row for row in rows if row.offered_at and row.notice in (None, NoticeKind.DECLINED)]
-    declined_at = seen[-1].created_at if seen and seen[-1].notice else None
-    return History(tuple(map(_as_earlier, earlier)), declined_at)
+def with_objects(ledger: Transaction, study: StudyRow) -> list[ResultRow]:
+    rows = select(ResultRow).filter_by(study_id=study.id).where(ResultRow.version.is_not(None))
+    return list(ledger.scalars(rows.order_by(ResultRow.id)))
+
+
+def earlier_results(ledger: Transaction, study: StudyRow) -> tuple[EarlierResult, ...]:
+    """Return the results that a job may confirm or replace."""
+    rows = with_objects(ledger, study)
+    return tuple(_as_earlier(row) for row in rows if row.state is not ResultState.CANCELLED)
+
+
+def declined_at(ledger: Transaction, study: StudyRow) -> datetime | None:
+    """Return when a "Not analysed" page was made, if it was offered and no newer result has been."""
+    objects = (
+        select(ObjectRow).outerjoin(ResultRow).outerjoin(NoticeRow).where(ObjectRow.study_id == study.id)
+    )
+    is_page = (NoticeRow.kind == NoticeKind.DECLINED) & NoticeRow.offered_at.is_not(None)
+    offered = objects.where(is_page | ResultRow.offered_at.is_not(None))
+    newest = ledger.scalar(offered.order_by(ObjectRow.id.desc()).limit(1))
+    return newest.notice.created_at if newest and newest.notice else None
+
+
+def _as_earlier(row: ResultRow) -> EarlierResult:
+    assert row.version is not None
+    srs = (obj for obj in row.objects if obj.kind == "sr")
+    reports = {sr.task: Predecessor(sr.series_uid, sr.sop_instance_uid, row.created_at) for sr in srs}
+    of_scores = {task: report for task, report in reports.items() if task}
+    provenance = Provenance(row.analyzer, row.family, row.identity, frozenset(row.images), row.fingerprint)
+    was_offered = row.offered_at is not None
+    return EarlierResult(
+        row.id, provenance, row.state, was_offered, row.version, reports.get(None), of_scores
+    )
 
 
 def record(ledger: Transaction, study: StudyRow, revision: int, outcome: JobOutcome, config: Config) -> None:
     """Record what a job found in the study as it was at `revision`."""
-    # Results without objects only describe the latest job. The timeline remembers the others.
-    ledger.execute(delete(ResultRow).filter_by(study_id=study.id, version=None, notice=None))
-    study.header, study.changed_at = outcome.header, ledger.now
+    # A result without objects is kept only until the next job. The timeline still mentions it.
+    ledger.execute(delete(ResultRow).filter_by(study_id=study.id, version=None))
+    study.header = outcome.header
     for series in ledger.scalars(select(SeriesRow).filter_by(study_id=study.id)):
         series.passed_over = outcome.passed_over.get(series.uid)
     if revision == study.revision:
-        _judge_earlier(ledger, study, outcome)
+        _update_earlier(ledger, study, outcome)
     else:
-        ledger.note(study, "The study changed meanwhile, so its results wait for the next analysis.")
-    fetch = fetches.of_study(ledger, study)
-    rows = [_as_row(study, revision, new) for new in outcome.new]
-    for row, new in zip(rows, outcome.new, strict=True):
-        is_pilot = route_of(config, new.route.rule).hold  # `--send` lifts only the hold for a study's age
-        route = replace(new.route, hold=is_pilot or not fetch.send) if fetch else new.route
-        _enter(ledger, row, replace(new, route=route), config)
+        ledger.note(study, "The study changed during the analysis, so its results wait for the next one.")
+    rows = [_add(ledger, study, revision, new, config) for new in outcome.new]
     superseded = superseded_ids(of_study(ledger, study))
     for row, new in zip(rows, outcome.new, strict=True):
         if row.id not in superseded:
-            _add_to_timeline(ledger, study, row, new)
+            _add_to_timeline(ledger, study, row, new.route)
 
 
-def made_from(ledger: Transaction, study: StudyRow, series_uid: str) -> list[ResultRow]:
-    return [
-        row
-        for row in _with_objects(ledger, study)
-        if any(s["uid"] == series_uid for s in row.inputs.values())
-    ]
+def _update_earlier(ledger: Transaction, study: StudyRow, outcome: JobOutcome) -> None:
+    for row in with_objects(ledger, study):
+        if row.id in outcome.confirmed:
+            ledger.apply(row, Event.CONFIRMED)
+            row.revision = study.revision
+            row.explain(None)
+            if found := outcome.confirmed[row.id]:
+                row.passed_over = {**row.passed_over, **found.passed_over}
+                row.legend = {**row.legend, "later_fallback_reason": found.legend["fallback_reason"]}
+            ledger.note(study, f"{row.analyzer}: version {row.version} is still valid.")
+        elif row.id in outcome.outdated:
+            invalidate(ledger, row, Reason.NOT_CONFIRMED)
 
 
-def disown_all(ledger: Transaction, study: StudyRow, why: str) -> None:
-    """The study is another patient's now, so no notice may name the former one either."""
-    study.header = None
-    for row in _with_objects(ledger, study):
-        disown(ledger, row, why)
+def _add(ledger: Transaction, study: StudyRow, revision: int, new: NewResult, config: Config) -> ResultRow:
+    route = new.route
+    if fetch := fetches.of_study(ledger, study):
+        # `studies fetch --send` lifts the hold on an old study, but not that of `delivery: hold`.
+        route = replace(route, hold=route_of(config, route.rule).hold or not fetch.send)
+    row = ResultRow(
+        **content_fields(new.content),
+        **asdict(new.provenance) | {"images": sorted(new.provenance.images)},
+        study_id=study.id,
+        state=ResultState.WITHHELD if new.withheld else ResultState.CURRENT,
+        rule=route.rule,
+        revision=revision,
+        version=new.version,
+        replaces_id=new.replaces_id,
+        objects=list(_objects(ledger, study, new, route, config)),
+    )
+    row.explain(new.withheld)
+    if row.status is Status.DECLINED:
+        row.notify = [to for to in route.send_to if route.notify_declined and _accepts(config, to, "capture")]
+    states = {delivery.state for delivery in row.deliveries}
+    is_being_sent = DeliveryState.PENDING in states and DeliveryState.HELD not in states
+    row.is_held = route.hold and bool(row.objects or row.notify) and not is_being_sent
+    ledger.add(row)
+    return row
 
 
-def disown_users(ledger: Transaction, study: StudyRow, sop_instance_uid: str, why: str) -> None:
-    for row in _with_objects(ledger, study):
-        if row.standing is ResultState.CURRENT and sop_instance_uid in row.images:
-            disown(ledger, row, why)
+def _objects(
+    ledger: Transaction, study: StudyRow, new: NewResult, route: Route, config: Config
+) -> Iterator[ObjectRow]:
+    """Address each object to its route's destinations, and to any that has a version that it replaces.
+
+    A hold does not apply to the latter, which would otherwise go on showing the old numbers.
+    """
+    earlier = list(_replaced_versions(ledger, new.replaces_id))
+    offered = {(d.object.task, d.destination) for row in earlier for d in row.deliveries if d.offered_at}
+    is_urgent = bool(earlier) and not earlier[0].state.is_taken_back
+    for written in new.objects:
+        with_earlier = sorted(destination for task, destination in offered if task == written.task)
+        states = {
+            to: _first_state(written, route, is_urgent and to in with_earlier)
+            for to in (*route.send_to, *with_earlier)
+            if _accepts(config, to, written.kind)
+        }
+        yield object_row(ledger, study, written, states, config)
 
 
-def disown(ledger: Transaction, row: ResultRow, why: str) -> None:
-    """`why` may be printed on a withdrawal page."""
-    if row.standing is ResultState.CURRENT:
-        row.note = why
-        demote(ledger, row, ResultState.FLAGGED if row.offered_at else ResultState.CANCELLED, why)
+def object_row(
+    ledger: Transaction,
+    study: StudyRow,
+    written: WrittenObject,
+    states: dict[str, DeliveryState],
+    config: Config,
+) -> ObjectRow:
+    """Return the row of a new object, with a delivery for each destination in `states`."""
+    row = ObjectRow(**asdict(written), study_id=study.id, deliveries=[])
+    for destination, state in states.items():
+        peer = config.peers.get(destination)
+        has_no_address = state is DeliveryState.PENDING and not (peer and peer.can_be_called)
+        state = DeliveryState.PARKED if has_no_address else state
+        row.deliveries.append(DeliveryRow(destination=destination, state=state, due_at=ledger.now))
+        if has_no_address:
+            row.deliveries[-1].explain(Reason.NO_ADDRESS.explain(peer=destination))
+    return row
 
 
-def demote(ledger: Transaction, row: ResultRow, standing: ResultState, why: str = "") -> None:
-    """Only a flagged result can stand again, so only it keeps what is unsent."""
-    row.standing, row.study.changed_at = standing, ledger.now
-    ledger.note(row.study, f"{row.analyzer}: version {row.version} is {standing}. {why}".strip())
-    if standing is not ResultState.FLAGGED:
+def _replaced_versions(ledger: Transaction, result_id: int | None) -> Iterator[ResultRow]:
+    while result_id is not None:
+        yield (row := ledger.get_one(ResultRow, result_id))
+        result_id = row.replaces_id
+
+
+def _first_state(written: WrittenObject, route: Route, is_urgent: bool) -> DeliveryState:
+    if not route.may_send(written.research_model):
+        return DeliveryState.HELD_BACK
+    return DeliveryState.HELD if route.hold and not is_urgent else DeliveryState.PENDING
+
+
+def _accepts(config: Config, destination: str, kind: str) -> bool:
+    return destination not in config.peers or config.peers[destination].accepts_kind(kind)
+
+
+def _add_to_timeline(ledger: Transaction, study: StudyRow, row: ResultRow, route: Route) -> None:
+    made = f"Version {row.version}, with {counted(len(row.objects), 'object')}."
+    ledger.note(study, f"{row.analyzer}: {row.status}. {row.reason or row.note or made}")
+    if row.is_held and route.hold_reason:
+        ledger.note(study, route.hold_reason)
+    for model in dict.fromkeys(obj.research_model for obj in row.objects):
+        if route.send_to and not route.may_send(model):
+            ledger.note(study, f"The research score of {model} is held back.")
+
+
+def invalidate(ledger: Transaction, row: ResultRow, reason: Reason) -> None:
+    """Flag a current result for withdrawal, or cancel it if it was never offered."""
+    if row.state is ResultState.CURRENT:
+        row.explain(reason.explain())
+        event = Event.OUTDATED_AFTER_OFFER if row.offered_at else Event.OUTDATED_BEFORE_OFFER
+        demote(ledger, row, event, row.note)
+
+
+def demote(ledger: Transaction, row: ResultRow, event: Event, why: str | None = None) -> None:
+    """Apply an event that ends a result's validity, and add it to the timeline."""
+    ledger.apply(row, event)
+    ledger.note(row.study, f"{row.analyzer}: version {row.version} is {row.state}. {why or ''}".strip())
+    if not allows(row.state, Event.CONFIRMED):  # otherwise its unsent objects may still be needed
         cancel_unsent(ledger, row)
 
 
-def cancel_unsent(ledger: Transaction, row: ResultRow) -> None:
-    ledger.execute(
-        update(DeliveryRow)
-        .where(DeliveryRow.object_id.in_(select(ObjectRow.id).filter_by(result_id=row.id)))
-        .where(DeliveryRow.state != DeliveryState.SENT)
-        .values(state=DeliveryState.CANCELLED)
-    )
+def cancel_unsent(ledger: Transaction, row: ResultRow | NoticeRow) -> None:
+    for delivery in row.deliveries:
+        if allows(delivery.state, Event.DELIVERY_CANCELLED):
+            ledger.apply(delivery, Event.DELIVERY_CANCELLED)
 
 
-def mark_offered(ledger: Transaction, row: ResultRow) -> None:
-    """From now on a destination may hold this result or notice, so only a new version can undo it."""
+def mark_offered(ledger: Transaction, row: ResultRow | NoticeRow) -> None:
+    """Record that a destination may now have this result or notice, and what that does to earlier results."""
     row.offered_at = ledger.now
-    if row.replaces_id is not None:
-        predecessor = ledger.get_one(ResultRow, row.replaces_id)
-        predecessor.standing, predecessor.note = ResultState.REPLACED, f"Version {row.version} replaces it."
-        cancel_unsent(ledger, predecessor)
-    for earlier in _with_objects(ledger, row.study) if row.subjects else ():
-        named = any(obj.sop_instance_uid in (row.subjects or ()) for obj in earlier.objects)
-        if named and earlier.standing is ResultState.FLAGGED:
-            demote(ledger, earlier, ResultState.WITHDRAWN)
+    if isinstance(row, NoticeRow):
+        for result in with_objects(ledger, row.study):
+            is_subject = any(obj.sop_instance_uid in row.subjects for obj in result.objects)
+            if is_subject and result.state is ResultState.FLAGGED:
+                demote(ledger, result, Event.WITHDRAWAL_OFFERED)
+    elif row.replaces_id is not None:
+        replaced = ledger.get_one(ResultRow, row.replaces_id)
+        ledger.apply(replaced, Event.NEW_VERSION_OFFERED)
+        replaced.explain(Reason.REPLACED.explain(version=row.version))
+        cancel_unsent(ledger, replaced)
 
 
 def is_own_object(ledger: Transaction, sop_instance_uid: str) -> bool:
@@ -130,178 +236,36 @@ def is_object_file(ledger: Transaction, path: str) -> bool:
 
 
 def may_be_shown(config: Config) -> ColumnElement[bool]:
-    """The condition, on an object with its result and study, for giving it to whoever asks."""
+    """Return the condition for serving an object by DICOMweb. The query must join its result and study."""
     delivery = aliased(DeliveryRow)
     held_back = exists().where(delivery.object_id == ObjectRow.id, delivery.state == DeliveryState.HELD_BACK)
     rules = (None, *(rule.name for rule in config.rules))
-    allowed = or_(*((ResultRow.rule == rule) & _is_let_out(route_of(config, rule)) for rule in rules))
-    is_free = ~ResultRow.is_held & (ObjectRow.research_model.is_(None) | (allowed & ~held_back))
-    return IS_UP_TO_DATE & ResultRow.notice.is_(None) & ~ObjectRow.is_purged & is_free
+    allowed = or_(*((ResultRow.rule == rule) & _allows_research(route_of(config, rule)) for rule in rules))
+    is_released = ~ResultRow.is_held & (ObjectRow.research_model.is_(None) | (allowed & ~held_back))
+    return IS_UP_TO_DATE & ~ObjectRow.is_purged & is_released
 
 
-def _is_let_out(route: Route) -> ColumnElement[bool]:
+def _allows_research(route: Route) -> ColumnElement[bool]:
     if isinstance(route.research_scores, bool):
         return true() if route.research_scores else false()
     return ObjectRow.research_model.in_(route.research_scores)
 
 
-def _enter(ledger: Transaction, row: ResultRow, new: NewResult, config: Config) -> None:
-    row.objects = addressed(ledger, new, config)
-    row.notify = told_of_decline(new.route, config) if new.status is Status.DECLINED else None
-    states = {delivery.state for obj in row.objects for delivery in obj.deliveries}
-    is_all_on_its_way = DeliveryState.PENDING in states and DeliveryState.HELD not in states
-    row.is_held = new.route.hold and bool(row.objects or row.notify) and not is_all_on_its_way
-    ledger.add(row)
-
-
-def _add_to_timeline(ledger: Transaction, study: StudyRow, row: ResultRow, new: NewResult) -> None:
-    made = f"Version {new.version}, with {counted(len(new.objects), 'object')}."
-    ledger.note(study, f"{row.analyzer}: {new.status}. {new.reason or new.withheld or made}")
-    if row.is_held and new.route.hold_reason:
-        ledger.note(study, new.route.hold_reason)
-    for model in dict.fromkeys(written.research_model for written in new.objects):
-        if new.route.send_to and not new.route.may_send(model):
-            ledger.note(study, f"The research score of {model} is held back.")
-
-
-def _with_objects(ledger: Transaction, study: StudyRow) -> list[ResultRow]:
-    rows = select(ResultRow).filter_by(study_id=study.id).where(ResultRow.version.is_not(None))
-    return list(ledger.scalars(rows.order_by(ResultRow.id)))
-
-
-def _judge_earlier(ledger: Transaction, study: StudyRow, outcome: JobOutcome) -> None:
-    for row in _with_objects(ledger, study):
-        if row.id in outcome.confirmed:
-            row.standing, row.note, row.revision = ResultState.CURRENT, None, study.revision
-            row.passed_over = {**row.passed_over, **outcome.confirmed[row.id]}
-            if row.id in outcome.later_notes:
-                row.legend = {**(row.legend or {}), "later_notes": list(outcome.later_notes[row.id])}
-            ledger.note(study, f"{row.analyzer}: version {row.version} still stands.")
-        elif row.id in outcome.unconfirmed:
-            disown(ledger, row, "A later analysis of the study did not give this result again.")
-
-
-def _as_earlier(row: ResultRow) -> EarlierResult:
-    assert row.version is not None
-    srs = (obj for obj in row.objects if obj.kind == "sr")
-    reports = {sr.task: Predecessor(sr.series_uid, sr.sop_instance_uid, row.created_at) for sr in srs}
-    of_scores = {task: report for task, report in reports.items() if task}
-    basis = Provenance(row.analyzer, row.family, row.identity, frozenset(row.images), row.fingerprint)
-    offered = row.offered_at is not None
-    return EarlierResult(row.id, basis, row.standing, offered, row.version, reports.get(None), of_scores)
-
-
-def _as_row(study: StudyRow, revision: int, new: NewResult) -> ResultRow:
-    return ResultRow(
-        study_id=study.id,
-        analyzer=new.basis.analyzer,
-        analyzer_version=new.analyzer_version,
-        family=new.basis.family,
-        rule=new.route.rule,
-        identity=new.basis.identity,
-        fingerprint=new.basis.fingerprint,
-        images=sorted(new.basis.images),
-        status=new.status,
-        reason=new.reason,
-        standing=ResultState.WITHHELD if new.withheld else ResultState.CURRENT,
-        note=new.withheld,
-        revision=revision,
-        version=new.version,
-        replaces_id=new.replaces_id,
-        created_at=new.created_at,
-        warnings=list(new.warnings),
-        inputs=dict(new.inputs),
-        passed_over=dict(new.passed_over),
-        measurements=dict(new.measurements),
-        legend=dict(new.legend),
-        scores=[dict(score) for score in new.scores],
-    )
-
-
-# MERGED: Which destinations a new object is for, and whether it waits.
-
-
-def addressed(ledger: Transaction, new: NewResult, config: Config) -> list[ObjectRow]:
-    """A replacement also goes wherever its predecessors went, whatever the rules say now.
-
-    A hold does not keep it from a destination that would otherwise go on showing the old numbers.
-    """
-    predecessors = list(_predecessors(ledger, new.replaces_id))
-    holders = {
-        (obj.task, delivery.destination)
-        for row in predecessors
-        for obj in row.objects
-        for delivery in obj.deliveries
-        if delivery.offered_at
-    }
-    is_urgent = bool(predecessors) and not predecessors[0].standing.is_taken_back
-    rows = []
-    for written in new.objects:
-        holding = sorted(destination for task, destination in holders if task == written.task)
-        deliveries = [
-            delivery_to(ledger, to, _state(written, new.route, is_urgent and to in holding), config)
-            for to in dict.fromkeys([*new.route.send_to, *holding])
-            if _takes(config, to, written.kind)
-        ]
-        rows.append(ObjectRow(**asdict(written), deliveries=deliveries))
-    return rows
-
-
-def told_of_decline(route: Route, config: Config) -> list[str]:
-    return [to for to in route.send_to if route.notify_declined and _takes(config, to, "capture")]
-
-
-def delivery_to(ledger: Transaction, destination: str, state: DeliveryState, config: Config) -> DeliveryRow:
-    delivery = DeliveryRow(destination=destination, state=state, due_at=ledger.now)
-    peer = config.peers.get(destination)
-    if state is DeliveryState.PENDING and not (peer and peer.can_be_called):
-        delivery.state = DeliveryState.PARKED
-        delivery.note = (
-            f"{destination} holds an earlier result, but the config no longer says how to call it."
-        )
-    return delivery
-
-
-def _predecessors(ledger: Transaction, result_id: int | None) -> Iterator[ResultRow]:
-    while result_id is not None:
-        yield (row := ledger.get_one(ResultRow, result_id))
-        result_id = row.replaces_id
-
-
-def _state(written: WrittenObject, route: Route, is_urgent: bool) -> DeliveryState:
-    if not route.may_send(written.research_model):
-        return DeliveryState.HELD_BACK
-    return DeliveryState.HELD if route.hold and not is_urgent else DeliveryState.PENDING
-
-
-def _takes(config: Config, destination: str, kind: str) -> bool:
-    return destination not in config.peers or config.peers[destination].accepts_kind(kind)
-
-
-# MERGED: What is said of the declines among one study's rows. The ledger keeps those of its latest job.
-
-
 def superseded_ids(rows: Sequence[ResultRow]) -> set[int]:
-    """Return the declines that a fallback has answered: in the same job, or with a result that stands."""
+    """Return a study's declines that a fallback's result hides, from the same job or still current."""
     revisions = {row.revision for row in rows if row.status is Status.DECLINED}
-    latest = [row for row in rows if row.revision in revisions or row.standing is ResultState.CURRENT]
-    answers = [AnalyzerStatus(row.analyzer, row.family, row.status) for row in latest]
-    return {
-        row.id
-        for row, is_superseded in zip(latest, superseded_declines(answers), strict=True)
-        if is_superseded
-    }
+    latest = [row for row in rows if row.revision in revisions or row.state is ResultState.CURRENT]
+    hidden = superseded_declines([AnalyzerStatus(row.analyzer, row.family, row.status) for row in latest])
+    return {row.id for row, is_hidden in zip(latest, hidden, strict=True) if is_hidden}
 
 
 def superseded_in(ledger: Transaction, study_ids: Collection[int]) -> set[int]:
     """Return the superseded declines of many studies, without loading their measurements."""
-    columns = (ResultRow.analyzer, ResultRow.family, ResultRow.status, ResultRow.standing, ResultRow.revision)
+    columns = (ResultRow.analyzer, ResultRow.family, ResultRow.status, ResultRow.state, ResultRow.revision)
     query = select(ResultRow).options(load_only(ResultRow.study_id, *columns))
-    rows = ledger.scalars(
-        query.where(ResultRow.study_id.in_(study_ids)).order_by(ResultRow.study_id, ResultRow.id)
-    )
-    by_study = groupby(rows, lambda row: row.study_id)
-    return {result_id for _, of_study in by_study for result_id in superseded_ids(list(of_study))}
+    query = query.where(ResultRow.study_id.in_(study_ids)).order_by(ResultRow.study_id, ResultRow.id)
+    by_study = groupby(ledger.scalars(query), lambda row: row.study_id)
+    return {result_id for _, rows in by_study for result_id in superseded_ids(list(rows))}
 
 
 def decline_reasons(

@@ -1,28 +1,21 @@
-"""A study's state, and the sentence that explains it."""
+"""Derives a study's state, and the sentence that explains it, from its job, results and deliveries."""
 
 from collections.abc import Sequence
 
 from sqlalchemy import select
 
 from analyzers.results import Status
-from node.ledger import results
 from node.ledger.database import Transaction
-from node.ledger.notices import ANALYSIS_FAILED, Holdings, deliveries_of, is_held_with_no_destination
+from node.ledger.notices import StudyOutput, last_job, output_of
+from node.ledger.results import decline_reasons
 from node.ledger.tables import JobRow, ResultRow, SeriesRow, StudyRow
-from node.lifecycle import LIVE_JOB_STATES, DeliveryState, JobState, ResultState, StudyState
+from node.lifecycle import DeliveryState, JobState, ResultState, StudyState
 from sr_templates.types import NoticeKind
 
-FLAG_ADVICE = "A destination holds a result that no longer stands, and is about to be told."
+FLAG_ADVICE = "A destination has a result that is no longer valid, and is about to be told."
 RERUN_ADVICE = "`parenchyma studies retry --rerun` makes a new version."
 
-
 Explained = tuple[StudyState, str | None]
-
-_OF_LIVE_JOBS = {
-    JobState.SETTLING: StudyState.SETTLING,
-    JobState.QUEUED: StudyState.QUEUED,
-    JobState.RUNNING: StudyState.ANALYSING,
-}
 
 
 def state_of(ledger: Transaction, study: StudyRow) -> Explained:
@@ -31,50 +24,27 @@ def state_of(ledger: Transaction, study: StudyRow) -> Explained:
     job = last_job(ledger, study)
     if job and job.state is JobState.SETTLING:
         return StudyState.SETTLING, f"It waits for more images until {job.ready_at.astimezone():%H:%M:%S}."
-    if job and job.state in _OF_LIVE_JOBS:
-        return _OF_LIVE_JOBS[job.state], None
-    holdings = _holdings(ledger, study, job)
-    return (
-        _of_deliveries(holdings, job)
-        or _of_results(holdings)
-        or (StudyState.IGNORED, _why_ignored(ledger, study, job))
-    )
+    if job and job.state in (JobState.QUEUED, JobState.RUNNING):
+        return StudyState.QUEUED if job.state is JobState.QUEUED else StudyState.ANALYSING, None
+    output = output_of(ledger, study)
+    return _unfinished(output) or _finished(output) or (StudyState.IGNORED, _why_ignored(ledger, study, job))
 
 
-def last_job(ledger: Transaction, study: StudyRow) -> JobRow | None:
-    """A job that is still to end counts as later than any that has."""
-    in_order = select(JobRow).filter_by(study_id=study.id).order_by(JobRow.state.in_(LIVE_JOB_STATES).desc())
-    return ledger.scalar(in_order.order_by(JobRow.id.desc()).limit(1))
-
-
-def at_rest(ledger: Transaction, study: StudyRow) -> Holdings | None:
-    """Return None while a result may yet be confirmed or replaced, or the patient is in doubt."""
-    job = last_job(ledger, study)
-    return None if study.conflict or (job and job.state in LIVE_JOB_STATES) else _holdings(ledger, study, job)
-
-
-def _holdings(ledger: Transaction, study: StudyRow, job: JobRow | None) -> Holdings:
-    reason = None
-    if job and job.revision == study.revision:
-        reason = ANALYSIS_FAILED if job.state is JobState.FAILED else job.reason
-    return Holdings(results.of_study(ledger, study), study.revision, reason)
-
-
-def _of_deliveries(holdings: Holdings, job: JobRow | None) -> Explained | None:
-    """What is under way, then what waits for an administrator."""
-    current = [row for row in holdings.rows if row.standing is ResultState.CURRENT]
-    notes = {d.state: d.note for row in current for d in deliveries_of(row)}
-    in_force = [row for row in current if row.revision == holdings.revision]
-    sendable = {d.state for row in in_force for d in deliveries_of(row)}
-    owed = [each.notice for each in holdings.owed()]
+def _unfinished(output: StudyOutput) -> Explained | None:
+    """Work in progress comes first, then what waits for an administrator."""
+    revision, job = output.study.revision, output.latest_analysis
+    notes = {d.state: d.note for row in output.current for d in row.deliveries}
+    up_to_date = [row for row in output.current if row.revision == revision]
+    is_sending = any(d.state is DeliveryState.PENDING for row in up_to_date for d in row.deliveries)
+    owed = [each.notice for each in output.owed()]
     flags = [why for notice in owed if notice.kind is not NoticeKind.DECLINED for why in notice.reasons]
-    why_flagged = " ".join(dict.fromkeys([FLAG_ADVICE, *flags, *_withheld(holdings.rows)]))
-    failures = [row.reason for row in in_force if row.status is Status.FAILED]
-    if job and job.state is JobState.FAILED and job.revision == holdings.revision:
+    why_flagged = " ".join(dict.fromkeys([FLAG_ADVICE, *flags, *_why_withheld(output.results)]))
+    failures = [row.reason for row in output.results if row.status is Status.FAILED and row in up_to_date]
+    if job and job.state is JobState.FAILED:
         failures.append(job.reason)
-    is_held = DeliveryState.HELD in notes or any(map(is_held_with_no_destination, current))
+    is_held = DeliveryState.HELD in notes or any(row.is_held_with_no_destination for row in output.current)
     return _first(
-        (DeliveryState.PENDING in sendable, StudyState.SENDING, notes.get(DeliveryState.PENDING)),
+        (is_sending, StudyState.SENDING, notes.get(DeliveryState.PENDING)),
         (bool(flags), StudyState.FLAGGED, why_flagged),
         (bool(owed), StudyState.SENDING, None),
         (bool(failures), StudyState.FAILED, failures[-1] if failures else None),
@@ -84,30 +54,31 @@ def _of_deliveries(holdings: Holdings, job: JobRow | None) -> Explained | None:
     )
 
 
-def _of_results(holdings: Holdings) -> Explained | None:
-    """A result without objects describes one job, and says nothing once the images have changed."""
-    found = [r for r in holdings.rows if not r.notice and (r.version or r.revision == holdings.revision)]
-    statuses = {row.status for row in found if row.standing is ResultState.CURRENT}
-    notes = {row.standing: row.note for row in found}
+def _finished(output: StudyOutput) -> Explained | None:
+    revision = output.study.revision
+    # A result without objects, such as a decline, is ignored once the images have changed.
+    rows = [row for row in output.results if row.version or row.revision == revision]
+    statuses = {row.status for row in rows if row.state is ResultState.CURRENT}
+    notes = {row.state: row.note for row in rows}
     why_retracted = f"{notes.get(ResultState.RETRACTED)} {RERUN_ADVICE}"
-    withdrawn = [row for row in found if row.standing is ResultState.WITHDRAWN]
-    why_declined = results.decline_reasons(found, holdings.revision, withdrawn)
-    why_withdrawn = [notes.get(ResultState.WITHDRAWN), *why_declined, *_withheld(found)]
+    withdrawn = [row for row in rows if row.state is ResultState.WITHDRAWN]
+    why_declined = [*decline_reasons(rows, revision, withdrawn), *_why_withheld(rows)]
+    why_withdrawn = filter(None, [notes.get(ResultState.WITHDRAWN), *why_declined])
     return _first(
         (Status.DONE in statuses, StudyState.DONE, None),
         (ResultState.RETRACTED in notes, StudyState.RETRACTED, why_retracted),
-        (ResultState.WITHDRAWN in notes, StudyState.WITHDRAWN, " ".join(filter(None, why_withdrawn))),
-        (Status.DECLINED in statuses, StudyState.DECLINED, " ".join([*why_declined, *_withheld(found)])),
+        (ResultState.WITHDRAWN in notes, StudyState.WITHDRAWN, " ".join(why_withdrawn)),
+        (Status.DECLINED in statuses, StudyState.DECLINED, " ".join(why_declined)),
     )
 
 
-def _withheld(rows: Sequence[ResultRow]) -> list[str]:
-    notes = [row.note for row in rows if row.standing is ResultState.WITHHELD and row.note]
+def _why_withheld(rows: Sequence[ResultRow]) -> list[str]:
+    notes = [row.note for row in rows if row.state is ResultState.WITHHELD and row.note]
     return [*notes, RERUN_ADVICE] if notes else []
 
 
-def _first(*in_order: tuple[bool, StudyState, str | None]) -> Explained | None:
-    return next(((state, reason) for applies, state, reason in in_order if applies), None)
+def _first(*candidates: tuple[bool, StudyState, str | None]) -> Explained | None:
+    return next(((state, reason) for applies, state, reason in candidates if applies), None)
 
 
 def _why_ignored(ledger: Transaction, study: StudyRow, job: JobRow | None) -> str:

@@ -1,17 +1,26 @@
 """The schema, for SQLite and PostgreSQL alike. Any change here needs a migration."""
 
 from datetime import datetime
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from sqlalchemy import ForeignKey, Index, UniqueConstraint, false, text
 from sqlalchemy.orm import Mapped, mapped_column, relationship
 
 from analyzers.results import Status
 from node.ledger.columns import BaseRow
-from node.lifecycle import CommitmentState, DeliveryState, FetchState, JobState, ResultState
+from node.lifecycle import (
+    CommitmentState,
+    DeliveryState,
+    Explanation,
+    FetchState,
+    JobState,
+    Reason,
+    ResultState,
+)
+from sr_templates.types import NoticeKind
 
 
-def _one_job_a_study(name: str, where: str) -> Index:
+def _one_job_per_study(name: str, where: str) -> Index:
     return Index(name, "study_id", unique=True, sqlite_where=text(where), postgresql_where=text(where))
 
 
@@ -31,16 +40,16 @@ class StudyRow(BaseRow):
     referring_physician: Mapped[str] = mapped_column(server_default="")
     first_received_at: Mapped[datetime]
     last_received_at: Mapped[datetime] = mapped_column(index=True)
-    revision: Mapped[int] = mapped_column(default=0)  # counts the changes that could alter a result
+    revision: Mapped[int] = mapped_column(default=0)  # goes up with each change that could alter a result
     conflict: Mapped[str | None]  # how its images disagree on the patient
     purged_at: Mapped[datetime | None]  # retention freed its files, and no image has come since
-    state: Mapped[str | None]  # as last worked out, for lists and counts
-    changed_at: Mapped[datetime | None] = mapped_column(index=True)  # until its state and notices catch up
-    header: Mapped[bytes | None] = mapped_column(deferred=True)  # its patient and study, for notices
+    state: Mapped[str | None]  # the `StudyState` at its last review, for lists and counts
+    changed_at: Mapped[datetime | None] = mapped_column(index=True)  # set until the notice worker reviews it
+    header: Mapped[bytes | None] = mapped_column(deferred=True)  # patient and study tags, for notices
 
 
 class PatientRow(BaseRow):
-    """An identity that images of a study carry."""
+    """Patient details that some images of a study carry. A study has several only if its images differ."""
 
     __tablename__ = "patients"
 
@@ -63,12 +72,13 @@ class SeriesRow(BaseRow):
     number: Mapped[str]
     description: Mapped[str]
     accepted_by: Mapped[list[str]]  # the analyzers that accept any of its images
+    is_quick: Mapped[bool] = mapped_column(default=False, server_default=false())  # all those analyzers are
     priority: Mapped[int | None]  # None if no rule takes it
     passed_over: Mapped[str | None]  # why the rules keep it from the analyzers
 
 
 class InstanceRow(BaseRow):
-    """A stored file. Two share a UID only where their pixels or geometry differ."""
+    """A stored file. Two files have the same UID only if their pixels or geometry differ."""
 
     __tablename__ = "instances"
 
@@ -80,7 +90,7 @@ class InstanceRow(BaseRow):
     path: Mapped[str] = mapped_column(unique=True)
     size_bytes: Mapped[int]
     sender: Mapped[str]
-    is_left_behind: Mapped[bool] = mapped_column(server_default=false())  # as its series moved away
+    is_left_behind: Mapped[bool] = mapped_column(server_default=false())  # its series moved to another study
     received_at: Mapped[datetime]
 
 
@@ -88,13 +98,13 @@ class JobRow(BaseRow):
     __tablename__ = "jobs"
     __table_args__ = (
         Index(None, "state", "ready_at"),
-        _one_job_a_study("ix_jobs_one_waiting", "state IN ('settling', 'queued')"),
-        _one_job_a_study("ix_jobs_one_running", "state = 'running'"),
+        _one_job_per_study("ix_jobs_one_waiting", "state IN ('settling', 'queued')"),
+        _one_job_per_study("ix_jobs_one_running", "state = 'running'"),
     )
 
     study_id: Mapped[StudyId]
     state: Mapped[JobState]
-    is_quick: Mapped[bool] = mapped_column(server_default=false())  # it holds no CT
+    is_quick: Mapped[bool] = mapped_column(server_default=false())  # all its analyzers are quick
     is_backfill: Mapped[bool] = mapped_column(server_default=false())
     priority: Mapped[int]  # its rule's: the highest goes first
     rerun: Mapped[bool] = mapped_column(default=False)  # make new objects even for a known fingerprint
@@ -102,8 +112,8 @@ class JobRow(BaseRow):
     quiet_seconds: Mapped[float]
     ready_at: Mapped[datetime]
     attempts: Mapped[int] = mapped_column(default=0)
-    interruptions: Mapped[int] = mapped_column(default=0, server_default="0")  # the node died under it
-    revision: Mapped[int | None]  # the study's, at the claim
+    interruptions: Mapped[int] = mapped_column(default=0, server_default="0")  # by a crash of the node
+    revision: Mapped[int | None]  # the study's, when the job was claimed
     worker: Mapped[str | None]
     lease: Mapped[str | None]  # new at each claim
     lease_ends_at: Mapped[datetime | None]
@@ -114,39 +124,72 @@ class JobRow(BaseRow):
     study: Mapped[StudyRow] = relationship()
 
 
-class ResultRow(BaseRow):
-    """It names no row of an image, so its fingerprint can outlive them."""
+class _Explained:
+    """Why a row is in its state."""
+
+    note: Mapped[str | None]  # for people
+    reason_code: Mapped[Reason | None]  # for code
+
+    def explain(self, why: Explanation | str | None) -> None:
+        """A plain string, such as a peer's answer, has no reason code."""
+        self.note, self.reason_code = why if isinstance(why, Explanation) else (why, None)
+
+
+class _Outgoing:
+    """What results and notices have in common: their objects are sent through the outbox."""
+
+    study_id: Mapped[StudyId]
+    revision: Mapped[
+        int
+    ]  # the study's, when this was made or confirmed. It is sent only while they are equal
+    created_at: Mapped[datetime]
+    offered_at: Mapped[datetime | None]  # set just before its first object is sent
+    is_held: Mapped[bool] = mapped_column(default=False, server_default=false())
+    rejection: Mapped[str | None]  # a `RejectionReason`, if an administrator retracted it
+
+    if TYPE_CHECKING:
+        objects: Mapped[list["ObjectRow"]]
+
+    @property
+    def deliveries(self) -> list["DeliveryRow"]:
+        return [delivery for obj in self.objects for delivery in obj.deliveries]
+
+    @property
+    def is_held_with_no_destination(self) -> bool:
+        """Such a hold shows in no delivery. It only keeps the objects from being retrieved by DICOMweb."""
+        return self.is_held and bool(self.objects) and not self.deliveries
+
+    def objects_offered_to(self, destination: str) -> list["ObjectRow"]:
+        """Return the objects that a destination may have, even if its answer was lost."""
+        return [d.object for d in self.deliveries if d.destination == destination and d.offered_at]
+
+
+class ResultRow(_Outgoing, _Explained, BaseRow):
+    """One analyzer's result. It refers to no image's row, so that it outlives the images."""
 
     __tablename__ = "results"
 
-    study_id: Mapped[StudyId]
-    analyzer: Mapped[str]
-    analyzer_version: Mapped[str]
-    family: Mapped[str]
+    state: Mapped[ResultState]
     rule: Mapped[str | None]  # the name of the rule that it was made under
+    version: Mapped[int | None]  # None if it has no objects
+    replaces_id: Mapped[int | None] = mapped_column(ForeignKey("results.id", ondelete="SET NULL"), index=True)
+    notify: Mapped[list[str] | None]  # for a decline, the destinations that get a "Not analysed" page
+    # The fields of `node.assignments.Provenance`
+    analyzer: Mapped[str]
+    family: Mapped[str]
     identity: Mapped[str]
+    images: Mapped[list[str]] = mapped_column(deferred=True)
     fingerprint: Mapped[str]
+    # The fields of `node.assignments.ResultContent`, with `created_at`
+    analyzer_version: Mapped[str]
     status: Mapped[Status]
     reason: Mapped[str | None]
-    standing: Mapped[ResultState]
-    note: Mapped[str | None]  # why it is not current
-    revision: Mapped[int]  # the study's when last confirmed: it is sent only while the two agree
-    version: Mapped[int | None]  # if it has objects
-    replaces_id: Mapped[int | None] = mapped_column(ForeignKey("results.id", ondelete="SET NULL"), index=True)
-    created_at: Mapped[datetime]
-    offered_at: Mapped[datetime | None]  # set before its first object leaves
     warnings: Mapped[list[str]]
     inputs: Mapped[dict[str, Any]]
     passed_over: Mapped[dict[str, Any]]
     measurements: Mapped[dict[str, Any]]
     scores: Mapped[list[dict[str, Any]]]
-    legend: Mapped[dict[str, Any] | None]  # the labels and units of its measurements
-    is_held: Mapped[bool] = mapped_column(default=False, server_default=false())
-    rejection: Mapped[str | None]  # why it was retracted
-    notice: Mapped[str | None]  # its kind, if this is a notice and no analyzer's result
-    subjects: Mapped[list[str] | None]  # the objects that a notice is about
-    notify: Mapped[list[str] | None]  # the destinations to tell of a decline
-    images: Mapped[list[str]] = mapped_column(deferred=True)
+    legend: Mapped[dict[str, Any]] = mapped_column(default=dict)
 
     study: Mapped[StudyRow] = relationship()
     objects: Mapped[list["ObjectRow"]] = relationship(
@@ -154,10 +197,27 @@ class ResultRow(BaseRow):
     )
 
 
+class NoticeRow(_Outgoing, BaseRow):
+    """A withdrawal page, a rejection note or a "Not analysed" page. It has one object."""
+
+    __tablename__ = "notices"
+
+    kind: Mapped[NoticeKind]
+    reasons: Mapped[list[str]]  # the sentences that it gives
+    subjects: Mapped[list[str]]  # the SOP Instance UIDs of the objects that it withdraws or rejects
+
+    study: Mapped[StudyRow] = relationship()
+    objects: Mapped[list["ObjectRow"]] = relationship(back_populates="notice", passive_deletes=True)
+
+
 class ObjectRow(BaseRow):
+    """A DICOM object that the node made, for either a result or a notice."""
+
     __tablename__ = "objects"
 
-    result_id: Mapped[int] = mapped_column(ForeignKey("results.id", ondelete="CASCADE"), index=True)
+    study_id: Mapped[StudyId]
+    result_id: Mapped[int | None] = mapped_column(ForeignKey("results.id", ondelete="CASCADE"), index=True)
+    notice_id: Mapped[int | None] = mapped_column(ForeignKey("notices.id", ondelete="CASCADE"), index=True)
     kind: Mapped[str]
     sop_class_uid: Mapped[str]
     series_uid: Mapped[str] = mapped_column(index=True)
@@ -166,17 +226,24 @@ class ObjectRow(BaseRow):
     description: Mapped[str | None]
     path: Mapped[str] = mapped_column(index=True)
     task: Mapped[str | None]  # of the score that it shows
-    research_model: Mapped[str | None]  # if that is a research score
-    is_purged: Mapped[bool] = mapped_column(default=False, server_default=false())  # its file was freed
+    research_model: Mapped[str | None]  # the model, if that is a research score
+    is_purged: Mapped[bool] = mapped_column(default=False, server_default=false())  # retention freed its file
 
-    result: Mapped[ResultRow] = relationship(back_populates="objects")
+    result: Mapped[ResultRow | None] = relationship(back_populates="objects")
+    notice: Mapped[NoticeRow | None] = relationship(back_populates="objects")
     deliveries: Mapped[list["DeliveryRow"]] = relationship(
         back_populates="object", order_by="DeliveryRow.id", passive_deletes=True
     )
 
+    @property
+    def owner(self) -> ResultRow | NoticeRow:
+        owner = self.result or self.notice
+        assert owner is not None
+        return owner
 
-class DeliveryRow(BaseRow):
-    """The outbox: one object for one destination."""
+
+class DeliveryRow(_Explained, BaseRow):
+    """The outbox: one object owed to one destination."""
 
     __tablename__ = "deliveries"
     __table_args__ = (
@@ -189,21 +256,22 @@ class DeliveryRow(BaseRow):
     destination: Mapped[str]
     state: Mapped[DeliveryState]
     attempts: Mapped[int] = mapped_column(default=0)
-    due_at: Mapped[datetime]
-    offered_at: Mapped[datetime | None]  # from then on, the destination may hold it
+    due_at: Mapped[datetime]  # when to send it, or once it is sent, when to ask for commitment
+    offered_at: Mapped[datetime | None]  # from then on, the destination may have a copy
     sent_at: Mapped[datetime | None]
-    note: Mapped[str | None]  # the last error or warning
-    commitment: Mapped[
-        CommitmentState | None
-    ]  # where the peer is asked for it; `due_at` then says when to ask
+    commitment: Mapped[CommitmentState | None]
     commitment_requests: Mapped[int] = mapped_column(default=0, server_default="0")
-    transaction_uid: Mapped[str | None]  # of the latest request
+    transaction_uid: Mapped[str | None]  # of the latest commitment request
 
     object: Mapped[ObjectRow] = relationship(back_populates="deliveries")
 
+    @property
+    def study_id(self) -> int:
+        return self.object.study_id
+
 
 class EventRow(BaseRow):
-    """A study's timeline. It holds no patient details."""
+    """One line of a study's timeline. It contains no patient details."""
 
     __tablename__ = "events"
 
@@ -214,7 +282,7 @@ class EventRow(BaseRow):
 
 
 class AuditRow(BaseRow):
-    """Who did what. It names a study by UID alone, and so outlives it."""
+    """Who did what. It refers to a study by UID alone, so that it outlives the study."""
 
     __tablename__ = "audit"
 
@@ -226,7 +294,7 @@ class AuditRow(BaseRow):
 
 
 class FetchRow(BaseRow):
-    """A study that was asked for from a peer."""
+    """A study that a back-fill retrieves from a peer."""
 
     __tablename__ = "fetches"
     __table_args__ = (Index(None, "state", "peer", "due_at"),)
@@ -234,7 +302,7 @@ class FetchRow(BaseRow):
     study_uid: Mapped[str] = mapped_column(unique=True)
     peer: Mapped[str]
     send: Mapped[bool]  # otherwise its results are held
-    is_begun: Mapped[bool]  # whatever of the study arrives from now on is back-fill
+    is_begun: Mapped[bool]  # from now on, any image of the study counts as back-fill
     state: Mapped[FetchState]
     attempts: Mapped[int] = mapped_column(default=0)
     due_at: Mapped[datetime]
@@ -242,20 +310,20 @@ class FetchRow(BaseRow):
 
 
 class ClusterRow(BaseRow):
-    """The one row of a ledger that lies apart from its data directory."""
+    """The one row that a ledger on PostgreSQL has about itself."""
 
     __tablename__ = "cluster"
 
-    token: Mapped[str]  # the data directory holds the same
-    terms: Mapped[dict[str, Any] | None]  # that a remote worker must match
+    token: Mapped[str]  # its data directory has the same, in ledger.id
+    terms: Mapped[dict[str, Any] | None]  # digests of the settings that a remote worker must share
 
 
 class DiscardRow(BaseRow):
-    """A file that the ledger has let go of, until it is removed from the disk."""
+    """A file that is no longer needed. The row stays until the file is removed from the disk."""
 
     __tablename__ = "discards"
 
     path: Mapped[str]
 
 
-SCHEMA = BaseRow.metadata  # whole only here, once every table is declared
+SCHEMA = BaseRow.metadata  # import it from here, where every table has been declared

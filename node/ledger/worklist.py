@@ -25,10 +25,8 @@ _STATES_LISTED_WITHOUT_REASON = (StudyState.DONE, StudyState.HELD)
 MAX_INDEXED_MATCHES = 500
 MAX_NAME_WORDS = 6
 
-# An analyzer's result that is up to date, in a study whose images agree on the patient.
-IS_VALID_RESULT = ResultRow.study.has(
-    IS_UP_TO_DATE & ResultRow.notice.is_(None) & StudyRow.conflict.is_(None)
-)
+# A result that is up to date, in a study whose images agree on the patient.
+IS_VALID_RESULT = ResultRow.study.has(IS_UP_TO_DATE & StudyRow.conflict.is_(None))
 
 _StudyChild = TypeVar("_StudyChild", PatientRow, ResultRow, SeriesRow)
 

@@ -1,1 +1,1 @@
-"""MERGED: say what this package is for."""
+"""The worker processes that analyse studies, and the threads that give them jobs."""

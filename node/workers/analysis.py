@@ -1,84 +1,64 @@
-"""One job, from stored images to synced objects. This runs in a worker, never in the listener."""
+"""One job, from stored images to objects on disk. This runs in a worker process, never in the listener."""
 
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from datetime import UTC, datetime
 
 from analyzers.dicom.studies import Study, find_studies
 from analyzers.pipeline import analyze
 from analyzers.protocol import Analyzer, Options, families_of, preferred_analyzers
-from analyzers.results import Result, Status, score_entry
-from node.assignments import (
-    Assignment,
-    EarlierResult,
-    JobOutcome,
-    NewResult,
-    Provenance,
-    legend_of,
-    write_object,
-)
+from analyzers.results import Result, Status
+from node.assignments import Assignment, EarlierResult, JobOutcome, NewResult, ResultContent, write_object
 from node.config import Config, chosen_models
 from node.lifecycle import ResultState
 from node.routing import router
-from node.routing.router import Route
 from node.storage import DataDirectory
-from node.workers.versions import Known, Lineage, New, Verdict, Withheld, basis_of, is_outdated
+from node.workers.versions import Known, Lineage, New, Withheld, basis_of, was_corrected
 from sr_templates.header import read_header
 from sr_templates.render import render
-from sr_templates.score_text import score_summary
 from sr_templates.types import Policy
 
 log = logging.getLogger(__name__)
 
 
 def run_job(assignment: Assignment, config: Config, analyzers: Sequence[Analyzer]) -> JobOutcome:
-    study = _read_study(assignment, config)
+    study, by_name = _read_study(assignment, config), {analyzer.name: analyzer for analyzer in analyzers}
     senders = {config.data_dir / path: sender for path, sender in assignment.senders.items()}
     plan = router.plan_study(config, analyzers, study, senders)
     options = Options(device=config.device, models=chosen_models(config), thresholds=config.thresholds)
-    families = families_of(analyzers)
+    families, preferred = families_of(analyzers), preferred_analyzers(analyzers)
     analysis = analyze(plan.study, options, analyzers=analyzers, skip=families.keys() - plan.routes.keys())
-    results = [replace(r, passed_over={**plan.passed_over, **r.passed_over}) for r in analysis.results]
-    found = [(r, basis_of(r, study, families.get(r.analyzer, r.analyzer))) for r in results]
-    done = [(result, basis) for result, basis in found if result.status is Status.DONE]
+
+    found = []
+    for result in analysis.results:
+        name, result = (
+            result.analyzer,
+            replace(result, passed_over={**plan.passed_over, **result.passed_over}),
+        )
+        content = ResultContent.of(result, _fallback_reason(analysis.results, preferred.get(name, ())))
+        provenance = basis_of(result, study, families.get(name, name), by_name.get(name))
+        found.append((result, NewResult(content, provenance, plan.routes[name])))
+
     lineage = Lineage(
-        [_in_family(earlier, families) for earlier in assignment.history.results],
+        [_in_current_family(earlier, families) for earlier in assignment.earlier],
         frozenset(instance.sop_instance_uid for instance in plan.study.instances),
         config.limits.replacements,
         assignment.rerun,
-        preferred_analyzers(analyzers),
+        preferred,
         plan.routes.keys(),
     )
-    verdicts = lineage.judge([basis for _, basis in done])
-
-    new = [
-        _summary(result, basis, plan.routes[result.analyzer])
-        for result, basis in found
-        if result.status is not Status.DONE
-    ]
-    confirmed: dict[int, Mapping[str, str]] = {}
-    later_notes: dict[int, list[str]] = {}
-    for number, ((result, basis), verdict) in enumerate(zip(done, verdicts, strict=True), start=1):
-        route = plan.routes[result.analyzer]
-        match verdict:
-            case Known(earlier):
-                confirmed[earlier.id] = result.passed_over
-                later_notes[earlier.id] = _notes_on_declines(result, results)
-            case Withheld(why):
-                new.append(replace(_summary(result, basis, route), withheld=why))
-            case New():
-                policy = _policy(config, verdict, assignment.history.declined_at)
-                bare, folder = _summary(result, basis, route), f"{assignment.folder}/{number}"
-                new.append(_rendered(result, bare, verdict.replaces, policy, config, folder))
-    unseen = _out_of_reach(lineage, verdicts) - confirmed.keys()
-    confirmed |= {e.id: {} for e in lineage.earlier if e.id in unseen and not is_outdated(e.basis, study)}
-    # A fault of ours says nothing against an earlier result.
-    failed = {result.basis.family for result in new if result.status is Status.FAILED}
-    judged = {earlier.id for earlier in lineage.revivable if earlier.basis.family not in failed}
-    unconfirmed, reason = frozenset(judged - confirmed.keys()), plan.reason or analysis.reason
-    header = _header(study, analyzers)
-    return JobOutcome(tuple(new), confirmed, unconfirmed, reason, plan.passed_over, header, later_notes)
+    outcome = _make_versions(found, lineage, assignment, config)
+    for earlier in _unchecked(lineage, outcome):
+        if not was_corrected(earlier.provenance, study, by_name.get(earlier.provenance.analyzer)):
+            outcome = replace(outcome, confirmed={**outcome.confirmed, earlier.id: None})
+    return replace(
+        outcome,
+        outdated=_outdated(lineage, outcome),
+        reason=plan.reason or analysis.reason,
+        passed_over=plan.passed_over,
+        header=_notice_header(study, analyzers),
+        is_worth_retrying=analysis.is_worth_retrying,
+    )
 
 
 def load_models(config: Config) -> None:
@@ -91,79 +71,85 @@ def load_models(config: Config) -> None:
 def _read_study(assignment: Assignment, config: Config) -> Study:
     paths = [config.data_dir / path for path in assignment.senders]
     for path in paths:
-        path.stat()  # a file that has gone is our fault, not a gap in the scan
+        path.stat()  # a missing file must fail the job, and not be declined as a gap in the scan
     (study,) = find_studies(paths)
     return study
 
 
-def _in_family(earlier: EarlierResult, families: Mapping[str, str]) -> EarlierResult:
-    """A stored family may name an analyzer in the middle of today's chain."""
-    family = families.get(earlier.basis.family, earlier.basis.family)
-    return replace(earlier, basis=replace(earlier.basis, family=family))
+def _fallback_reason(results: Sequence[Result], preferred: Sequence[str]) -> str | None:
+    """Return why the nearest analyzer up a fallback's chain declined."""
+    reasons = {result.analyzer: result.reason for result in results if result.status is Status.DECLINED}
+    return next((reasons[name] for name in preferred if name in reasons), None)
 
 
-def _header(study: Study, analyzers: Sequence[Analyzer]) -> bytes | None:
-    """A scan states the patient and the study more fully than a dose report does."""
-    scans = (image for image in study.instances if any(analyzer.accepts(image) for analyzer in analyzers))
-    try:
-        return read_header(next(scans, study.instances[0]).path).as_bytes()
-    except Exception:  # pydicom has no one error for a broken element
-        log.exception("Study %s: no header could be kept for its notices", study.uid)
-        return None
+def _in_current_family(earlier: EarlierResult, families: Mapping[str, str]) -> EarlierResult:
+    """The analyzer that headed a chain when the result was stored may since have become a fallback."""
+    family = families.get(earlier.provenance.family, earlier.provenance.family)
+    return replace(earlier, provenance=replace(earlier.provenance, family=family))
 
 
-def _out_of_reach(lineage: Lineage, verdicts: Sequence[Verdict]) -> set[int]:
-    """Return the current results whose images or analyzer this job lacked. Unless replaced, they stand."""
-    replaced = {v.replaces.id for v in verdicts if isinstance(v, New) and v.replaces}
-    current = (earlier for earlier in lineage.earlier if earlier.standing is ResultState.CURRENT)
-    return {e.id for e in current if not lineage.was_reanalysed(e)} - replaced
+def _make_versions(
+    found: Sequence[tuple[Result, NewResult]], lineage: Lineage, assignment: Assignment, config: Config
+) -> JobOutcome:
+    """Render the results that are new, and list the earlier ones that were found again."""
+    done = [(result, new) for result, new in found if result.status is Status.DONE]
+    decisions = lineage.judge([new.provenance for _, new in done])
+    new_results, confirmed = [new for result, new in found if result.status is not Status.DONE], {}
+    for number, ((result, new), decision) in enumerate(zip(done, decisions, strict=True), start=1):
+        match decision:
+            case Known(earlier):
+                confirmed[earlier.id] = new.content
+            case Withheld(why):
+                new_results.append(replace(new, withheld=why))
+            case New(earlier):
+                new = replace(new, version=decision.version, replaces_id=earlier.id if earlier else None)
+                policy, folder = _policy(config, decision, assignment), f"{assignment.folder}/{number}"
+                new_results.append(_with_objects(new, result, policy, config, folder))
+    return JobOutcome(tuple(new_results), confirmed)
 
 
-def _notes_on_declines(result: Result, results: Sequence[Result]) -> list[str]:
-    """A known result gets no new pages, yet may have a new reason, as when an unfit expiration has come."""
-    reasons = [other.reason for other in results if other.status is Status.DECLINED and other.reason]
-    notes = result.findings.notes if result.findings else ()
-    return [note for note in notes if any(reason in note for reason in reasons)]
-
-
-def _summary(result: Result, basis: Provenance, route: Route) -> NewResult:
-    return NewResult(
-        basis,
-        route,
-        result.version,
-        result.status,
-        result.reason,
-        result.warnings,
-        {role: {"uid": source.uid, "label": source.label} for role, source in result.inputs.items()},
-        dict(result.passed_over),
-        {
-            region: {key: float(v) for key, v in values.items()}
-            for region, values in result.measurements.items()
-        },
-        tuple(score_entry(score) | {"summary": score_summary(score)} for score in result.scores),
-        datetime.now(UTC),
-        legend_of(result),
-    )
-
-
-def _policy(config: Config, verdict: New, declined_at: datetime | None) -> Policy:
-    policy = Policy(config.palette, version=verdict.version, declined_at=declined_at)
-    if earlier := verdict.replaces:
+def _policy(config: Config, decision: New, assignment: Assignment) -> Policy:
+    policy = Policy(config.palette, version=decision.version, declined_at=assignment.declined_at)
+    if earlier := decision.replaces:
         policy = replace(policy, replaces=earlier.report, replaces_scores=earlier.score_reports)
-        return replace(policy, follows_withdrawal=earlier.standing.is_taken_back)
+        return replace(policy, follows_withdrawal=earlier.state.is_taken_back)
     return policy
 
 
-def _rendered(
-    result: Result, new: NewResult, earlier: EarlierResult | None, policy: Policy, config: Config, folder: str
-) -> NewResult:
+def _with_objects(new: NewResult, result: Result, policy: Policy, config: Config, folder: str) -> NewResult:
     try:
         rendering = render(result, policy)
     except Exception as error:
         log.exception("The objects of %s could not be made", result.analyzer)
-        return replace(
-            new, status=Status.FAILED, scores=(), reason=f"Rendering raised {type(error).__name__}."
-        )
+        reason = f"Rendering raised {type(error).__name__}."
+        failed = replace(new.content, status=Status.FAILED, scores=(), reason=reason)
+        return NewResult(failed, new.provenance, new.route)
     data = DataDirectory(config.data_dir)
     objects = tuple(write_object(obj, data, f"{folder}/{obj.name}.dcm") for obj in rendering.objects)
-    return replace(new, version=policy.version, replaces_id=earlier.id if earlier else None, objects=objects)
+    return replace(new, objects=objects)
+
+
+def _unchecked(lineage: Lineage, outcome: JobOutcome) -> list[EarlierResult]:
+    """Return the current results whose images or analyzer this job lacked, and that it did not replace."""
+    settled = {new.replaces_id for new in outcome.new}.union(outcome.confirmed)
+    current = (earlier for earlier in lineage.earlier if earlier.state is ResultState.CURRENT)
+    return [
+        earlier for earlier in current if earlier.id not in settled and not lineage.was_reanalysed(earlier)
+    ]
+
+
+def _outdated(lineage: Lineage, outcome: JobOutcome) -> frozenset[int]:
+    """A failure is our fault, and so says nothing against the earlier results of its family."""
+    failed = {new.provenance.family for new in outcome.new if new.content.status is Status.FAILED}
+    checked = {earlier.id for earlier in lineage.confirmable if earlier.provenance.family not in failed}
+    return frozenset(checked - outcome.confirmed.keys())
+
+
+def _notice_header(study: Study, analyzers: Sequence[Analyzer]) -> bytes | None:
+    """Prefer a scan's header, since a dose report often has fewer of the patient and study tags."""
+    scans = (image for image in study.instances if any(analyzer.accepts(image) for analyzer in analyzers))
+    try:
+        return read_header(next(scans, study.instances[0]).path).as_bytes()
+    except Exception:  # pydicom raises many kinds of error for a broken element
+        log.exception("Study %s: no header could be kept for its notices", study.uid)
+        return None

@@ -1,4 +1,4 @@
-"""A separate process that keeps the analyzers loaded and performs one assignment at a time."""
+"""The worker: a child process that keeps the analyzers loaded and runs one job at a time."""
 
 import ctypes
 import errno
@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 PR_SET_PDEATHSIG = 1
 OOM_SCORE = Path("/proc/self/oom_score_adj")
-OOM_SCORE_ADJUSTMENT = 500  # as if it held another half of the machine's memory
+OOM_SCORE_ADJUSTMENT = 500  # as if it used another half of the machine's memory
 THREAD_SETTINGS = ("OMP_NUM_THREADS", "ITK_GLOBAL_DEFAULT_NUMBER_OF_THREADS")
 
 
@@ -39,22 +39,22 @@ class WorkerFailure:
 
 
 class WorkerProcess:
-    """The thread that makes one must outlive it. With no number of `threads`, it uses every core."""
+    """The worker is killed when the thread that started it ends. If `threads` is None, it uses every core."""
 
     def __init__(
         self, config: Config, analyzers: Sequence[Analyzer], warm_up: bool, threads: int | None
     ) -> None:
         context = multiprocessing.get_context("spawn")  # a fork would copy the listener's threads and sockets
-        self._pipe, far_end = context.Pipe()
-        arguments = (far_end, config, analyzers, warm_up, threads, log.getEffectiveLevel())
+        self._pipe, child_end = context.Pipe()
+        arguments = (child_end, config, analyzers, warm_up, threads, log.getEffectiveLevel())
         self._process = context.Process(target=_work, args=arguments, name="worker")
-        # It inherits this thread's mask, so a reload sent to the whole group spares it even as it starts.
+        # The child inherits this signal mask, so a SIGHUP to the process group cannot kill it as it starts.
         signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGHUP})
         self._process.start()
-        far_end.close()
+        child_end.close()
 
     def assign(self, assignment: Assignment, config: Config) -> None:
-        with suppress(BrokenPipeError):  # its death is the answer
+        with suppress(BrokenPipeError):  # `answer` then reports that it died
             self._pipe.send((assignment, config))
 
     def answer(self, timeout_seconds: float) -> Ready | JobOutcome | WorkerFailure | None:
@@ -80,7 +80,7 @@ def _work(
     threads: int | None,
     log_level: int,
 ) -> None:
-    _take_second_place()
+    _defer_to_parent()
     log_to_stderr(log_level)
     for name in THREAD_SETTINGS if threads else ():
         os.environ.setdefault(name, str(threads))  # before torch is imported
@@ -102,23 +102,25 @@ def _work(
         except Exception as error:
             log.exception("Study %s: the job failed", assignment.study_uid)
             pipe.send(
-                WorkerFailure(f"The worker raised {type(error).__name__}; the log has more.", _is_full(error))
+                WorkerFailure(
+                    f"The worker raised {type(error).__name__}; the log has more.", _is_disk_full(error)
+                )
             )
 
 
-def _is_full(error: BaseException | None) -> bool:
-    """pydicom raises a new OSError to name the tag that it was writing, and only its cause has a number."""
+def _is_disk_full(error: BaseException | None) -> bool:
+    """pydicom raises a new OSError to name the tag that it was writing, and only its cause has an errno."""
     is_full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
-    return is_full or (error is not None and _is_full(error.__cause__ or error.__context__))
+    return is_full or (error is not None and _is_disk_full(error.__cause__ or error.__context__))
 
 
-def _take_second_place() -> None:
-    """Leave signals to the node, die when it does, and die in its place when memory runs out."""
-    # A terminal and systemd signal the whole group. The node must hand the job back before this one ends.
+def _defer_to_parent() -> None:
+    """Ignore signals, die when the node does, and be killed before it when memory runs out."""
+    # A terminal and systemd signal the whole group. The node must requeue the job before this process ends.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
     if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)  # even if stuck where no thread can run
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)  # works even if native code hangs
         with suppress(OSError):
             OOM_SCORE.write_text(str(min(1000, int(OOM_SCORE.read_text()) + OOM_SCORE_ADJUSTMENT)))
     threading.Thread(target=_die_with_parent, daemon=True).start()

@@ -1,4 +1,4 @@
-"""The worker processes of one machine."""
+"""Starts a machine's workers, and runs the timers of the job queue."""
 
 import logging
 import os
@@ -13,18 +13,18 @@ from node.lifecycle import JobClass
 from node.site import Site, Threads
 from node.workers.supervisor import POLL_SECONDS, JobClaimer, Supervisor
 
-QUICK_SHARE = 4  # the quick worker takes one core in this many, on top: it is seldom busy, and briefly
+QUICK_CORES_DIVISOR = 4  # the quick worker gets a quarter of the cores. It is seldom busy, so they are shared
 
 
 class WorkerPool:
-    """Each process takes any job of the claimant's. One more, for quick jobs, starts if one is stuck."""
+    """The general workers take any job. One more starts when a quick job first has to wait for them."""
 
     def __init__(self, site: Site, claimer: JobClaimer, *, warm_up: bool = False) -> None:
         self._claimer, self._warm_up = claimer, warm_up
         cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
         threads = max(1, cores // claimer.processes) if claimer.processes > 1 else None
         self._general = Supervisor(site, claimer, threads)
-        self._quick = Supervisor(site, claimer, max(1, cores // QUICK_SHARE), only_quick=True)
+        self._quick = Supervisor(site, claimer, max(1, cores // QUICK_CORES_DIVISOR), only_quick=True)
 
     def start(self, threads: Threads) -> None:
         for _ in range(self._claimer.processes):
@@ -39,21 +39,18 @@ class WorkerPool:
             self._claimer.await_work()
 
 
-# MERGED: The node's own workers, and the timers of their queue.
-
-
 log = logging.getLogger(__name__)
 
 LEDGER_PAUSE_SECONDS = 1.0
 
 
-class _LocalClaimant(JobClaimer):
+class _LocalClaimer(JobClaimer):
     def __init__(self, site: Site, has_resumed: threading.Event) -> None:
         super().__init__(site, jobs.LOCAL_WORKER, JobClass.ALL, site.config.workers)
         self._has_resumed = has_resumed
 
     def has_work(self, *, only_quick: bool) -> bool:
-        """Resuming would take a job that was claimed before it for the last node's."""
+        """Claim nothing before `jobs.resume`, which would take the job for one that a crash interrupted."""
         return self._has_resumed.is_set() and super().has_work(only_quick=only_quick)
 
 
@@ -61,31 +58,31 @@ class Scheduler:
     def __init__(self, site: Site, *, warm_up: bool = False) -> None:
         self._site, self._warm_up = site, warm_up
         self._has_resumed = threading.Event()
-        self._has_warned = self._was_refusing = False
+        self._ledger_is_down = self._was_refusing = False
 
     def start(self, threads: Threads) -> None:
-        """A full disk does not stop the start. The work is then resumed once the ledger can be written."""
+        """The node starts even on a full disk. Its jobs are then resumed once the ledger can be written."""
         self.advance()
         threads.repeat("timers", self._tick)
-        claimer = _LocalClaimant(self._site, self._has_resumed)
+        claimer = _LocalClaimer(self._site, self._has_resumed)
         WorkerPool(self._site, claimer, warm_up=self._warm_up).start(threads)
 
     def _tick(self) -> None:
         self._site.stopping.wait(POLL_SECONDS if self.advance() else LEDGER_PAUSE_SECONDS)
 
     def advance(self) -> bool:
-        """Act on the timers that have run out, and say whether the ledger allowed it."""
+        """Act on the timers that have expired, and say whether the ledger could be written."""
         try:
             self._resume_once()
             self._recover()
             self._run_timers()
         except OperationalError as error:
-            if not self._has_warned:
+            if not self._ledger_is_down:
                 log.warning("The ledger cannot be written, so the queue waits: %s.", error.orig)
-            self._has_warned = True
+            self._ledger_is_down = True
         else:
-            self._has_warned = False
-        return not self._has_warned
+            self._ledger_is_down = False
+        return not self._ledger_is_down
 
     def _run_timers(self) -> None:
         site = self._site
@@ -96,20 +93,20 @@ class Scheduler:
         if is_due or self._was_refusing != is_refusing:
             with site.ledger.write() as ledger:
                 if self._was_refusing:
-                    jobs.postpone(ledger, site.settling)
+                    jobs.postpone(ledger, site.quiet_times)
                 jobs.advance(ledger, site.config.limits.attempts)
             self._was_refusing = is_refusing
 
     def _resume_once(self) -> None:
         if not self._has_resumed.is_set():
             with self._site.ledger.write() as ledger:
-                jobs.resume(ledger, self._site.settling)
+                jobs.resume(ledger, self._site.quiet_times)
                 jobs.extend_leases(ledger)
             self._has_resumed.set()
 
     def _recover(self) -> None:
-        """Images were refused while the ledger was away, and leases could not be renewed."""
-        if self._has_warned:
+        """While the ledger was down, images were refused and leases could not be renewed."""
+        if self._ledger_is_down:
             with self._site.ledger.write() as ledger:
-                jobs.postpone(ledger, self._site.settling)
+                jobs.postpone(ledger, self._site.quiet_times)
                 jobs.extend_leases(ledger)

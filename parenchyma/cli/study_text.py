@@ -57,7 +57,7 @@ def _series_rows(study: StudyReport, config: Config) -> Iterator[tuple[str, ...]
 
 def _result_lines(result: ResultReport, data_dir: Path) -> Iterator[str]:
     version = f", version {result.version}" if result.version else ""
-    state = "" if result.standing is ResultState.CURRENT else f", {result.standing}"
+    state = "" if result.state is ResultState.CURRENT else f", {result.state}"
     yield f"{result.analyzer}{version}: {result.status}{state}"
     if result.rule:
         yield f"  Rule: {result.rule}"
@@ -79,7 +79,7 @@ def _result_lines(result: ResultReport, data_dir: Path) -> Iterator[str]:
 
 def _notice_lines(notice: NoticeReport) -> Iterator[str]:
     subjects = f", for {counted(notice.subjects, 'object')}" if notice.subjects else ""
-    yield f"{notice.title} of {_local_time(notice.made_at)}{subjects}"
+    yield f"{notice.title} of {_local_time(notice.created_at)}{subjects}"
     yield from _wrap(notice.reason, "  ")
     yield from map(_delivery_line, notice.deliveries)
 

@@ -1,7 +1,6 @@
 """A bench with a result to send, and certificates to send it with."""
 
 import json
-from datetime import timedelta
 
 import trustme
 from sqlalchemy import select
@@ -29,9 +28,6 @@ class Outbox(Bench):
 
     def reload(self, **settings):
         self.site.config = self.edited(**settings)
-
-    def pass_time(self, **span):
-        self.now += timedelta(**span)
 
     def objects(self):
         with self.ledger.read() as ledger:

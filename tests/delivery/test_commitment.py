@@ -3,15 +3,17 @@ import threading
 import pytest
 from pydicom import Dataset
 from pynetdicom import AE, build_role, evt
+from sqlalchemy import select
 
-from node.delivery.commitment import record_report
 from node.delivery.worker import DeliveryWorker
 from node.dimse.commitment import STORAGE_COMMITMENT, WELL_KNOWN_INSTANCE, context
-from node.dimse.listener import _commitment_peers
 from node.ledger import admin_actions, results
 from node.ledger.commitments import MAX_RESENDS, REPORT_WAITS_SECONDS
+from node.ledger.tables import ResultRow
+from node.lifecycle import Reason
 from node.service import Node
 from tests.delivery.outboxes import STUDY, dimse, uids
+from tests.intake.callers import listening
 from tests.node import tiny
 from tests.peers import LOOPBACK, Orthanc, Receiver, wait_for
 
@@ -67,7 +69,7 @@ def archive():
 @pytest.fixture
 def bench(owing, archive, monkeypatch):
     """Its result is stored, and commitment has been asked for once."""
-    monkeypatch.setattr("node.delivery.commitment.LINGER_SECONDS", 0)
+    monkeypatch.setattr("node.delivery.commitment.REPORT_WAIT_SECONDS", 0)
     bench = owing(pacs=dimse(archive.port, commitment=True))
     assert bench.delivery_worker.deliver_next()
     assert bench.delivery_worker.commitment.ask_next()
@@ -75,7 +77,17 @@ def bench(owing, archive, monkeypatch):
 
 
 def tell(bench, report, ae_title="PACS", address=LOOPBACK):
-    return record_report(bench.site, _commitment_peers(bench.site.config, ae_title, address), report)
+    """Send a report to the node's listener. Return its status, or None if the node refuses to take one."""
+    role = [build_role(STORAGE_COMMITMENT, scp_role=True)]
+    with listening(bench) as port:
+        association = AE(ae_title).associate(
+            LOOPBACK, port, [context()], "PARENCHYMA", ext_neg=role, bind_address=(address, 0)
+        )
+        if not association.is_established:
+            return None
+        status, _ = association.send_n_event_report(report, 1, STORAGE_COMMITMENT, WELL_KNOWN_INSTANCE)
+        association.release()
+    return status.Status
 
 
 @pytest.mark.slow
@@ -89,11 +101,14 @@ def test_orthanc_commits_on_a_new_association_and_gets_again_what_it_lost(owing,
         with Node(bench.edited(dicom={"port": port}), tiny.ANALYZERS):
             wait_for(lambda: bench.deliveries("commitment") == {"committed"})
         assert uids(map(orthanc.download, orthanc.call("GET", "/instances"))) == bench.objects()
-    assert "pacs: 1 object to be sent again. It would not commit to keeping it (0x0112)." in bench.timeline()
+    assert (
+        "pacs: 1 object to be sent again. The peer did not commit to keeping the object (0x0112)."
+        in bench.timeline()
+    )
 
 
 def test_a_report_on_the_same_association_is_taken_and_answered(owing, monkeypatch):
-    monkeypatch.setattr("node.delivery.commitment.LINGER_SECONDS", 60)
+    monkeypatch.setattr("node.delivery.commitment.REPORT_WAIT_SECONDS", 60)
     with Archive(reports_at_once=True) as archive:
         bench = owing(pacs=dimse(archive.port, commitment=True))
         bench.delivery_worker.deliver_or_wait()
@@ -130,7 +145,10 @@ def test_what_stays_missing_is_sent_a_few_times_and_then_parked(bench, archive):
         bench.delivery_worker.commitment.ask_next()
     assert uids(archive.stored) == [lost] * MAX_RESENDS + bench.objects()
     report = bench.report(STUDY)
-    assert (report.state, report.reason) == ("parked", "It would not commit to keeping it (0x0112).")
+    assert (report.state, report.reason) == (
+        "parked",
+        "The peer did not commit to keeping the object (0x0112).",
+    )
 
     assert bench.do(lambda ledger: admin_actions.resend(ledger, ledger.find_study(STUDY), "admin")) == 1
     bench.delivery_worker.deliver_next()
@@ -154,19 +172,24 @@ def test_a_report_that_never_comes_is_asked_for_again_and_a_very_late_one_still_
     assert bench.deliveries("commitment") == {"committed"}
 
 
-def test_a_stale_failure_another_callers_word_and_a_malformed_report_change_nothing(bench, archive):
+def test_a_stale_failure_another_callers_report_and_a_malformed_report_change_nothing(bench, archive):
     bench.pass_time(minutes=1)
     bench.delivery_worker.commitment.ask_next()
     stale, latest = archive.requests
     tell(bench, report_on(stale, bench.objects()))
-    tell(bench, report_on(latest), ae_title="SCANNER")
-    tell(bench, report_on(latest), address="127.0.0.2")
-    assert tell(bench, Dataset()) == 0x0115
+    others = {"scanner": dimse(1, ae_title="SCANNER"), "namesake": dimse(1, host="127.0.0.2")}
+    bench.reload(peers={"pacs": dimse(archive.port, commitment=True), **others})
+    assert tell(bench, report_on(latest), ae_title="SCANNER") is None
+    assert tell(bench, report_on(latest), address="127.0.0.2") is None
+    del (malformed := report_on(latest)).TransactionUID
+    assert tell(bench, malformed) == 0x0115
     assert (bench.deliveries("state"), bench.deliveries("commitment")) == ({"sent"}, {"awaited"})
 
 
-def test_a_result_that_no_longer_stands_is_not_sent_again(bench, archive):
-    bench.do(lambda ledger: results.disown_all(ledger, ledger.find_study(STUDY), "The patient changed."))
+def test_a_result_that_is_no_longer_valid_is_not_sent_again(bench, archive):
+    bench.do(
+        lambda ledger: results.invalidate(ledger, ledger.scalar(select(ResultRow)), Reason.PATIENT_CHANGED)
+    )
     tell(bench, report_on(archive.requests[0], bench.objects()))
     assert (bench.deliveries("state"), bench.deliveries("commitment")) == ({"sent"}, {"unconfirmed"})
 

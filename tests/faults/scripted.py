@@ -1,4 +1,4 @@
-"""Analyzers for faults."""
+"""Analyzers that misbehave on request."""
 
 import os
 import time
@@ -12,13 +12,13 @@ from analyzers.errors import UnfitInputError
 from tests.node import tiny
 
 
-def ct(study_uid, order=""):
-    return tiny.make_series(study_uid, slices=1, SeriesDescription=order)
+def ct(study_uid, directive=""):
+    return tiny.make_series(study_uid, slices=1, SeriesDescription=directive)
 
 
-def radiograph(study_uid, order=""):
+def radiograph(study_uid, directive=""):
     kind = {"SOPClassUID": DigitalXRayImageStorageForPresentation, "Modality": "DX"}
-    return [tiny.dose_screen(study_uid, SeriesDescription=order, **kind)]
+    return [tiny.dose_screen(study_uid, SeriesDescription=directive, **kind)]
 
 
 class OutOfMemoryError(RuntimeError):
@@ -32,21 +32,21 @@ class Scripted:
     takes, gives = "anything", "nothing"
 
     def __init__(self, folder=None):
-        self._folder, self._is_poisoned = folder, False
+        self._folder, self._has_lost_its_gpu = folder, False
 
     def accepts(self, instance):
         return instance.modality in ("CT", "DX")
 
     def run(self, case):
-        order = dcmread(case.study.instances[0].path).SeriesDescription
-        if order == "hold":
+        directive = dcmread(case.study.instances[0].path).SeriesDescription
+        if directive == "wait":
             (self._folder / "pid").write_text(str(os.getpid()))
-            while Path(self._folder, "hold").exists():
+            while Path(self._folder, "wait").exists():
                 time.sleep(0.02)
-        if order == "allocate":
+        if directive == "allocate":
             np.empty(2**62, np.uint8)
-        self._is_poisoned |= order == "poison"
-        if self._is_poisoned:
+        self._has_lost_its_gpu |= directive == "lose GPU"
+        if self._has_lost_its_gpu:
             raise OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
         raise UnfitInputError(f"{os.getpid()} {os.environ.get('OMP_NUM_THREADS')}")
 

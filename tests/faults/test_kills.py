@@ -1,4 +1,4 @@
-"""Fifty kills of a real node in each of three weathers, with Orthanc as the PACS. storm.py says how."""
+"""Fifty kills of a real node in each of three fault scenarios, with Orthanc as the PACS. See kill_run.py."""
 
 import json
 import os
@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.faults.storm import FULL_DISK, PACS_DOWN, PHASES, WEATHERS
+from tests.faults.kill_run import FULL_DISK, PACS_DOWN, PHASES, SCENARIOS
 from tests.node.tiny import SLICES
 from tests.peers import system_program
 
@@ -28,31 +28,31 @@ def _can_mount():
 
 @pytest.fixture(scope="module")
 def evidence_of(tmp_path_factory):
-    """The storms run side by side, since each mostly keeps one core busy with starting Python."""
+    """The runs run side by side, since each mostly keeps one core busy with starting Python."""
     system_program("Orthanc")
-    folders, storms = {weather: tmp_path_factory.mktemp("storm") for weather in WEATHERS}, {}
+    folders, runs = {scenario: tmp_path_factory.mktemp("kills") for scenario in SCENARIOS}, {}
 
-    def evidence_of(weather):
-        if weather not in storms:
+    def evidence_of(scenario):
+        if scenario not in runs:
             (pytest.fail if "CI" in os.environ else pytest.skip)("This user cannot make a mount namespace.")
-        assert storms[weather].wait(3600) == 0, (folders[weather] / "output").read_text()
-        return json.loads((folders[weather] / "evidence.json").read_text())
+        assert runs[scenario].wait(3600) == 0, (folders[scenario] / "output").read_text()
+        return json.loads((folders[scenario] / "evidence.json").read_text())
 
     with ExitStack() as running:
-        for weather in (weather for weather in WEATHERS if weather != FULL_DISK or _can_mount()):
-            storms[weather] = running.enter_context(_start(folders[weather], weather))
-            running.callback(storms[weather].terminate)
+        for scenario in (scenario for scenario in SCENARIOS if scenario != FULL_DISK or _can_mount()):
+            runs[scenario] = running.enter_context(_start(folders[scenario], scenario))
+            running.callback(runs[scenario].terminate)
         yield evidence_of
 
 
-def _start(folder, weather):
-    storm = [sys.executable, "-m", "tests.faults.storm", folder, weather, str(KILLS), f"{SEED} {weather}"]
+def _start(folder, scenario):
+    run = [sys.executable, "-m", "tests.faults.kill_run", folder, scenario, str(KILLS), f"{SEED} {scenario}"]
     with (folder / "output").open("wb") as output:
-        command = OWN_MOUNTS + storm if weather == FULL_DISK else storm
+        command = OWN_MOUNTS + run if scenario == FULL_DISK else run
         return subprocess.Popen(command, cwd=Path(__file__).parents[2], stdout=output, stderr=output, umask=0)
 
 
-@pytest.fixture(params=WEATHERS)
+@pytest.fixture(params=SCENARIOS)
 def evidence(request, evidence_of):
     return evidence_of(request.param)
 
@@ -73,9 +73,9 @@ def test_the_pacs_ends_with_exactly_one_result_set_a_study(evidence):
     assert sorted(uid for objects in evidence["pacs"].values() for *_, uid in objects) == evidence["objects"]
 
 
-def test_no_study_pays_an_attempt_for_the_nodes_death(evidence):
+def test_no_study_loses_an_attempt_when_the_node_is_killed(evidence):
     assert any("The node was killed." in event for event in evidence["events"])
-    assert [event for event in evidence["events"] if re.search(r"failed|given up|attempt [^1]", event)] == []
+    assert [event for event in evidence["events"] if re.search(r"failed|abandoned|attempt [^1]", event)] == []
 
 
 def test_every_file_has_its_row_and_every_row_its_file(evidence):
@@ -92,9 +92,9 @@ def test_the_logs_of_a_whole_run_name_no_patient(evidence):
     assert not re.search(r"ller\^|Müller|Zoë|SECRET-4711", evidence["log"], re.IGNORECASE)
 
 
-@pytest.mark.parametrize("weather", [weather for weather in WEATHERS if weather != PACS_DOWN])
-def test_some_kills_fell_between_the_pacs_storing_an_object_and_the_node_noting_it(evidence_of, weather):
-    assert evidence_of(weather)["stores"] > len(evidence_of(weather)["objects"])
+@pytest.mark.parametrize("scenario", [scenario for scenario in SCENARIOS if scenario != PACS_DOWN])
+def test_some_kills_fell_between_the_pacs_storing_an_object_and_the_node_noting_it(evidence_of, scenario):
+    assert evidence_of(scenario)["stores"] > len(evidence_of(scenario)["objects"])
 
 
 def test_the_full_disk_stopped_intake_the_ledger_and_a_worker(evidence_of):

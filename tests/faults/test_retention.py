@@ -71,7 +71,7 @@ def test_by_default_nothing_is_freed_while_there_is_room(bench, uid):
     assert describe_retention(bench.config).endswith("studies when less than 4096 MB of disk is free.")
 
 
-def test_age_frees_files_and_folders_and_keeps_the_story(make_bench, uid):
+def test_age_frees_files_and_folders_and_keeps_the_history(make_bench, uid):
     bench = make_bench(retention={"days": 30})
     finish(bench, uid)
     assert tidy(bench, days=29.9) == 0
@@ -186,7 +186,7 @@ def test_neither_age_nor_a_full_disk_frees_a_study_with_anything_outstanding(
     assert files(bench) == before
 
 
-def test_a_failure_that_a_retry_mended_no_longer_keeps_the_study(bench, uid):
+def test_a_failure_that_a_retry_fixed_no_longer_keeps_the_study(bench, uid):
     _failed(bench, uid)
     bench.do(lambda ledger: admin_actions.reanalyse(ledger, reports.find(ledger, uid), "admin", rerun=False))
     bench.analyse()
@@ -258,13 +258,13 @@ def test_a_disk_that_something_else_filled_costs_no_study_and_is_reported_once(m
     bench = make_bench(limits={"reserve_mb": 10})
     ignored_studies(bench, 5)
     leave_free(bench, 1)
-    housekeeper = RetentionWorker(bench.site)
+    worker = RetentionWorker(bench.site)
     with caplog.at_level(logging.WARNING):
-        assert (housekeeper.tidy(), housekeeper.tidy()) == (0, 0)
+        assert (worker.tidy(), worker.tidy()) == (0, 0)
     assert caplog.text.count("would not help") == 1
 
 
-def test_something_that_eats_all_the_room_it_is_given_never_gets_the_last_day(make_bench):
+def test_the_last_day_is_kept_even_if_something_else_keeps_filling_the_disk(make_bench):
     bench = make_bench(retention={"headroom_mb": 1})
     *older, last = ignored_studies(bench, 3)
     bench.now -= timedelta(minutes=1)
@@ -303,7 +303,7 @@ def test_a_crash_at_any_step_leaves_no_row_without_its_file_and_then_no_orphan(b
     assert bool(files(bench)) == (dies_in[1] == "purge")
 
 
-def test_the_search_passes_over_freed_studies_and_reads_no_table_whole(make_bench, uid):
+def test_the_search_skips_freed_studies_and_reads_no_table_whole(make_bench, uid):
     bench = make_bench(retention={"days": 1})
     finish(bench, uid)
     statements = []

@@ -43,7 +43,7 @@ def drop_the_rules(bench):
 
 
 def restart(bench):
-    bench.do(jobs.resume, bench.site.settling)
+    bench.do(jobs.resume, bench.site.quiet_times)
 
 
 def test_a_study_that_no_rule_takes_gets_a_job_only_when_asked_for(make_bench, uid):
@@ -129,20 +129,20 @@ def test_a_node_that_dies_every_minute_whatever_it_does_fails_no_study(queue):
     assert "(attempt 2)" not in str(queue.report(uid).events)
 
 
-def test_a_study_that_takes_the_machine_down_is_given_up_and_its_neighbour_is_not(queue):
-    guilty, innocent, deaths = arrive(queue, ct), arrive(queue, ct), 0
+def test_a_study_that_takes_the_machine_down_fails_and_another_does_not(queue):
+    crashing, harmless, deaths = arrive(queue, ct), arrive(queue, ct), 0
     while running := list(filter(None, [queue.claim(300, LOCAL), queue.claim(0, LOCAL)])):
-        if any(assignment.study_uid == guilty for assignment in running):
+        if any(assignment.study_uid == crashing for assignment in running):
             restart(queue)
             deaths += 1
         else:
             queue.finish(*running)
         assert deaths <= 8
-    assert (queue.report(guilty).state, queue.report(innocent).state) == ("failed", "declined")
-    assert "went down 8 times" in queue.report(guilty).reason
+    assert (queue.report(crashing).state, queue.report(harmless).state) == ("failed", "declined")
+    assert "went down 8 times" in queue.report(crashing).reason
 
 
-def test_a_node_that_stands_still_past_a_lease_costs_its_study_no_attempt(queue):
+def test_a_node_that_is_paused_past_a_lease_costs_its_study_no_attempt(queue):
     uid = arrive(queue, ct)
     assert all(queue.claim(jobs.LEASE_SECONDS, LOCAL) for _ in range(3))
     assert queue.report(uid).events[-1].message.endswith("(attempt 1).")
@@ -163,12 +163,12 @@ def test_a_start_sweeps_its_dead_workers_folder_and_leaves_another_machines(benc
 
 def test_a_ct_does_not_settle_while_its_other_images_would_be_refused(make_bench, uid):
     bench = make_bench(analyzers=[Scripted()], limits={"reserve_mb": 10}, max_wait_seconds=1000)
-    workforce, quick = Scheduler(bench.site), generate_uid()
+    scheduler, quick = Scheduler(bench.site), generate_uid()
 
     def states(after_seconds, free_mb):
         bench.now += timedelta(seconds=after_seconds)
         bench.site.data.free_bytes = lambda: free_mb * MB
-        workforce.advance()
+        scheduler.advance()
         return [bench.report(study).state for study in (uid, quick)]
 
     bench.receive(ct(uid) + radiograph(quick))

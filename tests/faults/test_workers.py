@@ -29,7 +29,7 @@ pytestmark = pytest.mark.slow
 def start(tmp_path, monkeypatch):
     monkeypatch.setattr(supervisor, "RENEW_SECONDS", 0.2)
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
-    (tmp_path / "hold").touch()
+    (tmp_path / "wait").touch()
 
     def start(analyzers=None, **settings):
         analyzers = analyzers or [Scripted(tmp_path)]
@@ -40,15 +40,15 @@ def start(tmp_path, monkeypatch):
         yield start
 
 
-def analysed(node, make, order=""):
+def analysed(node, make, directive=""):
     uid = generate_uid()
-    assert set(send(node.port, make(uid, order))) == {0}
+    assert set(send(node.port, make(uid, directive))) == {0}
     return node.wait(uid, 60)
 
 
-def held(node, folder, uid):
+def start_endless_job(node, folder, uid):
     """Return the process that is busy with this study until told otherwise."""
-    send(node.port, ct(uid, "hold"))
+    send(node.port, ct(uid, "wait"))
     return int(wait_for(lambda: (folder / "pid").exists() and (folder / "pid").read_text()))
 
 
@@ -65,7 +65,7 @@ def as_back_fill(node, uid):
 def test_a_radiograph_passes_a_running_ct_in_a_worker_that_starts_only_then(start, tmp_path, uid):
     others, node = set(multiprocessing.active_children()), start()
     first = analysed(node, radiograph)
-    busy = held(node, tmp_path, uid)
+    busy = start_endless_job(node, tmp_path, uid)
     assert first.reason == f"{busy} None"
     assert len(set(multiprocessing.active_children()) - others) == 1
 
@@ -76,21 +76,23 @@ def test_a_radiograph_passes_a_running_ct_in_a_worker_that_starts_only_then(star
     assert 1 <= int(threads) <= max(1, os.cpu_count() // 4)
 
 
-def test_a_running_back_fill_gives_way_to_a_new_ct_and_ends_later_at_no_cost(start, tmp_path, uid):
+def test_a_running_back_fill_is_paused_for_a_new_ct_and_ends_later_at_no_cost(start, tmp_path, uid):
     node = start()
     as_back_fill(node, uid)
-    held(node, tmp_path, uid)
+    start_endless_job(node, tmp_path, uid)
 
     assert analysed(node, ct).state == "declined"
 
-    (tmp_path / "hold").unlink()
+    (tmp_path / "wait").unlink()
     assert attempts(node.wait(uid, 60)) == ["1", "1"]
 
 
-@pytest.mark.parametrize(("order", "error"), [("allocate", "MemoryError"), ("poison", "CUDA out of memory")])
-def test_running_out_of_memory_in_an_analyzer_fails_one_study_after_its_attempts(start, order, error):
+@pytest.mark.parametrize(
+    ("directive", "error"), [("allocate", "MemoryError"), ("lose GPU", "CUDA out of memory")]
+)
+def test_running_out_of_memory_in_an_analyzer_fails_one_study_after_its_attempts(start, directive, error):
     node = start(limits={"attempts": 2})
-    failed = analysed(node, ct, order)
+    failed = analysed(node, ct, directive)
     assert (failed.state, attempts(failed)) == ("failed", ["1", "2"])
     assert error in failed.reason
     assert analysed(node, ct).state == "declined"
@@ -101,12 +103,12 @@ def test_a_worker_outlives_a_hangup_and_is_the_kernels_first_choice_when_memory_
     start, tmp_path, uid
 ):
     node = start()
-    worker = held(node, tmp_path, uid)
+    worker = start_endless_job(node, tmp_path, uid)
     scores = [int(Path(f"/proc/{pid}/oom_score_adj").read_text()) for pid in (os.getpid(), worker)]
     assert scores[1] == min(1000, scores[0] + 500)
 
     os.kill(worker, signal.SIGHUP)
-    (tmp_path / "hold").unlink()
+    (tmp_path / "wait").unlink()
 
     assert node.wait(uid, 60).reason.split()[0] == str(worker)
 
@@ -114,7 +116,7 @@ def test_a_worker_outlives_a_hangup_and_is_the_kernels_first_choice_when_memory_
 def test_results_that_the_ledger_will_not_take_fail_their_study_and_leave_no_file(start, monkeypatch):
     monkeypatch.setattr(jobs, "commit", lambda *arguments: 1 / 0)
     node = start(tiny.ANALYZERS, limits={"attempts": 1}, quiet_seconds=1)
-    failed = analysed(node, lambda uid, order: tiny.make_pair(uid))
+    failed = analysed(node, lambda uid, directive: tiny.make_pair(uid))
     assert "Recording its results raised ZeroDivisionError" in failed.reason
     wait_for(lambda: not list(node.site.data.root.glob("results/**/*.dcm")))
 
@@ -122,7 +124,7 @@ def test_results_that_the_ledger_will_not_take_fail_their_study_and_leave_no_fil
 def test_a_running_node_frees_what_is_finished_and_not_what_is_under_way(start, tmp_path, uid):
     node = start(retention={"days": 0}, max_wait_seconds=0.1)
     finished = analysed(node, ct)
-    held(node, tmp_path, uid)
+    start_endless_job(node, tmp_path, uid)
     wait_for(lambda: len(list(node.site.data.root.glob("images/*/*/*"))) == 1)
     assert [node.report(study).series[0].images for study in (finished.uid, uid)] == [0, 1]
 
@@ -140,12 +142,12 @@ def test_an_idle_node_takes_no_write_lock(start, monkeypatch):
 
 def test_a_second_node_is_kept_out_before_it_can_take_the_firsts_job_or_files(start, tmp_path, uid):
     node = start()
-    held(node, tmp_path, uid)
+    start_endless_job(node, tmp_path, uid)
     markers = list(node.site.data.scratch.iterdir())
 
     with pytest.raises(StartError, match="Another node is using"):
         start()
 
     assert list(node.site.data.scratch.iterdir()) == markers != []
-    (tmp_path / "hold").unlink()
+    (tmp_path / "wait").unlink()
     assert attempts(node.wait(uid, 60)) == ["1"]

@@ -12,7 +12,7 @@ from tests.node.bench import report_of
 from tests.node.tiny import PATIENT, SLICES, changed, dose_screen, make_pair, make_series
 
 MERGED = {"PatientID": "RIGHT", "PatientName": "Right^One"}
-STANDS, FLAGGED = [("tiny_pair", 1, "current")], [("tiny_pair", 1, "flagged")]
+CURRENT, FLAGGED = [("tiny_pair", 1, "current")], [("tiny_pair", 1, "flagged")]
 
 
 @pytest.fixture
@@ -38,14 +38,14 @@ def test_a_partial_resend_replaces_nothing_and_a_full_one_makes_no_new_objects(b
     for part in (freed[:SLICES], freed[SLICES:-1], freed):
         bench.analyse(part)
         assert bench.deliver() == []
-    assert bench.versions(uid) == STANDS
+    assert bench.versions(uid) == CURRENT
     assert [series.images for series in bench.report(uid).series] == [SLICES, SLICES]
     assert not bench.do(lambda ledger: ledger.find_study(uid).purged_at)
 
 
 def test_a_late_object_with_fewer_details_is_no_merge_and_nor_is_the_resend_after_it(bench, uid, freed):
     bench.receive([dose_screen(uid, PatientName=""), *freed])
-    assert bench.versions(uid) == STANDS
+    assert bench.versions(uid) == CURRENT
     assert len(column(bench, uid, PatientRow.name)) == 2
 
 
@@ -66,7 +66,7 @@ def test_a_merge_flags_the_result_at_its_first_image_and_replaces_it_at_its_last
 
 def test_another_patients_new_series_blocks_the_study_until_the_old_ones_come_again(bench, uid, freed):
     bench.receive(make_series(uid, 4, **MERGED))
-    assert (bench.report(uid).state, bench.versions(uid), bench.claim()) == ("blocked", STANDS, None)
+    assert (bench.report(uid).state, bench.versions(uid), bench.claim()) == ("blocked", CURRENT, None)
 
     bench.receive(changed(freed[:1], **MERGED))
     assert (bench.report(uid).state, bench.versions(uid)) == ("settling", FLAGGED)
@@ -89,7 +89,7 @@ def test_a_move_flags_the_result_and_takes_the_series_away(bench, uid, freed, re
 
 def test_a_study_that_only_reuses_a_series_uid_moves_nothing(bench, uid, freed):
     bench.receive(make_series(generate_uid(), SeriesInstanceUID=freed[0].SeriesInstanceUID, **MERGED))
-    assert (bench.versions(uid), len(column(bench, uid, SeriesRow.uid))) == (STANDS, 2)
+    assert (bench.versions(uid), len(column(bench, uid, SeriesRow.uid))) == (CURRENT, 2)
 
 
 def test_a_duplicate_keeps_retention_from_a_study_in_the_middle_of_its_resend(bench, uid, pair):
@@ -107,12 +107,12 @@ def test_a_duplicate_keeps_retention_from_a_study_in_the_middle_of_its_resend(be
 def test_a_resend_is_kept_if_its_copy_goes_during_the_comparison(
     bench, uid, pair, monkeypatch, moment, free, is_moved
 ):
-    def compare_and_lose(*arguments, compare=duplicates.likeness, **options):
+    def compare_and_lose(*arguments, compare=duplicates.compare, **options):
         found = compare(*arguments, **options)
         free(bench.site, uid)
         return found if moment == "after" else compare(*arguments, **options)
 
-    monkeypatch.setattr(duplicates, "likeness", compare_and_lose)
+    monkeypatch.setattr(duplicates, "compare", compare_and_lose)
     (resent,) = changed(pair[:1], StudyInstanceUID=generate_uid() if is_moved else uid)
     bench.receive([resent])
     assert [dcmread(path).SOPInstanceUID for path in bench.stored_files()] == [resent.SOPInstanceUID]

@@ -32,7 +32,7 @@ def rows_of(bench):
 
 
 @pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.slow)])
-def test_the_short_way_leaves_the_ledger_as_the_long_way_does(tmp_path, monkeypatch, uid, seed):
+def test_the_fast_path_leaves_the_ledger_as_the_full_path_does(tmp_path, monkeypatch, uid, seed):
     rules = [
         {"name": "urgent", "match": {"calling_ae_title": "ER"}, "priority": 5},
         {"name": "usual", "match": {"calling_ae_title": "PACS"}},
@@ -41,12 +41,12 @@ def test_the_short_way_leaves_the_ledger_as_the_long_way_does(tmp_path, monkeypa
     series[1][5].PatientName, series[1][7].ImageType = "", ["DERIVED", "SECONDARY", "LOCALIZER"]
     files = [as_bytes(image) for images in series for image in images]
     random.Random(seed).shuffle(files)
-    short_way, taken, ledgers, start = fast_path.record, [], [], None
-    for way in (lambda *a: taken.append(short_way(*a)) or taken[-1], lambda *a: False):
+    record_fast, taken, ledgers, start = fast_path.record, [], [], None
+    for path in (lambda *a: taken.append(record_fast(*a)) or taken[-1], lambda *a: False):
         (folder := tmp_path / str(len(ledgers))).mkdir()
         bench, chance, names = Bench(folder, rules=rules, max_wait_seconds=350), random.Random(seed), count()
         bench.now = start = start or bench.now
-        monkeypatch.setattr(fast_path, "record", way)
+        monkeypatch.setattr(fast_path, "record", path)
         monkeypatch.setattr(receiving, "new_name", lambda *_, names=names: f"images/{next(names)}")
         ledgers.append([])
         for file in files:
@@ -73,7 +73,7 @@ def test_a_partly_moved_series_is_kept_from_a_job_until_all_that_remains_comes_a
     pair = make_pair(uid)
     bench.analyse(pair)
     bench.deliver()
-    bench.receive([*moved(pair[:1]), *pair[:SLICES][:-1]])  # moved back, but for a word on its last image
+    bench.receive([*moved(pair[:1]), *pair[:SLICES][:-1]])  # moved back, except for its last image
     assignment = bench.claim()
     assert len(assignment.senders) == SLICES
     bench.finish(assignment)

@@ -1,5 +1,6 @@
-"""The node's parts on a bench: no threads, and a clock that the test moves."""
+"""A test bench: the node's parts without threads, and a clock that the test moves."""
 
+from contextlib import nullcontext
 from datetime import UTC, datetime, timedelta
 
 from pydicom import dcmread
@@ -7,6 +8,8 @@ from typer.testing import CliRunner
 
 from node.config import load_config
 from node.delivery.worker import DeliveryWorker
+from node.dicom_status import SendOutcome, SendStatus
+from node.errors import UnreachableError
 from node.intake.receiving import Intake
 from node.ledger import jobs, outbox, reports
 from node.ledger.database import Ledger
@@ -16,6 +19,26 @@ from node.workers.analysis import run_job
 from parenchyma.cli import app
 from tests.node import tiny
 from tests.peers import write_config
+
+
+class FakePeer:
+    """A `Sender` whose connection drops after `most` objects, or before its first answer."""
+
+    def __init__(self, most, is_answered):
+        self.stored, self._most, self._is_answered = [], most, is_answered
+
+    def connected(self, sop_class_uids):
+        return nullcontext()
+
+    def store(self, sop_class_uid, sop_instance_uid, path):
+        self.stored.append(dcmread(path))
+        if not self._is_answered:
+            raise UnreachableError("The connection was lost before the peer answered.")
+        return SendOutcome(SendStatus.STORED)
+
+    @property
+    def is_disconnected(self):
+        return len(self.stored) == self._most
 
 
 class Bench:
@@ -33,6 +56,9 @@ class Bench:
     def do(self, action, *arguments, **options):
         with self.ledger.write() as ledger:
             return action(ledger, *arguments, **options)
+
+    def pass_time(self, **span):
+        self.now += timedelta(**span)
 
     def receive(self, images):
         for image in images:
@@ -54,22 +80,20 @@ class Bench:
     def due(self):
         return self.do(outbox.next_items, "pacs")
 
-    def deliver(self):
-        """Empty the outbox as a courier would, without a network. Return the objects."""
-        sent = []
-        while items := self.due():
-            for item in items:
-                assert self.do(outbox.offer, item)
-                sent.append(dcmread(self.config.data_dir / item.path))
-                self.do(outbox.mark_sent, item)
-        return sent
+    def deliver(self, destination="pacs", *, most=None, is_answered=True):
+        """Run the real delivery worker against a peer in memory. Return the objects that the peer got."""
+        peer = FakePeer(most, is_answered)
+        worker = DeliveryWorker(destination, self.site, lambda *_: peer)
+        while not peer.is_disconnected and worker.deliver_next():
+            pass
+        return peer.stored
 
     def report(self, study_uid):
         return self.do(lambda ledger: reports.report(ledger, reports.find(ledger, study_uid)))
 
     def versions(self, study_uid):
         results = self.report(study_uid).results
-        return [(r.analyzer, r.version, r.standing) for r in results if r.status == "done"]
+        return [(r.analyzer, r.version, r.state) for r in results if r.status == "done"]
 
     def stored_files(self):
         return sorted(self.config.data_dir.glob("images/*/*/*"))

@@ -99,7 +99,7 @@ def test_a_corrected_accession_number_replaces_the_result_even_when_it_is_correc
         assert {dataset.AccessionNumber for dataset in bench.deliver()} == {accession_number}
         assert bench.report(accession_number).uid == uid
 
-    assert [standing for *_, standing in bench.versions(uid)] == ["replaced", "replaced", "current"]
+    assert [state for *_, state in bench.versions(uid)] == ["replaced", "replaced", "current"]
     assert len(bench.stored_files()) == 2 * SLICES
 
 

@@ -75,7 +75,7 @@ def test_a_refused_class_is_parked_by_name_while_the_rest_is_sent(bench, port, u
         bench.delivery_worker.deliver_next()  # now it refuses all that is proposed
     assert len(pacs.stored) == total - 1
     report = bench.report(uid)
-    assert (report.state, report.reason) == ("parked", "It does not accept Segmentation Storage.")
+    assert (report.state, report.reason) == ("parked", "The peer does not accept Segmentation Storage.")
 
     bench.do(resend)
     with Receiver(port) as mended:
@@ -102,7 +102,7 @@ def test_a_silent_pacs_times_out_and_the_object_is_kept(make_bench, bench, port,
     assert all(delivery.state == "pending" for delivery in bench.report(uid).results[0].deliveries)
 
 
-def test_a_courier_can_be_woken_from_a_silent_pacs(bench, port):
+def test_a_delivery_worker_can_be_interrupted_while_it_waits_for_a_silent_pacs(bench, port):
     woken = threading.Event()
     with Receiver(port, answer=lambda dataset: woken.wait(100) and 0) as pacs:
         delivery_worker = threading.Thread(target=bench.delivery_worker.deliver_next)

@@ -1,4 +1,4 @@
-"""The ledger's six guarantees. Each has a test that is named for it, and its corners follow that test."""
+"""The ledger's six guarantees. Each has a test that is named for it, followed by tests of its edge cases."""
 
 import numpy as np
 import pytest
@@ -45,12 +45,12 @@ def test_the_ledger_is_the_only_queue_and_only_the_holder_of_a_lease_commits(mak
     bench.receive(make_series(later := generate_uid(), slices=1, **radiograph))
 
     restarted = make_bench(analyzers=analyzers)
-    quick, lapsed = restarted.claim(), restarted.claim(0)
-    assert (quick.study_uid, lapsed.study_uid) == (later, uid)
+    quick, expired = restarted.claim(), restarted.claim(0)
+    assert (quick.study_uid, expired.study_uid) == (later, uid)
     restarted.finish(quick)
     holder = restarted.claim(jobs.LEASE_SECONDS + 1) or restarted.claim(3600)
     with pytest.raises(LeaseLostError):
-        restarted.finish(lapsed)
+        restarted.finish(expired)
     restarted.finish(holder)
 
     assert restarted.versions(uid) == [("tiny_pair", 1, "current")]
@@ -83,7 +83,7 @@ def test_a_job_sees_a_frozen_list_of_images_and_its_result_waits_if_more_arrive_
     assert {bench.config.data_dir / item.path for item in bench.due()} == files
 
 
-def test_a_result_that_late_slices_overtake_is_cancelled_and_never_seen(bench, uid):
+def test_a_result_is_cancelled_and_never_sent_if_more_slices_arrive(bench, uid):
     *early, late = make_pair(uid)
     bench.receive(early)
     assignment = bench.claim()
@@ -174,7 +174,7 @@ def test_objects_are_rendered_once_enter_the_outbox_with_their_result_and_are_re
     assert all(dataset.SOPInstanceUID.startswith("2.25.") for dataset in first_try)
 
 
-def test_a_result_counts_as_seen_once_offered_even_if_the_node_died_before_the_answer(bench, uid):
+def test_a_result_counts_as_sent_once_offered_even_if_the_node_died_before_the_answer(bench, uid):
     bench.analyse(make_series(uid, 2))
     first, second, *_ = bench.due()
     assert bench.do(outbox.offer, first)

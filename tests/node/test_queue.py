@@ -59,7 +59,7 @@ def test_a_restart_restarts_the_timer_but_frees_settled_and_running_jobs_at_once
     bench.receive(make_pair(settling))
     bench.now += timedelta(seconds=45)
 
-    bench.do(jobs.resume, bench.site.settling)
+    bench.do(jobs.resume, bench.site.quiet_times)
 
     assert {bench.claim(0).study_uid, bench.claim(0).study_uid} == {running, queued}
     assert bench.claim(29) is None
@@ -110,7 +110,7 @@ def test_a_job_whose_workers_vanish_fails_after_three_claims(bench, uid):
     assert bench.report(uid).state == "failed"
 
 
-def test_a_job_that_is_handed_back_loses_no_attempt(bench, uid):
+def test_a_job_that_is_requeued_for_a_stop_loses_no_attempt(bench, uid):
     bench.receive(make_pair(uid))
     for _ in range(5):
         bench.do(jobs.requeue_uncounted, bench.claim(), "Stopped.")
@@ -118,7 +118,7 @@ def test_a_job_that_is_handed_back_loses_no_attempt(bench, uid):
     assert bench.report(uid).events[-1].message.endswith("(attempt 1).")
 
 
-def test_two_workers_never_hold_one_study(bench, uid):
+def test_two_workers_never_analyse_one_study_at_once(bench, uid):
     bench.receive(make_pair(uid))
     first = bench.claim()
     bench.receive(make_series(uid, 4))

@@ -118,7 +118,7 @@ with data.tentative(recorded, bool), data.tentative(stray, bool), data.create(st
 def test_the_listening_process_never_imports_torch_with_the_installed_analyzers(tmp_path, uid):
     script = """
 import sys
-from node.cli import app
+from parenchyma.cli import app
 from node.config import load_config
 from node.service import Node
 from tests.peers import send

@@ -65,7 +65,7 @@ def test_results_with_scores_alone_each_get_their_own_page_and_objects(analyze, 
     assert len(pages) == 2
 
 
-def promise_for_a_radiograph(**settings):
+def summary_for_a_radiograph(**settings):
     pacs = {"peers": {"pacs": DimsePeer(ae_title="PACS", host="127.0.0.1", port=1)}, "send_to": ["pacs"]}
     (line,) = [
         line for line in summarize_config(Config(**pacs | settings), [CfIld()]) if "radiograph" in line
@@ -73,11 +73,11 @@ def promise_for_a_radiograph(**settings):
     return line.partition(": ")[2]
 
 
-def test_what_is_promised_for_a_radiograph_follows_the_config():
+def test_the_summary_for_a_radiograph_follows_the_config():
     name = read_card(STARTERS / "cf_ild").name
     score = f"CF-ILD score, by the research model {name}."
 
-    assert promise_for_a_radiograph() == f"no score is sent. Held back: {score}"
-    assert promise_for_a_radiograph(research_scores=True) == score
-    assert promise_for_a_radiograph(research_scores=[name]) == score
-    assert promise_for_a_radiograph(models=Models(cf_ild="off"), research_scores=True).startswith("nothing")
+    assert summary_for_a_radiograph() == f"no score is sent. Held back: {score}"
+    assert summary_for_a_radiograph(research_scores=True) == score
+    assert summary_for_a_radiograph(research_scores=[name]) == score
+    assert summary_for_a_radiograph(models=Models(cf_ild="off"), research_scores=True).startswith("nothing")

@@ -21,7 +21,7 @@ def as_first_schema(path):
         command.upgrade(config, "0001")
         (schema := MetaData()).reflect(connection)
         for table in (table for table in schema.sorted_tables if table.name != "alembic_version"):
-            columns = ", ".join(table.columns.keys())
+            columns = ", ".join(table.columns.keys()).replace("standing", "state")
             connection.execute(text(f"INSERT INTO {table.name} SELECT {columns} FROM new.{table.name}"))
         connection.execute(text("UPDATE jobs SET priority = 10 WHERE state = 'settling'"))
     engine.dispose()

@@ -105,7 +105,7 @@ class TinyPair:
         stacks, passed_over = find_stacks(case.study)
         if not stacks:
             raise NotApplicableError("There is no CT volume.")
-        _obey(stacks[0].description)
+        _follow_directive(stacks[0].description)
         chosen, spare = stacks[: self.series_needed], stacks[self.series_needed :]
         if len(chosen) < self.series_needed:
             raise UnfitInputError("There is only one series.")
@@ -150,12 +150,12 @@ class TinyScoreAlone(TinyPair):
 ANALYZERS = (TinyPair(), TinySingle())
 
 
-def _obey(order):
-    if order == "crash":
+def _follow_directive(directive):
+    if directive == "crash":
         os.kill(os.getpid(), signal.SIGKILL)
-    if order == "raise" and "TINY_IS_MENDED" not in os.environ:
+    if directive == "raise" and "TINY_IS_MENDED" not in os.environ:
         raise ZeroDivisionError("on purpose")
-    if order == "hang" and "TINY_IS_MENDED" not in os.environ:
+    if directive == "hang" and "TINY_IS_MENDED" not in os.environ:
         Path(os.environ["TINY_PID_FILE"]).write_text(str(os.getpid()))
         time.sleep(600)
 

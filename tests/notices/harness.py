@@ -1,4 +1,4 @@
-"""A bench with two destinations that remember what they were sent, and an analyzer that takes orders."""
+"""A test bench with two destinations that keep what they are sent, and an analyzer that tests can script."""
 
 from dataclasses import replace
 from datetime import timedelta
@@ -10,7 +10,6 @@ from sqlalchemy.orm import undefer
 
 from analyzers.errors import NotApplicableError, UnfitInputError
 from node.delivery.notice_worker import NoticeWorker
-from node.ledger import outbox
 from node.ledger.tables import ObjectRow, ResultRow, StudyRow
 from tests.node import tiny
 from tests.node.bench import Bench, run
@@ -25,19 +24,21 @@ WITHDRAWAL, DECLINED, REJECTION = (
 
 
 class ScriptedPair(tiny.TinyScored):
-    """A Study ID tells it what to do, so that one corrected image is enough."""
+    """A directive in the Study ID tag tells it what to do, so that one corrected image changes its result."""
 
     def run(self, case):
         latest = {instance.series_uid: instance.path for instance in case.study.instances}
-        orders = {dcmread(path, specific_tags=["StudyID"]).get("StudyID") for path in latest.values()}
-        if unfit := sorted(order for order in orders if order and order.startswith("UNFIT")):
+        directives = {dcmread(path, specific_tags=["StudyID"]).get("StudyID") for path in latest.values()}
+        if unfit := sorted(
+            directive for directive in directives if directive and directive.startswith("UNFIT")
+        ):
             raise UnfitInputError(f"The scan is {unfit[0]}.")
-        if "HEAD" in orders:
+        if "HEAD" in directives:
             raise NotApplicableError("There is no chest.")
-        if "BUG" in orders:
+        if "BUG" in directives:
             raise ZeroDivisionError("secret detail")
         (result,) = super().run(case)
-        return [replace(result, scores=() if "NOSCORE" in orders else result.scores)]
+        return [replace(result, scores=() if "NOSCORE" in directives else result.scores)]
 
 
 class ScriptedSingle(ScriptedPair):
@@ -54,7 +55,7 @@ class NoticeHarness(Bench):
         }
         super().__init__(folder, **(usual | settings))
         self.notice_worker = NoticeWorker(self.site)
-        self.held = {name: {} for name in DESTINATIONS}
+        self.received = {name: {} for name in DESTINATIONS}
 
     def reload(self, **settings):
         self.config = self.site.config = self.config.model_copy(update=settings)
@@ -63,23 +64,13 @@ class NoticeHarness(Bench):
         self.now += timedelta(seconds=after_seconds)
         self.notice_worker.review()
 
-    def send(self, destination="pacs", *, most=None, is_answered=True):
-        """Empty a destination's outbox as a courier would. Return the objects."""
-        sent = []
-        while items := self.do(outbox.next_items, destination):
-            for item in items:
-                if len(sent) == most:
-                    return sent
-                assert self.do(outbox.offer, item)
-                sent.append(dcmread(self.config.data_dir / item.path))
-                self.held[destination][sent[-1].SOPInstanceUID] = sent[-1]
-                if not is_answered:
-                    return sent
-                self.do(outbox.mark_sent, item)
+    def send(self, destination="pacs", **failure):
+        sent = self.deliver(destination, **failure)
+        self.received[destination] |= {dataset.SOPInstanceUID: dataset for dataset in sent}
         return sent
 
-    def told(self, destination="pacs"):
-        """Let the clerk catch up, and return what then arrives."""
+    def review_and_send(self, destination="pacs"):
+        """Let the notice worker catch up, and return what then arrives."""
         self.review()
         return self.send(destination)
 
@@ -87,11 +78,11 @@ class NoticeHarness(Bench):
         """Return a pair's images, and the objects that the PACS got for it."""
         pair = tiny.make_pair(uid, **attributes)
         self.analyse(pair)
-        return pair, self.told()
+        return pair, self.review_and_send()
 
-    def correct(self, images, order=None):
-        """Send the last image again, with an order or as it first was, and analyse the study."""
-        self.analyse(ordered(images[-1:], order))
+    def correct(self, images, directive=None):
+        """Send the last image again, with a directive or as it first was, and analyse the study."""
+        self.analyse(with_directive(images[-1:], directive))
 
     def results_by_object(self):
         with self.ledger.read() as ledger:
@@ -111,8 +102,8 @@ class NoticeHarness(Bench):
         return outcome
 
 
-def ordered(images, order):
-    return tiny.changed(images, StudyID=order)
+def with_directive(images, directive):
+    return tiny.changed(images, StudyID=directive)
 
 
 def moved(images):

@@ -6,7 +6,7 @@ from pydicom.uid import generate_uid
 from node.ledger import admin_actions
 from node.ledger.notices import MOST_DECLINED_PAGES
 from tests.node.tiny import changed, make_pair, make_series
-from tests.notices.harness import DECLINED, DESTINATIONS, WITHDRAWAL, descriptions, ordered
+from tests.notices.harness import DECLINED, DESTINATIONS, WITHDRAWAL, descriptions, with_directive
 
 
 @pytest.fixture
@@ -16,86 +16,88 @@ def harness(make_harness):
 
 def test_one_page_goes_for_one_reason_and_their_number_is_bounded(harness, uid):
     pair = make_pair(uid)
-    harness.analyse([*pair[:-1], *ordered(pair[-1:], "UNFIT")])
-    (page,) = harness.told()
+    harness.analyse([*pair[:-1], *with_directive(pair[-1:], "UNFIT")])
+    (page,) = harness.review_and_send()
     assert page.SeriesDescription == DECLINED
     assert page.ImageComments.splitlines() == ["This study was not analysed.", "The scan is UNFIT."]
 
-    harness.analyse(ordered(make_series(uid, 4), "UNFIT9"))
-    assert (harness.told(), harness.report(uid).state) == ([], "declined")
+    harness.analyse(with_directive(make_series(uid, 4), "UNFIT9"))
+    assert (harness.review_and_send(), harness.report(uid).state) == ([], "declined")
 
     for number in range(4):
         harness.correct(pair, f"UNFIT{number}")
-        harness.told()
-    assert len({page.SeriesNumber for page in harness.held["pacs"].values()}) == MOST_DECLINED_PAGES
+        harness.review_and_send()
+    assert len({page.SeriesNumber for page in harness.received["pacs"].values()}) == MOST_DECLINED_PAGES
 
 
-@pytest.mark.parametrize("order", ["STANDARD", "HEAD", "BUG"])
+@pytest.mark.parametrize("directive", ["STANDARD", "HEAD", "BUG"])
 @pytest.mark.slow
-def test_none_goes_if_a_fallback_answers_no_analyzer_takes_it_or_the_fault_is_ours(harness, uid, order):
-    harness.analyse(ordered(make_series(uid), order))
-    assert DECLINED not in descriptions(harness.told())
+def test_none_goes_if_a_fallback_answers_no_analyzer_takes_it_or_the_fault_is_ours(harness, uid, directive):
+    harness.analyse(with_directive(make_series(uid), directive))
+    assert DECLINED not in descriptions(harness.review_and_send())
 
 
 @pytest.mark.slow
 def test_none_goes_by_default_nor_when_the_setting_is_turned_on_later(make_harness, uid):
     harness = make_harness()
-    harness.analyse(ordered(make_pair(uid), "UNFIT"))
+    harness.analyse(with_directive(make_pair(uid), "UNFIT"))
     harness.reload(notify_declined=True)
-    assert harness.told() == []
+    assert harness.review_and_send() == []
 
 
 @pytest.mark.slow
 def test_only_the_first_result_after_it_says_that_it_replaces_it(harness, uid):
     pair = make_pair(uid)
-    harness.analyse([*pair[:-1], *ordered(pair[-1:], "UNFIT")])
-    harness.told()
-    for order, says_so in (("STANDARD", True), ("SOFT", False)):
-        harness.correct(pair, order)
+    harness.analyse([*pair[:-1], *with_directive(pair[-1:], "UNFIT")])
+    harness.review_and_send()
+    for directive, says_so in (("STANDARD", True), ("SOFT", False)):
+        harness.correct(pair, directive)
         assert {
             'Replaces the "Not analysed" page of' in str(d.get("ImageComments"))
-            for d in harness.told()
+            for d in harness.review_and_send()
             if d.Modality != "SR"
         } == {says_so}
 
 
 @pytest.mark.slow
-def test_a_page_that_has_not_left_is_overtaken_by_a_result(harness, uid):
+def test_a_page_that_has_not_left_is_cancelled_by_a_result(harness, uid):
     pair = make_pair(uid)
-    harness.analyse([*pair[:-1], *ordered(pair[-1:], "UNFIT")])
+    harness.analyse([*pair[:-1], *with_directive(pair[-1:], "UNFIT")])
     harness.review()
     harness.correct(pair)
-    assert not any("Not analysed" in d.SeriesDescription + d.get("ImageComments", "") for d in harness.told())
+    assert not any(
+        "Not analysed" in d.SeriesDescription + d.get("ImageComments", "") for d in harness.review_and_send()
+    )
 
 
 @pytest.mark.slow
-def test_a_withdrawal_stands_in_for_it_where_the_old_result_is_held(harness, uid):
+def test_a_withdrawal_is_sent_instead_where_the_destination_has_the_old_result(harness, uid):
     pair, _ = harness.delivered_pair(uid)
     harness.reload(send_to=DESTINATIONS)
     harness.correct(pair, "UNFIT")
-    assert [descriptions(harness.told(to)) for to in DESTINATIONS] == [[WITHDRAWAL], [DECLINED]]
+    assert [descriptions(harness.review_and_send(to)) for to in DESTINATIONS] == [[WITHDRAWAL], [DECLINED]]
 
 
 @pytest.mark.slow
 def test_it_waits_under_a_hold(harness, uid):
-    harness.analyse(ordered(make_pair(uid), "UNFIT"), delivery="hold")
-    assert (harness.told(), harness.report(uid).state) == ([], "held")
+    harness.analyse(with_directive(make_pair(uid), "UNFIT"), delivery="hold")
+    assert (harness.review_and_send(), harness.report(uid).state) == ([], "held")
     assert harness.act(admin_actions.release, uid) == 1
-    assert descriptions(harness.told()) == [DECLINED]
+    assert descriptions(harness.review_and_send()) == [DECLINED]
 
 
 def test_no_notice_that_comes_back_is_kept_or_starts_anything(harness, uid):
     harness.receive(pair := make_pair(uid))
-    for order in ("UNFIT", "STANDARD", "HEAD"):
-        harness.correct(pair, order)
-        harness.told()
+    for directive in ("UNFIT", "STANDARD", "HEAD"):
+        harness.correct(pair, directive)
+        harness.review_and_send()
     harness.act(admin_actions.retract, uid)
-    harness.told()
-    notices = [dataset for dataset in harness.held["pacs"].values() if dataset.SeriesNumber < 9000]
+    harness.review_and_send()
+    notices = [dataset for dataset in harness.received["pacs"].values() if dataset.SeriesNumber < 9000]
     stored = harness.stored_files()
     assert len(notices) == 3
 
     harness.receive(
         [*notices, *changed(notices, Manufacturer="PACS"), *changed(notices, SOPInstanceUID=generate_uid())]
     )
-    assert (harness.claim(), harness.told(), harness.stored_files()) == (None, [], stored)
+    assert (harness.claim(), harness.review_and_send(), harness.stored_files()) == (None, [], stored)

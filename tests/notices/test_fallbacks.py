@@ -8,8 +8,7 @@ from sqlalchemy import update
 from analyzers.dicom.studies import find_studies
 from analyzers.pipeline import analyze
 from analyzers.protocol import preferred_analyzers
-from node.ledger import admin_actions
-from node.ledger import results as declines
+from node.ledger import admin_actions, results
 from node.ledger.tables import ResultRow
 from parenchyma.cli.config_summary import summarize_config
 from tests.node.bench import report_of
@@ -59,8 +58,8 @@ def test_a_fallback_runs_only_if_nothing_above_it_is_done_or_failed(
     study_of, uid, make, description, skip, expected
 ):
     study = study_of(make(uid, SeriesDescription=description))
-    results = analyze(study, analyzers=CHAIN[::-1], skip=skip).results
-    assert ", ".join(f"{result.analyzer} {result.status}" for result in results) == expected
+    found = analyze(study, analyzers=CHAIN[::-1], skip=skip).results
+    assert ", ".join(f"{result.analyzer} {result.status}" for result in found) == expected
 
 
 def test_a_circle_of_fallbacks_is_an_error_that_names_an_analyzer():
@@ -95,7 +94,7 @@ def test_the_reason_for_no_result_is_about_the_images_that_came(study_of, uid, a
 def test_each_fuller_result_replaces_the_last_as_a_new_version(harness, uid):
     for images in (enhanced(uid), make_series(uid, 3), make_series(uid, 4)):
         harness.analyse(images)
-        sent = harness.told()
+        sent = harness.review_and_send()
     assert harness.versions(uid) == [
         ("any_volumes", 1, "replaced"),
         ("density", 2, "replaced"),
@@ -106,13 +105,13 @@ def test_each_fuller_result_replaces_the_last_as_a_new_version(harness, uid):
 
 def test_a_fallback_replaces_a_result_only_once_its_analyzer_declines_the_same_images(harness, uid):
     harness.analyse(make_series(uid))
-    first = report_of(harness.told())
+    first = report_of(harness.review_and_send())
     harness.analyse(enhanced(uid, 3))
-    assert (harness.told(), harness.versions(uid)) == ([], [("density", 1, "current")])
+    assert (harness.review_and_send(), harness.versions(uid)) == ([], [("density", 1, "current")])
 
     harness.analyse(make_series(uid, 4, SeriesDescription="enhanced and fuller"))
 
-    (series,) = report_of(harness.told()).PredecessorDocumentsSequence[0].ReferencedSeriesSequence
+    (series,) = report_of(harness.review_and_send()).PredecessorDocumentsSequence[0].ReferencedSeriesSequence
     assert series.SeriesInstanceUID == first.SeriesInstanceUID
     assert harness.versions(uid) == [("density", 1, "replaced"), ("any_volumes", 2, "current")]
 
@@ -120,11 +119,11 @@ def test_a_fallback_replaces_a_result_only_once_its_analyzer_declines_the_same_i
 def test_a_rule_that_drops_the_middle_analyzer_does_not_displace_its_result(make_harness, uid):
     harness = make_harness(analyzers=CHAIN)
     harness.analyse(make_series(uid))
-    harness.told()
+    harness.review_and_send()
     later = make_harness(analyzers=CHAIN, rules=[{"name": "ends", "analyzers": ["pair", "any_volumes"]}])
     later.now = harness.now
     rerun(later, uid)
-    assert later.told() == []
+    assert later.review_and_send() == []
     assert later.versions(uid) == [("density", 1, "current"), ("any_volumes", None, "withheld")]
 
 
@@ -144,17 +143,17 @@ def test_the_whole_chain_follows_one_rule_and_the_summary_names_a_fallback_that_
 
 def test_a_result_stored_under_the_middle_analyzers_name_is_still_replaced(harness, uid):
     harness.analyse(enhanced(uid))
-    harness.told()
+    harness.review_and_send()
     harness.do(lambda ledger: ledger.execute(update(ResultRow).filter_by(version=1).values(family="density")))
     harness.analyse(make_series(uid, 3))
-    harness.told()
+    harness.review_and_send()
     assert harness.versions(uid) == [("any_volumes", 1, "replaced"), ("density", 2, "current")]
 
 
 def test_a_study_with_figures_reads_as_declined_in_neither_the_commands_nor_the_log(harness, uid, caplog):
     caplog.set_level(logging.INFO, "node")
     harness.analyse(enhanced(uid))
-    assert DECLINED not in descriptions(harness.told())
+    assert DECLINED not in descriptions(harness.review_and_send())
     shown = harness.studies("show", uid).output
     harness.act(admin_actions.retract, uid)
 
@@ -164,28 +163,28 @@ def test_a_study_with_figures_reads_as_declined_in_neither_the_commands_nor_the_
     assert ("declined" in said, NO_EXPIRATION in said) == (False, False)
 
 
-def test_the_last_fallbacks_reason_heads_a_declined_study_and_its_page(harness, uid):
+def test_the_last_fallbacks_reason_is_given_for_a_declined_study_and_on_its_page(harness, uid):
     harness.analyse(make_series(uid, SeriesDescription="enhanced and cut"))
-    (page,) = harness.told()
+    (page,) = harness.review_and_send()
     assert page.ImageComments.splitlines() == ["This study was not analysed.", CUT]
     assert (harness.report(uid).state, harness.report(uid).reason) == ("declined", CUT)
     shown = harness.studies("show", uid).output
     assert (NO_EXPIRATION in shown, CONTRAST in shown) == (False, False)
 
 
-def test_a_late_unfit_expiration_is_explained_beside_the_result_that_stands(harness, uid):
+def test_a_late_unfit_expiration_is_explained_beside_the_current_result(harness, uid):
     harness.analyse(make_series(uid, ConvolutionKernel="SOFT"))
     harness.analyse(make_series(uid, 3, ConvolutionKernel="BONE"))
     (result,) = [result for result in harness.report(uid).results if not result.is_superseded]
-    assert result.notes[-1] == f"From a later analysis: Withheld: {KERNELS_DIFFER}"
+    assert result.notes[-1] == f"A later analysis gave no further figures. {KERNELS_DIFFER}"
 
 
 def test_a_withdrawal_gives_the_reason_of_the_withdrawn_results_analyzer(harness, uid):
     expiration = make_series(uid, 3, ConvolutionKernel="SOFT")
     harness.analyse(make_series(uid, ConvolutionKernel="SOFT") + expiration)
-    harness.told()
+    harness.review_and_send()
     harness.analyse(changed(expiration, ConvolutionKernel="BONE"))
-    (page,) = harness.told()
+    (page,) = harness.review_and_send()
     assert (page.SeriesDescription, KERNELS_DIFFER in page.ImageComments) == (WITHDRAWAL, True)
     assert KERNELS_DIFFER in harness.report(uid).reason
 
@@ -196,20 +195,20 @@ def test_a_page_that_gave_every_reason_is_not_sent_again_and_a_rerun_replaces_it
     """Version 0.1.0 had no third analyzer, and put the reasons of both others on the page."""
     old = make_harness(analyzers=CHAIN[:2], notify_declined=True)
     with monkeypatch.context() as patched:
-        patched.setattr(declines, "superseded_ids", lambda rows: set())
+        patched.setattr(results, "superseded_ids", lambda rows: set())
         old.analyse(enhanced(uid))
-        (page,) = old.told()
+        (page,) = old.review_and_send()
     assert page.ImageComments.splitlines()[1:] == [NO_EXPIRATION, CONTRAST]
 
     harness = make_harness(analyzers=CHAIN, notify_declined=True)
     harness.now = old.now
-    assert (harness.told(), harness.report(uid).state, harness.report(uid).reason) == (
+    assert (harness.review_and_send(), harness.report(uid).state, harness.report(uid).reason) == (
         [],
         "declined",
         CONTRAST,
     )
     rerun(harness, uid)
 
-    comments = [each.ImageComments for each in harness.told() if each.Modality != "SR"]
+    comments = [each.ImageComments for each in harness.review_and_send() if each.Modality != "SR"]
     assert {'Replaces the "Not analysed" page of' in comment for comment in comments} == {True}
     assert (harness.report(uid).state, harness.versions(uid)) == ("done", [("any_volumes", 1, "current")])

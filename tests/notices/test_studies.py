@@ -12,7 +12,7 @@ from node.ledger.tables import AuditRow, ObjectRow, ResultRow, StudyRow
 from node.lifecycle import StudyState
 from node.retention import purge
 from tests.node.tiny import dose_screen, make_pair, make_series
-from tests.notices.harness import ordered
+from tests.notices.harness import with_directive
 
 
 def listed(harness, *options):
@@ -31,7 +31,7 @@ def test_the_list_filters_by_state_whether_or_not_the_node_has_caught_up(harness
     held, failed = generate_uid(), generate_uid()
     harness.delivered_pair(generate_uid())
     harness.analyse(make_series(held), delivery="hold")
-    harness.analyse(ordered(make_series(failed), "BUG"))
+    harness.analyse(with_directive(make_series(failed), "BUG"))
     harness.receive([dose_screen(generate_uid())])
 
     for _ in range(2):
@@ -66,13 +66,13 @@ def test_a_list_takes_no_more_steps_in_a_larger_ledger(harness, wanted):
     assert harness.do(steps) <= 2 * few + 10
 
 
-def test_show_names_the_rule_the_series_it_barred_the_notices_and_the_purge(make_harness, uid):
+def test_show_names_the_rule_the_series_it_excluded_the_notices_and_the_purge(make_harness, uid):
     harness = make_harness(rules=[{"name": "chest", "exclude": {"SeriesDescription": "Bone"}}])
     pair = make_pair(uid)
     harness.analyse([*make_series(uid, 1, SeriesDescription="Bone"), *pair])
-    harness.told()
+    harness.review_and_send()
     harness.studies("retract", uid)
-    harness.told()
+    harness.review_and_send()
     assert purge(harness.site, uid)
 
     shown = harness.studies("show", uid).output
@@ -86,7 +86,9 @@ def test_show_names_the_rule_the_series_it_barred_the_notices_and_the_purge(make
 
 
 @pytest.mark.slow
-def test_a_study_that_no_rule_took_says_why_and_is_analysed_on_retry_once_they_are_mended(make_harness, uid):
+def test_a_study_that_no_rule_took_says_why_and_is_analysed_on_retry_once_they_are_corrected(
+    make_harness, uid
+):
     harness = make_harness(rules=[{"name": "knees", "match": {"BodyPartExamined": "KNEE"}}])
     harness.receive(make_pair(uid))
     assert re.search(
@@ -97,7 +99,7 @@ def test_a_study_that_no_rule_took_says_why_and_is_analysed_on_retry_once_they_a
     harness = make_harness(rules=[{"name": "all"}])
     assert harness.studies("retry", uid).exit_code == 0
     harness.analyse()
-    assert harness.told()
+    assert harness.review_and_send()
     assert harness.studies("retry", uid).exit_code == 1
     assert audited(harness) == ["retried"]
 
@@ -109,10 +111,10 @@ def test_release_takes_several_studies_or_all_and_a_mistyped_name_releases_none(
         harness.analyse(make_series(uid))
 
     assert harness.studies("release").exit_code == harness.studies("release", "--all", uids[0]).exit_code == 2
-    assert (harness.studies("release", uids[0], "1.2.3").exit_code, harness.told()) == (1, [])
+    assert (harness.studies("release", uids[0], "1.2.3").exit_code, harness.review_and_send()) == (1, [])
     for arguments, released in ((uids[:2], uids[:2]), (["--all"], uids[2:])):
         assert "of 2 studies" in harness.studies("release", *arguments).output
-        assert {dataset.StudyInstanceUID for dataset in harness.told()} == set(released)
+        assert {dataset.StudyInstanceUID for dataset in harness.review_and_send()} == set(released)
     assert (
         harness.studies("release", "--all").exit_code
         == harness.studies("release", "--all", "--research").exit_code
@@ -121,7 +123,7 @@ def test_release_takes_several_studies_or_all_and_a_mistyped_name_releases_none(
     assert audited(harness) == ["released"] * 4
 
 
-def test_an_object_may_be_shown_only_while_it_stands_is_released_and_is_allowed(make_harness, uid):
+def test_an_object_may_be_shown_only_while_it_is_current_is_released_and_is_allowed(make_harness, uid):
     def shown():
         objects = (
             select(ObjectRow.task).join(ResultRow).join(StudyRow).where(results.may_be_shown(harness.config))

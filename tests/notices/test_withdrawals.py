@@ -1,4 +1,4 @@
-"""A result that a destination may hold is replaced there or withdrawn there, once."""
+"""A result that a destination may have is replaced there or withdrawn there, once."""
 
 import pytest
 
@@ -12,8 +12,8 @@ from tests.notices.harness import (
     WITHDRAWAL,
     descriptions,
     moved,
-    ordered,
     series_uids,
+    with_directive,
     withdrawn_by,
 )
 
@@ -23,53 +23,53 @@ def replacement_notes(objects):
 
 
 @pytest.mark.parametrize(
-    ("order", "why"),
+    ("directive", "why"),
     [("UNFIT", "The scan is UNFIT."), ("HEAD", "There is no chest."), ("BUG", "The new analysis failed.")],
 )
-def test_a_correction_that_gives_no_result_withdraws_the_old_one_once(harness, uid, order, why):
+def test_a_correction_that_gives_no_result_withdraws_the_old_one_once(harness, uid, directive, why):
     pair, first = harness.delivered_pair(uid)
-    harness.correct(pair, order)
+    harness.correct(pair, directive)
 
-    (page,) = harness.told()
+    (page,) = harness.review_and_send()
     assert (page.SeriesDescription, page.StudyInstanceUID) == (WITHDRAWAL, uid)
     assert withdrawn_by(page) == series_uids(first)
     assert all(text in page.ImageComments for text in ("corrected tags", why))
     assert not any(text in page.ImageComments for text in ("Research", "secret"))
-    assert harness.report(uid).state == ("failed" if order == "BUG" else "withdrawn")
+    assert harness.report(uid).state == ("failed" if directive == "BUG" else "withdrawn")
 
-    harness.analyse(ordered(make_series(uid, 4), order))
-    assert harness.told() == []
+    harness.analyse(with_directive(make_series(uid, 4), directive))
+    assert harness.review_and_send() == []
 
 
 def test_no_page_goes_while_the_result_may_yet_be_confirmed_or_replaced(harness, uid):
     pair, _ = harness.delivered_pair(uid)
-    harness.receive(ordered(pair[-1:], "SOFT"))
-    assert harness.told() == []
+    harness.receive(with_directive(pair[-1:], "SOFT"))
+    assert harness.review_and_send() == []
     assignment = harness.claim()
-    assert harness.told() == []
+    assert harness.review_and_send() == []
     harness.finish(assignment)
     harness.review()
 
-    assert all("Version 2" in description for description in descriptions(harness.told()))
+    assert all("Version 2" in description for description in descriptions(harness.review_and_send()))
     assert harness.report(uid).notices == ()
 
 
 @pytest.mark.slow
-def test_a_page_that_has_not_left_is_dropped_if_the_result_stands_again(harness, uid):
+def test_a_page_that_has_not_left_is_dropped_if_the_result_is_confirmed_again(harness, uid):
     pair, _ = harness.delivered_pair(uid)
     harness.correct(pair, "UNFIT")
     harness.review()
     harness.receive(pair[-1:])
-    assert harness.told() == []
+    assert harness.review_and_send() == []
 
     harness.analyse()
-    assert harness.told() == []
+    assert harness.review_and_send() == []
     assert harness.versions(uid) == [("tiny_pair", 1, "current")]
     assert purge(harness.site, uid)
 
 
 @pytest.mark.slow
-def test_a_page_that_a_change_overtakes_while_it_is_drawn_is_thrown_away(harness, uid, monkeypatch):
+def test_a_page_is_discarded_if_the_study_changes_while_it_is_drawn(harness, uid, monkeypatch):
     pair, _ = harness.delivered_pair(uid)
     harness.correct(pair, "UNFIT")
     create = harness.site.data.create
@@ -80,7 +80,7 @@ def test_a_page_that_a_change_overtakes_while_it_is_drawn_is_thrown_away(harness
         return create(name)
 
     monkeypatch.setattr(harness.site.data, "create", create_after_a_correction)
-    assert harness.told() == []
+    assert harness.review_and_send() == []
     assert list(harness.config.data_dir.glob("results/*/*/*.dcm")) == []
 
 
@@ -93,7 +93,7 @@ def test_a_study_whose_images_all_moved_gets_its_page_under_its_own_patient(harn
     harness.review(after_seconds=0)
     assert harness.send() == []  # they may be moved back
 
-    (page,) = harness.told()
+    (page,) = harness.review_and_send()
     assert withdrawn_by(page) == series_uids(first)
     assert page.get_item("PatientName").value == "Müller^Zoë".encode("latin-1")
     assert (page.PatientID, page.AccessionNumber) == (tiny.PATIENT["PatientID"], "A1")
@@ -101,12 +101,12 @@ def test_a_study_whose_images_all_moved_gets_its_page_under_its_own_patient(harn
 
 
 @pytest.mark.slow
-def test_a_stray_series_that_is_the_last_to_leave_does_not_lend_its_patient(harness, uid):
+def test_a_stray_series_that_is_the_last_to_leave_does_not_put_its_patient_on_the_page(harness, uid):
     pair, _ = harness.delivered_pair(uid)
     stray = make_series(uid, 4, PatientID="STRAY")
     harness.receive([*stray, *moved(pair), *moved(stray)])
 
-    (page,) = harness.told()
+    (page,) = harness.review_and_send()
     assert page.PatientID == tiny.PATIENT["PatientID"]
 
 
@@ -116,11 +116,11 @@ def test_after_a_merge_the_page_waits_for_agreement_and_names_the_new_patient_al
         pair, PatientID="MERGED", PatientName="山田^太郎", SpecificCharacterSet="ISO_IR 192"
     )
     harness.receive(most)
-    assert harness.told() == []
+    assert harness.review_and_send() == []
     harness.receive([last])
     harness.do(jobs.fail, harness.claim(), "The worker died.", 1)
 
-    (page,) = harness.told()
+    (page,) = harness.review_and_send()
     assert (page.PatientID, page.PatientName) == ("MERGED", "山田^太郎")
     assert not any(text in str(page) for text in tiny.PATIENT.values())
 
@@ -128,37 +128,37 @@ def test_after_a_merge_the_page_waits_for_agreement_and_names_the_new_patient_al
 def test_the_same_images_give_a_new_version_that_says_it_follows_the_withdrawal(harness, uid):
     pair, _ = harness.delivered_pair(uid)
     harness.correct(pair, "UNFIT")
-    harness.told()
+    harness.review_and_send()
     harness.correct(pair)
 
-    (note,) = replacement_notes(harness.told())
+    (note,) = replacement_notes(harness.review_and_send())
     assert note.startswith("Version 2, replaces the result of")
     assert note.endswith(", which was withdrawn.")
-    assert (harness.report(uid).state, harness.told()) == ("done", [])
+    assert (harness.report(uid).state, harness.review_and_send()) == ("done", [])
 
 
 @pytest.mark.slow
 def test_other_images_in_an_emptied_study_follow_its_withdrawal_too(harness, uid):
     pair, _ = harness.delivered_pair(uid)
     harness.receive(moved(pair))
-    harness.told()
+    harness.review_and_send()
     harness.analyse()
     harness.analyse(make_pair(uid))
 
-    (note,) = replacement_notes(d for d in harness.told() if d.StudyInstanceUID == uid)
+    (note,) = replacement_notes(d for d in harness.review_and_send() if d.StudyInstanceUID == uid)
     assert "which was withdrawn" in note
 
 
-@pytest.mark.parametrize(("order", "allowed", "lost"), [("NOSCORE", True, 4), ("SOFT", False, 2)])
-def test_a_score_that_the_new_version_does_not_bring_is_withdrawn_alone(
-    make_harness, uid, order, allowed, lost
+@pytest.mark.parametrize(("directive", "allowed", "lost"), [("NOSCORE", True, 4), ("SOFT", False, 2)])
+def test_a_score_that_the_new_version_does_not_include_is_withdrawn_alone(
+    make_harness, uid, directive, allowed, lost
 ):
     harness = make_harness(research_scores=True)
     pair, first = harness.delivered_pair(uid)
     harness.reload(research_scores=allowed)
-    harness.correct(pair, order)
+    harness.correct(pair, directive)
 
-    (page,) = [dataset for dataset in harness.told() if dataset.SeriesDescription == WITHDRAWAL]
+    (page,) = [dataset for dataset in harness.review_and_send() if dataset.SeriesDescription == WITHDRAWAL]
     scores = [d for d in first if d.SeriesDescription.startswith(("Research", "Other"))]
     assert withdrawn_by(page) == series_uids(scores[:lost])
     assert not any(text in page.ImageComments for text in ("0.62", "held"))
@@ -171,7 +171,7 @@ def test_at_the_limit_on_replacements_the_last_version_is_withdrawn(make_harness
     pair, _ = harness.delivered_pair(uid)
     harness.correct(pair, "SOFT")
 
-    (page,) = harness.told()
+    (page,) = harness.review_and_send()
     assert "limit on replacements" in page.ImageComments
     assert "--rerun" in harness.report(uid).reason
 
@@ -182,26 +182,26 @@ def test_a_rerun_gives_the_fallbacks_result_once_the_fuller_one_is_withdrawn(har
     harness.receive(moved(pair[SLICES:]))
     while assignment := harness.claim():
         harness.finish(assignment)
-    assert WITHDRAWAL in descriptions(harness.told())
+    assert WITHDRAWAL in descriptions(harness.review_and_send())
 
     assert harness.act(admin_actions.reanalyse, uid, rerun=True)
     harness.analyse()
-    harness.told()
+    harness.review_and_send()
     assert harness.versions(uid) == [("tiny_pair", 1, "replaced"), ("tiny_single", 2, "current")]
 
 
 @pytest.mark.slow
-def test_each_destination_is_told_of_just_what_it_may_hold(make_harness, uid):
+def test_each_destination_is_told_of_just_what_it_may_have(make_harness, uid):
     harness = make_harness(send_to=DESTINATIONS)
     pair, first = harness.delivered_pair(uid)
     harness.correct(pair, "UNFIT")
-    assert (descriptions(harness.told()), harness.told("archive")) == ([WITHDRAWAL], [])
+    assert (descriptions(harness.review_and_send()), harness.review_and_send("archive")) == ([WITHDRAWAL], [])
 
     harness.correct(pair)
     (unanswered,) = harness.send("archive", is_answered=False)
     harness.correct(pair, "UNFIT")
-    assert harness.told() == []
-    (page,) = harness.told("archive")
+    assert harness.review_and_send() == []
+    (page,) = harness.review_and_send("archive")
     assert withdrawn_by(page) == {unanswered.SeriesInstanceUID} != series_uids(first)
 
 
@@ -210,10 +210,10 @@ def test_a_replacement_follows_its_predecessor_whatever_the_rules_say_now(harnes
     harness.reload(send_to=("archive",), delivery="hold", research_scores=True)
     harness.correct(pair, "SOFT")
 
-    assert descriptions(harness.told()) == [
+    assert descriptions(harness.review_and_send()) == [
         f"{title} (Version 2, replaces 1)" for title in descriptions(first)
     ]
-    assert (harness.told("archive"), harness.report(uid).state) == ([], "held")
+    assert (harness.review_and_send("archive"), harness.report(uid).state) == ([], "held")
 
 
 @pytest.mark.slow
@@ -222,13 +222,13 @@ def test_a_destination_that_missed_a_version_gets_the_one_after(make_harness, ui
     pair, _ = harness.delivered_pair(uid)
     harness.send("archive")
     harness.reload(send_to=("pacs",))
-    for order in ("SOFT", "SOFTER"):
-        harness.correct(pair, order)
-        harness.told()
+    for directive in ("SOFT", "SOFTER"):
+        harness.correct(pair, directive)
+        harness.review_and_send()
 
-    (note,) = replacement_notes(harness.told("archive"))
+    (note,) = replacement_notes(harness.review_and_send("archive"))
     assert note.startswith("Version 3")
-    assert note.endswith("and all before it.")
+    assert note.endswith("and all earlier versions.")
 
 
 @pytest.mark.slow
@@ -236,9 +236,9 @@ def test_a_hold_applies_again_once_the_predecessor_is_withdrawn(harness, uid):
     pair, _ = harness.delivered_pair(uid)
     harness.reload(delivery="hold")
     harness.correct(pair, "UNFIT")
-    assert descriptions(harness.told()) == [WITHDRAWAL]
+    assert descriptions(harness.review_and_send()) == [WITHDRAWAL]
     harness.correct(pair)
-    assert (harness.told(), harness.report(uid).state) == ([], "held")
+    assert (harness.review_and_send(), harness.report(uid).state) == ([], "held")
 
 
 @pytest.mark.slow
@@ -248,18 +248,18 @@ def test_a_replacement_that_the_destination_refuses_leaves_a_withdrawal(harness,
     for item in harness.due():
         harness.do(outbox.park, item, "Refused.")
 
-    (page,) = harness.told()
+    (page,) = harness.review_and_send()
     assert withdrawn_by(page) == series_uids(first)
 
 
 @pytest.mark.slow
-def test_a_page_for_a_peer_that_has_left_the_config_is_parked_in_sight(harness, uid):
+def test_a_page_for_a_peer_that_has_left_the_config_is_parked_and_says_why(harness, uid):
     pair, _ = harness.delivered_pair(uid)
     harness.reload(peers={}, send_to=())
     harness.correct(pair, "UNFIT")
     harness.review()
     assert harness.report(uid).state == "parked"
-    assert "pacs holds an earlier result" in harness.report(uid).reason
+    assert "pacs has an earlier result" in harness.report(uid).reason
 
 
 @pytest.mark.slow
@@ -269,7 +269,7 @@ def test_a_rule_that_no_longer_takes_a_study_withdraws_nothing(make_harness, uid
     harness = make_harness(rules=[{"name": "knees", "match": {"BodyPartExamined": "KNEE"}}])
     harness.now = before.now
     harness.analyse(make_series(uid, 4))
-    assert (harness.told(), harness.versions(uid)) == ([], [("tiny_pair", 1, "current")])
+    assert (harness.review_and_send(), harness.versions(uid)) == ([], [("tiny_pair", 1, "current")])
 
 
 @pytest.mark.slow
@@ -277,12 +277,12 @@ def test_a_page_that_cannot_be_made_delays_no_other_and_is_tried_again(harness, 
     pairs = [harness.delivered_pair(each)[0] for each in (uid, f"{uid[:-2]}.1")]
     for pair in pairs:
         harness.correct(pair, "UNFIT")
-    issue, failures = NoticeWorker._issue_next, [OSError()]
+    make_next, failures = NoticeWorker._make_next, [OSError()]
 
     def fail_once(notice_worker, study_uid):
         if failures:
             raise failures.pop()
-        return issue(notice_worker, study_uid)
+        return make_next(notice_worker, study_uid)
 
-    monkeypatch.setattr(NoticeWorker, "_issue_next", fail_once)
-    assert [len(harness.told()), len(harness.told())] == [1, 1]
+    monkeypatch.setattr(NoticeWorker, "_make_next", fail_once)
+    assert [len(harness.review_and_send()), len(harness.review_and_send())] == [1, 1]

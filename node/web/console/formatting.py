@@ -94,7 +94,7 @@ class FormattedScore(NamedTuple):
     summary: str
 
 
-def key_figures(measurements: Measurements, legend: Legend | None) -> list[KeyFigure]:
+def key_figures(measurements: Measurements, legend: Legend) -> list[KeyFigure]:
     """Return the headline measures of the first region, which is the whole lung."""
     whole = [
         (_measure_words(key, legend), value) for key, value in next(iter(measurements.values()), {}).items()
@@ -106,11 +106,11 @@ def key_figures(measurements: Measurements, legend: Legend | None) -> list[KeyFi
     return [KeyFigure(words["label"], words["unit"], _format_number(value, words)) for words, value in chosen]
 
 
-def table(measurements: Measurements, legend: Legend | None, *, is_reported: bool) -> RegionTable | None:
+def table(measurements: Measurements, legend: Legend, *, is_reported: bool) -> RegionTable | None:
     """Tabulate by region either the measures in the report, or the further ones for researchers."""
     known = {key: _measure_words(key, legend) for values in measurements.values() for key in values}
     shown = {key: words for key, words in known.items() if words["is_reported"] == is_reported}
-    labels = (legend or {}).get("regions", {})
+    labels = legend.get("regions", {})
     rows = [
         (labels.get(region, region), [_format_number(values.get(key), words) for key, words in shown.items()])
         for region, values in measurements.items()
@@ -119,8 +119,8 @@ def table(measurements: Measurements, legend: Legend | None, *, is_reported: boo
     return RegionTable(list(shown.values()), rows) if rows else None
 
 
-def scores(entries: Sequence[Mapping[str, Any]], legend: Legend | None) -> list[FormattedScore]:
-    known = (legend or {}).get("scores", {})
+def scores(entries: Sequence[Mapping[str, Any]], legend: Legend) -> list[FormattedScore]:
+    known = legend.get("scores", {})
     shown = []
     for entry in entries:
         words = known.get(entry["task"], {"title": entry["task"], "printed": f"{entry['score']:g}"})
@@ -133,10 +133,10 @@ def scores(entries: Sequence[Mapping[str, Any]], legend: Legend | None) -> list[
     return shown
 
 
-def _measure_words(key: str, legend: Legend | None) -> MeasureWords:
+def _measure_words(key: str, legend: Legend) -> MeasureWords:
     """An old result has no legend. Its keys then serve as labels, since each ends in its unit."""
     bare = MeasureWords(label=key, unit="", decimals=2, is_headline=False, is_reported=True)
-    return (legend or {}).get("measures", {}).get(key, bare)
+    return legend.get("measures", {}).get(key, bare)
 
 
 def _format_number(value: float | None, words: MeasureWords) -> str:

@@ -23,7 +23,7 @@ from node.lifecycle import ResultState, StudyState
 from node.web.console.pages import ConsoleDep, ConsoleRequest, FormDep, redirect, study_or_404
 from node.web.dependencies import STUDY, PathUidsDep
 from node.wording import counted
-from sr_templates.pages.canvas import BRIGHT, TextStyle
+from sr_templates.pages.theme import BRIGHT, TextStyle
 from sr_templates.types import RejectionReason
 
 
@@ -88,8 +88,8 @@ class DoNotUse(NamedTuple):
 
 
 def do_not_use(result: ResultReport, study: StudyReport) -> DoNotUse | None:
-    if result.standing is not ResultState.CURRENT:
-        return DoNotUse(result.standing.capitalize(), result.note or _WHY_INVALID[result.standing])
+    if result.state is not ResultState.CURRENT:
+        return DoNotUse(result.state.capitalize(), result.note or _WHY_INVALID[result.state])
     if not result.is_confirmed or study.state is StudyState.BLOCKED:
         return DoNotUse("Unconfirmed", "The study has changed, and no analysis has confirmed this result.")
     return None
@@ -105,7 +105,7 @@ def show_study(console: ConsoleDep, uids: PathUidsDep) -> Response:
         report = reports.report(ledger, study)
         shown = [(each, do_not_use(each, report)) for each in report.results if not each.is_superseded]
         usable = [result for result, warning in shown if not warning]
-        current = [result for result in report.results if result.standing is ResultState.CURRENT]
+        current = [result for result in report.results if result.state is ResultState.CURRENT]
         return console.page(
             "study",
             report=report,

@@ -207,7 +207,7 @@ def _study_cells(entry: WorklistEntry, result: ResultRow) -> CsvRow:
     (patient,), study = entry.patients, entry.study
     identity = (patient.patient_id, patient.name, study.accession_number, format_date(study.date), study.uid)
     outcome = (entry.state, result.analyzer, result.version, result.status)
-    notes, parameters = notes_of(result.legend), (result.legend or {}).get("parameters", ())
+    notes, parameters = notes_of(result.legend), result.legend.get("parameters", ())
     remarks = (result.reason, " ".join(result.warnings), " ".join(notes), "; ".join(parameters))
     return dict(zip((*_FIRST_COLUMNS[:-1], *_LAST_COLUMNS), (*identity, *outcome, *remarks), strict=True))
 

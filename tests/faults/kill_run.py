@@ -1,6 +1,6 @@
 """Kills a real node again and again, lets it finish, and writes down what became of everything.
 
-    python -m tests.faults.storm FOLDER WEATHER KILLS SEED
+    python -m tests.faults.kill_run FOLDER SCENARIO KILLS SEED
 
 It is a program so that it can have a mount namespace and a umask of its own. For `full disk`, run it under
 `unshare --map-root-user --mount`.
@@ -21,27 +21,27 @@ from pathlib import Path
 
 from pydicom import dcmread
 
-from tests.faults.hazards import PATIENCE_SECONDS, Disk, Line, Scanner
+from tests.faults.injection import PATIENCE_SECONDS, Disk, Proxy, Scanner
 from tests.faults.scripted import WholePair
 from tests.node import tiny
 from tests.peers import LOOPBACK, Orthanc, Serve, free_port, wait_for, write_config
 
-WEATHERS = CALM, FULL_DISK, PACS_DOWN = ("calm", "full disk", "PACS down")
+SCENARIOS = NO_FAULT, FULL_DISK, PACS_DOWN = ("no fault", "full disk", "PACS down")
 PHASES = RECEIVING, ANALYSING, DELIVERING = ("receiving", "analysing", "delivering")
 RESERVE_MB = 16
-SPELLS_A_PHASE = 2  # lives in which the disk fills to the brim and is cleared again, before the kill
+DISK_FILLS_PER_PHASE = 2  # starts of the node in which the disk also fills and is cleared before the kill
 NO_ROOM = "No space left|disk is full|disk I/O error"
 OWED = "SELECT id FROM deliveries WHERE state = 'pending'"
 RUNNING = "SELECT id FROM jobs WHERE state = 'running'"
 UNFINISHED = f"SELECT id FROM jobs WHERE state IN ('settling', 'queued', 'running') UNION ALL {OWED}"
 
 
-class Storm(ExitStack):
-    def __init__(self, folder, weather, seed):
+class KillRun(ExitStack):
+    def __init__(self, folder, scenario, seed):
         super().__init__()
         self.folder, self.data, self.seed = folder, folder / "disk" / "data", seed
-        self.disk = Disk(folder / "disk") if weather == FULL_DISK else None
-        self.scanner, self.orthanc, self.line = Scanner(), Orthanc(folder / "orthanc"), None
+        self.disk = Disk(folder / "disk") if scenario == FULL_DISK else None
+        self.scanner, self.orthanc, self.proxy = Scanner(), Orthanc(folder / "orthanc"), None
         self.pacs_port, self.kills, self.lost = free_port(), [], set()
         self.environment = WholePair.installed(folder) | _with_bytecode_in(folder.parent / "bytecode")
         peers = {
@@ -50,27 +50,27 @@ class Storm(ExitStack):
         }
         settings = {"data_dir": str(self.data), "peers": peers, "limits": {"reserve_mb": RESERVE_MB}}
         self.config_file = write_config(folder, self.pacs_port, **settings)
-        if weather != PACS_DOWN:
+        if scenario != PACS_DOWN:
             self._start_pacs()
 
-    def rage(self, kills):
+    def kill_repeatedly(self, kills):
         """A kill that misses its phase is one more kill, and the phase is tried again."""
         plan = [
-            (phase, bool(self.disk) and n < SPELLS_A_PHASE * len(PHASES))
+            (phase, bool(self.disk) and n < DISK_FILLS_PER_PHASE * len(PHASES))
             for n, phase in enumerate(islice(cycle(PHASES), kills))
         ]
         random.Random(self.seed).shuffle(plan)
-        for n, (phase, has_spell) in enumerate(plan):
-            chances = (random.Random(f"{self.seed} {n} {attempt}") for attempt in range(8))
-            assert any(self._live_and_die(phase, has_spell, chance) for chance in chances), phase
+        for n, (phase, fills_disk_first) in enumerate(plan):
+            rngs = (random.Random(f"{self.seed} {n} {attempt}") for attempt in range(8))
+            assert any(self._start_and_kill(phase, fills_disk_first, rng) for rng in rngs), phase
 
-    def clear_up(self):
-        """Let the node finish in peace, and return the evidence."""
+    def finish(self):
+        """Let the node finish with no more faults, and return what the tests check."""
         if self.disk:
             self.disk.clear()
-        if not self.line:
+        if not self.proxy:
             self._start_pacs()
-        with self._life():
+        with self._running_node():
             wait_for(lambda: not self.scanner.unsent and not self._ask_live(UNFINISHED), 400, 0.2)
             modes = {
                 str(p.relative_to(self.data.parent)): _mode(p) for p in (self.data, *self.data.rglob("*"))
@@ -79,66 +79,66 @@ class Storm(ExitStack):
 
     def _start_pacs(self):
         self.enter_context(self.orthanc).add_node(1)
-        self.line = self.enter_context(Line(self.pacs_port, self.orthanc.dicom_port))
+        self.proxy = self.enter_context(Proxy(self.pacs_port, self.orthanc.dicom_port))
 
     @contextmanager
-    def _life(self):
+    def _running_node(self):
         with Serve(self.config_file, self.environment) as self.node, self.scanner.sending(self.node.port):
             yield
 
-    def _live_and_die(self, phase, has_spell, chance):
-        if has_spell:
+    def _start_and_kill(self, phase, fills_disk_first, rng):
+        if fills_disk_first:
             self._empty_the_journal()
-        with self._life():
-            self._outlive_a_full_start()
-            if has_spell:
-                self._spell(phase, chance)
-            self._kill(phase, chance)
-        hit = self._examine(phase)
-        if self.disk and chance.random() < 0.7:
+        with self._running_node():
+            self._clear_disk_once_refusing()
+            if fills_disk_first:
+                self._fill_and_clear_disk(phase, rng)
+            self._kill(phase, rng)
+        hit = self._check_kill(phase)
+        if self.disk and rng.random() < 0.7:
             self.disk.clear()
         return hit
 
-    def _kill(self, phase, chance):
-        gate = self._reach(phase, chance)
+    def _kill(self, phase, rng):
+        gate = self._reach(phase, rng)
         if self.disk:
-            self._fill(chance.choice([0, RESERVE_MB * 2**19]))
-        if gate and (phase == RECEIVING or chance.random() < 0.5):  # or the PACS's answer never arrives
+            self._fill(rng.choice([0, RESERVE_MB * 2**19]))
+        if gate and (phase == RECEIVING or rng.random() < 0.5):  # or the PACS's answer never arrives
             gate.open()
-        time.sleep(chance.uniform(0, 0.012))
+        time.sleep(rng.uniform(0, 0.012))
         self.node.stop(signal.SIGKILL)
         if gate:
             gate.open()
 
-    def _reach(self, phase, chance, *, writing=False):
-        """Return once the node is seen in the phase, with the gate that holds it there, if any."""
-        gate = {RECEIVING: self.scanner.gate, DELIVERING: self.line and self.line.gate}.get(phase)
+    def _reach(self, phase, rng, *, writing=False):
+        """Return once the node is seen in the phase, with the gate that pauses it there, if any."""
+        gate = {RECEIVING: self.scanner.gate, DELIVERING: self.proxy and self.proxy.gate}.get(phase)
         logged, folders = len(self.node.log), self._job_folders()
         if gate:
-            gate.arm(chance.randint(1, tiny.SLICES if phase == RECEIVING else 5))
+            gate.arm(rng.randint(1, tiny.SLICES if phase == RECEIVING else 5))
         if len(self.scanner.unsent) < (2 * tiny.SLICES if phase == RECEIVING else 1):
             self.scanner.scan()
         if gate:
             gate.wait()
         elif phase == DELIVERING:
             self._await_log("Trying again", 0)
-        elif writing or chance.random() < 0.4:
+        elif writing or rng.random() < 0.4:
             wait_for(lambda: self._job_folders() - folders, PATIENCE_SECONDS, 0.005)
         else:
             self._await_log("Analysing", logged)
-            time.sleep(chance.uniform(0, 0.1))
+            time.sleep(rng.uniform(0, 0.1))
         return gate
 
-    def _spell(self, phase, chance):
-        gate, logged = self._reach(phase, chance, writing=True), len(self.node.log)
+    def _fill_and_clear_disk(self, phase, rng):
+        gate, logged = self._reach(phase, rng, writing=True), len(self.node.log)
         self._fill(0)
         if gate:
             gate.open()
-        with suppress(AssertionError):  # the tests say what the spells must have hit between them
+        with suppress(AssertionError):  # the tests say what these fills must have interrupted
             self._await_log(NO_ROOM, logged, 10)
         self.disk.clear()
 
-    def _outlive_a_full_start(self):
+    def _clear_disk_once_refusing(self):
         if self.disk and self.disk.is_full:
             refused = self.scanner.statuses[0xA700]
             if not self.scanner.unsent:
@@ -160,14 +160,14 @@ class Storm(ExitStack):
             with closing(sqlite3.connect(self.data / "ledger.sqlite")) as ledger:
                 ledger.execute("PRAGMA wal_checkpoint(TRUNCATE)")
 
-    def _examine(self, phase):
-        """Say from the remains whether the kill hit its phase, and note any image that it lost."""
+    def _check_kill(self, phase):
+        """Say from the ledger whether the kill hit its phase, and note any image that it lost."""
         with self._copy_of_the_ledger() as ask:
             paths = dict(ask("SELECT sop_instance_uid, path FROM instances"))
-            in_hand = {RECEIVING: self.scanner.unsent, ANALYSING: ask(RUNNING), DELIVERING: ask(OWED)}
+            unfinished = {RECEIVING: self.scanner.unsent, ANALYSING: ask(RUNNING), DELIVERING: ask(OWED)}
         self.lost |= {u for u in self.scanner.acknowledged if not (self.data / paths.get(u, "-")).is_file()}
-        self.kills.append(phase if in_hand[phase] else "missed")
-        return bool(in_hand[phase])
+        self.kills.append(phase if unfinished[phase] else "missed")
+        return bool(unfinished[phase])
 
     def _evidence(self):
         with self._copy_of_the_ledger() as ask:
@@ -189,7 +189,7 @@ class Storm(ExitStack):
             "lost": sorted(self.lost),
             "strays": sorted(files ^ {*images.values(), *objects.values()}),
             "objects": sorted(objects),
-            "stores": self.line.stores,
+            "stores": self.proxy.stores,
             "pacs": {uid: self._in_pacs(uid) for uid in self.orthanc.study_uids()},
             "events": events,
             "log": "".join(
@@ -204,7 +204,7 @@ class Storm(ExitStack):
     @contextmanager
     def _copy_of_the_ledger(self):
         """Opening the ledger itself would do the node's recovery for it."""
-        copy = self.folder / "remains"
+        copy = self.folder / "ledger-copy"
         copy.mkdir()
         for name in ("ledger.sqlite", "ledger.sqlite-wal"):
             with suppress(FileNotFoundError):
@@ -236,8 +236,8 @@ def _mode(path):
 
 
 if __name__ == "__main__":
-    folder, weather, kills, seed = sys.argv[1:]
+    folder, scenario, kills, seed = sys.argv[1:]
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the node and the PACS end with it
-    with Storm(Path(folder), weather, seed) as storm:
-        storm.rage(int(kills))
-        Path(folder, "evidence.json").write_text(json.dumps(storm.clear_up()))
+    with KillRun(Path(folder), scenario, seed) as run:
+        run.kill_repeatedly(int(kills))
+        Path(folder, "evidence.json").write_text(json.dumps(run.finish()))

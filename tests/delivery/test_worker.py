@@ -113,14 +113,14 @@ def test_each_object_is_offered_before_it_leaves_with_one_commit(owing):
     assert len(commits) == len(bench.objects()) + 2
 
 
-def test_an_object_that_was_refused_does_not_count_as_held_there(owing):
+def test_an_object_that_was_refused_does_not_count_as_offered(owing):
     with Receiver(answer=lambda dataset: 0xA700) as pacs:
         bench = owing(pacs=dimse(pacs.port))
         bench.delivery_worker.deliver_next()
     assert (uids(pacs.received), bench.deliveries("offered_at")) == (bench.objects(), {None})
 
 
-def test_an_answer_about_a_deleted_study_is_not_booked_to_the_next_one(owing, port):
+def test_an_answer_about_a_deleted_study_is_not_recorded_for_the_next_one(owing, port):
     bench = owing(pacs=dimse(port))
     items = bench.due()
     bench.do(lambda ledger: ledger.execute(delete(StudyRow)))

@@ -1,4 +1,4 @@
-"""What a storm is made of: a sender and a line to the PACS that can be held mid-way, and a disk to fill."""
+"""Fault injection: a sender and a proxy to the PACS that can be paused, and a disk that can be filled."""
 
 import shutil
 import socket
@@ -19,7 +19,7 @@ P_DATA, A_ASSOCIATE_AC = 4, 2
 
 
 class Gate:
-    """Holds whoever makes the nth passage, until it is opened."""
+    """Blocks the nth call of `go_through`, until it is opened."""
 
     def __init__(self):
         self._left, self._reached, self._opened = 0, threading.Event(), threading.Event()
@@ -88,7 +88,7 @@ class Scanner:
             association.abort()
 
 
-class Line(socketserver.ThreadingTCPServer):
+class Proxy(socketserver.ThreadingTCPServer):
     """Passes bytes between the node and the PACS. Each answer of the PACS goes through the gate."""
 
     daemon_threads = True
@@ -119,7 +119,7 @@ class Line(socketserver.ThreadingTCPServer):
 
 
 class Disk:
-    """A tmpfs, to be mounted in a namespace of its own. It is filled by shrinking it onto what it holds."""
+    """A tmpfs, for a mount namespace of its own. It is filled by shrinking it to the size of its contents."""
 
     ROOMY = "size=1g"
 
