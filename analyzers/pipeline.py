@@ -86,7 +86,7 @@ def _why_no_result(study: Study, refusals: Sequence[tuple[Analyzer, str]]) -> st
         return " ".join(dict.fromkeys(relevant))
     ct_kinds = (why_not_axial(each) for image in images if not why_not_ct(image) for each in image.slices)
     if kinds := list(dict.fromkeys(filter(None, ct_kinds))):
-        return " ".join(["No analyzer takes CT images of this kind.", *map(str, kinds[:3])])
+        return " ".join(["No analyzer takes CT images of this kind.", *kinds[:3]])
     modalities = ", ".join(sorted({image.modality or "not given" for image in images}))
     return f"No analyzer takes images of this kind (modality {modalities})."
 

@@ -109,7 +109,10 @@ def find_changes(layout: Layout, passes: Sequence[Pass]) -> Iterator[Reconstruct
 
 def fit_steps(heights_mm: Millimetres) -> Steps:
     """Fit a line to the longest run at the most common spacing, then to all slices that agree with it."""
-    run_mm = _longest_even_run(heights_mm)
+    # Positions that end in 5 may be rounded up or down, which doubles the spread of the gaps.
+    run_mm = _longest_even_run(heights_mm, 2 * _ROUNDING_MM)
+    if np.ptp(run_mm - np.linspace(run_mm[0], run_mm[-1], len(run_mm))) > 2 * _ROUNDING_MM:
+        run_mm = _longest_even_run(heights_mm, _ROUNDING_MM)  # that run joined two true spacings
     step_mm, zero_mm = np.polyfit(np.arange(len(run_mm)), run_mm, 1)
     for _ in range(3):  # if positions are rounded, each fit takes in slices further from the run
         indices = np.rint((heights_mm - zero_mm) / step_mm)
@@ -130,13 +133,13 @@ def _without_outliers(heights_mm: Millimetres) -> slice:
 
 
 def _tolerance_mm(step_mm: float) -> float:
-    return max(_MAX_OFFSET_STEPS * step_mm, 0.6 * _ROUNDING_MM)
+    return max(_MAX_OFFSET_STEPS * step_mm, min(_ROUNDING_MM, 0.45 * step_mm))
 
 
-def _longest_even_run(heights_mm: Millimetres) -> Millimetres:
+def _longest_even_run(heights_mm: Millimetres, spread_mm: float) -> Millimetres:
     gaps_mm = np.diff(heights_mm)
     ordered_mm = np.sort(gaps_mm)
-    reach_mm = ordered_mm + np.minimum(_ROUNDING_MM, 0.6 * ordered_mm)  # never up to twice the step
+    reach_mm = ordered_mm + np.minimum(spread_mm, 0.6 * ordered_mm)  # never up to twice the step
     commonest = (np.searchsorted(ordered_mm, reach_mm) - np.arange(len(gaps_mm))).argmax()
     is_uneven = (gaps_mm < ordered_mm[commonest]) | (gaps_mm > reach_mm[commonest])
     return max(np.split(heights_mm, np.flatnonzero(is_uneven) + 1), key=len)

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from scipy.spatial.transform import Rotation
 
@@ -43,7 +43,9 @@ def test_positions_rounded_to_a_tenth_leave_no_gap(tmp_path):
     places=st.sampled_from([1, 2, 6]),
     lost=st.sets(st.integers(1, 98), max_size=12),
 )
-def test_rounding_and_lost_slices_never_mislead_the_fit(step_mm, first_mm, count, places, lost):
+@example(step_mm=0.5, first_mm=0.75, count=100, places=1, lost=set())
+@example(step_mm=0.7, first_mm=-312.45, count=400, places=1, lost={5, 6, 50})
+def test_the_step_is_found_despite_rounded_positions_and_lost_slices(step_mm, first_mm, count, places, lost):
     heights_mm = np.delete(np.round(first_mm + step_mm * np.arange(count), places), list(lost))
     steps = fit_steps(heights_mm)
     assert (steps.count, steps.step_mm) == (count, pytest.approx(step_mm, abs=1e-3))
