@@ -50,9 +50,7 @@ class ObjectReceiver(Protocol):
 
 
 class Listener:
-    def __init__(
-        self, site: HasConfig, intake: ObjectReceiver, record_report: RecordReport = lambda *_: 0x0110
-    ) -> None:
+    def __init__(self, site: HasConfig, intake: ObjectReceiver, record_report: RecordReport) -> None:
         self.site, self.intake, self.record_report = site, intake, record_report
         self._connections, self._closing = _OpenConnections(), threading.Event()
         self._tls_config, tls = site.config, site.config.dicom.tls
