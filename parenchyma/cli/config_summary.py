@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from analyzers.models.card import Card
 from analyzers.models.store import read_card
-from analyzers.models.tasks import PAIR_KINDS, TASKS, Task
+from analyzers.models.tasks import TASKS
 from analyzers.protocol import Analyzer, preferred_analyzers
 from analyzers.results import Evidence
 from node.config import Config, chosen_models
@@ -83,13 +83,8 @@ def _result_lines(analyzers: Sequence[Analyzer], cards: Mapping[str, Card], rout
 
 
 def _cards_used(analyzers: Sequence[Analyzer], cards: Mapping[str, Card]) -> list[Card]:
-    return [card for task, card in cards.items() if any(_scores(a, TASKS[task]) for a in analyzers)]
-
-
-def _scores(analyzer: Analyzer, task: Task) -> bool:
-    if analyzer.name in TASKS or "radiograph" in task.kinds:
-        return analyzer.name == task.name
-    return task.kinds != PAIR_KINDS or analyzer.series_needed > 1
+    tasks = {task for analyzer in analyzers for task in getattr(analyzer, "tasks", ())}
+    return [card for task, card in cards.items() if task in tasks]
 
 
 def _describe_score(card: Card, route: Route) -> str:

@@ -6,6 +6,11 @@ import socket
 import pytest
 from pydicom.uid import KeyObjectSelectionDocumentStorage, SegmentationStorage
 
+from analyzers.models.store import STARTERS, read_card
+from analyzers.models.tasks import TASKS
+from analyzers.protocol import installed_analyzers
+from node.config import Config
+from parenchyma.cli import config_summary
 from tests.node import tiny
 from tests.node.bench import run
 from tests.peers import LOOPBACK, Receiver, write_config
@@ -125,3 +130,22 @@ def test_the_results_are_summarized_rule_by_rule(tmp_path):
     )
     assert re.search("copd_prm.* Held back: COPD score.* declined gets a page", rest)
     assert 'never reached: rule "rest"' in late
+
+
+@pytest.mark.parametrize(
+    ("analyzer", "tasks"),
+    [
+        ("copd_prm", {"copd", "copd_ct", "emphysema_ct"}),
+        ("lung_density", {"copd_ct", "emphysema_ct"}),
+        ("lung_volumes", set()),
+        ("cf_ild", {"cf_ild"}),
+    ],
+)
+def test_the_summary_lists_only_the_scores_that_a_rules_analyzers_compute(monkeypatch, analyzer, tasks):
+    card = read_card(STARTERS / "copd")
+    cards = {task: card.model_copy(update={"task": task, "name": f"for-{task}"}) for task in TASKS}
+    monkeypatch.setattr(config_summary, "chosen_models", lambda config: cards)
+    monkeypatch.setattr(config_summary, "read_card", lambda card: card)
+    config = Config(rules=[{"name": "a", "analyzers": [analyzer]}])
+    summary = " ".join(config_summary.summarize_config(config, installed_analyzers()))
+    assert set(re.findall(r"model for-(\w+)", summary)) == tasks
