@@ -60,11 +60,10 @@ def check_servers(config: Config) -> CheckReport:
 def _check_ledger(config: Config) -> tuple[str, bool]:
     try:
         with closing(Ledger(config.data_dir, url=config.ledger)) as ledger, ledger.translate_errors():
-            ledger.database.prepare()
-            with ledger.read() as transaction:
-                if pairing.are_both_new(transaction.connection(), config.data_dir):
+            with ledger.database.migrating() as connection:  # fails as `serve` would; nothing is written
+                if pairing.are_both_new(connection, config.data_dir):
                     return f"{ledger.database.name} answers. `parenchyma serve` will set it up.", True
-                pairing.check(transaction.connection(), config.data_dir)
+                pairing.check(connection, config.data_dir)
             return f"{ledger.database.name} answers, and belongs with {config.data_dir}.", True
     except StartError as error:
         return str(error), False
