@@ -73,7 +73,7 @@ def write_object(obj: RenderedObject, data: DataDirectory, path: str) -> Written
     return WrittenObject(obj.kind, *uids, obj.series_number, obj.description, path, task, research_model)
 
 
-class MeasureWords(TypedDict):
+class MeasureLegend(TypedDict):
     label: str
     unit: str
     decimals: int
@@ -95,7 +95,7 @@ class Legend(TypedDict, total=False):
     notes: Sequence[str]
     parameters: Sequence[str]  # the settings that it was made with, such as thresholds
     regions: Mapping[str, str]  # labels, by key
-    measures: Mapping[str, MeasureWords]  # by key
+    measures: Mapping[str, MeasureLegend]  # by key
     scores: Mapping[str, ScoreLegend]  # by task
     fallback_reason: str | None  # why the preferred analyzer declined, if this is a fallback's result
     later_fallback_reason: str | None  # the same, in the latest analysis that confirmed this result
@@ -160,7 +160,7 @@ def _legend_of(findings: Findings) -> Legend:
     }
 
 
-def _measure_legend(measure: Measure) -> MeasureWords:
+def _measure_legend(measure: Measure) -> MeasureLegend:
     return {
         "label": measure.label,
         "unit": measure.unit.symbol,

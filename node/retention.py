@@ -74,11 +74,11 @@ class RetentionWorker:
 
     def free_and_wait(self) -> None:
         started = time.thread_time()
-        freed = self.tidy()
+        freed = self.free_studies()
         pause_seconds = 0 if freed else PAUSE_FACTOR * (time.thread_time() - started)
         self._site.stopping.wait(max(PAUSE_SECONDS, pause_seconds))
 
-    def tidy(self) -> int:
+    def free_studies(self) -> int:
         """Do one round, and return how many studies it freed."""
         self._site.data.sweep_unresolved()
         remove_discards(self._site)

@@ -14,7 +14,7 @@ from node.ledger.tables import JobRow, NoticeRow, ObjectRow, ResultRow, StudyRow
 from node.lifecycle import LIVE_JOB_STATES, DeliveryState, Explanation, JobState, Reason, ResultState
 from sr_templates.types import Notice, NoticeKind, RejectionReason, SentObject
 
-MOST_DECLINED_PAGES = 3  # for one study and destination, however often its reason changes
+MAX_DECLINED_PAGES = 3  # for one study and destination, however often its reason changes
 ANALYSIS_FAILED = "The new analysis failed."
 _WAITING = (DeliveryState.PENDING, DeliveryState.PARKED, DeliveryState.HELD)
 _WHY_RETRACTED = {
@@ -145,9 +145,7 @@ class StudyOutput:
         reasons = tuple(results.decline_reasons(declines, self.study.revision))
         pages = self._sent(NoticeKind.DECLINED, destination) + self._sent(NoticeKind.WITHDRAWAL, destination)
         is_repeat = set(reasons) <= {reason for page in pages for reason in page.reasons}
-        return (
-            None if is_repeat or len(pages) >= MOST_DECLINED_PAGES else Notice(NoticeKind.DECLINED, reasons)
-        )
+        return None if is_repeat or len(pages) >= MAX_DECLINED_PAGES else Notice(NoticeKind.DECLINED, reasons)
 
     def _already_named(self, kind: NoticeKind, destination: str) -> set[str]:
         return {uid for notice in self._sent(kind, destination) for uid in notice.subjects}

@@ -25,7 +25,7 @@ class Session:
     _values: dict[tuple[str, ...], Any] = field(default_factory=dict, repr=False)
     _lock: threading.Lock = field(default_factory=threading.Lock, repr=False)
 
-    def keep(self, *key: str, note: object) -> None:
+    def put(self, *key: str, note: object) -> None:
         """Save a value that must not go in a URL. At the limit, the least recently used is dropped."""
         with self._lock:
             self._values.pop(key, None)
@@ -33,13 +33,13 @@ class Session:
             if len(self._values) > MAX_VALUES_PER_SESSION:
                 del self._values[next(iter(self._values))]
 
-    def recall(self, *key: str) -> Any:
+    def get(self, *key: str) -> Any:
         with self._lock:
             if key in self._values:
                 self._values[key] = self._values.pop(key)
             return self._values.get(key)
 
-    def take(self, *key: str) -> Any:
+    def pop(self, *key: str) -> Any:
         with self._lock:
             return self._values.pop(key, None)
 

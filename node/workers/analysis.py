@@ -13,7 +13,7 @@ from node.config import Config, chosen_models
 from node.lifecycle import ResultState
 from node.routing import router
 from node.storage import DataDirectory
-from node.workers.versions import Known, Lineage, New, Withheld, basis_of, was_corrected
+from node.workers.versions import Known, New, VersionHistory, Withheld, provenance_of, was_corrected
 from sr_templates.header import read_header
 from sr_templates.render import render
 from sr_templates.types import Policy
@@ -36,10 +36,10 @@ def run_job(assignment: Assignment, config: Config, analyzers: Sequence[Analyzer
             replace(result, passed_over={**plan.passed_over, **result.passed_over}),
         )
         content = ResultContent.of(result, _fallback_reason(analysis.results, preferred.get(name, ())))
-        provenance = basis_of(result, study, families.get(name, name), by_name.get(name))
+        provenance = provenance_of(result, study, families.get(name, name), by_name.get(name))
         found.append((result, NewResult(content, provenance, plan.routes[name])))
 
-    lineage = Lineage(
+    history = VersionHistory(
         [_in_current_family(earlier, families) for earlier in assignment.earlier],
         frozenset(instance.sop_instance_uid for instance in plan.study.instances),
         config.limits.replacements,
@@ -47,13 +47,13 @@ def run_job(assignment: Assignment, config: Config, analyzers: Sequence[Analyzer
         preferred,
         plan.routes.keys(),
     )
-    outcome = _make_versions(found, lineage, assignment, config)
-    for earlier in _unchecked(lineage, outcome):
+    outcome = _make_versions(found, history, assignment, config)
+    for earlier in _unchecked(history, outcome):
         if not was_corrected(earlier.provenance, study, by_name.get(earlier.provenance.analyzer)):
             outcome = replace(outcome, confirmed={**outcome.confirmed, earlier.id: None})
     return replace(
         outcome,
-        outdated=_outdated(lineage, outcome),
+        outdated=_outdated(history, outcome),
         reason=plan.reason or analysis.reason,
         passed_over=plan.passed_over,
         header=_notice_header(study, analyzers),
@@ -89,11 +89,11 @@ def _in_current_family(earlier: EarlierResult, families: Mapping[str, str]) -> E
 
 
 def _make_versions(
-    found: Sequence[tuple[Result, NewResult]], lineage: Lineage, assignment: Assignment, config: Config
+    found: Sequence[tuple[Result, NewResult]], history: VersionHistory, assignment: Assignment, config: Config
 ) -> JobOutcome:
     """Render the results that are new, and list the earlier ones that were found again."""
     done = [(result, new) for result, new in found if result.status is Status.DONE]
-    decisions = lineage.judge([new.provenance for _, new in done])
+    decisions = history.decide([new.provenance for _, new in done])
     new_results, confirmed = [new for result, new in found if result.status is not Status.DONE], {}
     for number, ((result, new), decision) in enumerate(zip(done, decisions, strict=True), start=1):
         match decision:
@@ -129,19 +129,19 @@ def _with_objects(new: NewResult, result: Result, policy: Policy, config: Config
     return replace(new, objects=objects)
 
 
-def _unchecked(lineage: Lineage, outcome: JobOutcome) -> list[EarlierResult]:
+def _unchecked(history: VersionHistory, outcome: JobOutcome) -> list[EarlierResult]:
     """Return the current results whose images or analyzer this job lacked, and that it did not replace."""
     settled = {new.replaces_id for new in outcome.new}.union(outcome.confirmed)
-    current = (earlier for earlier in lineage.earlier if earlier.state is ResultState.CURRENT)
+    current = (earlier for earlier in history.earlier if earlier.state is ResultState.CURRENT)
     return [
-        earlier for earlier in current if earlier.id not in settled and not lineage.was_reanalysed(earlier)
+        earlier for earlier in current if earlier.id not in settled and not history.was_reanalysed(earlier)
     ]
 
 
-def _outdated(lineage: Lineage, outcome: JobOutcome) -> frozenset[int]:
+def _outdated(history: VersionHistory, outcome: JobOutcome) -> frozenset[int]:
     """A failure is our fault, and so says nothing against the earlier results of its family."""
     failed = {new.provenance.family for new in outcome.new if new.content.status is Status.FAILED}
-    checked = {earlier.id for earlier in lineage.confirmable if earlier.provenance.family not in failed}
+    checked = {earlier.id for earlier in history.confirmable if earlier.provenance.family not in failed}
     return frozenset(checked - outcome.confirmed.keys())
 
 

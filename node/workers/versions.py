@@ -37,7 +37,7 @@ class New:
 Decision = Known | Withheld | New
 
 
-def basis_of(result: Result, study: Study, family: str, analyzer: Analyzer | None = None) -> Provenance:
+def provenance_of(result: Result, study: Study, family: str, analyzer: Analyzer | None = None) -> Provenance:
     images = {frame.sop_instance_uid for source in result.inputs.values() for frame in source.frames if frame}
     identity, fingerprint = _digests(result.analyzer, images, study, analyzer)
     return Provenance(result.analyzer, family, identity, frozenset(images), fingerprint)
@@ -66,7 +66,7 @@ def _sha256(value: object) -> str:
 
 
 @dataclass(frozen=True)
-class Lineage:
+class VersionHistory:
     """A study's earlier results, and what the running job has to compare them with."""
 
     earlier: Sequence[EarlierResult]  # oldest first
@@ -76,7 +76,7 @@ class Lineage:
     preferred: Mapping[str, Collection[str]] = field(default_factory=dict)  # by fallback: those up its chain
     analyzers: Collection[str] = ()  # the ones that the rules let this job run
 
-    def judge(self, new_results: Sequence[Provenance]) -> list[Decision]:
+    def decide(self, new_results: Sequence[Provenance]) -> list[Decision]:
         """Decide on each new result. An earlier result is repeated or replaced by at most one of them."""
         known = {} if self.rerun else {e.provenance.fingerprint: e for e in self.confirmable}
         matched = {known[new.fingerprint].id for new in new_results if new.fingerprint in known}

@@ -13,10 +13,9 @@ from parenchyma.cli.fetch import fetch
 from parenchyma.cli.init import init
 from parenchyma.cli.ledger import backup, move_ledger
 from parenchyma.cli.models import models
-from parenchyma.cli.serve import serve
+from parenchyma.cli.serve import serve, worker
 from parenchyma.cli.studies import audit, delete, studies
 from parenchyma.cli.train import train
-from parenchyma.cli.worker import worker
 
 # Rich's tracebacks can show local variables, and so patient details.
 app = typer.Typer(

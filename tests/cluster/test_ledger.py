@@ -175,7 +175,7 @@ def test_while_the_server_is_down_images_are_refused_and_no_lease_or_file_is_los
     assert scheduler.advance()
     bench.finish(assignment)
     bench.receive([image])
-    RetentionWorker(bench.site).tidy()
+    RetentionWorker(bench.site).free_studies()
     assert len(bench.stored_files()) == 2 * tiny.SLICES + 1
     assert list(bench.site.data.scratch.iterdir()) == []
 

@@ -59,25 +59,25 @@ def leave_free(bench, megabytes):
     bench.site.data.free_bytes = lambda: int(size - used())
 
 
-def tidy(bench, **later):
+def free_studies(bench, **later):
     bench.now += timedelta(**later)
-    return RetentionWorker(bench.site).tidy()
+    return RetentionWorker(bench.site).free_studies()
 
 
 def test_by_default_nothing_is_freed_while_there_is_room(bench, uid):
     finish(bench, uid)
     leave_free(bench, 4097)
-    assert tidy(bench, days=3650) == 0
+    assert free_studies(bench, days=3650) == 0
     assert describe_retention(bench.config).endswith("studies when less than 4096 MB of disk is free.")
 
 
 def test_age_frees_files_and_folders_and_keeps_the_history(make_bench, uid):
     bench = make_bench(retention={"days": 30})
     finish(bench, uid)
-    assert tidy(bench, days=29.9) == 0
+    assert free_studies(bench, days=29.9) == 0
     assert files(bench) == recorded(bench) != set()
 
-    assert tidy(bench, days=0.1) == 1
+    assert free_studies(bench, days=0.1) == 1
 
     assert list(bench.config.data_dir.glob("[ir]*/*")) == []
     assert recorded(bench) == set()
@@ -88,7 +88,7 @@ def test_age_frees_files_and_folders_and_keeps_the_history(make_bench, uid):
     assert (
         bench.do(lambda ledger: ledger.scalar(select(AuditRow.study_uid).filter_by(action="purged"))) == uid
     )
-    assert tidy(bench, days=100) == 0
+    assert free_studies(bench, days=100) == 0
 
 
 def test_the_folder_that_intake_is_writing_in_stays(bench, uid):
@@ -179,7 +179,7 @@ def test_neither_age_nor_a_full_disk_frees_a_study_with_anything_outstanding(
     bench.receive([tiny.dose_screen(finished)])
     bench.site.data.free_bytes = lambda: MB - 1
 
-    tidy(bench, days=3650)
+    free_studies(bench, days=3650)
 
     assert purged(bench) == {finished}
     assert not purge(bench.site, uid)
@@ -197,15 +197,15 @@ def test_a_failure_that_a_retry_fixed_no_longer_keeps_the_study(bench, uid):
 def test_only_copies_go_where_the_config_says_so(make_bench, uid):
     bench = make_bench(send_to=[], retention={"days": 1, "only_copies": True})
     _analysed(bench, uid)
-    assert tidy(bench, days=1) == 1
+    assert free_studies(bench, days=1) == 1
 
 
 def test_a_held_back_score_keeps_its_study_for_a_week_and_then_goes_with_notice(make_bench, uid):
     bench = make_bench(analyzers=[tiny.TinyScoreAlone()], retention={"days": 1})
     _analysed(bench, uid)
-    assert tidy(bench, days=6.9) == 0
+    assert free_studies(bench, days=6.9) == 0
 
-    assert tidy(bench, days=0.1) == 1
+    assert free_studies(bench, days=0.1) == 1
 
     report = bench.report(uid)
     assert any("score of trial was never released" in event.message for event in report.events)
@@ -216,10 +216,10 @@ def test_a_held_back_score_keeps_its_study_for_a_week_and_then_goes_with_notice(
 def test_a_study_stays_while_it_is_read_or_may_still_be_arriving(make_bench, uid):
     bench = make_bench(retention={"days": 0}, max_wait_seconds=600)
     bench.receive([tiny.dose_screen(uid)])
-    assert tidy(bench, seconds=599) == 0
+    assert free_studies(bench, seconds=599) == 0
     bench.do(lambda ledger: ledger.audit("viewer", "read", uid))
-    assert tidy(bench, minutes=59) == 0
-    assert tidy(bench, minutes=1) == 1
+    assert free_studies(bench, minutes=59) == 0
+    assert free_studies(bench, minutes=1) == 1
 
 
 def test_an_image_that_arrives_after_the_choice_saves_its_study(bench, uid):
@@ -235,14 +235,14 @@ def test_a_study_is_not_freed_in_the_middle_of_its_resend(make_bench, uid):
     images = finish(bench, uid)
     bench.now += timedelta(days=2)
     bench.receive(images[:1])
-    assert tidy(bench) == 0
+    assert free_studies(bench) == 0
 
 
 def test_space_is_freed_before_the_reserve_oldest_first_and_no_more_than_is_needed(make_bench):
     bench = make_bench(limits={"reserve_mb": 10}, retention={"headroom_mb": 10})
     uids = ignored_studies(bench, 5)
     leave_free(bench, 18.5)
-    assert (tidy(bench), tidy(bench)) == (2, 0)
+    assert (free_studies(bench), free_studies(bench)) == (2, 0)
     assert purged(bench) == set(uids[:2])
 
 
@@ -250,7 +250,7 @@ def test_a_disk_too_small_for_the_headroom_gives_up_only_what_clears_the_reserve
     bench = make_bench(limits={"reserve_mb": 10}, retention={"headroom_mb": 20})
     uids = ignored_studies(bench, 5)
     leave_free(bench, 11.5)
-    assert (tidy(bench), tidy(bench)) == (1, 0)
+    assert (free_studies(bench), free_studies(bench)) == (1, 0)
     assert purged(bench) == set(uids[:1])
 
 
@@ -260,7 +260,7 @@ def test_a_disk_that_something_else_filled_costs_no_study_and_is_reported_once(m
     leave_free(bench, 1)
     worker = RetentionWorker(bench.site)
     with caplog.at_level(logging.WARNING):
-        assert (worker.tidy(), worker.tidy()) == (0, 0)
+        assert (worker.free_studies(), worker.free_studies()) == (0, 0)
     assert caplog.text.count("would not help") == 1
 
 
@@ -270,7 +270,7 @@ def test_the_last_day_is_kept_even_if_something_else_keeps_filling_the_disk(make
     bench.now -= timedelta(minutes=1)
     for _ in range(4):
         leave_free(bench, 0.5)
-        tidy(bench)
+        free_studies(bench)
     assert purged(bench) == set(older)
     assert bench.report(last).series[0].images == 1
 
@@ -279,7 +279,7 @@ def test_no_headroom_frees_nothing_for_space(make_bench):
     bench = make_bench(limits={"reserve_mb": 10}, retention={"headroom_mb": 0})
     ignored_studies(bench, 2)
     leave_free(bench, 9.5)
-    assert tidy(bench) == 0
+    assert free_studies(bench) == 0
 
 
 @pytest.mark.slow
@@ -298,7 +298,7 @@ def test_a_crash_at_any_step_leaves_no_row_without_its_file_and_then_no_orphan(b
             purge(bench.site, uid)
     assert recorded(bench) <= files(bench)
 
-    tidy(bench)
+    free_studies(bench)
     assert recorded(bench) == files(bench)
     assert bool(files(bench)) == (dies_in[1] == "purge")
 
@@ -309,7 +309,7 @@ def test_the_search_skips_freed_studies_and_reads_no_table_whole(make_bench, uid
     statements = []
     with bench.ledger.read() as ledger:
         event.listen(ledger.get_bind(), "before_cursor_execute", lambda *call: statements.append(call[2:4]))
-    assert tidy(bench, days=1) == 1
+    assert free_studies(bench, days=1) == 1
 
     with closing(sqlite3.connect(bench.ledger.path)) as ledger:
         queries = [(sql, values) for sql, values in statements if not sql.startswith(("BEGIN", "INSERT"))]

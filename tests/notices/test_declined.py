@@ -4,7 +4,7 @@ import pytest
 from pydicom.uid import generate_uid
 
 from node.ledger import admin_actions
-from node.ledger.notices import MOST_DECLINED_PAGES
+from node.ledger.notices import MAX_DECLINED_PAGES
 from tests.node.tiny import changed, make_pair, make_series
 from tests.notices.harness import DECLINED, DESTINATIONS, WITHDRAWAL, descriptions, with_directive
 
@@ -27,7 +27,7 @@ def test_one_page_goes_for_one_reason_and_their_number_is_bounded(harness, uid):
     for number in range(4):
         harness.correct(pair, f"UNFIT{number}")
         harness.review_and_send()
-    assert len({page.SeriesNumber for page in harness.received["pacs"].values()}) == MOST_DECLINED_PAGES
+    assert len({page.SeriesNumber for page in harness.received["pacs"].values()}) == MAX_DECLINED_PAGES
 
 
 @pytest.mark.parametrize("directive", ["STANDARD", "HEAD", "BUG"])

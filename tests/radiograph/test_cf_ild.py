@@ -15,7 +15,7 @@ from analyzers.pipeline import analyze
 from analyzers.results import Status
 from node.assignments import EarlierResult
 from node.lifecycle import ResultState
-from node.workers.versions import Known, Lineage, New, basis_of
+from node.workers.versions import Known, New, VersionHistory, provenance_of
 from tests.radiograph.films import CAPTURE, MONOCHROME1, chest_of, film, study_of
 
 UNLABELLED = {"BodyPartExamined": None, "AnatomicRegionSequence": None, "SeriesDescription": None}
@@ -151,13 +151,13 @@ def test_the_pa_is_scored_and_the_rest_of_its_study_passed_over(picture, lateral
 
 def test_a_late_second_frontal_gets_its_own_result_and_replaces_nothing(picture, run):
     first = run(image := film(picture))
-    basis = basis_of(first.results[0], first.study, "cf_ild")
+    basis = provenance_of(first.results[0], first.study, "cf_ild")
     earlier = EarlierResult(1, basis, ResultState.CURRENT, True, 1, None, {})
     both = run(film(picture**2, SeriesInstanceUID=image.SeriesInstanceUID))
-    lineage = Lineage([earlier], frozenset(each.sop_instance_uid for each in both.study.instances), 3)
-    bases = [basis_of(result, both.study, "cf_ild") for result in both.results]
-    assert lineage.judge(bases) == [Known(earlier), New()]
-    assert lineage.judge(bases[::-1]) == [New(), Known(earlier)]
+    history = VersionHistory([earlier], frozenset(each.sop_instance_uid for each in both.study.instances), 3)
+    bases = [provenance_of(result, both.study, "cf_ild") for result in both.results]
+    assert history.decide(bases) == [Known(earlier), New()]
+    assert history.decide(bases[::-1]) == [New(), Known(earlier)]
 
 
 def test_a_study_with_too_many_radiographs_is_declined(run):

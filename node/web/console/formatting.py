@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from analyzers.input_checks import printable
 from analyzers.models.tasks import TASKS
 from analyzers.results import Evidence
-from node.assignments import Legend, MeasureWords
+from node.assignments import Legend, MeasureLegend
 from node.lifecycle import StudyState
 from node.wording import counted
 from sr_templates.header import SEX_LABELS, format_date, format_person_name
@@ -81,7 +81,7 @@ class KeyFigure(NamedTuple):
 
 
 class RegionTable(NamedTuple):
-    measures: Sequence[MeasureWords]
+    measures: Sequence[MeasureLegend]
     rows: Sequence[tuple[str, Sequence[str]]]  # a region's label, and its numbers
 
 
@@ -133,13 +133,13 @@ def scores(entries: Sequence[Mapping[str, Any]], legend: Legend) -> list[Formatt
     return shown
 
 
-def _measure_words(key: str, legend: Legend) -> MeasureWords:
+def _measure_words(key: str, legend: Legend) -> MeasureLegend:
     """An old result has no legend. Its keys then serve as labels, since each ends in its unit."""
-    bare = MeasureWords(label=key, unit="", decimals=2, is_headline=False, is_reported=True)
+    bare = MeasureLegend(label=key, unit="", decimals=2, is_headline=False, is_reported=True)
     return legend.get("measures", {}).get(key, bare)
 
 
-def _format_number(value: float | None, words: MeasureWords) -> str:
+def _format_number(value: float | None, words: MeasureLegend) -> str:
     if value is None or not isfinite(value):
         return "–"
     return f"{value:.{words['decimals']}f}".replace("-", "−")

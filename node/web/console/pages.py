@@ -100,9 +100,9 @@ class ConsoleRequest:
     def audit_once(self, action: str, detail: str, study_uid: str | None = None) -> None:
         """Audit at most once in `AUDIT_SECONDS`, because an open page refreshes every few seconds."""
         key = ("audited", action, detail, study_uid or "")
-        if time.time() >= (self.session.recall(*key) or 0):
+        if time.time() >= (self.session.get(*key) or 0):
             self.audit(action, detail, study_uid)
-            self.session.keep(*key, note=time.time() + AUDIT_SECONDS)
+            self.session.put(*key, note=time.time() + AUDIT_SECONDS)
 
     def audit_reading(self, study_uid: str) -> None:
         self.audit_once("read", "In the console", study_uid)

@@ -31,10 +31,10 @@ def show_peers(console: ConsoleDep) -> Response:
         "peers",
         config=config,
         owed=owed,
-        echoed=console.session.take("echoed"),  # this peer's button keeps the keyboard focus
+        echoed=console.session.pop("echoed"),  # this peer's button keeps the keyboard focus
         web_peers={name for name, peer in config.peers.items() if isinstance(peer, WebPeer)},
         echoes={
-            name: console.session.recall("echo", name, peer.location) for name, peer in config.peers.items()
+            name: console.session.get("echo", name, peer.location) for name, peer in config.peers.items()
         },
     )
 
@@ -44,8 +44,8 @@ def echo(console: ConsoleDep, form: FormDep) -> Response:
     config, name = console.site.config, form.get("peer", "")
     if not (peer := config.peers.get(name)):
         raise HTTPException(404, "The config has no peer of that name.")
-    console.session.keep("echo", name, peer.location, note=(probe(config, peer), datetime.now(UTC)))
-    console.session.keep("echoed", note=name)
+    console.session.put("echo", name, peer.location, note=(probe(config, peer), datetime.now(UTC)))
+    console.session.put("echoed", note=name)
     return redirect("/peers")
 
 

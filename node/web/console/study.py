@@ -117,7 +117,7 @@ def show_study(console: ConsoleDep, uids: PathUidsDep) -> Response:
             used_series={source["uid"] for result in current for source in result.inputs.values()},
             actions=_available_buttons(ledger, study, config),
             viewer=viewer_link(config.web.viewer_url, study.uid, study.accession_number),
-            message=console.session.take("message", study.uid),
+            message=console.session.pop("message", study.uid),
         )
 
 
@@ -200,7 +200,7 @@ def perform_action(console: ConsoleDep, uids: PathUidsDep, name: str, form: Form
             message = FlashMessage(
                 "Nothing was done: the study changed after the page loaded.", is_done=False
             )
-    console.session.keep("message", str(uids.study), note=message)
+    console.session.put("message", str(uids.study), note=message)
     return redirect(f"/studies/{uids.study}")
 
 

@@ -72,13 +72,13 @@ class WorklistFilter:
     def from_search(cls, session: Session, state: str, text: str) -> Self:
         if not (text := printable(text).strip()[:MAX_SEARCH_LENGTH]):
             return cls(state)
-        session.keep("search", key := token_hex(6), note=text)
+        session.put("search", key := token_hex(6), note=text)
         return cls(state, text, key)
 
     @classmethod
     def from_parameters(cls, session: Session, parameters: Mapping[str, str]) -> Self:
         key = parameters.get("search", "")
-        text = session.recall("search", key) if key else ""
+        text = session.get("search", key) if key else ""
         if text is None:
             raise ExpiredSearchError
         return cls(parameters.get("state", ""), text, key)
