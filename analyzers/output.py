@@ -1,4 +1,4 @@
-"""Writing results for people: atomic files, and CSV that a spreadsheet will not run as formulas."""
+"""Output for people: atomic files, CSV that a spreadsheet will not run as formulas, and counts in words."""
 
 import csv
 import io
@@ -44,3 +44,8 @@ def unescape_csv_cell(cell: str) -> str:
 
 def _escape_cell(cell: object) -> object:
     return f"'{cell}" if isinstance(cell, str) and cell.startswith(_STARTS_A_FORMULA) else cell
+
+
+def counted(count: int, noun: str, plural: str | None = None) -> str:
+    """Return a phrase such as "1 image" or "1,200 images"."""
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"

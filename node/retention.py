@@ -11,6 +11,7 @@ from pathlib import Path
 
 from sqlalchemy import func, select
 
+from analyzers.output import counted
 from node.config import Config
 from node.config.values import MB
 from node.ledger import removal, reports
@@ -19,7 +20,6 @@ from node.ledger.notices import output_of
 from node.ledger.tables import InstanceRow, StudyRow
 from node.site import Site
 from node.storage import AREAS, sync_folder
-from node.wording import counted
 
 log = logging.getLogger(__name__)
 

@@ -12,10 +12,9 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from analyzers.ct.measures import REPORT_ORDER, low_attenuation, report_position
-from analyzers.output import JsonObject
+from analyzers.output import JsonObject, counted
 from analyzers.results import Evidence, Status
 from analyzers.thresholds import Thresholds
-from node.wording import counted
 from parenchyma.cohort import StudyRecord
 
 MAX_FILES_NAMED = 5

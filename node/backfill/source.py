@@ -11,10 +11,10 @@ from pydicom.multival import MultiValue
 from pydicom.uid import UID
 from pynetdicom.association import Association
 
+from analyzers.output import counted
 from node.dicom_status import DESTINATION_UNKNOWN, SUCCESS
 from node.dimse.client import DimseClient
 from node.errors import UnreachableError
-from node.wording import counted
 
 RETURN_KEYS = ("StudyInstanceUID", "AccessionNumber", "PatientID", "StudyDate", "ModalitiesInStudy")
 FIND, MOVE = UID("1.2.840.10008.5.1.4.1.2.2.1"), UID("1.2.840.10008.5.1.4.1.2.2.2")

@@ -9,6 +9,7 @@ import httpx
 from pydicom import Dataset
 from pydicom.datadict import keyword_dict
 
+from analyzers.output import counted
 from node.backfill.source import RETURN_KEYS, FetchError, RemoteStudy
 from node.config.peers import WebPeer
 from node.dicomweb.client import as_unreachable_error, client_for, raise_if_unavailable, read_body
@@ -16,7 +17,6 @@ from node.dicomweb.multipart import MultipartError, read_parts
 from node.errors import NoSpaceError, RefusedError
 from node.intake.receiving import Intake
 from node.site import Site
-from node.wording import counted
 
 PAGE_STUDIES, PAGE_BYTES = 200, 16 * 2**20
 AS_STORED = 'multipart/related; type="application/dicom"; transfer-syntax=*'

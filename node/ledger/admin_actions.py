@@ -6,6 +6,7 @@ from enum import StrEnum
 
 from sqlalchemy import select, union
 
+from analyzers.output import counted
 from analyzers.results import Status
 from node.config import Config
 from node.ledger import jobs, reports, results
@@ -14,7 +15,6 @@ from node.ledger.notices import StudyOutput, explain_retraction, output_of
 from node.ledger.tables import DeliveryRow, NoticeRow, ObjectRow, ResultRow, StudyRow
 from node.lifecycle import DeliveryState, Event, ResultState, StudyState, allows
 from node.routing.router import route_of
-from node.wording import counted
 from sr_templates.types import NoticeKind, RejectionReason
 
 _STATES_WITH_A_JOB = (StudyState.SETTLING, StudyState.QUEUED, StudyState.ANALYSING)

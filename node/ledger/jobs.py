@@ -8,6 +8,7 @@ from secrets import token_hex
 from sqlalchemy import ColumnElement, Select, bindparam, exists, select, update
 from sqlalchemy.orm import aliased
 
+from analyzers.output import counted
 from node.assignments import Assignment, JobOutcome
 from node.config import Config
 from node.errors import LeaseLostError
@@ -16,7 +17,6 @@ from node.ledger.database import Transaction
 from node.ledger.tables import InstanceRow, JobRow, ResultRow, SeriesRow, StudyRow
 from node.lifecycle import LIVE_JOB_STATES, VALID_OR_FLAGGED, WAITING_JOB_STATES, Event, JobClass, JobState
 from node.storage import new_name
-from node.wording import counted
 
 LEASE_SECONDS = 60.0
 LONE_SERIES_FACTOR = 10  # a study that lacks a series, such as a second phase, waits this many times as long

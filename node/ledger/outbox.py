@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from sqlalchemy import Select, bindparam, exists, select
 from sqlalchemy.orm import aliased
 
+from analyzers.output import counted
 from node.config.peers import OBJECT_KINDS
 from node.ledger import results
 from node.ledger.database import Transaction
 from node.ledger.tables import DeliveryRow, NoticeRow, ObjectRow, ResultRow, StudyRow
 from node.lifecycle import UNSENT_STATES, CommitmentState, DeliveryState, Event, Explanation, Reason, allows
-from node.wording import counted
 
 MAX_BACK_OFF_SECONDS = 60.0
 DELIVERIES = (

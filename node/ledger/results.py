@@ -8,6 +8,7 @@ from itertools import groupby
 from sqlalchemy import ColumnElement, bindparam, delete, exists, false, or_, select, true
 from sqlalchemy.orm import aliased, load_only, selectinload
 
+from analyzers.output import counted
 from analyzers.pipeline import AnalyzerStatus, superseded_declines
 from analyzers.results import Status
 from node.assignments import EarlierResult, JobOutcome, NewResult, Provenance, WrittenObject, content_fields
@@ -17,7 +18,6 @@ from node.ledger.database import Transaction
 from node.ledger.tables import DeliveryRow, NoticeRow, ObjectRow, ResultRow, SeriesRow, StudyRow
 from node.lifecycle import DeliveryState, Event, Reason, ResultState, allows
 from node.routing.router import Route, route_of
-from node.wording import counted
 from sr_templates.types import NoticeKind, Predecessor
 
 # Current, and confirmed since the study last changed. No other result is sent or shown.

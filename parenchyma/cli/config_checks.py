@@ -13,6 +13,7 @@ from pydantic import SecretStr
 from analyzers.dicom.headers import without_pydicom_warnings
 from analyzers.dicom.instances import Instance
 from analyzers.dicom.studies import Study, search_paths
+from analyzers.output import counted
 from analyzers.protocol import installed_analyzers
 from node.config import Config
 from node.config.peers import DimsePeer
@@ -22,7 +23,6 @@ from node.ledger import pairing
 from node.ledger.database import Ledger
 from node.routing.matching import ImageGroup, attributes_of, group_images
 from node.routing.router import SEGMENTATION_NEEDS_SCAN, Route, RoutingPlan, plan_study
-from node.wording import counted
 from parenchyma.cli.config_summary import destinations_text
 
 MAX_UNREADABLE_LISTED = 5

@@ -5,13 +5,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from analyzers.models.card import Card
 from analyzers.models.store import read_card
 from analyzers.models.tasks import TASKS
+from analyzers.output import counted
 from analyzers.protocol import Analyzer, preferred_analyzers
 from analyzers.results import Evidence
 from node.config import Config, chosen_models
 from node.config.peers import OBJECT_KINDS
 from node.config.rules import DeliverySettings, Rule
 from node.routing.router import Route, route_of
-from node.wording import counted
 
 
 def summarize_config(config: Config, analyzers: Sequence[Analyzer]) -> Iterator[str]:

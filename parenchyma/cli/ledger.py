@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from analyzers.output import counted
 from node.errors import ConfigError
-from node.wording import counted
 from parenchyma.cli.common import DEFAULT_CONFIG, ConfigFile, exit_on_error, fail
 
 if TYPE_CHECKING:

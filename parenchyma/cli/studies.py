@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from analyzers.output import counted
 from node.lifecycle import StudyState
-from node.wording import counted
 from parenchyma.cli.common import DEFAULT_CONFIG, ConfigFile, fail
 from parenchyma.cli.ledger import open_site
 from sr_templates.types import RejectionReason

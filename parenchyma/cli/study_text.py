@@ -6,10 +6,10 @@ from datetime import datetime
 from pathlib import Path
 
 from analyzers.input_checks import printable
+from analyzers.output import counted
 from node.config import Config
 from node.ledger.reports import DeliveryReport, NoticeReport, ResultReport, StudyReport, describe_use
 from node.lifecycle import CommitmentState, ResultState
-from node.wording import counted
 
 _COMMITMENTS = {
     None: "",

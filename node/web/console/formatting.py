@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 from analyzers.input_checks import printable
 from analyzers.models.tasks import TASKS
+from analyzers.output import counted
 from analyzers.results import Evidence
 from node.assignments import Legend, MeasureLegend
 from node.lifecycle import StudyState
-from node.wording import counted
 from sr_templates.header import SEX_LABELS, format_date, format_person_name
 
 _STATE_DESCRIPTIONS = {

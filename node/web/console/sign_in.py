@@ -6,11 +6,11 @@ from anyio import to_thread
 from fastapi import APIRouter, Request
 from fastapi.responses import Response
 
+from analyzers.output import counted
 from node.site import Site
 from node.web.auth import SIGN_IN, client_address, record_wrong_token, token_owner
 from node.web.console.pages import ConsoleDep, FormDep, page, redirect
 from node.web.dependencies import SiteDep
-from node.wording import counted
 
 router = APIRouter()
 

@@ -10,6 +10,7 @@ from fastapi.responses import Response
 from PIL import Image, ImageDraw
 
 from analyzers.dicom.part10 import PIXEL_TAGS, open_stored_file
+from analyzers.output import counted
 from analyzers.results import Status
 from node.config import Config
 from node.config.sections import viewer_link
@@ -22,7 +23,6 @@ from node.ledger.worklist import worklist_entries
 from node.lifecycle import ResultState, StudyState
 from node.web.console.pages import ConsoleDep, ConsoleRequest, FormDep, redirect, study_or_404
 from node.web.dependencies import STUDY, PathUidsDep
-from node.wording import counted
 from sr_templates.pages.theme import BRIGHT, TextStyle
 from sr_templates.types import RejectionReason
 

@@ -13,7 +13,7 @@ from fastapi.responses import Response, StreamingResponse
 from sqlalchemy import select
 
 from analyzers.input_checks import printable
-from analyzers.output import DECIMALS, as_csv, region_rows
+from analyzers.output import DECIMALS, as_csv, counted, region_rows
 from node.assignments import notes_of
 from node.config.values import MB
 from node.ledger import queues, results, worklist
@@ -24,7 +24,6 @@ from node.lifecycle import StudyState
 from node.site import Site
 from node.web.console.pages import ConsoleDep, FormDep, redirect
 from node.web.sessions import Session
-from node.wording import counted
 from sr_templates.header import format_date
 
 MAX_SEARCH_LENGTH = 200

@@ -14,6 +14,7 @@ from pydicom.uid import ExplicitVRLittleEndian
 from sqlalchemy import exists, select
 
 from analyzers.dicom.part10 import CHUNK_BYTES, PIXEL_TAGS, Part10File, open_stored_file, to_little_endian
+from analyzers.output import counted
 from node.dicomweb.multipart import DICOM, DICOM_JSON, MULTIPART, write_parts
 from node.ledger import search
 from node.ledger.database import Transaction
@@ -32,7 +33,6 @@ from node.web.dependencies import (
 from node.web.dicomweb import dicom_json, encodings
 from node.web.dicomweb.accept import AcceptDep, Representation, choose_media_type, choose_representation
 from node.web.dicomweb.encodings import UNCOMPRESSED, StoredFrames, locate_frames
-from node.wording import counted
 
 Part = tuple[Representation, Iterator[bytes]]
 
