@@ -13,8 +13,8 @@ from analyzers.protocol import Options
 from node.config import chosen_models
 from parenchyma import arguments
 from parenchyma.arguments import ArgumentError, NoStudyError
-from parenchyma.cohort import OutputFolder, StudyFolder, StudyRecord, write_tables
 from parenchyma.display import print_line, show_record, show_unreadable, spinner
+from parenchyma.output_folder import OutputFolder, StudyFolder, StudyRecord, write_tables
 from parenchyma.results import Results
 from sr_templates.types import Policy
 

@@ -15,7 +15,7 @@ from analyzers.ct.measures import REPORT_ORDER, low_attenuation, report_position
 from analyzers.output import JsonObject, counted
 from analyzers.results import Evidence, Status
 from analyzers.thresholds import Thresholds
-from parenchyma.cohort import StudyRecord
+from parenchyma.output_folder import StudyRecord
 
 MAX_FILES_NAMED = 5
 SIDES = {"whole_lung": "Both lungs", "right_lung": "Right", "left_lung": "Left"}

@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 from PIL import Image
 
 from analyzers.output import JsonObject
-from parenchyma import cohort
+from parenchyma import output_folder
 from parenchyma.arguments import output_path
-from parenchyma.cohort import OutputFolder, StudyRecord
 from parenchyma.display import describe_outcomes, literal_text, remarks_of
+from parenchyma.output_folder import OutputFolder, StudyRecord
 
 if TYPE_CHECKING:
     import SimpleITK as sitk
@@ -34,12 +34,12 @@ class ResultFiles(Mapping[str, "sitk.Image"]):
     index: int
 
     def paths(self, kind: Literal["objects", "pages"]) -> list[Path]:
-        cohort.check_unchanged(self.folder, self.record)
+        output_folder.check_unchanged(self.folder, self.record)
         return [self.folder.parent / name for name in self.record.results[self.index][kind]]
 
     def _map_paths(self) -> dict[str, Path]:
-        cohort.check_unchanged(self.folder, self.record)
-        masks = sorted(cohort.masks_folder(self.folder, self.index).glob("*.nii.gz"))
+        output_folder.check_unchanged(self.folder, self.record)
+        masks = sorted(output_folder.masks_folder(self.folder, self.index).glob("*.nii.gz"))
         maps = {
             key: self.folder.parent / name for key, name in self.record.results[self.index]["maps"].items()
         }
@@ -124,7 +124,7 @@ class Results(Sequence[AnalysisResult]):
         self._records = {folder.absolute(): record for folder, record in records.items()}
         self._output = output  # keeps a temporary folder from being deleted
         self.unreadable_files = dict(unreadable)  # why each file was skipped
-        self.not_analysed = cohort.not_analysed(records.values())  # the studies that no analyzer takes
+        self.not_analysed = output_folder.not_analysed(records.values())  # the studies that no analyzer takes
         self._results = [
             _result(entry, ResultFiles(output, folder, record, index))
             for folder, record in self._records.items()
@@ -143,15 +143,15 @@ class Results(Sequence[AnalysisResult]):
 
     def table(self) -> list[dict[str, Any]]:
         """Return the rows of results.csv, one for each region of each result, for `pandas.DataFrame`."""
-        columns, rows = cohort.table(self._records.values())
+        columns, rows = output_folder.table(self._records.values())
         return [{column: row.get(column) for column in columns} for row in rows]
 
     def save(self, out: str | PathLike[str]) -> None:
         """Write what the command writes: result.json, results.csv and a folder for each study."""
         path = output_path(out)
         for folder, record in self._records.items():
-            cohort.copy_study(record, folder, path / folder.name)
-        cohort.write_tables(path, self._records.values(), self.unreadable_files)
+            output_folder.copy_study(record, folder, path / folder.name)
+        output_folder.write_tables(path, self._records.values(), self.unreadable_files)
 
     @overload
     def __getitem__(self, index: int) -> AnalysisResult: ...
@@ -174,7 +174,9 @@ class Results(Sequence[AnalysisResult]):
     def _overview(self) -> tuple[str, list[list[str]]]:
         rows = [_row(entry) for record in self._records.values() for entry in record.shown_results]
         for study in self.not_analysed:
-            rows.append([study["patient_id"], "no analyzer", cohort.NOT_ANALYSED, study["reason"] or ""])
+            rows.append(
+                [study["patient_id"], "no analyzer", output_folder.NOT_ANALYSED, study["reason"] or ""]
+            )
         title = describe_outcomes(self.outcomes)
         if self.unreadable_files:
             title += f" Unreadable files: {len(self.unreadable_files):,}."

@@ -20,7 +20,8 @@ SLICE_TOLERANCE = 1.02  # for rounding in the header
 MIN_AGE_YEARS = 18
 # Across both lungs. The narrowest of 349 adults measured 217 mm.
 MIN_ADULT_WIDTH_MM, MIN_WIDTH_WITHOUT_AGE_MM = 190, 210
-ENHANCED_BLOOD_HU, BLOOD_POOL_ML = 85, 8
+# Unenhanced blood measures about 30 to 60 HU. The pixels decide, since the contrast tags are often wrong.
+MAX_BLOOD_HU_WITHOUT_CONTRAST, BLOOD_POOL_ML = 85, 8
 MIN_LUNGS_L, MIN_SINGLE_LUNG_L, MAX_LUNGS_L = 0.7, 0.4, 12.0
 # End-stage emphysema can be darker than the first limit, but unlike the bowel it has a trachea.
 GAS_HU, GAS_WITH_TRACHEA_HU = -975, -990
@@ -52,7 +53,7 @@ def density_issues(
     """Yield the issues that affect only density. They apply to spaced slices as well as to whole scans."""
     if lungs.pleural_air_ml:
         yield pleural_air_issue(stack, lungs)
-    if (blood_hu := _blood_pool_hu(lungs) + calibration.offset_hu) > ENHANCED_BLOOD_HU:
+    if (blood_hu := _blood_pool_hu(lungs) + calibration.offset_hu) > MAX_BLOOD_HU_WITHOUT_CONTRAST:
         enhanced = f"intravenous contrast raises lung density (the blood measures {blood_hu:.0f} HU)"
         yield ScanIssue(Severity.LIMIT, enhanced, "Measuring lung density needs a scan without contrast.")
     thick = f"slices are {thickness_mm:.3g} mm thick, which hides some emphysema"

@@ -17,7 +17,7 @@ class ScanIssue:
     """Every issue affects the density figures and the response map. Some affect lung volumes too."""
 
     severity: Severity
-    finding: str  # a clause that can stand in the summary: "slices are 6 mm thick, which hides emphysema"
+    problem: str  # a clause that can stand in the summary: "slices are 6 mm thick, which hides emphysema"
     advice: str = ""  # whole sentences, usually on what to change
     affects_volume: bool = False
     doubts_breath: bool = False  # the scan may not be a full inspiration
@@ -26,8 +26,8 @@ class ScanIssue:
 
     @property
     def caveat(self) -> str:
-        """The finding as a sentence, without the advice."""
-        text = f"in {self.series}, {self.finding}" if self.series else self.finding
+        """The problem as a sentence, without the advice."""
+        text = f"in {self.series}, {self.problem}" if self.series else self.problem
         return f"{text[0].upper()}{text[1:]}."
 
     @property

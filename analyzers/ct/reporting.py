@@ -51,7 +51,7 @@ def build_result(
 
 def with_caveats(summary: str, issues: Sequence[ScanIssue]) -> str:
     """Append the issues' findings. One that applies to both phases is given once."""
-    caveats = dict.fromkeys(issue.finding for issue in most_severe_first(issues) if issue.in_summary)
+    caveats = dict.fromkeys(issue.problem for issue in most_severe_first(issues) if issue.in_summary)
     return f"{summary} Caveat{'s' * (len(caveats) > 1)}: {'; '.join(caveats)}." if caveats else summary
 
 
@@ -77,8 +77,8 @@ def histogram(highest_hu: int, *voxels_hu: Hounsfield | Floats) -> tuple[Floats,
 def _dense_lung_issues(whole: Region) -> Iterator[ScanIssue]:
     if (haa_pct := whole.values.get(measures.HAA, 0)) > DENSE_LUNG_PCT:
         dense = f"{haa_pct:.0f} % of the lung is of high attenuation (−600 to −250 HU)"
-        finding = f"{dense}, which can hide emphysema and air trapping"
-        yield ScanIssue(Severity.WARNING, finding, CONSOLIDATION_NOTE)
+        problem = f"{dense}, which can hide emphysema and air trapping"
+        yield ScanIssue(Severity.WARNING, problem, CONSOLIDATION_NOTE)
     if (excluded_pct := whole.values.get(measures.EXCLUDED, 0)) > DENSE_LUNG_PCT:
         excluded = f"{excluded_pct:.0f} % of the lung is denser than −500 HU"
         yield ScanIssue(Severity.WARNING, f"{excluded}, and is left out of the response map's percentages")

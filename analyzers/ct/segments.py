@@ -1,4 +1,7 @@
-"""The labels of the CT analyzers' maps, with their codes and colours."""
+"""The labels of the CT analyzers' maps, with their codes and standard colours.
+
+The `palette` setting can replace these colours, in `sr_templates.report`.
+"""
 
 from analyzers.ct import measures
 from analyzers.results import PRIVATE_SCHEME, Code, Segment

@@ -165,5 +165,5 @@ def _volume_summary(
     breath = " at the scanned depth of breath" if doubts_breath else ""
     volumes = f"Aerated lung volume{breath} is {litres['whole_lung']} ({', '.join(sides)})."
     withheld = "The response map and density figures" if has_pair else "Emphysema and density figures"
-    reasons = ", and because ".join(issue.finding for issue in density_issues)
+    reasons = ", and because ".join(issue.problem for issue in density_issues)
     return f"{volumes} {withheld} are withheld because {reasons}." if density_issues else volumes

@@ -85,7 +85,7 @@ class NoticeWorker:
         """Return a notice that is due. If the study owes none, store its state."""
         if (study := ledger.find_study(study_uid)) is None:
             return None
-        if (output := output_of(ledger, study)).is_settled:
+        if (output := output_of(ledger, study)).has_stable_results:
             _cancel_obsolete(ledger, output)
         if not (owed := output.owed()):
             ledger.mark_reviewed(study, state_of(ledger, study)[0])

@@ -13,7 +13,7 @@ from node.config import Config
 from node.config.peers import DimsePeer, WebPeer
 from node.dicom_status import SUCCESS
 from node.dicomweb.client import as_unreachable_error, client_for, raise_if_unavailable
-from node.dimse.client import PROPOSED_SYNTAXES, associate
+from node.dimse.client import OUTBOUND_SYNTAXES, associate
 from node.dimse.commitment import STORAGE_COMMITMENT
 from node.dimse.negotiation import VERIFICATION
 from node.errors import UnreachableError
@@ -50,7 +50,7 @@ def probe(config: Config, peer: DimsePeer | WebPeer) -> Probe:
 def _echo(ae_title: str, peer: DimsePeer, timeout_seconds: float) -> Probe:
     classes = [sop_class for kind, sop_class in RESULT_CLASSES.items() if peer.accepts_kind(kind)]
     classes = list(dict.fromkeys(classes + [STORAGE_COMMITMENT] * peer.commitment))
-    contexts = [build_context(sop_class, list(PROPOSED_SYNTAXES)) for sop_class in (VERIFICATION, *classes)]
+    contexts = [build_context(sop_class, list(OUTBOUND_SYNTAXES)) for sop_class in (VERIFICATION, *classes)]
     with associate(ae_title, peer, contexts, timeout_seconds) as association:
         accepted = {context.abstract_syntax for context in association.accepted_contexts}
         echoes = VERIFICATION in accepted and _answers_echo(association)

@@ -41,7 +41,7 @@ class DeliveryWorker:
     def __init__(self, destination: str, site: Site, make_sender: SenderFactory = _network_sender) -> None:
         self._destination, self._site, self._make_sender = destination, site, make_sender
         self._ledger, self._stopping = site.ledger, site.stopping
-        self._failures = 0
+        self._unreachable_count = 0
         self._sender: Sender | None = None
         self.commitment = CommitmentRequester(destination, site)
 
@@ -54,14 +54,14 @@ class DeliveryWorker:
     def deliver_or_wait(self) -> None:
         config = self._site.config
         delivered = self.deliver_next()
-        if self._failures:
-            self._pause(config, outbox.back_off_seconds(self._failures))
+        if self._unreachable_count:
+            self._pause(config, outbox.back_off_seconds(self._unreachable_count))
         elif not self.commitment.ask_next() and not delivered:
             self._stopping.wait(POLL_SECONDS)
 
     def deliver_next(self) -> bool:
         """Send the due objects of one result or notice. Say whether there were any, and the peer answered."""
-        config, failures, self._failures = self._site.config, self._failures, 0
+        config, failures, self._unreachable_count = self._site.config, self._unreachable_count, 0
         peer = config.peers.get(self._destination)
         can_be_called = peer is not None and peer.can_be_called
         if self._destination not in config.destinations:
@@ -72,9 +72,9 @@ class DeliveryWorker:
         try:
             SendBatch(self._site, config, self._destination, items).send(self._sender)
         except UnreachableError as error:
-            self._failures = failures + 1
+            self._unreachable_count = failures + 1
             self._note_unreachable(items, str(error))
-        return not self._failures
+        return not self._unreachable_count
 
     def _pause(self, config: Config, seconds: float) -> None:
         """A reload ends the pause, since it may have corrected the peer's settings."""
@@ -87,10 +87,10 @@ class DeliveryWorker:
         """Return the next objects to send, after taking out those that the current config forbids."""
         peer = config.peers[self._destination]
         # A former destination gets no new results, but must still be told of those that it has.
-        only_corrections = self._destination not in config.destinations
+        only_follow_ups = self._destination not in config.destinations
         while True:
             with self._ledger.read() as ledger:
-                items = outbox.next_items(ledger, self._destination, only_corrections=only_corrections)
+                items = outbox.next_items(ledger, self._destination, only_follow_ups=only_follow_ups)
             unwanted = [item for item in items if not peer.accepts_kind(item.kind)]
             research = [
                 item for item in items if not route_of(config, item.rule).may_send(item.research_model)
@@ -108,7 +108,7 @@ class DeliveryWorker:
         why = Reason.NOT_A_DESTINATION.explain(peer=self._destination)
         while not self._stopping.is_set():
             with self._ledger.read() as ledger:
-                items = outbox.next_stranded(ledger, self._destination, with_corrections=not can_be_called)
+                items = outbox.next_stranded(ledger, self._destination, with_follow_ups=not can_be_called)
             if not items:
                 return
             with self._ledger.write() as ledger:
@@ -118,7 +118,7 @@ class DeliveryWorker:
 
     def _note_unreachable(self, items: Sequence[OutboxItem], why: str) -> None:
         if not self._stopping.is_set():
-            log.warning("%s Trying again in %g s.", why, outbox.back_off_seconds(self._failures))
+            log.warning("%s Trying again in %g s.", why, outbox.back_off_seconds(self._unreachable_count))
             with self._ledger.write() as ledger:
                 outbox.note_unreachable(ledger, items, why)
 

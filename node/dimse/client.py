@@ -32,7 +32,7 @@ from node.errors import UnreachableError
 
 CONNECT_SECONDS = 15.0
 MAX_RESPONSE_BYTES = 16 * 2**20
-PROPOSED_SYNTAXES = (ExplicitVRLittleEndian, ImplicitVRLittleEndian)
+OUTBOUND_SYNTAXES = (ExplicitVRLittleEndian, ImplicitVRLittleEndian)
 
 
 @contextmanager
@@ -205,7 +205,7 @@ class DimseClient:
 
     def connected(self, sop_class_uids: Iterable[str]) -> AbstractContextManager[Association]:
         """Propose only these SOP classes, or raise `UnreachableError`."""
-        contexts = [build_context(uid, list(PROPOSED_SYNTAXES)) for uid in dict.fromkeys(sop_class_uids)]
+        contexts = [build_context(uid, list(OUTBOUND_SYNTAXES)) for uid in dict.fromkeys(sop_class_uids)]
         return associate(self.ae_title, self.peer, contexts, self.timeout_seconds, on_start=self._remember)
 
     def interrupt(self) -> None:

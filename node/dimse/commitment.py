@@ -12,7 +12,7 @@ from pynetdicom.association import Association
 from pynetdicom.presentation import PresentationContext
 
 from node.dicom_status import PROCESSING_FAILURE
-from node.dimse.client import PROPOSED_SYNTAXES
+from node.dimse.client import OUTBOUND_SYNTAXES
 
 STORAGE_COMMITMENT, WELL_KNOWN_INSTANCE = UID("1.2.840.10008.1.20.1"), UID("1.2.840.10008.1.20.1.1")
 ACTION_TYPE = 1  # Request Storage Commitment
@@ -43,7 +43,7 @@ class CommitmentReport:
 
 
 def context() -> PresentationContext:
-    return build_context(STORAGE_COMMITMENT, list(PROPOSED_SYNTAXES))
+    return build_context(STORAGE_COMMITMENT, list(OUTBOUND_SYNTAXES))
 
 
 def request(association: Association, transaction_uid: str, objects: Iterable[tuple[str, str]]) -> int | None:

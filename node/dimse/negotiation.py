@@ -13,7 +13,7 @@ from pynetdicom.presentation import PresentationContext
 
 from node.config import Config
 from node.config.peers import DimsePeer, cannot_be_looked_up
-from node.dimse.client import PROPOSED_SYNTAXES
+from node.dimse.client import OUTBOUND_SYNTAXES
 from node.dimse.commitment import STORAGE_COMMITMENT
 from node.dimse.wire import MAX_PDU_BYTES, CallerError
 
@@ -143,10 +143,10 @@ def _negotiate_context(proposed: PresentationContext, accepts_reports: bool) -> 
     reply = PresentationContext()
     reply.context_id, reply.abstract_syntax, reply.result = proposed.context_id, sop_class, ACCEPTED
     if sop_class == STORAGE_COMMITMENT and accepts_reports:
-        syntaxes = [syntax for syntax in syntaxes if syntax in PROPOSED_SYNTAXES]
+        syntaxes = [syntax for syntax in syntaxes if syntax in OUTBOUND_SYNTAXES]
     elif not sop_class or not (sop_class == VERIFICATION or _is_storage_class(sop_class)):
         reply.result = CLASS_NOT_SUPPORTED
     if not syntaxes:
         reply.result, syntaxes = reply.result or SYNTAX_NOT_SUPPORTED, [uid.ImplicitVRLittleEndian]
-    reply.transfer_syntax = [min(syntaxes, key=lambda syntax: syntax not in LOSSLESS)]
+    reply.transfer_syntax = [next((syntax for syntax in syntaxes if syntax in LOSSLESS), syntaxes[0])]
     return reply

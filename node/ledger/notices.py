@@ -45,7 +45,7 @@ class StudyOutput:
     notices: Sequence[NoticeRow]
 
     @property
-    def is_settled(self) -> bool:
+    def has_stable_results(self) -> bool:
         """The images agree on the patient and no job is to come, so no result is about to change."""
         return not self.study.conflict and not (self.job and self.job.state in LIVE_JOB_STATES)
 
@@ -62,7 +62,7 @@ class StudyOutput:
     def owed(self) -> list[OwedNotice]:
         """Return the notices still to be made. Destinations that are owed the same one share an object."""
         shared: defaultdict[tuple[Notice, bool], list[str]] = defaultdict(list)
-        for destination in self._destinations() if self.is_settled else ():
+        for destination in self._destinations() if self.has_stable_results else ():
             if withdrawal := self._withdrawal(destination):
                 shared[withdrawal, False].append(destination)
             elif declined := self._declined_page(destination):  # a withdrawal gives the same reasons
@@ -96,7 +96,7 @@ class StudyOutput:
         """Measurements are replaced only by measurements, and a score only by a score of the same task."""
         newest = self._newest_version(row)
         return newest.state is ResultState.CURRENT and any(
-            obj.task == task and self._reaches(obj, destination, [DeliveryState.PENDING])
+            obj.task == task and self._is_sent_or_on_its_way(obj, destination, [DeliveryState.PENDING])
             for obj in newest.objects
         )
 
@@ -143,22 +143,28 @@ class StudyOutput:
         if not any(destination in (row.notify or ()) for row in declines):
             return None
         reasons = tuple(results.decline_reasons(declines, self.study.revision))
-        pages = self._sent(NoticeKind.DECLINED, destination) + self._sent(NoticeKind.WITHDRAWAL, destination)
+        pages = self._already_issued(NoticeKind.DECLINED, destination) + self._already_issued(
+            NoticeKind.WITHDRAWAL, destination
+        )
         is_repeat = set(reasons) <= {reason for page in pages for reason in page.reasons}
         return None if is_repeat or len(pages) >= MAX_DECLINED_PAGES else Notice(NoticeKind.DECLINED, reasons)
 
     def _already_named(self, kind: NoticeKind, destination: str) -> set[str]:
-        return {uid for notice in self._sent(kind, destination) for uid in notice.subjects}
+        return {uid for notice in self._already_issued(kind, destination) for uid in notice.subjects}
 
-    def _sent(self, kind: NoticeKind, destination: str) -> list[NoticeRow]:
+    def _already_issued(self, kind: NoticeKind, destination: str) -> list[NoticeRow]:
         """Return the notices that were sent to a destination, or are on their way."""
         # A "Not analysed" page that the peer's `objects` setting excluded would only be cancelled again.
         states = (*_WAITING, DeliveryState.CANCELLED) if kind is NoticeKind.DECLINED else _WAITING
         return [
-            n for n in self.notices if n.kind is kind and self._reaches(n.objects[0], destination, states)
+            n
+            for n in self.notices
+            if n.kind is kind and self._is_sent_or_on_its_way(n.objects[0], destination, states)
         ]
 
-    def _reaches(self, obj: ObjectRow, destination: str, on_its_way: Sequence[DeliveryState]) -> bool:
+    def _is_sent_or_on_its_way(
+        self, obj: ObjectRow, destination: str, on_its_way: Sequence[DeliveryState]
+    ) -> bool:
         states = (DeliveryState.SENT, *(on_its_way if obj.owner.revision == self.study.revision else ()))
         return any(d.destination == destination and d.state in states for d in obj.deliveries)
 

@@ -35,7 +35,7 @@ _HAS_EARLIER_VERSION = exists().where(
     _OLD_DELIVERY.offered_at.is_not(None),
 )
 # A withdrawal page, a rejection note, or a new version of something that the destination has.
-_IS_CORRECTION = ObjectRow.kind.not_in(OBJECT_KINDS) | _HAS_EARLIER_VERSION
+_IS_FOLLOW_UP = ObjectRow.kind.not_in(OBJECT_KINDS) | _HAS_EARLIER_VERSION
 # SQLite reuses the ids of a deleted study's rows, so an item is identified by its UID as well.
 _IS_ITEM = (DeliveryRow.id == bindparam("id")) & (ObjectRow.sop_instance_uid == bindparam("uid"))
 _SENDABLE_ITEM, _ITEM = SENDABLE.where(_IS_ITEM), DELIVERIES.where(_IS_ITEM)
@@ -58,24 +58,25 @@ class OutboxItem:
 
 
 def back_off_seconds(failures: int) -> float:
-    return min(MAX_BACK_OFF_SECONDS, 2.0 ** min(failures - 1, 16))
+    """Return the wait before an object or an unreachable peer is tried again: 1 s, doubling to a minute."""
+    return min(MAX_BACK_OFF_SECONDS, 2.0 ** min(failures - 1, 16))  # the inner limit prevents an overflow
 
 
 def timeline_message(destination: str, count: int, outcome: str) -> str:
     return f"{destination}: {counted(count, 'object')} {outcome}".strip()
 
 
-def next_items(ledger: Transaction, destination: str, *, only_corrections: bool = False) -> list[OutboxItem]:
+def next_items(ledger: Transaction, destination: str, *, only_follow_ups: bool = False) -> list[OutboxItem]:
     """Return the due objects of the result or notice that has waited longest."""
     sendable = SENDABLE.where(DeliveryRow.destination == destination)
-    return due_items(ledger, sendable.where(_IS_CORRECTION) if only_corrections else sendable)
+    return due_items(ledger, sendable.where(_IS_FOLLOW_UP) if only_follow_ups else sendable)
 
 
-def next_stranded(ledger: Transaction, destination: str, *, with_corrections: bool) -> list[OutboxItem]:
+def next_stranded(ledger: Transaction, destination: str, *, with_follow_ups: bool) -> list[OutboxItem]:
     """Return due objects for a former destination that are not yet marked as such, one result's at a time."""
     is_unmarked = DeliveryRow.reason_code.is_distinct_from(Reason.NOT_A_DESTINATION)
     unmarked = SENDABLE.where(DeliveryRow.destination == destination, is_unmarked)
-    return due_items(ledger, unmarked if with_corrections else unmarked.where(~_IS_CORRECTION))
+    return due_items(ledger, unmarked if with_follow_ups else unmarked.where(~_IS_FOLLOW_UP))
 
 
 def due_items(ledger: Transaction, deliveries: Select[DeliveryRow]) -> list[OutboxItem]:

@@ -52,9 +52,10 @@ def evaluate(
 ) -> None:
     """Measure a model on labelled patients that it was not trained on.
 
-    Writes report.html, figures.json and predictions.csv. Validation needs 50 patients in each class, and an
-    AUC whose 95 % confidence interval lies above 0.75. Exits with 1 if validation was requested and failed,
-    2 on bad usage, and 3 if every case of a class was declined.
+    Writes report.html, figures.json and predictions.csv. Validation needs 50 patients in each class, an AUC
+    whose 95 % confidence interval lies above 0.75, and a usable cut-off; the report lists any unmet criteria.
+    Exits with 1 if validation was requested and failed, 2 on bad usage, and 3 if every case of a class was
+    declined.
     """
     from analyzers.devices import NoGpuError
     from analyzers.models.store import find_model

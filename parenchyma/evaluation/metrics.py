@@ -93,7 +93,9 @@ def at_cutoff(cases: ScoredCases, cutoff: float) -> CutoffMetrics | None:
     tp, fn, fp, tn = np.array([observed, *(np.bincount(cells, drawn, 4) for drawn in cases.resamples())]).T
     patients = cases.patient_counts
 
-    def proportion(part: Numbers, total: Numbers, patient_count: int = patients.smaller) -> Estimate | None:
+    def proportion(
+        part: Numbers, total: Numbers, patient_count: int = patients.smaller_class_count
+    ) -> Estimate | None:
         if not total[0]:
             return None
         values = divide_or_nan(part, total)
@@ -138,7 +140,7 @@ def calibration(cases: ScoredCases) -> list[CalibrationBin]:
 
 def compare_with_baseline(cases: ScoredCases, measurements: Sequence[Mapping[str, float]]) -> Baseline | None:
     """Return None if a case lacks the measurements, or if a fold would lack a class."""
-    patient_count = cases.patient_counts.smaller
+    patient_count = cases.patient_counts.smaller_class_count
     if patient_count < BASELINE_FOLDS or not all(key in m for m in measurements for key in BASELINE_FEATURES):
         return None
     baseline = baseline_scores(cases, measurements)

@@ -100,7 +100,7 @@ def warnings(summary: EvaluationSummary) -> Iterator[str]:
             f"The scored cases include unchecked picture files ({summary.unchecked_pictures:,}). "
             "The node takes only DICOM, and checks its view, body part and age."
         )
-    if summary.patients.smaller < MIN_PATIENTS_FOR_INTERVAL:
+    if summary.patients.smaller_class_count < MIN_PATIENTS_FOR_INTERVAL:
         yield f"A confidence interval needs {MIN_PATIENTS_FOR_INTERVAL} patients in each class."
     elif summary.auc.low == summary.auc.high:
         yield "Every bootstrap sample gives the same AUC, so its interval understates the uncertainty."

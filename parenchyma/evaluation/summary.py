@@ -60,7 +60,7 @@ class EvaluationSummary:
     lacks_roster: bool  # so it cannot be checked that the model was not trained on these patients
     is_forced: bool  # the acquisition limits were lifted
     unchecked_pictures: int  # scored cases that are picture files, and so skip the checks on DICOM tags
-    ready_maps: int  # scored cases that are precomputed response maps, which may be simulated
+    precomputed_map_count: int  # scored cases that are precomputed response maps, which may be simulated
     patients: ClassCounts  # with a score
     cases: ClassCounts
     declined_cases: ClassCounts
@@ -93,7 +93,7 @@ def summarize(
         lacks_roster=lacks_roster(folder),
         is_forced=is_forced,
         unchecked_pictures=sum(card.input.kind == "radiograph" and is_picture_file(r.paths[0]) for r in rows),
-        ready_maps=sum(is_prm_file(row.paths, card.input) for row in rows),
+        precomputed_map_count=sum(is_prm_file(row.paths, card.input) for row in rows),
         patients=cases.patient_counts,
         cases=cases.case_counts,
         declined_cases=ClassCounts.of([each.row.label for each in declined]),
@@ -124,7 +124,7 @@ def _existing_cutoff(folder: Path, card: Card, rows: Sequence[LabelledCase]) -> 
 
 
 def _choose_cutoff(cases: ScoredCases, rows: Sequence[LabelledCase]) -> Cutoff | None:
-    if cases.patient_counts.smaller < CUTOFF_FOLDS:
+    if cases.patient_counts.smaller_class_count < CUTOFF_FOLDS:
         return None
     is_tuning = cases.folds(CUTOFF_FOLDS) == CUTOFF_FOLDS - 1
     tuning_cases = tuple(compress(rows, is_tuning))

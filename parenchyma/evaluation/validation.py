@@ -21,6 +21,7 @@ from parenchyma.training.model_folder import (
 )
 
 MIN_PATIENTS = 50  # in each class
+MIN_PATIENTS_AT_CUTOFF = 25  # in each class, that were not used to choose an earlier cut-off
 MIN_AUC = 0.75  # the whole confidence interval must lie above this
 MIN_SENSITIVITY_AND_SPECIFICITY = 0.5  # at a cut-off that was chosen on other patients
 
@@ -61,12 +62,12 @@ def _unmet_case_criteria(summary: EvaluationSummary, attested_unseen: bool) -> I
         )
     if summary.is_forced:
         yield "Validation does not allow --force, which scores scans that the node would decline."
-    if summary.ready_maps:
+    if summary.precomputed_map_count:
         yield (
             "The node scores CT pairs, but the cases include precomputed response maps "
-            f"({summary.ready_maps:,}). Give their inspiration and expiration instead."
+            f"({summary.precomputed_map_count:,}). Give their inspiration and expiration instead."
         )
-    if (patients := summary.patients).smaller < MIN_PATIENTS:
+    if (patients := summary.patients).smaller_class_count < MIN_PATIENTS:
         yield (
             f"Validation needs {MIN_PATIENTS} scored patients in each class, and there are "
             f"{patients.present} with the finding and {patients.absent} without."
@@ -82,9 +83,14 @@ def _unmet_auc_criteria(summary: EvaluationSummary) -> Iterator[str]:
 def _unmet_cutoff_criteria(summary: EvaluationSummary) -> list[str]:
     """A model can have a high AUC while an old cut-off puts nearly all patients in one class."""
     if summary.cutoff and summary.cutoff.source is CutoffSource.THIS_COHORT:
-        return []
+        return []  # it has just been fitted to these scores, so it cannot be out of date
     found = summary.decisions
-    if not (found and found.sensitivity and found.specificity and found.patients.smaller >= MIN_PATIENTS / 2):
+    if not (
+        found
+        and found.sensitivity
+        and found.specificity
+        and found.patients.smaller_class_count >= MIN_PATIENTS_AT_CUTOFF
+    ):
         return [
             "Too many of these patients were used to choose the cut-off. Add others, or use --new-cutoff."
         ]

@@ -31,7 +31,7 @@ class ClassCounts:
         return cls(present, np.size(labels) - present)
 
     @property
-    def smaller(self) -> int:
+    def smaller_class_count(self) -> int:
         return min(self.present, self.absent)
 
     def for_card(self) -> Counts:
@@ -102,10 +102,10 @@ class ScoredCases:
 
 def auc(cases: ScoredCases) -> Estimate | None:
     """Return None if there is only one class."""
-    if not cases.case_counts.smaller:
+    if not cases.case_counts.smaller_class_count:
         return None
     value = roc_auc_score(cases.labels, cases.scores)
-    return Estimate.from_bootstrap(value, resampled_aucs(cases), cases.patient_counts.smaller)
+    return Estimate.from_bootstrap(value, resampled_aucs(cases), cases.patient_counts.smaller_class_count)
 
 
 def auc_figure(estimate: Estimate | None, patients: ClassCounts, measured_on: str) -> AucFigure | None:

@@ -1,4 +1,7 @@
-"""The page that says that a result is withdrawn, or that a study was not analysed."""
+"""The page that says that a result is withdrawn, or that a study was not analysed.
+
+Its fixed words are here. Its reasons come from the analyzers, `node.lifecycle` and `node.ledger.notices`.
+"""
 
 from collections import Counter
 from collections.abc import Sequence

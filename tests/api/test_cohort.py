@@ -8,9 +8,9 @@ import pytest
 from analyzers.dicom.studies import find_studies
 from analyzers.protocol import Options
 from analyzers.thresholds import Thresholds
-from parenchyma import cohort
-from parenchyma.cohort import StudyFolder, StudyRecord, write_tables
+from parenchyma import output_folder
 from parenchyma.display import show_record
+from parenchyma.output_folder import StudyFolder, StudyRecord, write_tables
 from sr_templates.types import Policy
 from tests.node import tiny
 
@@ -75,6 +75,6 @@ def test_a_record_is_reused_only_for_the_same_thresholds_and_analyzers(tmp_path,
     record = folder().run(lambda stage: None)
     assert folder().reusable_record() == record
     assert folder(thresholds=Thresholds(emphysema_hu=-910)).reusable_record() is None
-    one_more = (*cohort.installed_analyzers(), tiny.TinyPair())
-    monkeypatch.setattr(cohort, "installed_analyzers", lambda: one_more)
+    one_more = (*output_folder.installed_analyzers(), tiny.TinyPair())
+    monkeypatch.setattr(output_folder, "installed_analyzers", lambda: one_more)
     assert folder().reusable_record() is None

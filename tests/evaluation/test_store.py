@@ -11,7 +11,7 @@ from analyzers.models.tasks import TASKS
 from analyzers.protocol import Options
 from node.config import chosen_models, load_config
 from node.errors import ConfigError
-from parenchyma.cohort import StudyFolder
+from parenchyma.output_folder import StudyFolder
 from parenchyma.training.model_folder import write_model
 from sr_templates.types import Policy
 from tests.evaluation.toys import FOREIGN_VALIDATION, edit_card, run, write_toy

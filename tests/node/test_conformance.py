@@ -59,7 +59,7 @@ def test_the_node_uses_the_classes_and_syntaxes_that_the_page_says(bench, uid):
     used = {*probe.RESULT_CLASSES.values(), negotiation.VERIFICATION, commitment.STORAGE_COMMITMENT}
     used |= {source.FIND, source.MOVE}
     assert used == {uid for _, uid, user, _ in table("Network services") if user == "Yes"}
-    assert [uid for _, uid in table("Transfer syntaxes")] == list(client.PROPOSED_SYNTAXES)
+    assert [uid for _, uid in table("Transfer syntaxes")] == list(client.OUTBOUND_SYNTAXES)
     bench.analyse(tiny.make_pair(uid))
     assert {dataset.SOPClassUID for dataset in bench.deliver()} <= used
 

@@ -10,8 +10,8 @@ from pydicom import dcmread
 
 from analyzers.dicom.studies import find_studies
 from analyzers.protocol import Options
-from parenchyma import cohort
-from parenchyma.cohort import write_tables
+from parenchyma import output_folder
+from parenchyma.output_folder import write_tables
 from sr_templates.render import render
 from sr_templates.types import Policy
 from tests.reports.reading import write_objects
@@ -60,8 +60,8 @@ def out(phantom_folder, phantom_result, tmp_path_factory):
     folder, (study,) = tmp_path_factory.mktemp("out"), find_studies([phantom_folder])
     analysis = SimpleNamespace(results=[with_findings(phantom_result, maps={})], reason=None)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(cohort, "analyze", lambda *_, **__: analysis)
-        record = cohort.StudyFolder(study, folder, Options(), Policy()).run(lambda stage: None)
+        patch.setattr(output_folder, "analyze", lambda *_, **__: analysis)
+        record = output_folder.StudyFolder(study, folder, Options(), Policy()).run(lambda stage: None)
     write_tables(folder, [record], {})
     return folder
 

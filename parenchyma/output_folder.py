@@ -41,7 +41,7 @@ _LAST_COLUMNS = ("reason", "warnings", "notes", "lifted_limits", "parameters")
 
 @dataclass(frozen=True)
 class StudyRecord:
-    fingerprint: str  # of the input files and the settings
+    fingerprint: str  # of the input files and the settings; a run resumes only where it matches
     study: str
     patient_id: str
     reason: str | None  # why there are no results
@@ -193,7 +193,11 @@ def not_analysed(records: Iterable[StudyRecord]) -> list[JsonObject]:
 
 
 def table(records: Iterable[StudyRecord]) -> tuple[list[str], list[JsonObject]]:
-    """Return the columns and the rows of results.csv. The fullest rows decide the order of the columns."""
+    """Return the columns and the rows of results.csv.
+
+    Between the first and last columns come the measurements, scores, quality figures and inputs that any
+    result has, in the order of the fullest rows.
+    """
     rows = [row for record in records for row in _rows(record)]
     keys = dict.fromkeys(key for row in sorted(rows, key=len, reverse=True) for key in row)
     middle = (key for key in keys if key not in _FIRST_COLUMNS + _LAST_COLUMNS)
