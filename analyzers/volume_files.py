@@ -7,6 +7,7 @@ conflicting orientations.
 import gzip
 import zlib
 from io import BufferedIOBase
+from itertools import takewhile
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ from analyzers.errors import UnfitInputError
 from analyzers.geometry import PADDING_HU, Grid, Source, Volume
 from analyzers.input_checks import MAX_PADDING_HU, has_hounsfield_scale
 from analyzers.results import VoxelMap
+from analyzers.thresholds import AIR_HU
 from analyzers.volume_headers import Affine, check_size, unreadable_error, with_orthogonal_axes
 
 _ITK_READERS = {volume_headers.NRRD: "NrrdImageIO", volume_headers.METAIMAGE: "MetaImageIO"}
@@ -65,7 +67,35 @@ def read_scan(path: Path) -> Volume:
         )
     hu = np.rint(values, dtype=np.float32).clip(PADDING_HU, 2**15 - 1).astype(np.int16)
     hu[hu <= MAX_PADDING_HU] = PADDING_HU
+    _blank_filled_ends(hu)
     return Volume(hu, grid, Source(str(path), path.name, f"{max(grid.spacing_zyx_mm):.3g} mm"))
+
+
+def _blank_filled_ends(hu: NDArray[np.int16]) -> None:
+    """Turn end slices of one solid value into padding, so that a lung that they cut is seen to be cut.
+
+    ITK fills the rest of a truncated file with zeros, which would otherwise pass for soft tissue.
+    """
+    for slices in (np.moveaxis(hu, axis, 0)[::step] for axis in range(3) for step in (1, -1)):
+        if filled := len(list(takewhile(lambda plane: plane.min() == plane.max() > AIR_HU / 2, slices))):
+            slices[: filled + 1] = PADDING_HU  # the next slice is partly filled
+
+
+def check_itk_metadata(image: sitk.Image, name: str) -> None:
+    """Refuse an image that ITK read from a NIfTI file with no orientation, or with two that disagree."""
+
+    def numbers(*keys: str) -> NDArray[np.float64]:
+        return np.array([image.GetMetaData(key).split() for key in keys], float).squeeze()
+
+    if image.HasMetaDataKey("qform_code"):
+        header: dict[str, Any] = {"xyzt_units": 0}
+        header |= {key: numbers(key) for key in ("qform_code", "sform_code")}
+        header["pixdim"] = numbers(*(f"pixdim[{index}]" for index in range(4)))
+        for key, suffixes in (("quatern", "bcd"), ("qoffset", "xyz"), ("srow", "xyz")):
+            header[key] = numbers(*(f"{key}_{suffix}" for suffix in suffixes))
+        # ITK does not pass on the qform's handedness, so take the sform's.
+        header["pixdim"][0] = np.linalg.det(header["srow"][:, :3])
+        _choose_affine(Path(name), header)
 
 
 def read_labels(path: Path, grid: Grid) -> NDArray[np.uint16]:

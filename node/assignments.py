@@ -104,7 +104,7 @@ class Legend(TypedDict, total=False):
 def notes_of(legend: Mapping[str, Any]) -> list[str]:
     """A confirmed result gets no new pages, so a new reason, such as an unfit expiration, is shown here."""
     notes, later = list(legend.get("notes", ())), legend.get("later_fallback_reason")
-    is_new = later and later != legend.get("fallback_reason")
+    is_new = later and later != legend.get("fallback_reason", later)  # 0.1.0 did not store the first reason
     return [*notes, f"A later analysis gave no further figures. {later}"] if is_new else notes
 
 

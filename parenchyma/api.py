@@ -85,6 +85,7 @@ def analyze(
         FileNotFoundError: A path does not exist.
         TypeError: An argument has a wrong type.
         ArgumentError: An argument has a wrong value, or no study was found. It is a `ValueError`.
+        node.errors.ConfigError: The `config` file has a wrong setting.
     """
     arguments.check_flags(force=force, maps=maps, dicom=dicom, verbose=verbose)
     out_path = None if out is None else arguments.output_path(out)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from analyzers.dicom.studies import is_volume_file
+from analyzers.errors import UnfitInputError
 from analyzers.thresholds import Thresholds
 from node.config import Config, load_config_for_analysis
 
@@ -42,8 +43,9 @@ def as_path(argument: str, value: object, expected: str = "a path") -> Path:
 
 
 def output_path(value: object) -> Path:
-    if (path := as_path("out", value)).exists() and not path.is_dir():
-        raise ArgumentError("out", f"{path} is a file. Give a folder.")
+    path = as_path("out", value)
+    if not (nearest := next(each for each in (path, *path.parents) if each.exists())).is_dir():
+        raise ArgumentError("out", f"{nearest} is a file. Give a folder.")
     return path
 
 
@@ -55,7 +57,11 @@ def check_flags(**flags: object) -> None:
 
 
 def read_config(value: object) -> Config:
-    return Config() if value is None else load_config_for_analysis(_existing_path("config", value))
+    if value is None:
+        return Config()
+    if (path := _existing_path("config", value)).is_dir():
+        raise ArgumentError("config", f"{path} is a folder. Give a YAML file.")
+    return load_config_for_analysis(path)
 
 
 def checked_device(device: object) -> str:
@@ -89,7 +95,7 @@ def checked_thresholds(defaults: Thresholds, **thresholds_hu: Any) -> Thresholds
 class InputFiles:
     """Finds the file for each argument that is a scan or a mask.
 
-    An image in memory is written to `folder`, so that it passes the same checks as a user's file.
+    An image in memory is written to `folder`, and then read like any other volume file.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -125,7 +131,7 @@ class InputFiles:
             _check_shape(argument, value.GetSize(), value.GetNumberOfComponentsPerPixel() == 1)
             steps_mm = np.reshape(value.GetDirection(), (3, 3)) * value.GetSpacing()
             _check_geometry(argument, np.column_stack([steps_mm, value.GetOrigin()]))
-            sitk.WriteImage(value, path := self._folder / f"{stem}.nrrd")
+            sitk.WriteImage(_without_metadata(argument, value), path := self._folder / f"{stem}.nrrd")
         elif nibabel and isinstance(value, nibabel.Nifti1Pair):
             shape = value.shape[:3] if np.prod(value.shape[3:]) == 1 else value.shape
             _check_shape(argument, shape, value.get_data_dtype().kind in "iuf")
@@ -137,6 +143,20 @@ class InputFiles:
         else:
             return _existing_path(argument, value, _PATH_OR_IMAGE)
         return self._written.setdefault(id(value), path)
+
+
+def _without_metadata(argument: str, image: Any) -> Any:
+    """Check what ITK kept of a NIfTI header, then drop all metadata, which can override the geometry."""
+    from analyzers.volume_files import check_itk_metadata  # it imports SimpleITK
+
+    try:
+        check_itk_metadata(image, "The image's NIfTI file")
+    except UnfitInputError as error:
+        raise ArgumentError(argument, str(error)) from error
+    image = type(image)(image)  # a copy that shares the voxels
+    for key in image.GetMetaDataKeys():
+        image.EraseMetaData(key)
+    return image
 
 
 def _existing_path(argument: str, value: object, expected: str = "a path") -> Path:

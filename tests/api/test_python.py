@@ -21,6 +21,7 @@ from typer.testing import CliRunner
 import parenchyma
 from analyzers.lung_density import LungDensity
 from parenchyma import ArgumentError, NoStudyError
+from parenchyma.arguments import InputFiles
 from parenchyma.cli import app
 from tests.chests import StudyOnDisk, cropped, dice
 
@@ -309,3 +310,39 @@ def test_type_checkers_see_the_names_that_python_gives():
     }
     assert all(getattr(parenchyma, name) is typed[name] for name in parenchyma.__all__)
     assert not hasattr(parenchyma, "analyse")
+
+
+@pytest.mark.parametrize("kept", [0.5, pytest.param(0.72, marks=pytest.mark.slow)])
+def test_a_truncated_file_that_itk_filled_with_zeros_gives_no_figures(phantom, tmp_path, kept):
+    sitk.WriteImage(
+        as_sitk(phantom.inspiration.hu, phantom.inspiration.grid, "LPS"), path := tmp_path / "a.nii"
+    )
+    path.write_bytes(path.read_bytes()[: int(kept * path.stat().st_size)])
+    results = parenchyma.analyze(sitk.ReadImage(path))
+    assert (list(results.done), "the lungs are cut" in results[-1].reason.lower()) == ([], True)
+
+
+@pytest.mark.parametrize(("codes", "words"), [((0, 0), "no orientation"), ((1, 1), "disagree on left")])
+def test_an_orientation_that_itk_guessed_is_refused(tmp_path, codes, words):
+    image = nibabel.Nifti1Image(np.zeros((4, 4, 4), np.int16), None)
+    image.set_qform(np.diag([2, 2, 2, 1]), codes[0])
+    image.set_sform(np.diag([-2, 2, 2, 1]), codes[1])
+    image.to_filename(path := tmp_path / "a.nii")
+    with pytest.raises(ArgumentError, match=f"scans: .*{words}"):
+        parenchyma.analyze(sitk.ReadImage(path))
+
+
+@pytest.mark.parametrize("orientation", ["LPS", "RAS", "RAI", "PIL"])
+def test_an_image_that_itk_read_from_a_sound_nifti_file_is_accepted(phantom, tmp_path, orientation):
+    corner = phantom.inspiration.hu[:4, :5, :6]
+    sitk.WriteImage(as_sitk(corner, phantom.inspiration.grid, orientation), path := tmp_path / "a.nii")
+    (written,) = InputFiles(tmp_path).scans(image := sitk.ReadImage(path))
+    assert sitk.ReadImage(written).GetDirection() == pytest.approx(image.GetDirection())
+    assert image.HasMetaDataKey("qform_code")
+
+
+def test_a_folder_under_a_file_and_a_config_that_is_a_folder_are_named(tmp_path):
+    (tmp_path / "file").touch()
+    for argument, path in (("out", tmp_path / "file" / "results"), ("config", tmp_path)):
+        with pytest.raises(ArgumentError, match=f"{argument}: "):
+            parenchyma.analyze(tmp_path, **{argument: path})

@@ -51,5 +51,5 @@ def test_a_result_keeps_its_thresholds_and_says_why_a_late_expiration_added_noth
 def test_cf_ild_is_spelled_out_on_the_models_page_and_for_a_stored_score(console):
     meaning = "chronic fibrosing interstitial lung disease"
     entry = {"task": "cf_ild", "score": 0.5, "evidence": "research", "finding": None, "summary": ""}
-    assert [score.definition for score in formatting.scores([entry], None)] == [meaning]
+    assert [score.definition for score in formatting.scores([entry], {})] == [meaning]
     assert f"CF-ILD score ({meaning})" in text_of(console.page("/models"))

@@ -101,10 +101,9 @@ def test_the_running_node_decides_and_not_a_config_file_edited_since(start, pacs
 
 
 def test_a_score_that_never_left_is_cancelled_rather_than_replaced(start, uid):
-    bench = start(tiny.TinyScoreAlone)
-    pair = tiny.make_pair(uid)
-    bench.analyse(pair)
-    bench.analyse(tiny.changed(pair, PatientID="MERGED"), research_scores=True)
+    start(tiny.TinyScoreAlone).analyse(pair := tiny.make_pair(uid))
+    bench = start(tiny.TinyScoreAlone, research_scores=True)
+    bench.analyse(tiny.changed(pair, PatientID="MERGED"))
 
     assert bench.versions(uid) == [("tiny_pair", 1, "cancelled"), ("tiny_pair", 1, "current")]
     assert [result.held_back for result in bench.report(uid).results] == [(), ()]
