@@ -40,6 +40,7 @@ def check_uid(uid: str) -> None:
 class SendStatus(Enum):
     STORED = auto()
     LATER = auto()  # a temporary problem: retry without limit
+    NO_RESPONSE = auto()  # the peer may have stored it: retry without limit
     ERROR = auto()  # retry a limited number of times
     REFUSED = auto()  # a retry would not help
 
@@ -90,7 +91,7 @@ def not_stored(status: SendStatus, note: str | None) -> SendOutcome:
 
 
 def no_response(class_name: str) -> SendOutcome:
-    return SendOutcome(SendStatus.LATER, f"The peer did not respond when sent {class_name}.")
+    return SendOutcome(SendStatus.NO_RESPONSE, f"The peer did not respond when sent {class_name}.")
 
 
 def unreadable_file(class_name: str) -> SendOutcome:

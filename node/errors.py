@@ -37,5 +37,9 @@ class UnreachableError(Exception):
     """A destination is down, does not answer, or rejects this node."""
 
 
+class PeerRejectionError(UnreachableError):
+    """Waiting will not help: the settings of this node or of the peer must change."""
+
+
 class UnknownStudyError(Exception):
     """No study, or more than one, has the given UID or accession number."""

@@ -6,6 +6,7 @@ from typing import Annotated, Self
 from pydantic import Field, model_validator
 
 from node.config.values import LocalPath, Settings
+from node.errors import PeerRejectionError, UnreachableError
 
 PemFile = Annotated[LocalPath, Field(description="the path of a PEM file")]
 
@@ -61,8 +62,13 @@ class ListeningTls(Tls):
     certificate: PemFile
 
 
-def explain_tls_failure(error: ssl.SSLError) -> str:
-    """Say why a TLS connection to a peer failed. The caller puts the peer's name in front."""
+def tls_failure(peer_location: str, error: ssl.SSLError) -> UnreachableError:
+    """Say why a TLS connection to a peer failed. A peer that only closed it may be restarting."""
+    was_closed = isinstance(error, ssl.SSLEOFError | ssl.SSLZeroReturnError | ssl.SSLSyscallError)
+    return (UnreachableError if was_closed else PeerRejectionError)(f"{peer_location} {_explain(error)}")
+
+
+def _explain(error: ssl.SSLError) -> str:
     if isinstance(error, ssl.SSLCertVerificationError):
         is_misnamed = error.verify_code in _NAME_MISMATCH_CODES
         advice = "Call it by a name that is in" if is_misnamed else "Check tls.trusted against"

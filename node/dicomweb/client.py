@@ -17,10 +17,10 @@ from pydicom.uid import UID
 
 from node import dicom_status
 from node.config.peers import WebPeer
-from node.config.tls import Tls, explain_tls_failure
+from node.config.tls import Tls, tls_failure
 from node.dicom_status import SendOutcome, SendStatus, not_stored
 from node.dicomweb.multipart import DICOM, DICOM_JSON, MULTIPART, write_parts
-from node.errors import UnreachableError
+from node.errors import PeerRejectionError, UnreachableError
 
 CONNECT_SECONDS = 15.0
 _EMPTY_TLS_CONTEXT = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # for http, to skip loading the system's CAs
@@ -62,7 +62,7 @@ def as_unreachable_error(peer: WebPeer, error: httpx.RequestError) -> Unreachabl
     if isinstance(error, httpx.TimeoutException) or isinstance(cause, ConnectionRefusedError):
         return UnreachableError(f"{peer.location} does not answer.")
     if isinstance(cause, ssl.SSLError):
-        return UnreachableError(f"{peer.location} {explain_tls_failure(cause)}")
+        return tls_failure(peer.location, cause)
     if isinstance(error, httpx.ConnectError) and isinstance(cause, OSError):
         return UnreachableError(f"{peer.location} cannot be reached: {cause.strerror}.")
     return UnreachableError(f"{peer.location} closed the connection. Check its url and its tls settings.")
@@ -71,10 +71,10 @@ def as_unreachable_error(peer: WebPeer, error: httpx.RequestError) -> Unreachabl
 def raise_if_unavailable(peer: WebPeer, response: httpx.Response) -> None:
     """Raise `UnreachableError` for a response that every other request would get too."""
     status = response.status_code
+    if status in (408, 429, *GATEWAY_ERRORS):
+        raise UnreachableError(f"{peer.location} is busy or down (HTTP {status}).")
     if status in (401, 403, 407):
         problem = "refused this node's credentials"
-    elif status in (408, 429, 502, 503, 504):
-        problem = "is busy or down"
     elif status in (404, 405):
         problem = "has no such DICOMweb service"
     elif 300 <= status < 400:
@@ -83,7 +83,7 @@ def raise_if_unavailable(peer: WebPeer, response: httpx.Response) -> None:
         problem = "returned a web page, such as a login form, instead of a DICOMweb response"
     else:
         return
-    raise UnreachableError(f"{peer.location} {problem} (HTTP {status}).")
+    raise PeerRejectionError(f"{peer.location} {problem} (HTTP {status}).")
 
 
 def read_body(response: httpx.Response, limit_bytes: int, timeout_seconds: float) -> bytes | None:

@@ -25,13 +25,14 @@ from pynetdicom.presentation import PresentationContext
 
 from node import dicom_status
 from node.config.peers import DimsePeer
-from node.config.tls import Tls, explain_tls_failure
+from node.config.tls import Tls, tls_failure
 from node.dicom_status import SendOutcome, SendStatus
 from node.dimse.wire import MAX_PDU_BYTES, shut_down
-from node.errors import UnreachableError
+from node.errors import PeerRejectionError, UnreachableError
 
 CONNECT_SECONDS = 15.0
 MAX_RESPONSE_BYTES = 16 * 2**20
+REJECTED_PERMANENT = 1  # PS3.8 table 9-21
 OUTBOUND_SYNTAXES = (ExplicitVRLittleEndian, ImplicitVRLittleEndian)
 
 
@@ -70,7 +71,7 @@ class _ConnectionAttempt:
     peer: DimsePeer
     timeout_seconds: float
     tls_error: ssl.SSLError | None = None
-    rejection: str | None = None
+    rejection: A_ASSOCIATE_RJ | None = None
     was_connected: bool = False
 
     def connect(self, contexts: list[PresentationContext], handlers: list[Any]) -> Association:
@@ -93,8 +94,7 @@ class _ConnectionAttempt:
         except OSError as error:
             raise UnreachableError(f"{peer.location} cannot be reached: {error.strerror}.") from error
         if not association.is_established and not association.rejected_contexts:
-            reason = self._explain_failure(timed_out=time.monotonic() >= deadline)
-            raise UnreachableError(f"{peer.location} {reason}")
+            raise self._failure(timed_out=time.monotonic() >= deadline)
         return association
 
     def _on_open(self, event: evt.Event, timeout_seconds: float) -> None:
@@ -103,9 +103,7 @@ class _ConnectionAttempt:
 
     def _on_pdu(self, event: evt.Event) -> None:
         if isinstance(event.pdu, A_ASSOCIATE_RJ):  # pynetdicom reports an immediate one as no connection
-            self.rejection = "no reason given"
-            with suppress(ValueError):  # a reason code that the standard does not define
-                self.rejection = event.pdu.reason_str
+            self.rejection = event.pdu
 
     def _tls_context(self, tls: Tls) -> ssl.SSLContext:
         class RecordingSocket(ssl.SSLSocket):
@@ -127,15 +125,20 @@ class _ConnectionAttempt:
 
         return recording
 
-    def _explain_failure(self, *, timed_out: bool) -> str:
+    def _failure(self, *, timed_out: bool) -> UnreachableError:
+        location = self.peer.location
         if self.rejection:
-            return f"rejected {self.ae_title}: {self.rejection}."
+            reason = "no reason given"
+            with suppress(ValueError):  # a reason code that the standard does not define
+                reason = self.rejection.reason_str
+            kind = PeerRejectionError if self.rejection.result == REJECTED_PERMANENT else UnreachableError
+            return kind(f"{location} rejected {self.ae_title}: {reason}.")
         if self.tls_error:
-            return explain_tls_failure(self.tls_error)
+            return tls_failure(location, self.tls_error)
         if self.was_connected and not timed_out:
             advice = "trusts this node's certificate" if self.peer.tls else "accepts DICOM without TLS"
-            return f"closed the connection. Check that it {advice}."
-        return "does not answer."
+            return UnreachableError(f"{location} closed the connection. Check that it {advice}.")
+        return UnreachableError(f"{location} does not answer.")
 
 
 def _limit_response_size(event: evt.Event) -> None:
