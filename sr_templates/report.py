@@ -31,6 +31,7 @@ _PALETTES: dict[Palette, dict[str, tuple[int, int, int]]] = {
 class RemarkKind(Enum):
     """Each value is the label that is printed before the remark."""
 
+    COPIED_SERIES = "Patient identity warning"
     WARNING = "Warning"
     NOTE = "Note"
     LIFTED_LIMIT = "Caveat"  # an acquisition limit that `--force` overrode
@@ -78,9 +79,20 @@ class Report:
             sentences.append(f'Replaces the "Not analysed" page of {_format_time(self.policy.declined_at)}.')
         return " ".join(sentences)
 
+    @property
+    def copied_series_warning(self) -> str:
+        """It names no other patient, UID or date, because this study may be an anonymised copy."""
+        if not self.policy.copied_series:
+            return ""
+        return (
+            "If this study contains any of the following series, do not use them. "
+            f"They were made under other patient details: {'; '.join(self.policy.copied_series)}."
+        )
+
     def remarks(self, *kinds: RemarkKind) -> list[Remark]:
         """Return the remarks of the given kinds in that order, or all remarks if no kind is given."""
         texts = {
+            RemarkKind.COPIED_SERIES: (self.copied_series_warning,),
             RemarkKind.WARNING: self.result.warnings + (self.header.warnings if self.header else ()),
             RemarkKind.NOTE: self.notes,
             RemarkKind.LIFTED_LIMIT: self.result.lifted_limits,
@@ -91,7 +103,7 @@ class Report:
     @property
     def image_comments(self) -> list[str]:
         """The lines of Image Comments in each SEG and capture, which may be viewed without the report."""
-        remarks = self.remarks(RemarkKind.LIFTED_LIMIT, RemarkKind.REPLACEMENT)
+        remarks = self.remarks(RemarkKind.COPIED_SERIES, RemarkKind.LIFTED_LIMIT, RemarkKind.REPLACEMENT)
         return [*map(str, remarks), self.parameters_line]
 
     @cached_property
@@ -130,7 +142,9 @@ class ScoreReport(Report):
     @property
     def image_comments(self) -> list[str]:
         model = f"Model: {self.score.model}, SHA-256 {self.score.checksum}"
-        return [score_summary(self.score), model, *map(str, self.remarks()), self.parameters_line]
+        remarks, score = [*map(str, self.remarks())], [score_summary(self.score), model]
+        before = len(self.remarks(RemarkKind.COPIED_SERIES))  # a viewer may show only the first line
+        return [*remarks[:before], *score, *remarks[before:], self.parameters_line]
 
     def _texts(self) -> Iterator[str]:
         yield from (*super()._texts(), self.score.model, self.score.basis, *self.score.caveats)

@@ -39,6 +39,9 @@ class Policy:
     replaces_scores: Mapping[str, Predecessor] = field(default_factory=dict)  # the earlier score SRs, by task
     follows_withdrawal: bool = False  # the earlier result was withdrawn
     declined_at: datetime | None = None  # the time of a "Not analysed" page that this result replaces
+    # Result series of the same images under another patient or study, which a PACS may have copied into
+    # this study. Each is a number and a description, such as "9001 Parametric response map report".
+    copied_series: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

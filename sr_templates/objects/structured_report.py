@@ -30,6 +30,7 @@ from sr_templates.types import Notice, RejectionReason, RenderedObject
 
 _PERCENT = Unit(codes.PERCENT, "%", 0)
 _REMARK_CODES = {
+    RemarkKind.COPIED_SERIES: codes.WARNING,
     RemarkKind.WARNING: codes.WARNING,
     RemarkKind.NOTE: codes.COMMENT,
     RemarkKind.LIFTED_LIMIT: codes.LIFTED_LIMIT,
@@ -100,9 +101,11 @@ def _measurement_report(
 ) -> RenderedObject:
     """`own_evidence` lists the result's objects that the groups refer to. Each is alone in its series."""
     remarks = [(_REMARK_CODES[kind], text) for kind, text in report.remarks()]
+    before = len(report.remarks(RemarkKind.COPIED_SERIES))  # the one remark that precedes the summary
     statements = [
+        *remarks[:before],
         (codes.SUMMARY, report.summary),
-        *remarks,
+        *remarks[before:],
         *extra_statements,
         (codes.DISCLAIMER, DISCLAIMER),
     ]
@@ -140,7 +143,7 @@ def _study_references(series: Series, by_series: Mapping[str, list[Item]]) -> li
 
 def _viewer_caption(report: Report, text: str) -> Item:
     """OHIF prints only a group's comment and numbers, so the comment names it and mentions any warnings."""
-    if report.remarks(RemarkKind.WARNING, RemarkKind.LIFTED_LIMIT):
+    if report.remarks(RemarkKind.COPIED_SERIES, RemarkKind.WARNING, RemarkKind.LIFTED_LIMIT):
         text += " (see the report's warnings)"
     return content.text(CONTAINS, codes.COMMENT, text)
 

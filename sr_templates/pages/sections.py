@@ -11,13 +11,13 @@ from sr_templates.header import SEX_LABELS, SourceHeader, format_date, format_pe
 from sr_templates.pages import theme
 from sr_templates.pages.canvas import Canvas, Column
 from sr_templates.pages.theme import TextStyle
-from sr_templates.report import DISCLAIMER, RemarkKind, Report
+from sr_templates.report import DISCLAIMER, Remark, RemarkKind, Report
 
 PAGE_WIDTH = 1920
 CONTENT = Column(64, PAGE_WIDTH - 128)  # between the margins
 GAP = 56  # between columns
 LINE_HEIGHT = theme.BODY.line_height + 2  # of remarks and other lists
-_TOP_MARGIN, _FOOTER_HEIGHT, _REMARK_INDENT = 40, 96, 132
+_TOP_MARGIN, _FOOTER_HEIGHT, _REMARK_INDENT, _BOX_PADDING = 40, 96, 132, 28
 _TITLE = TextStyle(42, theme.BRIGHT, "Semibold")
 _PATIENT_NAME = TextStyle(34, theme.BRIGHT, "Semibold")
 
@@ -49,7 +49,10 @@ def draw_report_title(canvas: Canvas, report: Report) -> int:
 
 def draw_summary(canvas: Canvas, report: Report) -> int:
     """Draw the title block, the summary, and alerts that a reader must see before the numbers."""
-    y = canvas.paragraph(CONTENT, draw_report_title(canvas, report) + 22, report.summary, theme.SUMMARY)
+    y = draw_report_title(canvas, report) + 22
+    for remark in report.remarks(RemarkKind.COPIED_SERIES):
+        y = _draw_warning_box(canvas, y, remark) + 22
+    y = canvas.paragraph(CONTENT, y, report.summary, theme.SUMMARY)
     alerts = [(report.replacement, theme.BLUE)] if report.replacement else []
     if count := len(report.remarks(RemarkKind.LIFTED_LIMIT)):
         alerts.append((f"{count} caveat{'s' * (count > 1)} on the acquisition: see below.", theme.AMBER))
@@ -110,6 +113,16 @@ def display_name(person_name: str) -> str:
     if not theme.can_draw(name):
         return "No font is available for this patient's name"
     return name or "No patient name"
+
+
+def _draw_warning_box(canvas: Canvas, top: int, remark: Remark) -> int:
+    inside = Column(CONTENT.left + _BOX_PADDING, CONTENT.width - 2 * _BOX_PADDING)
+    title, body = _PATIENT_NAME.in_colour(theme.BACKGROUND), theme.SUMMARY.in_colour(theme.BACKGROUND)
+    height = title.line_height + body.line_height * len(body.wrap(remark.text, inside.width)) + _BOX_PADDING
+    canvas.fill(CONTENT.left, top, CONTENT.width, height, theme.AMBER)
+    y = canvas.text(inside.left, top + _BOX_PADDING // 2, remark.kind.value, title)
+    canvas.paragraph(inside, y, remark.text, body)
+    return top + height
 
 
 def _draw_patient(canvas: Canvas, column: Column, y: int, header: SourceHeader | None) -> int:
