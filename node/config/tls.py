@@ -11,6 +11,10 @@ from node.errors import PeerRejectionError, UnreachableError
 PemFile = Annotated[LocalPath, Field(description="the path of a PEM file")]
 
 _NAME_MISMATCH_CODES = (62, 64)  # OpenSSL's X509_V_ERR_HOSTNAME_MISMATCH and X509_V_ERR_IP_ADDRESS_MISMATCH
+_STRICT_CHECK_CODES = (78, *range(80, 94))  # the X509_V_ERR codes of VERIFY_X509_STRICT's checks
+_STRICT_CHECKS = (
+    "Python 3.13 and later refuse certificates that break RFC 5280, such as an authority's without keyUsage."
+)
 _CERTIFICATE_ALERTS = {  # values of `SSLError.reason`
     *("SSLV3_ALERT_NO_CERTIFICATE", "SSLV3_ALERT_BAD_CERTIFICATE", "SSLV3_ALERT_UNSUPPORTED_CERTIFICATE"),
     *("SSLV3_ALERT_CERTIFICATE_EXPIRED", "SSLV3_ALERT_CERTIFICATE_REVOKED", "TLSV1_ALERT_UNKNOWN_CA"),
@@ -68,12 +72,28 @@ def tls_failure(peer_location: str, error: ssl.SSLError) -> UnreachableError:
     return (UnreachableError if was_closed else PeerRejectionError)(f"{peer_location} {_explain(error)}")
 
 
+def explain_caller_failure(error: ssl.SSLError) -> str:
+    """Say why the TLS handshake with a caller failed."""
+    if isinstance(error, ssl.SSLCertVerificationError):
+        return f"The caller's certificate is not trusted: {_why_untrusted(error)}"
+    if error.reason in _CERTIFICATE_ALERTS:
+        return f"The caller did not accept this node's certificate ({error.reason}). {_STRICT_CHECKS}"
+    return f"The TLS handshake failed: {error.reason}."
+
+
+def _why_untrusted(error: ssl.SSLCertVerificationError) -> str:
+    if error.verify_code in _STRICT_CHECK_CODES:
+        advice = f"{_STRICT_CHECKS} Have that certificate issued again."
+    elif error.verify_code in _NAME_MISMATCH_CODES:
+        advice = "Call it by a name that is in its certificate."
+    else:
+        advice = "Check tls.trusted against its certificate."
+    return f"{error.verify_message.rstrip('.')}. {advice}"
+
+
 def _explain(error: ssl.SSLError) -> str:
     if isinstance(error, ssl.SSLCertVerificationError):
-        is_misnamed = error.verify_code in _NAME_MISMATCH_CODES
-        advice = "Call it by a name that is in" if is_misnamed else "Check tls.trusted against"
-        found = error.verify_message.rstrip(".")
-        return f"has a certificate that this node does not trust: {found}. {advice} its certificate."
+        return f"has a certificate that this node does not trust: {_why_untrusted(error)}"
     code = getattr(error, "reason", None) or "CONNECTION_CLOSED"
     reason = code.lower().replace("_", " ")
     if code in _CERTIFICATE_ALERTS:

@@ -17,6 +17,7 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from node.config import Config
 from node.config.sections import WebSettings
+from node.config.tls import explain_caller_failure
 from node.errors import StartError
 from node.intake.receiving import Intake
 from node.monitoring import REJECTED
@@ -226,7 +227,7 @@ class _Server(uvicorn.Server):
             await connection.open(protocol, self._current_tls())
         except ssl.SSLError as error:
             REJECTED.inc()
-            log.warning("The TLS handshake with %s failed on the web port: %s.", address, error.reason)
+            log.warning("Rejected a caller at %s on the web port. %s", address, explain_caller_failure(error))
             connection.drop()
         except OSError:  # typical of a port scan or a load balancer's check
             connection.drop()
