@@ -137,6 +137,23 @@ def test_results_past_the_cap_are_left_out_with_a_warning(web, monkeypatch):
     assert [warning[:4] for warning in response.headers.get_list("Warning")] == ["299 "] * 2
 
 
+@pytest.mark.parametrize(
+    ("parameter", "warning"),
+    [
+        ("emptyvaluematching=true", "is not supported. Empty Value Matching has not been performed."),
+        ("multiplevaluematching=true", "is not supported. Multiple Value Matching has not been performed."),
+        ("emptyvaluematching=false&multiplevaluematching=false", None),
+        ("orderby=-StudyDate", "were ignored: orderby."),
+        ("_=1700000000&%E8%82%BA%22%0D%0A=SECRET", "were ignored: _, %E8%82%BA%22%0D%0A."),
+    ],
+)
+def test_an_unsupported_parameter_is_ignored_with_a_warning(web, parameter, warning):
+    response = web.http.get(f"/studies?PatientID=1000&{parameter}")
+
+    assert (response.status_code, response.text) == (200, web.http.get("/studies?PatientID=1000").text)
+    assert [warning in each for each in response.headers.get_list("Warning")] == [True] * bool(warning)
+
+
 def test_a_search_that_would_open_too_many_files_is_refused_and_not_cut_short(web, monkeypatch):
     monkeypatch.setattr(qido, "MAX_CANDIDATES", 5)
 
@@ -149,6 +166,8 @@ def test_a_search_that_would_open_too_many_files_is_refused_and_not_cut_short(we
     ("asked", "named"),
     [
         ("PatientNam=SECRET", "'PatientNam' is not a DICOM keyword"),
+        ("patientid=SECRET", "'patientid' is not a DICOM keyword"),
+        ("0010020=SECRET", "'0010020' is not a DICOM keyword"),
         ("includefield=Nonsense", "'Nonsense' is not a DICOM keyword"),
         ("SeriesNumber=1", "cannot match on SeriesNumber"),
         ("StudyDate=2024-01-02", "YYYYMMDD"),

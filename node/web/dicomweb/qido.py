@@ -10,6 +10,7 @@ from enum import StrEnum
 from functools import cached_property
 from itertools import count, islice
 from pathlib import Path
+from urllib.parse import quote
 
 from fastapi import APIRouter, Request
 from fastapi.responses import Response
@@ -63,9 +64,14 @@ MAX_CANDIDATES = 20_000  # series and instances that one search may examine, inc
 STUDIES_PER_QUERY = 20
 MAX_VALUE_CHARACTERS = 256  # does not apply to a list of UIDs
 MORE_RESULTS = "There are additional results that can be requested"
-NO_FUZZY_MATCHING = "The fuzzymatching parameter is not supported. Only literal matching has been performed."
+UNSUPPORTED_MATCHING = {  # the warnings of PS3.18 8.3.4
+    "fuzzymatching": "Only literal matching has been performed.",
+    "emptyvaluematching": "Empty Value Matching has not been performed.",
+    "multiplevaluematching": "Multiple Value Matching has not been performed.",
+}
 
-_OPTIONS = ("limit", "offset", "includefield", "fuzzymatching", "accept", "charset")
+_OPTIONS = ("limit", "offset", "includefield", "accept", "charset", *UNSUPPORTED_MATCHING)
+_LOWER_CASE_KEYWORDS = {keyword.lower() for keyword in keyword_dict}
 _KEYWORDS = {tag: keyword for keyword, tag in keyword_dict.items()}
 _TIME = re.compile(r"(([01][0-9]|2[0-3])([0-5][0-9]([0-5][0-9]|60)?)?)(\.[0-9]{1,6})?")
 
@@ -82,13 +88,17 @@ class QidoQuery:
     included: frozenset[int] | None  # tags; None for all
     offset: int
     limit: int
-    is_fuzzy: bool
+    warnings: Sequence[str]
 
 
 def parse_query(level: QueryLevel, parameters: Iterable[tuple[str, str]]) -> QidoQuery:
     given: defaultdict[str, list[str]] = defaultdict(list)
+    ignored = []
     for name, value in parameters:
-        given[name if name in _OPTIONS else _keyword(name)].append(value.strip())
+        if name in _OPTIONS or _is_meant_as_attribute(name):
+            given[name if name in _OPTIONS else _keyword(name)].append(value.strip())
+        else:
+            ignored.append(name)  # as PS3.18 8.3 requires
     options = {name: given.pop(name, []) for name in _OPTIONS}
     fields = [field.strip() for value in options["includefield"] for field in value.split(",") if field]
     included = frozenset(_parse_tags(name)[0] for name in (*fields, *given) if name != "all")
@@ -101,8 +111,23 @@ def parse_query(level: QueryLevel, parameters: Iterable[tuple[str, str]]) -> Qid
         None if "all" in fields else included,
         _parse_count("offset", options["offset"], 0),
         min(_parse_count("limit", options["limit"], MAX_RESULTS[level]), MAX_RESULTS[level]),
-        "true" in options["fuzzymatching"],
+        list(_warnings(options, ignored)),
     )
+
+
+def _is_meant_as_attribute(name: str) -> bool:
+    """A mistyped keyword or tag must not be ignored, or the search would return other patients' studies."""
+    first = name.strip().partition(".")[0]
+    return bool(re.match("[A-Z0-9(]|[0-9a-fA-F]{8}", first)) or first.lower() in _LOWER_CASE_KEYWORDS
+
+
+def _warnings(options: Mapping[str, Sequence[str]], ignored: Sequence[str]) -> Iterator[str]:
+    for name, effect in UNSUPPORTED_MATCHING.items():
+        if "true" in options[name]:
+            yield f"The {name} parameter is not supported. {effect}"
+    if ignored:
+        names = ", ".join(map(quote, dict.fromkeys(ignored)))
+        yield f"These parameters are not supported, and were ignored: {names[:MAX_VALUE_CHARACTERS]}."
 
 
 def _check_order(criteria: Criteria) -> None:
@@ -214,9 +239,9 @@ def search_for(
         ledger.audit(user, "searched", uids.study, f"For {level}{keys}: {len(page)} found")
     # The standard requires 204 when nothing matches, but Orthanc's client fails on that.
     response = Response(b"[" + b",".join(page) + b"]", media_type=media_type)
-    for applies, warning in ((len(found) > len(page), MORE_RESULTS), (query.is_fuzzy, NO_FUZZY_MATCHING)):
-        if applies:
-            response.headers.append("Warning", f'299 parenchyma "{warning}"')
+    more = [MORE_RESULTS] if len(found) > len(page) else []
+    for warning in (*more, *query.warnings):
+        response.headers.append("Warning", f'299 parenchyma "{warning}"')
     return response
 
 
