@@ -19,6 +19,7 @@ from pydicom.uid import UID
 from pynetdicom.presentation import NonPatientObjectPresentationContexts, PresentationContext
 
 from node.config import Config
+from node.config.tls import explain_caller_failure
 from node.dicom_status import PROCESSING_FAILURE, REFUSALS, SUCCESS, UNRECOGNISED_OPERATION, check_uid
 from node.dimse import negotiation, wire
 from node.dimse.commitment import STORAGE_COMMITMENT
@@ -53,6 +54,7 @@ class Listener:
     def __init__(self, site: HasConfig, intake: ObjectReceiver, record_report: RecordReport) -> None:
         self.site, self.intake, self.record_report = site, intake, record_report
         self._connections, self._closing = _OpenConnections(), threading.Event()
+        self.unable_to_convert: set[str] = set()  # callers whose next inferior contexts are accepted
         self._tls_config, tls = site.config, site.config.dicom.tls
         self._tls = tls.server_context() if tls else None
 
@@ -171,19 +173,41 @@ class _InboundAssociation:
     def serve(self) -> Pdu:
         """Accept the association and respond to its requests. Return the PDU that must end it."""
         results = negotiation.negotiate(self._request, may_report=bool(self._commitment_peers()))
+        has_refused, has_finished = self._refuse_inferior(results), False
         self.stream.send(negotiation.encode_acceptance(self._request, results))
         contexts = {context.context_id: context for context in negotiation.accepted(results)}
+        requests = 0
         try:
             self.stream.set_timeout(self._site.config.limits.idle_seconds)
             while request := wire.read_request(self.stream):
                 self._respond(request, contexts)
+                requests += 1
                 self.stream.set_timeout(self._site.config.limits.idle_seconds)
+            has_finished = requests > 0
         except DisconnectedError:
             raise
         except CallerError as error:
             log.warning("Aborted the association with %r at %s. %s", self._caller, self._address, error)
             return Pdu.ABORT
+        finally:
+            if has_refused and not has_finished:
+                self._listener.unable_to_convert.add(self._caller)
+                log.warning(
+                    "%r gave up after its lossy or undecodable transfer syntaxes were refused. "
+                    "They will be accepted when it tries again.",
+                    self._caller,
+                )
         return Pdu.RELEASE_RP
+
+    def _refuse_inferior(self, results: Iterable[PresentationContext]) -> bool:
+        """Say whether any was refused. A caller that gave up last time may have its files in no other."""
+        inferior = negotiation.inferior(negotiation.accepted(results))
+        if inferior and self._caller in self._listener.unable_to_convert:
+            self._listener.unable_to_convert.discard(self._caller)
+            return False
+        for context in inferior:
+            context.result = negotiation.SYNTAX_NOT_SUPPORTED
+        return bool(inferior)
 
     def _respond(self, request: DimseRequest, contexts: Mapping[int | None, PresentationContext]) -> None:
         if request.context_id not in contexts:
@@ -290,11 +314,9 @@ def _tls_handshake(context: ssl.SSLContext, connection: socket.socket) -> ssl.SS
         return context.wrap_socket(connection, server_side=True)
     except TimeoutError as error:
         raise CallerError("The TLS handshake timed out.") from error
-    except ssl.SSLCertVerificationError as error:
-        raise CallerError(f"The caller's certificate is not trusted: {error.verify_message}.") from error
     except ssl.SSLEOFError as error:  # typical of a port scan or a load balancer's check
         raise DisconnectedError("The caller closed the connection.") from error
     except ssl.SSLError as error:
-        raise CallerError(f"The TLS handshake failed: {error.reason}.") from error
+        raise CallerError(explain_caller_failure(error)) from error
     except OSError as error:
         raise DisconnectedError("The connection was lost.") from error

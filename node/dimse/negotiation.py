@@ -1,7 +1,7 @@
 """Association negotiation: which callers are accepted, and with which presentation contexts."""
 
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 
 from pydicom import uid
@@ -11,6 +11,7 @@ from pynetdicom.pdu import A_ASSOCIATE_AC, A_ASSOCIATE_RQ
 from pynetdicom.pdu_primitives import A_ASSOCIATE, SCP_SCU_RoleSelectionNegotiation
 from pynetdicom.presentation import PresentationContext
 
+from analyzers.dicom.instances import CT_CLASSES
 from node.config import Config
 from node.config.peers import DimsePeer, cannot_be_looked_up
 from node.dimse.client import OUTBOUND_SYNTAXES
@@ -31,6 +32,15 @@ LOSSLESS = {
     uid.HTJ2KLossless,
     uid.HTJ2KLosslessRPCL,
 }
+DECODABLE = {*LOSSLESS, *uid.JPEGTransferSyntaxes, *uid.JPEGLSTransferSyntaxes, *uid.JPEG2000TransferSyntaxes}
+# These two often hold lossless data, which a sender such as Orthanc cannot convert. So each is refused only
+# beside its own lossless form.
+LOSSLESS_FORMS = {uid.JPEG2000: {uid.JPEG2000Lossless}, uid.HTJ2K: {uid.HTJ2KLossless, uid.HTJ2KLosslessRPCL}}
+RADIOGRAPH_CLASSES = (
+    uid.ComputedRadiographyImageStorage,
+    uid.DigitalXRayImageStorageForPresentation,
+    uid.DigitalXRayImageStorageForProcessing,
+)
 
 # The result, source and reason of a rejection: PS3.8 table 9-21.
 CALLING_AE_UNKNOWN, CALLED_AE_UNKNOWN = (1, 1, 3), (1, 1, 7)
@@ -116,6 +126,16 @@ def negotiate(request: AssociationRequest, *, may_report: bool) -> list[Presenta
     return [_negotiate_context(context, accepts_reports) for context in request.contexts]
 
 
+def inferior(contexts: Collection[PresentationContext]) -> list[PresentationContext]:
+    """Return those of the accepted contexts whose class is also accepted in a better transfer syntax."""
+    offered = {(context.abstract_syntax, context.transfer_syntax[0]) for context in contexts}
+
+    def has_better(sop_class: UID | None, syntax: UID) -> bool:
+        return any((sop_class, better) in offered for better in _better_syntaxes(sop_class, syntax))
+
+    return [each for each in contexts if has_better(each.abstract_syntax, each.transfer_syntax[0])]
+
+
 def encode_acceptance(request: AssociationRequest, results: list[PresentationContext]) -> bytes:
     reply = A_ASSOCIATE()
     reply.application_context_name = APPLICATION_CONTEXT
@@ -132,13 +152,22 @@ def accepted(results: Iterable[PresentationContext]) -> list[PresentationContext
     return [context for context in results if context.result == ACCEPTED]
 
 
+def _better_syntaxes(sop_class: UID | None, syntax: UID) -> Collection[UID]:
+    """Return the syntaxes in which more could be analysed. Any other refusal would only block a router."""
+    if syntax not in DECODABLE and sop_class in (*CT_CLASSES, *RADIOGRAPH_CLASSES):
+        return DECODABLE
+    if syntax not in LOSSLESS and sop_class in CT_CLASSES:
+        return LOSSLESS_FORMS.get(syntax, LOSSLESS)
+    return ()
+
+
 def _is_storage_class(sop_class: UID) -> bool:
     is_unknown = sop_class.name == sop_class  # a private class, or one newer than pydicom
     return is_unknown or ("Storage" in sop_class.name and "Commitment" not in sop_class.name)
 
 
 def _negotiate_context(proposed: PresentationContext, accepts_reports: bool) -> PresentationContext:
-    """Accept any storage class, with the first lossless syntax that was proposed, or else the first."""
+    """Accept any storage class, with the first lossless syntax, else the first decodable, else the first."""
     sop_class, syntaxes = proposed.abstract_syntax, proposed.transfer_syntax
     reply = PresentationContext()
     reply.context_id, reply.abstract_syntax, reply.result = proposed.context_id, sop_class, ACCEPTED
@@ -148,5 +177,5 @@ def _negotiate_context(proposed: PresentationContext, accepts_reports: bool) -> 
         reply.result = CLASS_NOT_SUPPORTED
     if not syntaxes:
         reply.result, syntaxes = reply.result or SYNTAX_NOT_SUPPORTED, [uid.ImplicitVRLittleEndian]
-    reply.transfer_syntax = [next((syntax for syntax in syntaxes if syntax in LOSSLESS), syntaxes[0])]
+    reply.transfer_syntax = [max(syntaxes, key=lambda syntax: (syntax in LOSSLESS, syntax in DECODABLE))]
     return reply

@@ -102,7 +102,7 @@ def test_any_syntax_is_accepted_lossless_is_preferred_and_commitment_is_refused(
     _, port = listen()
     proposals = [
         (uids.CTImageStorage, [uids.JPEGBaseline8Bit, uids.JPEGLosslessSV1, uids.ExplicitVRLittleEndian]),
-        (uids.CTImageStorage, [uids.JPEGBaseline8Bit]),
+        (uids.EnhancedCTImageStorage, [uids.JPEGBaseline8Bit]),
         (uids.MRImageStorage, ["1.2.826.0.1.3680043.8.498.78"]),
         (StorageCommitmentPushModel, [uids.ImplicitVRLittleEndian]),
     ]
