@@ -14,16 +14,15 @@ from analyzers.results import Result, Status
 
 log = logging.getLogger(__name__)
 
-# Torch, CUDA and ITK report a lack of memory or a lost GPU as a RuntimeError.
-RETRYABLE_ERRORS = (MemoryError, RuntimeError)
-
 
 @dataclass(frozen=True)
 class Analysis:
     study: Study
     results: tuple[Result, ...]
     reason: str | None = None  # why there are no results
-    is_worth_retrying: bool = False  # an analyzer failed in a way that may not recur in a new process
+    is_worth_retrying: bool = (
+        False  # an analyzer or a score failed in a way that may not recur in a new process
+    )
 
 
 def analyze(
@@ -44,7 +43,6 @@ def analyze(
     preferred = preferred_analyzers([*installed_analyzers(), *offered])
     results = case.results
     refusals: list[tuple[Analyzer, str]] = []
-    is_worth_retrying = False
     for analyzer in sorted(offered, key=lambda analyzer: len(preferred[analyzer.name])):
         answered = {result.analyzer for result in results if result.status is not Status.DECLINED}
         if analyzer.name in skip or answered.intersection(preferred[analyzer.name]):
@@ -59,12 +57,12 @@ def analyze(
             log.exception("%s failed on study %s", analyzer.name, study.uid)
             reason = f"{type(error).__name__}: {error}"
             found = [Result(analyzer.name, analyzer.version, Status.FAILED, reason=reason)]
-            is_worth_retrying |= isinstance(error, RETRYABLE_ERRORS)
+            case.note_failure(error)
         seconds = {**case.seconds, "total": time.perf_counter() - start}
         results += [replace(result, seconds=seconds) for result in found]
     case.clear_shared()
     why_none = None if results else _why_no_result(study, refusals)
-    return Analysis(study, tuple(results), why_none, is_worth_retrying)
+    return Analysis(study, tuple(results), why_none, case.is_worth_retrying)
 
 
 def _run(analyzer: Analyzer, case: Case) -> list[Result]:

@@ -18,6 +18,9 @@ from analyzers.thresholds import Thresholds
 
 T = TypeVar("T")
 
+# Torch, cuDNN and ITK report a lack of memory or a lost GPU as a RuntimeError.
+RETRYABLE_ERRORS = (MemoryError, RuntimeError)
+
 
 @dataclass(frozen=True)
 class Options:
@@ -41,6 +44,11 @@ class Case:
     results: list[Result] = field(default_factory=list)  # of the analyzers that ran before
     seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     _shared: dict[Callable[["Case"], Any], Any] = field(default_factory=dict)
+    is_worth_retrying: bool = False
+
+    def note_failure(self, error: Exception) -> None:
+        """Report an error that was caught. The node retries the study if a new process might avoid it."""
+        self.is_worth_retrying |= isinstance(error, RETRYABLE_ERRORS)
 
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:

@@ -22,6 +22,7 @@ class Site:
         self.analyzers, self.ledger = analyzers, ledger
         self.data = DataDirectory(config.data_dir)
         self.stopping = threading.Event()
+        self.worker_start_failures: dict[int, str] = {}  # by supervisor thread: why its worker cannot start
 
     @property
     def quiet_times(self) -> jobs.QuietTimes:

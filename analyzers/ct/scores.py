@@ -84,7 +84,8 @@ def with_scores(result: Result, inputs: Mapping[str, InputFactory], case: Case) 
     for task, make_input in inputs.items():
         try:
             result = _with_score(result, task, make_input, case)
-        except Exception:
+        except Exception as error:
+            case.note_failure(error)
             log.exception("The %s score failed on study %s", task, case.study.uid)
             # The warning goes to the PACS, so it leaves out the cause, which may name the server's folders.
             warning = f"{TASKS[task].title}: not computed, but the measurements are unaffected."

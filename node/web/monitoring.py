@@ -29,7 +29,7 @@ TIMEOUT_SECONDS = 10.0
 
 
 class HealthCheck:
-    """Checks whether the node could store an image now. It needs no token, so it gives no details."""
+    """Checks whether the node could store and analyse an image now. It is public, so it gives no details."""
 
     def __init__(self, site: Site, intake: Intake) -> None:
         self._site, self._intake = site, intake
@@ -56,6 +56,8 @@ class HealthCheck:
             return "The data directory cannot be written."
         except SQLAlchemyError:
             return "The ledger cannot be written."
+        if self._site.worker_start_failures:
+            return "A worker cannot start. Images are still received. The log has the cause."
         return None
 
     def _write_to_ledger(self) -> None:

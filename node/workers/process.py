@@ -36,6 +36,7 @@ class Ready:
 class WorkerFailure:
     reason: str
     disk_full: bool = False
+    no_gpu: bool = False  # found before the analysis began
 
 
 class WorkerProcess:
@@ -44,6 +45,7 @@ class WorkerProcess:
     def __init__(
         self, config: Config, analyzers: Sequence[Analyzer], warm_up: bool, threads: int | None
     ) -> None:
+        self.device = config.device
         context = multiprocessing.get_context("spawn")  # a fork would copy the listener's threads and sockets
         self._pipe, child_end = context.Pipe()
         arguments = (child_end, config, analyzers, warm_up, threads, log.getEffectiveLevel())
@@ -89,6 +91,9 @@ def _work(
         run_job,  # the listener imports this module too
     )
 
+    if failure := _gpu_failure(config):
+        pipe.send(failure)
+        return
     if warm_up:
         load_models(config)
     pipe.send(Ready())
@@ -98,7 +103,7 @@ def _work(
         except EOFError:
             return
         try:
-            pipe.send(run_job(assignment, config, analyzers))
+            pipe.send(_gpu_failure(config) or run_job(assignment, config, analyzers))
         except Exception as error:
             log.exception("Study %s: the job failed", assignment.study_uid)
             pipe.send(
@@ -106,6 +111,18 @@ def _work(
                     f"The worker raised {type(error).__name__}; the log has more.", _is_disk_full(error)
                 )
             )
+
+
+def _gpu_failure(config: Config) -> WorkerFailure | None:
+    """Test the GPU if the config demands one. `auto` cannot fail, so it leaves torch to the first study."""
+    if config.device == "cuda":
+        from analyzers.devices import NoGpuError, choose_device
+
+        try:
+            choose_device(config.device)
+        except NoGpuError as error:
+            return WorkerFailure(str(error), no_gpu=True)
+    return None
 
 
 def _is_disk_full(error: BaseException | None) -> bool:

@@ -1,6 +1,7 @@
 """Claims jobs for one worker process, renews their leases and records their outcomes."""
 
 import logging
+import threading
 import time
 from contextlib import suppress
 from dataclasses import dataclass
@@ -23,6 +24,7 @@ log = logging.getLogger(__name__)
 POLL_SECONDS = 0.2
 RENEW_SECONDS = 2.0  # also how soon a cancelled job, or new work behind a back-fill, is noticed
 RESTART_SECONDS = 5.0
+START_TIMEOUT_SECONDS = 300.0  # a call to a faulty GPU driver may never return
 DISK_FULL_SECONDS = (1.0, 300.0)  # the first wait for free space, and the longest
 
 
@@ -76,6 +78,8 @@ def _end_attempt(ledger: Transaction, assignment: Assignment, answer: AttemptEnd
             jobs.requeue_uncounted(ledger, assignment, "The node was stopped.")
         case WorkerFailure(disk_full=True):
             jobs.requeue_uncounted(ledger, assignment, "The disk is full.", goes_last=True)
+        case WorkerFailure(reason, no_gpu=True):
+            jobs.requeue_uncounted(ledger, assignment, reason)
         case WorkerFailure(reason):
             jobs.fail(ledger, assignment, reason, attempts)
         # The last attempt is committed, to keep the other analyzers' results and the error's message.
@@ -90,7 +94,9 @@ def _end_attempt(ledger: Transaction, assignment: Assignment, answer: AttemptEnd
 def _can_reuse_worker(answer: AttemptEnd | None) -> bool:
     """A worker is replaced after any failure, since one CUDA error would fail every study that follows."""
     if isinstance(answer, JobOutcome):
-        return all(new.content.status is not Status.FAILED for new in answer.new)
+        return not (
+            answer.is_worth_retrying or any(new.content.status is Status.FAILED for new in answer.new)
+        )
     return isinstance(answer, WorkerFailure) and answer.disk_full
 
 
@@ -101,6 +107,8 @@ class Supervisor:
         self._site, self._ledger, self._data, self._stopping = site, site.ledger, site.data, site.stopping
         self._claimer, self._threads, self._only_quick = claimer, threads, only_quick
         self._disk_wait_seconds = DISK_FULL_SECONDS[0]
+        # /healthz leaves out the quick worker, which is not started again once its jobs have gone to others.
+        self._start_failures = {} if only_quick else site.worker_start_failures
 
     def run_worker(self, warm_up: bool) -> None:
         """Start a worker and give it jobs, until it must be replaced or the node stops."""
@@ -113,17 +121,25 @@ class Supervisor:
             worker.kill()
 
     def _await_ready(self, worker: WorkerProcess) -> bool:
-        answer = None
+        answer, thread, deadline = None, threading.get_ident(), time.monotonic() + START_TIMEOUT_SECONDS
         while answer is None and not self._stopping.is_set():
             answer = worker.answer(POLL_SECONDS)
+            if answer is None and time.monotonic() > deadline:
+                answer = WorkerFailure(f"It was not ready after {START_TIMEOUT_SECONDS:g} seconds.")
         if isinstance(answer, WorkerFailure) and not self._stopping.wait(POLL_SECONDS):
-            log.error("A worker could not start. %s", answer.reason)
+            if self._start_failures.get(thread) != answer.reason:
+                log.error("A worker could not start, and will keep trying. %s", answer.reason)
+            self._start_failures[thread] = answer.reason
             self._stopping.wait(RESTART_SECONDS)
+        elif self._start_failures.pop(thread, None) and isinstance(answer, Ready):
+            log.info("The worker has now started.")
         return isinstance(answer, Ready)
 
     def _run_next_job(self, worker: WorkerProcess) -> bool:
         """Run the next job, if any, and say whether the worker can be used for another."""
         if worker.answer(0):  # it died while idle, which must not count as a job's attempt
+            return False
+        if worker.device != self._site.config.device:  # a new worker tests the device that a reload set
             return False
         if (assignment := self._claim()) is None:
             self._claimer.await_work()

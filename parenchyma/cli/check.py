@@ -7,7 +7,7 @@ import typer
 
 from parenchyma.cli.common import DEFAULT_CONFIG, ConfigFile, exit_on_error, print_what_comes_back
 
-EXIT_CONNECTION_FAILED, EXIT_NOTHING_SELECTED = 1, 3
+EXIT_NOT_READY, EXIT_NOTHING_SELECTED = 1, 3
 
 
 def check(
@@ -24,14 +24,21 @@ def check(
     ] = None,
     echo: Annotated[bool, typer.Option(help="Connect to each peer, and to any ledger and broker.")] = True,
 ) -> None:
-    """Validate a config file, test its peers, and show which rule would select each series of some files.
+    """Validate a config file, test its GPU and peers, and show which rule would select each series of files.
 
     Nothing is stored, analysed or sent. The exit code is 0 on success, 1 if a peer or a server does not
-    answer or would refuse results, 2 if the config is wrong, and 3 if no analyzer would get any file.
+    answer or would refuse results, or `device: cuda` does not work, 2 if the config is wrong, and 3 if no
+    analyzer would get any file.
     """
     from analyzers.input_checks import printable
     from node.config import load_config_to_serve
-    from parenchyma.cli.config_checks import CheckReport, check_peers, check_rules, check_servers
+    from parenchyma.cli.config_checks import (
+        CheckReport,
+        check_device,
+        check_peers,
+        check_rules,
+        check_servers,
+    )
 
     def show(report: CheckReport) -> bool:
         typer.echo("\n" + "\n".join(map(printable, report.lines)))
@@ -41,10 +48,11 @@ def check(
         settings = load_config_to_serve(config)
     typer.echo(f"{config} is valid.\n")
     print_what_comes_back(settings)
+    device_passed = settings.device == "cpu" or not settings.workers or show(check_device(settings))
     peers_passed = not (echo and settings.peers) or show(check_peers(settings))
     servers_passed = not (echo and settings.ledger) or show(check_servers(settings))
     rules_passed = not paths or show(check_rules(settings, paths, sender))
-    if not (peers_passed and servers_passed):
-        raise typer.Exit(EXIT_CONNECTION_FAILED)
+    if not (device_passed and peers_passed and servers_passed):
+        raise typer.Exit(EXIT_NOT_READY)
     if not rules_passed:
         raise typer.Exit(EXIT_NOTHING_SELECTED)

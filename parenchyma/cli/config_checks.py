@@ -51,6 +51,17 @@ def check_peers(config: Config) -> CheckReport:
     return CheckReport([*lines, f"Not ready: {', '.join(failing)}."] if failing else lines, not failing)
 
 
+def check_device(config: Config) -> CheckReport:
+    """Pass unless the config demands a GPU, and none works."""
+    from analyzers.devices import NoGpuError, choose_device  # torch is slow to import
+
+    try:
+        device = choose_device(config.device)
+    except NoGpuError as error:
+        return CheckReport([str(error)], False)
+    return CheckReport([f"Studies are analysed on the {'GPU' if device.type == 'cuda' else 'CPU'}."], True)
+
+
 def check_servers(config: Config) -> CheckReport:
     """Pass if PostgreSQL answers and belongs with the data directory, and any broker answers."""
     found = [_check_ledger(config), *([_check_broker(config.broker)] if config.broker else [])]

@@ -121,20 +121,25 @@ def test_a_damaged_model_loses_only_its_own_score_and_logs_the_cause(pair, write
 
 
 @pytest.mark.slow
-def test_the_measurements_are_kept_when_a_network_runs_out_of_memory(
-    phantom_folder, write_untrained_model, monkeypatch, caplog
+@pytest.mark.parametrize(  # torch reports a cuDNN error as a plain RuntimeError
+    ("error", "is_worth_retrying"), [(MemoryError, True), (RuntimeError, True), (ValueError, False)]
+)
+def test_the_measurements_are_kept_when_a_network_fails_and_the_errors_type_decides_on_a_retry(
+    phantom_folder, write_untrained_model, monkeypatch, caplog, error, is_worth_retrying
 ):
     def explain(self, values):
-        raise MemoryError("no room")
+        raise error("out of memory")
 
     monkeypatch.setattr(Model, "explain", explain)
     (study,) = find_studies([phantom_folder / "inspiration"])
-    result = analyze(study, Options(models={"copd_ct": write_untrained_model("copd_ct", "ct")})).results[-1]
+    analysis = analyze(study, Options(models={"copd_ct": write_untrained_model("copd_ct", "ct")}))
+    result = analysis.results[-1]
 
+    assert analysis.is_worth_retrying is is_worth_retrying
     assert (result.status, result.scores) == (Status.DONE, ())
     assert result.measurements["whole_lung"]["laa950_pct"] > 0
     assert result.warnings[-1].endswith(": not computed, but the measurements are unaffected.")
-    assert "MemoryError: no room" in caplog.text
+    assert f"{error.__name__}: out of memory" in caplog.text
 
 
 @pytest.mark.slow

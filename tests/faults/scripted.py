@@ -51,6 +51,57 @@ class Scripted:
         raise UnfitInputError(f"{os.getpid()} {os.environ.get('OMP_NUM_THREADS')}")
 
 
+NO_KERNEL = "no kernel image is available for execution on the device"
+
+
+def patch_gpu(fault_file, patch=setattr):
+    """Make torch find a GPU. Its tensors are really on the CPU, and it fails while `fault_file` exists."""
+    import torch
+
+    ones = torch.ones
+
+    def ones_on_gpu(*size, device=None, **options):
+        if str(device) == "cuda" and fault_file.exists():
+            raise torch.AcceleratorError(f"CUDA error: {NO_KERNEL}\nCompile with `TORCH_USE_CUDA_DSA`.")
+        return ones(*size, **options)
+
+    patch(torch.cuda, "is_available", lambda: True)
+    patch(torch, "ones", ones_on_gpu)
+
+
+class OnPatchedGpu(Scripted):
+    """Patches torch in each worker, as the worker unpickles it."""
+
+    def __init__(self, fault_file):
+        super().__init__()
+        self._fault_file = fault_file
+
+    def __setstate__(self, state):
+        vars(self).update(state)
+        patch_gpu(self._fault_file)
+
+
+class FailingScore(tiny.TinySingle):
+    """Measures a series, and runs out of GPU memory in the real score stage."""
+
+    fallback_for = None
+
+    def __init__(self, pids_file):
+        self._pids_file = pids_file
+
+    def run(self, case):
+        from analyzers.ct.scores import with_scores
+
+        return [with_scores(result, {"copd": self._make_input}, case) for result in super().run(case)]
+
+    def _make_input(self, spec):
+        import torch
+
+        with self._pids_file.open("a") as pids:
+            print(os.getpid(), file=pids)
+        raise torch.OutOfMemoryError
+
+
 class WholePair(tiny.TinyPair):
     """Declines a pair that lacks a slice, as the real analyzers do, so a slow sender changes no result."""
 
