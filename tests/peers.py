@@ -95,19 +95,14 @@ class Receiver:
 class Serve:
     """`parenchyma serve` in a process group of its own. It is listening on `.port` once entered."""
 
-    def __init__(self, config_file, environment=None):
+    def __init__(self, config_file, environment=None, *, fork_server=None):
+        self._start = fork_server.start_node if fork_server else self._start_command
         self.config_file, self._environment = Path(config_file), os.environ | (environment or {})
         self._log_file = self.config_file.with_name(f"serve-{time.time_ns()}.log")
 
     def __enter__(self):
-        with self._log_file.open("wb") as log:
-            self.process = subprocess.Popen(
-                [PARENCHYMA, "serve", "--config", self.config_file],
-                stdout=log,
-                stderr=log,
-                env=self._environment,
-                start_new_session=True,
-            )
+        self._log_file.touch()
+        self.process = self._start(self._log_file)
         try:
             self.port = int(self.wait_for_log(r"Listening as .*:(\d+)\n")[1])
         except BaseException:
@@ -121,6 +116,13 @@ class Serve:
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(self.process.pid, signal.SIGKILL)
+
+    def _start_command(self, log_file):
+        with log_file.open("wb") as log:
+            command = [PARENCHYMA, "serve", "--config", self.config_file]
+            return subprocess.Popen(
+                command, stdout=log, stderr=log, env=self._environment, start_new_session=True
+            )
 
     @property
     def log(self):

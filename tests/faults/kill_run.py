@@ -13,14 +13,17 @@ import re
 import shutil
 import signal
 import sqlite3
+import subprocess
 import sys
 import time
+from collections import Counter
 from contextlib import ExitStack, closing, contextmanager, suppress
 from itertools import cycle, islice
 from pathlib import Path
 
 from pydicom import dcmread
 
+from tests.faults.fork_server import ForkServer
 from tests.faults.injection import PATIENCE_SECONDS, Disk, Proxy, Scanner
 from tests.faults.scripted import WholePair
 from tests.node import tiny
@@ -34,6 +37,36 @@ NO_ROOM = "No space left|disk is full|disk I/O error"
 OWED = "SELECT id FROM deliveries WHERE state = 'pending'"
 RUNNING = "SELECT id FROM jobs WHERE state = 'running'"
 UNFINISHED = f"SELECT id FROM jobs WHERE state IN ('settling', 'queued', 'running') UNION ALL {OWED}"
+
+OWN_MOUNTS = ["unshare", "--map-root-user", "--mount"]
+RESULT_SET = [["OT", "Tiny overlay"], ["OT", "Tiny report"], ["SEG", "Lungs SEG"], ["SR", "Tiny SR"]]
+
+
+def possible_scenarios():
+    can_mount = shutil.which("unshare") and subprocess.run([*OWN_MOUNTS, "true"]).returncode == 0
+    return [scenario for scenario in SCENARIOS if scenario != FULL_DISK or can_mount]
+
+
+def start_run(folder, scenario, kills, seed):
+    """Start this program. It writes `output`, and at its end `evidence.json`, in the folder."""
+    run = [sys.executable, "-m", "tests.faults.kill_run", folder, scenario, str(kills), f"{seed} {scenario}"]
+    with (folder / "output").open("wb") as output:
+        command = OWN_MOUNTS + run if scenario == FULL_DISK else run
+        return subprocess.Popen(command, cwd=Path(__file__).parents[2], stdout=output, stderr=output, umask=0)
+
+
+def find_faults(evidence):
+    """Return, for each kind of fault, the UIDs or files that show it. After a good run, all are empty."""
+    expected = Counter((study, *kind) for study in evidence["studies"] for kind in RESULT_SET)
+    found = Counter((study, *kind) for study, objects in evidence["pacs"].items() for *kind, _ in objects)
+    in_pacs = {uid for objects in evidence["pacs"].values() for *_, uid in objects}
+    return {
+        "lost images": evidence["lost"],
+        "doubled result objects": sorted((found - expected).elements()),
+        "missing result objects": sorted((expected - found).elements()),
+        "objects in only one of the ledger and the PACS": sorted(in_pacs ^ set(evidence["objects"])),
+        "stray or missing files": evidence["strays"],
+    }
 
 
 class KillRun(ExitStack):
@@ -50,6 +83,7 @@ class KillRun(ExitStack):
         }
         settings = {"data_dir": str(self.data), "peers": peers, "limits": {"reserve_mb": RESERVE_MB}}
         self.config_file = write_config(folder, self.pacs_port, **settings)
+        self.fork_server = self.enter_context(ForkServer(self.config_file, self.environment))
         if scenario != PACS_DOWN:
             self._start_pacs()
 
@@ -83,7 +117,8 @@ class KillRun(ExitStack):
 
     @contextmanager
     def _running_node(self):
-        with Serve(self.config_file, self.environment) as self.node, self.scanner.sending(self.node.port):
+        self.node = Serve(self.config_file, fork_server=self.fork_server)
+        with self.node, self.scanner.sending(self.node.port):
             yield
 
     def _start_and_kill(self, phase, fills_disk_first, rng):

@@ -3,27 +3,26 @@
 import json
 import os
 import re
-import subprocess
-import sys
 from collections import Counter
 from contextlib import ExitStack
-from pathlib import Path
 
 import pytest
 
-from tests.faults.kill_run import FULL_DISK, PACS_DOWN, PHASES, SCENARIOS
+from tests.faults.kill_run import (
+    FULL_DISK,
+    PACS_DOWN,
+    PHASES,
+    SCENARIOS,
+    find_faults,
+    possible_scenarios,
+    start_run,
+)
 from tests.node.tiny import SLICES
 from tests.peers import system_program
 
 pytestmark = pytest.mark.slow
 
 KILLS, SEED = 50, 20240102
-OWN_MOUNTS = ["unshare", "--map-root-user", "--mount"]
-RESULT_SET = [["OT", "Tiny overlay"], ["OT", "Tiny report"], ["SEG", "Lungs SEG"], ["SR", "Tiny SR"]]
-
-
-def _can_mount():
-    return sys.platform == "linux" and subprocess.run([*OWN_MOUNTS, "true"]).returncode == 0
 
 
 @pytest.fixture(scope="module")
@@ -39,17 +38,10 @@ def evidence_of(tmp_path_factory):
         return json.loads((folders[scenario] / "evidence.json").read_text())
 
     with ExitStack() as running:
-        for scenario in (scenario for scenario in SCENARIOS if scenario != FULL_DISK or _can_mount()):
-            runs[scenario] = running.enter_context(_start(folders[scenario], scenario))
+        for scenario in possible_scenarios():
+            runs[scenario] = running.enter_context(start_run(folders[scenario], scenario, KILLS, SEED))
             running.callback(runs[scenario].terminate)
         yield evidence_of
-
-
-def _start(folder, scenario):
-    run = [sys.executable, "-m", "tests.faults.kill_run", folder, scenario, str(KILLS), f"{SEED} {scenario}"]
-    with (folder / "output").open("wb") as output:
-        command = OWN_MOUNTS + run if scenario == FULL_DISK else run
-        return subprocess.Popen(command, cwd=Path(__file__).parents[2], stdout=output, stderr=output, umask=0)
 
 
 @pytest.fixture(params=SCENARIOS)
@@ -64,13 +56,13 @@ def test_fifty_kills_each_found_the_node_receiving_analysing_or_delivering(evide
 
 def test_no_acknowledged_image_is_lost(evidence):
     assert evidence["acknowledged"] == 2 * SLICES * len(evidence["studies"])
-    assert evidence["lost"] == []
+    assert find_faults(evidence)["lost images"] == []
 
 
 def test_the_pacs_ends_with_exactly_one_result_set_a_study(evidence):
-    found = {uid: [kind for *kind, _ in objects] for uid, objects in evidence["pacs"].items()}
-    assert found == dict.fromkeys(evidence["studies"], RESULT_SET)
-    assert sorted(uid for objects in evidence["pacs"].values() for *_, uid in objects) == evidence["objects"]
+    faults = find_faults(evidence)
+    assert faults["doubled result objects"] == faults["missing result objects"] == []
+    assert faults["objects in only one of the ledger and the PACS"] == []
 
 
 def test_no_study_loses_an_attempt_when_the_node_is_killed(evidence):
@@ -79,7 +71,7 @@ def test_no_study_loses_an_attempt_when_the_node_is_killed(evidence):
 
 
 def test_every_file_has_its_row_and_every_row_its_file(evidence):
-    assert evidence["strays"] == []
+    assert find_faults(evidence)["stray or missing files"] == []
 
 
 def test_the_data_directory_is_private_under_a_umask_that_hides_nothing(evidence):
