@@ -12,6 +12,7 @@ import random
 import re
 import shutil
 import signal
+import socket
 import sqlite3
 import subprocess
 import sys
@@ -27,7 +28,7 @@ from tests.faults.fork_server import ForkServer
 from tests.faults.injection import PATIENCE_SECONDS, Disk, Proxy, Scanner
 from tests.faults.scripted import WholePair
 from tests.node import tiny
-from tests.peers import LOOPBACK, Orthanc, Serve, free_port, wait_for, write_config
+from tests.peers import LOOPBACK, Orthanc, Serve, wait_for, write_config
 
 SCENARIOS = NO_FAULT, FULL_DISK, PACS_DOWN = ("no fault", "full disk", "PACS down")
 PHASES = RECEIVING, ANALYSING, DELIVERING = ("receiving", "analysing", "delivering")
@@ -74,8 +75,11 @@ class KillRun(ExitStack):
         super().__init__()
         self.folder, self.data, self.seed = folder, folder / "disk" / "data", seed
         self.disk = Disk(folder / "disk") if scenario == FULL_DISK else None
-        self.scanner, self.orthanc, self.proxy = Scanner(), Orthanc(folder / "orthanc"), None
-        self.pacs_port, self.kills, self.lost = free_port(), [], set()
+        self.scanner, self.orthanc, self.proxy = Scanner(), None, None
+        # A port that is bound but not listening refuses connections, and no other program can take it.
+        self._reserved = self.enter_context(socket.socket())
+        self._reserved.bind((LOOPBACK, 0))
+        self.pacs_port, self.kills, self.lost = self._reserved.getsockname()[1], [], set()
         self.environment = WholePair.installed(folder) | _with_bytecode_in(folder.parent / "bytecode")
         peers = {
             "pacs": {"ae_title": Orthanc.ae_title, "host": LOOPBACK, "port": self.pacs_port},
@@ -112,7 +116,9 @@ class KillRun(ExitStack):
         return self._evidence() | {"modes": modes}
 
     def _start_pacs(self):
-        self.enter_context(self.orthanc).add_node(1)
+        self.orthanc = self.enter_context(Orthanc(self.folder / "orthanc"))
+        self.orthanc.add_node(1)
+        self._reserved.close()
         self.proxy = self.enter_context(Proxy(self.pacs_port, self.orthanc.dicom_port))
 
     @contextmanager
