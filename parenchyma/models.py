@@ -117,6 +117,6 @@ def _translate_hub_errors(repository: str, revision: str, name: str) -> Iterator
         raise ModelError(f"{repository} has no {name}, so it is not a Parenchyma model.") from error
     except Exception as error:  # also the errors of its HTTP client, which differs between its versions
         raise ModelError(
-            f"{repository} could not be downloaded ({error}). Download {CARD} and {WEIGHTS} on another "
-            "machine, and add their folder."
+            f"{repository} could not be downloaded ({error}). Behind a proxy, check HTTPS_PROXY. "
+            f"Or download {CARD} and {WEIGHTS} on another machine, and add their folder."
         ) from error

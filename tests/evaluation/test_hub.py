@@ -1,11 +1,12 @@
 """`models add hf:…`, with the real client against a mock of the hub on loopback."""
 
 import hashlib
+import os
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import close_session, constants
 
 from analyzers.models.store import read_card
 from tests.evaluation.toys import FOREIGN_VALIDATION, edit_card, run
@@ -32,6 +33,10 @@ class MockHub(BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.downloads.append(self.path)
         self.wfile.write(self.do_HEAD())
+
+    def do_CONNECT(self):
+        """Act as a proxy that wants a password."""
+        self.answer(407, {})
 
     def answer(self, status, headers, content=b""):
         self.send_response(status)
@@ -63,6 +68,26 @@ def hub(model, tmp_path, monkeypatch):
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         yield server
         server.shutdown()
+
+
+@pytest.fixture
+def refusing_proxy(hub, monkeypatch):
+    address = f"127.0.0.1:{hub.server_port}"
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("HTTPS_PROXY", f"http://user:hunter2@{address}")
+    monkeypatch.setattr(constants, "ENDPOINT", f"https://{address}")
+    template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace("http:", "https:")
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    close_session()  # its client reads the proxy variables once
+    yield
+    close_session()
+
+
+def test_a_proxy_that_refuses_is_named_without_its_password(refusing_proxy):
+    result = run("models", "add", "hf:lab/toy")
+    assert (result.exit_code, "hunter2" in result.output) == (2, False)
+    assert "(407 Proxy Authentication Required). Behind a proxy, check HTTPS_PROXY." in result.output
 
 
 @pytest.mark.parametrize("address", ["hf:lab/toy", "hf:lab/toy@v1"])
