@@ -92,7 +92,7 @@ def test_uncompressed_frames_are_little_endian_in_the_order_asked_for(web, name)
 
 
 @pytest.mark.parametrize(("name", "media_type"), COMPRESSED.items())
-def test_compressed_pixels_are_sent_only_as_stored_with_their_transfer_syntax(web, name, media_type):
+def test_compressed_pixels_are_sent_as_stored_with_their_transfer_syntax(web, name, media_type):
     file, image = store_sample(web, name)
     count, syntax = image.get("NumberOfFrames", 1), image.file_meta.TransferSyntaxUID
     frames, last = (
@@ -100,15 +100,23 @@ def test_compressed_pixels_are_sent_only_as_stored_with_their_transfer_syntax(we
         f"{path_of(image)}/frames/{count}",
     )
 
-    assert web.parts(path_of(image), DICOM) == [file]
+    assert web.parts(path_of(image), AS_STORED) == [file]
     assert web.client.retrieve_instance_frames(*uids_of(image), [count], (media_type,)) == frames[-1:]
     assert web.parts(last, ANY_FRAME) == frames[-1:]
     assert (
         f"transfer-syntax={syntax}\r\n".encode() in web.http.get(last, headers={"Accept": ANY_FRAME}).content
     )
     assert web.client.retrieve_bulkdata(f"{web.url}{path_of(image)}/bulk/7FE00010") == frames
+
+
+@pytest.mark.parametrize("name", ["examples_ybr_color.dcm", "JPEG2000.dcm"])
+def test_lossy_pixels_are_never_decompressed(web, name):
+    file, image = store_sample(web, name)
+    syntax = image.file_meta.TransferSyntaxUID
+
+    assert web.parts(path_of(image), DICOM) == [file]
     for path, accept in [
-        (last, 'multipart/related; type="application/octet-stream"'),
+        (f"{path_of(image)}/frames/1", 'multipart/related; type="application/octet-stream"'),
         (path_of(image), f"{DICOM}; transfer-syntax={ExplicitVRLittleEndian}"),
     ]:
         refusal = web.http.get(path, headers={"Accept": accept})

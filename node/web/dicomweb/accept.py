@@ -7,7 +7,6 @@ from typing import Annotated
 from urllib.request import parse_http_list
 
 from fastapi import Depends, Request
-from pydicom.uid import ExplicitVRLittleEndian
 
 from node.dicomweb.multipart import MULTIPART, MediaType
 
@@ -59,15 +58,13 @@ def parse_accept(header: str) -> list[MediaRange]:
 def choose_representation(
     accept: Sequence[MediaRange], offered: Sequence[Representation], *, is_single: bool
 ) -> tuple[Representation, bool]:
-    """Return a representation and whether to send it as multipart. `offered` has the stored one first."""
+    """Return a representation and whether to send it as multipart. The first acceptable offer wins."""
     for media_range in accept:
         acceptable = list(filter(media_range.accepts, offered))
         if acceptable and (media_range.is_multipart or is_single):
-            default = [each for each in acceptable if each.syntax == ExplicitVRLittleEndian]
-            chosen = default[0] if default and not media_range.syntax else acceptable[0]
-            return chosen, media_range.is_multipart
+            return acceptable[0], media_range.is_multipart
     offers = " or ".join(f'{MULTIPART}; type="{f.media_type}"; {f.syntax_parameter}' for f in offered)
-    raise NotAcceptableError(f"The node neither compresses nor decompresses. Accept {offers}.")
+    raise NotAcceptableError(f"The node cannot convert the object to that form. Accept {offers}.")
 
 
 def choose_media_type(accept: Sequence[MediaRange], media_types: Sequence[str]) -> str:

@@ -1,7 +1,4 @@
-"""How WADO-RS encodes a stored file: as single frames, or rewritten in Explicit VR Little Endian.
-
-Pixel data are never decompressed here, because a crash in a codec would stop the whole node.
-"""
+"""How WADO-RS encodes a stored file: as single frames, or rewritten in Explicit VR Little Endian."""
 
 import struct
 from collections.abc import Iterator, Mapping
@@ -10,6 +7,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from pydicom import Dataset, FileMetaDataset, uid
+from pydicom.datadict import keyword_dict
 from pydicom.dataelem import RawDataElement
 from pydicom.encaps import get_frame
 from pydicom.filebase import DicomBytesIO
@@ -26,6 +24,7 @@ from analyzers.dicom.part10 import (
     to_little_endian,
 )
 from node.web.dicomweb.accept import OCTET_STREAM, Representation
+from node.web.dicomweb.decompression import LosslessPixels, find_lossless_pixels
 
 CONVERTED_SYNTAXES = (uid.ImplicitVRLittleEndian, uid.ExplicitVRBigEndian, uid.DeflatedExplicitVRLittleEndian)
 FRAME_MEDIA_TYPES = {  # PS3.18 Table 8.7.3-5
@@ -37,6 +36,11 @@ FRAME_MEDIA_TYPES = {  # PS3.18 Table 8.7.3-5
     "image/dicom-rle": (uid.RLELossless,),
 }
 UNCOMPRESSED = Representation(OCTET_STREAM, uid.ExplicitVRLittleEndian)
+_ENCAPSULATION_KEYWORDS = (
+    "ExtendedOffsetTable",
+    "ExtendedOffsetTableLengths",
+    "EncapsulatedPixelDataValueTotalLength",
+)
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,7 @@ class StoredFrames:
     syntax: str
     count: int
     frame_bits: int
+    lossless: LosslessPixels | None
 
     @property
     def offers(self) -> list[Representation]:
@@ -56,12 +61,16 @@ class StoredFrames:
         names = [name for name, syntaxes in FRAME_MEDIA_TYPES.items() if self.syntax in syntaxes]
         # A client that names no transfer syntax would assume that an octet stream is uncompressed.
         octet_stream = Representation(OCTET_STREAM, self.syntax, is_implied=False)
-        return [*(Representation(name, self.syntax) for name in names), octet_stream]
+        decompressed = [UNCOMPRESSED] if self.lossless else []
+        return [*(Representation(name, self.syntax) for name in names), octet_stream, *decompressed]
 
-    def read(self, stored: Part10File, index: int) -> Iterator[bytes]:
+    def read(self, stored: Part10File, index: int, offer: Representation) -> Iterator[bytes]:
         if self.pixels.length is None:
             stored.stream.seek(self.pixels.offset)
-            return iter([get_frame(stored.stream, index, number_of_frames=self.count)])
+            frame = get_frame(stored.stream, index, number_of_frames=self.count)
+            return iter(
+                [self.lossless.decompress(frame) if self.lossless and offer == UNCOMPRESSED else frame]
+            )
         start, skipped_bits = divmod(index * self.frame_bits, 8)
         end = ((index + 1) * self.frame_bits + 7) // 8
         if end > self.pixels.length:
@@ -84,7 +93,7 @@ def locate_frames(path: Path) -> StoredFrames | None:
             return None
         is_video = stored.syntax in uid.MPEGTransferSyntaxes  # all its frames are one stream
         count = 1 if is_video else int(dataset.get("NumberOfFrames") or 1)
-        return StoredFrames(pixels, stored.syntax, count, _frame_bits(dataset))
+        return StoredFrames(pixels, stored.syntax, count, _frame_bits(dataset), find_lossless_pixels(path))
 
 
 def _frame_bits(dataset: Dataset) -> int:
@@ -93,18 +102,39 @@ def _frame_bits(dataset: Dataset) -> int:
     return int(dataset.Rows * dataset.Columns * samples * dataset.BitsAllocated)
 
 
-def as_explicit_little_endian(stored: Part10File) -> Iterator[bytes]:
-    """Rewrite an uncompressed file. Values are copied as bytes, so even malformed ones are preserved."""
+def as_explicit_little_endian(stored: Part10File, lossless: LosslessPixels | None) -> Iterator[bytes]:
+    """Rewrite a file. Values are copied as bytes, so even malformed ones are preserved."""
     elements = _raw_elements(stored.dataset)
+    changes = _changes_by_decompression(stored.dataset) if lossless else {}
     yield _encode_file_meta(stored)
-    for tag in sorted({*elements, *stored.bulk}):
-        if bulk := stored.bulk.get(tag):
+    for tag in sorted({*elements, *stored.bulk, *changes}):
+        if tag in changes:
+            yield changes[tag]
+        elif lossless and tag == keyword_dict["PixelData"]:
+            padding = bytes(lossless.size_bytes % 2)
+            yield _element_header(tag, "OW", lossless.size_bytes + len(padding))
+            yield from lossless.read_all(stored)
+            yield padding
+        elif bulk := stored.bulk.get(tag):
             if bulk.length is None:
                 raise ValueError("Encapsulated data in an uncompressed transfer syntax.")
             yield _element_header(tag, bulk.vr, bulk.length)
             yield from stored.read(bulk, 0, bulk.length)
         else:
             yield _encode_element(stored, stored.dataset, elements[tag])
+
+
+def _changes_by_decompression(dataset: Dataset) -> dict[int, bytes]:
+    """Return the encoded elements that replace stored ones, by tag. An empty one is left out."""
+    changes = {keyword_dict[keyword]: b"" for keyword in _ENCAPSULATION_KEYWORDS}
+    changes[keyword_dict["IconImageSequence"]] = b""  # it may be compressed too
+    if dataset.get("SamplesPerPixel") == 3:
+        tag = keyword_dict["PlanarConfiguration"]
+        changes[tag] = _element_header(tag, "US", 2) + bytes(2)
+    if dataset.get("PhotometricInterpretation") == "YBR_RCT":  # the JPEG 2000 codec reverses this transform
+        tag = keyword_dict["PhotometricInterpretation"]
+        changes[tag] = _element_header(tag, "CS", 4) + b"RGB "
+    return changes
 
 
 def _raw_elements(dataset: Dataset) -> Mapping[int, Element]:

@@ -32,6 +32,7 @@ from node.web.dependencies import (
 )
 from node.web.dicomweb import dicom_json, encodings
 from node.web.dicomweb.accept import AcceptDep, Representation, choose_media_type, choose_representation
+from node.web.dicomweb.decompression import find_lossless_pixels
 from node.web.dicomweb.encodings import UNCOMPRESSED, StoredFrames, locate_frames
 
 Part = tuple[Representation, Iterator[bytes]]
@@ -103,9 +104,12 @@ def retrieve_bulk_data(found: RequestedObjects, location: str, accept: AcceptDep
     """`location` is a tag, preceded by TAG/ITEM/ for each sequence that contains it."""
     (path,) = found
     is_pixels = location in (f"{tag:08X}" for tag in PIXEL_TAGS)
-    if is_pixels and (frames := locate_frames(path)) and frames.offers != [UNCOMPRESSED]:
+    frames = locate_frames(path) if is_pixels else None
+    offer, is_multipart = choose_representation(
+        accept, frames.offers if frames else [UNCOMPRESSED], is_single=True
+    )
+    if frames and offer != UNCOMPRESSED:
         return _send_frames(path, frames, range(frames.count), accept)
-    offer, is_multipart = choose_representation(accept, [UNCOMPRESSED], is_single=True)
     parts = [(offer, _read_bulk_data(path, location))]
     return _multipart(offer.media_type, parts) if is_multipart else _single_part(parts)
 
@@ -117,8 +121,13 @@ def _is_audited(ledger: Transaction, user: str, study_uid: str, detail: str) -> 
 
 def _offers(path: Path) -> list[Representation]:
     with open_stored_file(path) as stored:
-        converted = [ExplicitVRLittleEndian] if stored.syntax in encodings.CONVERTED_SYNTAXES else []
-        return [Representation(DICOM, syntax) for syntax in (stored.syntax, *converted)]
+        syntax = stored.syntax
+    if syntax == ExplicitVRLittleEndian or not (
+        syntax in encodings.CONVERTED_SYNTAXES or find_lossless_pixels(path)
+    ):
+        return [Representation(DICOM, syntax)]
+    # Explicit VR Little Endian is the default (PS3.18 8.7.3.4).
+    return [Representation(DICOM, syntax, is_implied=False), Representation(DICOM, ExplicitVRLittleEndian)]
 
 
 def _read_object(path: Path, offer: Representation) -> Iterator[bytes]:
@@ -127,13 +136,13 @@ def _read_object(path: Path, offer: Representation) -> Iterator[bytes]:
             stored.file.seek(0)
             yield from iter(lambda: stored.file.read(CHUNK_BYTES), b"")
         else:
-            yield from encodings.as_explicit_little_endian(stored)
+            yield from encodings.as_explicit_little_endian(stored, find_lossless_pixels(path))
 
 
 def _send_frames(path: Path, frames: StoredFrames, indices: Sequence[int], accept: AcceptDep) -> Response:
     def frame(index: int) -> Iterator[bytes]:
         with open_stored_file(path) as stored:
-            yield from frames.read(stored, index)
+            yield from frames.read(stored, index, offer)
 
     offer, is_multipart = choose_representation(accept, frames.offers, is_single=len(indices) == 1)
     parts = ((offer, frame(index)) for index in indices)
@@ -145,6 +154,8 @@ def _read_bulk_data(path: Path, location: str) -> Iterator[bytes]:
         bulk = {f"{tag:08X}": bulk for tag, bulk in stored.bulk.items()}.get(location)
         if bulk and bulk.length:
             yield from stored.read(bulk, 0, bulk.length)
+        elif location == f"{PIXEL_TAGS[0]:08X}" and (lossless := find_lossless_pixels(path)):
+            yield from lossless.read_all(stored)
         else:
             yield _read_header_value(stored, location)
 
