@@ -3,15 +3,19 @@
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
-from io import BytesIO
+from datetime import datetime, tzinfo
+from io import SEEK_END, BytesIO
 from pathlib import Path
 
-from pydicom import DataElement, Dataset, config, dcmread
+from pydicom import DataElement, Dataset, config
 from pydicom.charset import python_encoding
-from pydicom.datadict import dictionary_description, dictionary_VM, dictionary_VR
+from pydicom.datadict import dictionary_description, dictionary_VM, dictionary_VR, keyword_dict
 from pydicom.valuerep import validate_value
 
+from analyzers.dicom.headers import Header
+from analyzers.dicom.part10 import Part10File
 from sr_templates.encoding import UTF_8, Attributes, Value, item
 
 SEX_LABELS = {"F": "Female", "M": "Male", "O": "Other sex"}
@@ -25,11 +29,15 @@ _TYPE_2 = (  # always written, empty if need be
     "PatientName", "PatientID", "PatientBirthDate", "PatientSex",
     "StudyDate", "StudyTime", "StudyID", "AccessionNumber", "ReferringPhysicianName",
 )  # fmt: skip
-_TYPE_3 = ("PatientBirthTime", "PatientAge", "PatientSize", "PatientWeight", "StudyDescription")  # optional
+_TYPE_3 = (  # optional
+    "PatientBirthTime", "PatientAge", "PatientSize", "PatientWeight", "StudyDescription",
+    "TimezoneOffsetFromUTC",
+)  # fmt: skip
 _ISSUERS = ("IssuerOfPatientIDQualifiersSequence", "IssuerOfAccessionNumberSequence")
 _IMAGE_LEVEL = ("FrameOfReferenceUID", "LossyImageCompression")
 _TEXTS = _IDENTIFIERS + _TYPE_2 + _TYPE_3 + _IMAGE_LEVEL
-_READ = (*_TEXTS, *_ISSUERS, "Rows", "Columns")
+_READ_TAGS = {keyword_dict[key] for key in (*_TEXTS, *_ISSUERS, "SpecificCharacterSet", "Rows", "Columns")}
+_UTC_OFFSET = re.compile(r"([+-](0[0-9]|1[0-4])[0-5][0-9])?")
 _INVALID = "{} is not valid DICOM in the source images. It was copied unchanged."
 
 
@@ -45,6 +53,12 @@ class SourceHeader:
     def text(self, keyword: str) -> str:
         return self.texts.get(keyword, "")
 
+    @property
+    def time_zone(self) -> tzinfo | None:
+        """The zone of the scan's dates and times, if it states one."""
+        offset = self.text("TimezoneOffsetFromUTC")
+        return datetime.strptime(offset, "%z").tzinfo if offset else None
+
     def as_bytes(self) -> bytes:
         """Encode the patient and study for `read_header`, to keep them after the image is deleted."""
         return item(**(self.in_source_encoding or self.in_utf_8))
@@ -53,7 +67,7 @@ class SourceHeader:
 def read_header(file: Path | BytesIO) -> SourceHeader:
     """Read only the attributes that are needed, so that a broken element elsewhere does no harm."""
     with config.disable_value_validation():  # pydicom would log the patient's details
-        source = dcmread(file, force=True, stop_before_pixels=True, specific_tags=[*_READ])
+        source = _read_attributes(file)
         raw = _copy(source, _raw_bytes)  # first, because accessing an element discards its raw bytes
         recoded = _copy(source, _utf_8_bytes) | {"SpecificCharacterSet": UTF_8}
         texts = {key: _text(source[key]) for key in _TEXTS if key in source}
@@ -84,6 +98,12 @@ def format_person_name(name: str) -> str:
 def format_date(value: str) -> str:
     """Turn "20240229" into "2024-02-29". Any other text is returned unchanged."""
     return re.sub(r"^(\d{4})(\d\d)(\d\d)$", r"\1-\2-\3", value)
+
+
+def _read_attributes(file: Path | BytesIO) -> Dataset:
+    with file.open("rb") if isinstance(file, Path) else nullcontext(file) as opened:
+        elements = Part10File(opened).parse_header(opened.seek(0, SEEK_END)).header.elements
+    return Header({tag: elements[tag] for tag in elements.keys() & _READ_TAGS}).as_dataset()
 
 
 def _patient_and_study(values: Attributes, usable: Iterable[str]) -> Attributes:
@@ -125,6 +145,8 @@ def _is_valid(keyword: str, text: str) -> bool:
         return False
     if dictionary_VR(keyword) in ("DA", "TM") and "-" in text:  # pydicom accepts ranges, as used in queries
         return False
+    if keyword == "TimezoneOffsetFromUTC":
+        return _UTC_OFFSET.fullmatch(text) is not None
     try:
         validate_value(dictionary_VR(keyword), text, config.RAISE)
     except ValueError:

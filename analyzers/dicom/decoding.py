@@ -7,7 +7,6 @@ import os
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from io import BytesIO
 from pathlib import Path
 from typing import BinaryIO
 
@@ -18,9 +17,9 @@ from pydicom import uid
 from pydicom.encaps import generate_frames
 
 from analyzers.dicom.codestreams import END_OF_IMAGE, describe_codestream
-from analyzers.dicom.headers import PARSING_ERRORS, Header
+from analyzers.dicom.headers import Header
 from analyzers.dicom.instances import Encoding, Instance, Slice
-from analyzers.dicom.part10 import PixelLocation, inflate
+from analyzers.dicom.part10 import VALUE_ERRORS, PixelLocation, inflating_stream
 from analyzers.dicom.paths import file_message
 from analyzers.errors import UnfitInputError
 from analyzers.geometry import PADDING_HU, Hounsfield, Mask
@@ -38,6 +37,7 @@ _JPEG_CODECS: dict[str, Callable[[bytes], NDArray[np.generic]]] = {
 _COMPRESSED_SYNTAXES = {*_JPEG_CODECS, uid.RLELossless}
 # Some tools decompress a file and leave its transfer syntax as it was.
 _SYNTAXES = {*_COMPRESSED_SYNTAXES, *uid.UncompressedTransferSyntaxes}
+_MAX_SAMPLES_PER_PIXEL = 4  # of the retired ARGB and CMYK
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ class _FrameReader:
                     raise UnfitInputError(file_message(self.path, "changed while the study was being read"))
                 read = self._read_encapsulated if self.pixels.length is None else self._read_native
                 yield from read(file, indices)
-        except PARSING_ERRORS as error:
+        except VALUE_ERRORS as error:
             why = f"cannot be read: {error.strerror}" if isinstance(error, OSError) else "has damaged pixels"
             raise UnfitInputError(file_message(self.path, why)) from error
 
@@ -118,7 +118,7 @@ class _FrameReader:
     def _read_native(self, file: BinaryIO, indices: Sequence[int]) -> Iterator[tuple[int, bytes]]:
         offset, size = self.pixels.offset, self.format.frame_bytes
         if self.pixels.deflated_from is not None:
-            file = BytesIO(inflate(file, self.pixels.deflated_from, offset + (indices[-1] + 1) * size))
+            file = inflating_stream(file, self.pixels.deflated_from)
         for index in indices:
             file.seek(offset + index * size)
             yield index, file.read(size)
@@ -163,7 +163,8 @@ def read_single_frame(path: Path, pixels: PixelLocation, pixel_format: PixelForm
 def read_all_frames(path: Path, pixels: PixelLocation, pixel_format: PixelFormat) -> Iterator[PixelWords]:
     """Yield (rows, columns, samples) for each frame of any image of 8 or 16 bits."""
     reader, frames = _FrameReader(path, pixels, pixel_format), pixel_format.frames
-    if pixel_format.sample_bytes not in (1, 2) or frames * pixel_format.frame_bytes <= 0:
+    is_supported = pixel_format.sample_bytes in (1, 2) and pixel_format.samples <= _MAX_SAMPLES_PER_PIXEL
+    if not is_supported or frames * pixel_format.frame_bytes <= 0:
         raise UnfitInputError(file_message(path, "has pixels in a form that cannot be read"))
     if reason := why_too_large(frames, pixel_format.rows, pixel_format.columns) or reader.why_unreadable():
         raise UnfitInputError(reason)

@@ -12,6 +12,8 @@ from typing import TypeVar, cast
 from pydicom.charset import convert_encodings, decode_bytes
 from pydicom.datadict import dictionary_VR, keyword_dict
 from pydicom.dataelem import DataElement, RawDataElement
+from pydicom.dataset import Dataset
+from pydicom.tag import BaseTag
 from pydicom.valuerep import PN_DELIMS, TEXT_VR_DELIMS
 from pydicom.values import convert_SQ
 
@@ -97,6 +99,10 @@ class Header:
             for item in parent.items(keyword)[:1]:
                 elements.update(item.elements)
         return Header(elements)
+
+    def as_dataset(self) -> Dataset:
+        """Return the elements for pydicom, which decodes each when it is first accessed."""
+        return Dataset({BaseTag(tag): element for tag, element in self.elements.items()})
 
     def _bytes(self, keyword: str) -> bytes:
         element = self.elements.get(keyword_dict[keyword])

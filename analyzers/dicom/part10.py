@@ -1,5 +1,6 @@
 """The reader of DICOM Part 10 files. It never loads pixel data, and only records where they lie.
 
+Nothing else may inflate a received file: `dcmread` inflates all of it, even if asked for only a few tags.
 `parse_file` is quick and tolerates damage: intake and analysis use it for every file.
 `open_stored_file` gives the whole data set of a file that the node has stored, for the web server.
 """
@@ -138,9 +139,7 @@ class Part10File:
     @cached_property
     def stream(self) -> BinaryIO:
         """The file, or its inflated data set if it is deflated."""
-        if self._is_deflated:
-            return io.BufferedReader(_InflatingStream(self.file, self._start), CHUNK_BYTES)
-        return self.file
+        return inflating_stream(self.file, self._start) if self._is_deflated else self.file
 
     @property
     def dataset(self) -> Dataset:
@@ -228,6 +227,11 @@ def open_stored_file(path: Path) -> Iterator[Part10File]:
     except VALUE_ERRORS as error:  # not chained, since their messages can quote patient data
         message = f"The stored file {path.name} cannot be read ({type(error).__name__})."
         raise DamagedFileError(message) from None
+
+
+def inflating_stream(file: BinaryIO, start: int) -> BinaryIO:
+    """Return a deflated data set as a stream that holds little in memory. Seeking backwards is slow."""
+    return io.BufferedReader(_InflatingStream(file, start), CHUNK_BYTES)
 
 
 def inflate(file: BinaryIO, start: int, max_bytes: int) -> bytes:

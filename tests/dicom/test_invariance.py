@@ -99,8 +99,8 @@ def test_a_multi_frame_file_gives_the_same_stack_as_single_frame_files(tmp_path,
 
 def test_a_multi_frame_file_is_inflated_once(tmp_path, monkeypatch):
     save(as_enhanced(series()), tmp_path, pydicom.uid.DeflatedExplicitVRLittleEndian)
-    calls, inflate = [], decoding.inflate
-    monkeypatch.setattr(decoding, "inflate", lambda *arguments: calls.append(1) or inflate(*arguments))
+    calls, inflate = [], decoding.inflating_stream
+    monkeypatch.setattr(decoding, "inflating_stream", lambda *given: calls.append(1) or inflate(*given))
     assert_is_the_clean_scan(volume_in(tmp_path))
     assert len(calls) == 1
 
