@@ -63,6 +63,11 @@ class Report:
         return self.result.findings.parameters if self.result.findings else ()
 
     @property
+    def algorithms(self) -> tuple[tuple[str, str], ...]:
+        """The name and version of each algorithm that made the report's numbers."""
+        return ((self.result.analyzer, self.result.version),)
+
+    @property
     def parameters_line(self) -> str:
         return f"Parameters: {'; '.join(self.parameters)}." if self.parameters else ""
 
@@ -138,6 +143,10 @@ class FindingsReport(Report):
 @dataclass(frozen=True)
 class ScoreReport(Report):
     score: Score
+
+    @property
+    def algorithms(self) -> tuple[tuple[str, str], ...]:
+        return (*super().algorithms, (self.score.model, self.score.checksum))
 
     @property
     def image_comments(self) -> list[str]:

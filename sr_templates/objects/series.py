@@ -13,17 +13,32 @@ from pydicom.uid import UID, ExplicitVRLittleEndian
 from analyzers.geometry import Frame, Source
 from analyzers.product import MANUFACTURER, MODEL_NAME, VERSION
 from analyzers.results import PRIVATE_SCHEME
-from sr_templates.encoding import Attributes, Item, Value, ascii_signs, item, new_uid, pixel_data
+from sr_templates.encoding import (
+    Attributes,
+    Item,
+    Value,
+    ascii_signs,
+    code_sequence,
+    item,
+    new_uid,
+    pixel_data,
+)
 from sr_templates.header import SourceHeader
+from sr_templates.objects import codes
 from sr_templates.report import Report
 from sr_templates.types import ObjectKind, RenderedObject, SentObject
-
-# The device is the software, so all installations of one version share a UID.
-DEVICE_UID = f"2.25.{uuid.uuid5(uuid.NAMESPACE_OID, f'{MODEL_NAME} {VERSION}').int}"
 
 _SERIES_NUMBERS_PER_VERSION = 100
 _MODALITIES = {"sr": "SR", "seg": "SEG", "capture": "OT", "withdrawal": "OT", "rejection": "KO"}
 _MAX_LO_LENGTH, _MAX_LT_LENGTH = 64, 10240  # in characters (PS3.5 table 6.2-1)
+
+
+def _device_uid(name: str, version: str) -> str:
+    """The device is the software, so all installations of one version share a UID."""
+    return f"2.25.{uuid.uuid5(uuid.NAMESPACE_OID, f'{name} {version}').int}"
+
+
+DEVICE_UID = _device_uid(MODEL_NAME, VERSION)
 
 
 @dataclass(frozen=True)
@@ -35,6 +50,7 @@ class Series:
     description: str
     image_comments: Sequence[str]  # lines; empty ones are left out
     is_ascii: bool  # whether our own text is, leaving aside what is copied from `header`
+    algorithms: Sequence[tuple[str, str]] = ()  # the name and version of each, apart from the product itself
     uid: str = field(default_factory=new_uid)
 
     @classmethod
@@ -45,7 +61,8 @@ class Series:
         number += _SERIES_NUMBERS_PER_VERSION * (version - 1)
         suffix = f" (Version {version}, replaces {version - 1})" if version > 1 else ""
         title = _truncate(title, _MAX_LO_LENGTH - len(suffix)) + suffix
-        return cls(report.header, report.created, kind, number, title, report.image_comments, report.is_ascii)
+        content = report.image_comments, report.is_ascii, report.algorithms
+        return cls(report.header, report.created, kind, number, title, *content)
 
     def instance(
         self, name: str, sop_class_uid: str, attributes: Attributes, frames: Sequence[bytes] = ()
@@ -71,7 +88,10 @@ class Series:
 
     def _common_attributes(self) -> Attributes:
         """The patient, study, series and equipment modules (PS3.3 C.7), and SOP Common (C.12)."""
-        date, time = f"{self.created:%Y%m%d %H%M%S}".split()
+        # Timezone Offset From UTC applies to the copied Study Date and Time too. So it is copied with them,
+        # and our times are converted to it. If the scan has none, stating ours could misdate the study.
+        created = self.created.astimezone(self.header.time_zone)
+        date, time = f"{created:%Y%m%d %H%M%S}".split()
         # Some archives compare names and count lengths in bytes, so the source's own encoding is the safest.
         original = self.header.in_source_encoding
         return {
@@ -86,6 +106,10 @@ class Series:
             "ManufacturerModelName": MODEL_NAME,
             "SoftwareVersions": VERSION,
             "DeviceSerialNumber": DEVICE_UID,
+            "ContributingEquipmentSequence": [
+                _contributing_equipment(name, version, created)
+                for name, version in ((MODEL_NAME, VERSION), *self.algorithms)
+            ],
             "CodingSchemeIdentificationSequence": [
                 item(
                     CodingSchemeDesignator=PRIVATE_SCHEME,
@@ -121,6 +145,18 @@ def nearest_frame(source: Source, z: int) -> tuple[int, Frame]:
         return z, frame
     present = ((index, frame) for index, frame in enumerate(source.frames) if frame)
     return min(present, key=lambda candidate: abs(candidate[0] - z))
+
+
+def _contributing_equipment(name: str, version: str, created: datetime) -> Item:
+    """An algorithm, with the attributes that IHE AI Results requires (section 6.5.3.1)."""
+    return item(
+        PurposeOfReferenceCodeSequence=code_sequence(codes.PROCESSING_EQUIPMENT),
+        Manufacturer=MANUFACTURER,
+        ManufacturerModelName=_truncate(name, _MAX_LO_LENGTH),
+        SoftwareVersions=_truncate(version, _MAX_LO_LENGTH),
+        DeviceUID=_device_uid(name, version),
+        ContributionDateTime=f"{created:%Y%m%d%H%M%S%z}",
+    )
 
 
 def _truncate(text: str, length: int) -> str:
