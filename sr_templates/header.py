@@ -36,7 +36,7 @@ _TYPE_3 = (  # optional
 _ISSUERS = ("IssuerOfPatientIDQualifiersSequence", "IssuerOfAccessionNumberSequence")
 _IMAGE_LEVEL = ("FrameOfReferenceUID", "LossyImageCompression")
 _TEXTS = _IDENTIFIERS + _TYPE_2 + _TYPE_3 + _IMAGE_LEVEL
-_READ_TAGS = {keyword_dict[key] for key in (*_TEXTS, *_ISSUERS, "SpecificCharacterSet", "Rows", "Columns")}
+_READ = (*_TEXTS, *_ISSUERS, "Rows", "Columns")
 _UTC_OFFSET = re.compile(r"([+-](0[0-9]|1[0-4])[0-5][0-9])?")
 _INVALID = "{} is not valid DICOM in the source images. It was copied unchanged."
 
@@ -103,7 +103,8 @@ def format_date(value: str) -> str:
 def _read_attributes(file: Path | BytesIO) -> Dataset:
     with file.open("rb") if isinstance(file, Path) else nullcontext(file) as opened:
         elements = Part10File(opened).parse_header(opened.seek(0, SEEK_END)).header.elements
-    return Header({tag: elements[tag] for tag in elements.keys() & _READ_TAGS}).as_dataset()
+    wanted = {keyword_dict[key] for key in (*_READ, "SpecificCharacterSet")}
+    return Header({tag: elements[tag] for tag in elements.keys() & wanted}).as_dataset()
 
 
 def _patient_and_study(values: Attributes, usable: Iterable[str]) -> Attributes:

@@ -39,6 +39,8 @@ VALUE_ERRORS = (*PARSING_ERRORS, AttributeError, OverflowError, BytesLengthExcep
 _PIXEL_DATA, _FIRST_PIXEL_TAG = PIXEL_TAGS[0], min(PIXEL_TAGS)
 _BITS_ALLOCATED, _END_OF_IMAGE_GROUP, _DOCUMENT_TITLE = 0x00280100, 0x0028FFFF, 0x0040A043
 _ITEM, _SEQUENCE_END = b"\xfe\xff\x00\xe0", b"\xfe\xff\xdd\xe0"
+_BIG_ENDIAN_ITEM = b"\xff\xfe\xe0\x00"
+_MAX_HEADER_ITEMS = 500_000  # an empty item takes 8 bytes in a file, but about 700 once it is parsed
 _UNDEFINED_LENGTH = 0xFFFFFFFF
 _PREAMBLE_BYTES = 128
 _FIRST_READ_BYTES = 16 * 2**10  # enough for most headers
@@ -118,14 +120,18 @@ class Part10File:
 
     def parse_header(self, file_bytes: int) -> ParsedFile:
         """Parse the elements before the pixel data, and check that the file is complete."""
-        size = _FIRST_READ_BYTES
+        size, item_tag = _FIRST_READ_BYTES, _ITEM if self._is_little_endian else _BIG_ENDIAN_ITEM
+        elements: dict[int, Element] = {}  # from the longest beginning that has been parsed
         while True:
             self.file.seek(self._start)
             data = inflate(self.file, self._start, size) if self._is_deflated else self.file.read(size)
+            if len(data) > 8 * _MAX_HEADER_ITEMS and data.count(item_tag) > _MAX_HEADER_ITEMS:
+                too_many = f"has a header past the limit of {_MAX_HEADER_ITEMS:,} sequence items"
+                return ParsedFile(self.meta, Header(elements), None, too_many)
             parser = _HeaderParser(data, self._is_little_endian)
             if parser.is_finished or len(data) < size or size == MAX_HEADER_BYTES:
                 break
-            size = min(16 * size, MAX_HEADER_BYTES)
+            size, elements = min(16 * size, MAX_HEADER_BYTES), parser.elements
         header, pixels, problem = Header(parser.elements), None, None
         if parser.pixels is not None:
             pixels = self._locate_pixels(file_bytes, *parser.pixels)

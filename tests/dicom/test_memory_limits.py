@@ -54,7 +54,7 @@ def run_capped(expression, path):
     return answer, float(seconds)
 
 
-def write_deflated(path, image, pixel_bytes):
+def write_deflated(path, image, pixel_bytes, more_header=b""):
     """Write `image` with that many zero bytes as its pixels, without holding them in memory."""
     del image.PixelData
     image.file_meta.TransferSyntaxUID = uid.DeflatedExplicitVRLittleEndian
@@ -63,7 +63,7 @@ def write_deflated(path, image, pixel_bytes):
     header = DicomBytesIO()
     header.is_little_endian, header.is_implicit_VR = True, False
     write_dataset(header, image)
-    header.write(struct.pack("<HH2s2xI", 0x7FE0, 0x10, b"OW", pixel_bytes))
+    header.write(more_header + struct.pack("<HH2s2xI", 0x7FE0, 0x10, b"OW", pixel_bytes))
     deflater = zlib.compressobj(wbits=-15)
     start, block = (
         deflater.compress(data) + deflater.flush(zlib.Z_FULL_FLUSH)  # a flushed block can be repeated
@@ -139,3 +139,15 @@ def test_a_frame_with_hundreds_of_samples_to_a_pixel_is_refused(tmp_path):
     path = write_deflated(tmp_path / "image.dcm", image_claiming(2048, SamplesPerPixel=300), 600 * 2048**2)
 
     assert "has pixels in a form that cannot be read" in run_capped(COUNT_FRAMES, path)[0]
+
+
+def test_a_header_of_millions_of_empty_items_is_refused(tmp_path):
+    start = struct.pack("<HH2s2xI", 0x5200, 0x9230, b"SQ", 0xFFFFFFFF)
+    empty_item, end = (struct.pack("<HHI", 0xFFFE, element, 0) for element in (0xE000, 0xE0DD))
+    path = write_deflated(
+        tmp_path / "image.dcm", image_claiming(8), 128, start + empty_item * 7_000_000 + end
+    )
+    answer, seconds = run_capped("parsed.header.text('PatientID'), parsed.problem", path)
+
+    assert answer == str(("P7", "has a header past the limit of 500,000 sequence items"))
+    assert seconds < 3
