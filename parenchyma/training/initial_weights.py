@@ -69,10 +69,11 @@ def _download_imagenet_features() -> dict[str, Tensor]:
 
     try:
         path = hf_hub_download(IMAGENET, "model.safetensors")
-    except OSError as error:
+    except Exception as error:  # its HTTP client's errors, such as a proxy's refusal, are not OSErrors
         raise TrainingError(
             f"The ImageNet weights {IMAGENET} could not be downloaded from Hugging Face "
-            f"({type(error).__name__}). Without internet access, use --from cf-ild-starter."
+            f"({error.__cause__ or error}). Behind a proxy, check HTTPS_PROXY. "
+            "Without internet access, use --from cf-ild-starter."
         ) from error
     return {
         re.sub(r"(denselayer\d+)\.", r"\1.layers.", name.removeprefix("features.")): weights

@@ -9,6 +9,8 @@ import pytest
 from huggingface_hub import close_session, constants
 
 from analyzers.models.store import read_card
+from parenchyma.training.initial_weights import _download_imagenet_features
+from parenchyma.training.recipe import TrainingError
 from tests.evaluation.toys import FOREIGN_VALIDATION, edit_card, run
 
 COMMIT = "a1" * 20
@@ -88,6 +90,11 @@ def test_a_proxy_that_refuses_is_named_without_its_password(refusing_proxy):
     result = run("models", "add", "hf:lab/toy")
     assert (result.exit_code, "hunter2" in result.output) == (2, False)
     assert "(407 Proxy Authentication Required). Behind a proxy, check HTTPS_PROXY." in result.output
+
+
+def test_training_behind_a_proxy_that_refuses_gives_a_clear_error(refusing_proxy):
+    with pytest.raises(TrainingError, match=r"407 Proxy Authentication Required.*check HTTPS_PROXY"):
+        _download_imagenet_features()
 
 
 @pytest.mark.parametrize("address", ["hf:lab/toy", "hf:lab/toy@v1"])
