@@ -33,6 +33,17 @@ class EarlierResult:
     version: int
     report: Predecessor | None  # the SR of its findings
     score_reports: Mapping[str, Predecessor]  # by task
+    content: "ResultContent | None" = None
+    header: bytes | None = None  # the patient and study tags of its objects
+    used_rejected_images: bool = False  # `provenance` leaves them out
+
+
+@dataclass(frozen=True)
+class CopiedResults:
+    """Results that were sent for the same pixels under another patient. A PACS may have copied them too."""
+
+    version: int = 0  # the highest
+    series: tuple[str, ...] = ()  # the number and description of each
 
 
 @dataclass(frozen=True)
@@ -47,6 +58,7 @@ class Assignment:
     earlier: tuple[EarlierResult, ...]  # oldest first
     declined_at: datetime | None  # when a "Not analysed" page was made, if no result has followed it
     rerun: bool
+    copied: CopiedResults = CopiedResults()
 
 
 @dataclass(frozen=True)
@@ -99,6 +111,7 @@ class Legend(TypedDict, total=False):
     scores: Mapping[str, ScoreLegend]  # by task
     fallback_reason: str | None  # why the preferred analyzer declined, if this is a fallback's result
     later_fallback_reason: str | None  # the same, in the latest analysis that confirmed this result
+    filing: Sequence[str]  # the tags by which its objects are filed and placed. A change needs a new version
 
 
 def notes_of(legend: Mapping[str, Any]) -> list[str]:
@@ -124,7 +137,7 @@ class ResultContent:
     legend: Legend
 
     @classmethod
-    def of(cls, result: Result, fallback_reason: str | None) -> Self:
+    def of(cls, result: Result, fallback_reason: str | None, filing: Sequence[str] = ()) -> Self:
         legend = _legend_of(result.findings) if result.findings else Legend()
         scores = {s.task: ScoreLegend(title=s.title, printed=format_score(s, s.value)) for s in result.scores}
         return cls(
@@ -140,7 +153,7 @@ class ResultContent:
                 for region, values in result.measurements.items()
             },
             [score_entry(score) | {"summary": score_summary(score)} for score in result.scores],
-            legend | {"scores": scores, "fallback_reason": fallback_reason},
+            legend | {"scores": scores, "fallback_reason": fallback_reason, "filing": list(filing)},
         )
 
 
@@ -176,6 +189,7 @@ class NewResult:
     content: ResultContent
     provenance: Provenance
     route: Route
+    header: bytes | None = None  # the patient and study tags of its objects
     withheld: Explanation | None = None  # why a successful analysis got no objects
     version: int | None = None
     replaces_id: int | None = None
@@ -186,9 +200,10 @@ class NewResult:
 class JobOutcome:
     new: tuple[NewResult, ...] = ()
     # Earlier results that are still valid, by id: what this job found, or None if it could not check them.
-    confirmed: Mapping[int, ResultContent | None] = field(default_factory=dict)
+    confirmed: Mapping[int, NewResult | None] = field(default_factory=dict)
     outdated: frozenset[int] = frozenset()  # earlier results that this job did not give again
     reason: str | None = None  # why no analyzer gave any result
     passed_over: Mapping[str, str] = field(default_factory=dict)  # by series UID: why the rules exclude it
     header: bytes | None = None  # the patient and study tags, for notices
+    pixel_digests: Mapping[str, Sequence[str]] = field(default_factory=dict)  # by series UID
     is_worth_retrying: bool = False  # as in `analyzers.pipeline.Analysis`

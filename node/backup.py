@@ -14,7 +14,7 @@ from node.ledger.database import Ledger
 from node.ledger.tables import InstanceRow, ObjectRow
 from node.ledger.transfer import copy_rows
 from node.site import Site
-from node.storage import DataDirectory, sync_folder
+from node.storage import PAUSE_MARKER, DataDirectory, sync_folder
 
 _LISTED_FILES = union(select(InstanceRow.path), select(ObjectRow.path).where(~ObjectRow.is_purged))
 
@@ -50,6 +50,9 @@ def _write_backup(site: Site, folder: Path) -> Backup:
     with closing(Ledger(unfinished)) as draft:
         draft.upgrade()
         backup = _copy_until_consistent(site, DataDirectory(folder), draft)
+    # Patients may be corrected after this moment, and a node restored from here would not know of it.
+    with DataDirectory(folder).create(PAUSE_MARKER) as marker:
+        marker.write(b"A node that starts here sends nothing until `parenchyma studies resume`.\n")
     draft.path.rename(folder / draft.path.name)
     unfinished.rmdir()  # closing the ledger has removed its write-ahead log
     sync_folder(folder)

@@ -45,6 +45,7 @@ class DeliveryState(StrEnum):
     SENT = "sent"
     PARKED = "parked"  # it cannot be sent, and is not tried again until a person asks
     CANCELLED = "cancelled"
+    REJECTED = "rejected"  # the destination's own rejection note names the object
 
 
 class CommitmentState(StrEnum):
@@ -66,10 +67,7 @@ class FetchState(StrEnum):
 
 WAITING_JOB_STATES = (JobState.SETTLING, JobState.QUEUED)
 LIVE_JOB_STATES = (*WAITING_JOB_STATES, JobState.RUNNING)
-VALID_OR_FLAGGED = (
-    ResultState.CURRENT,
-    ResultState.FLAGGED,
-)  # the states in which a job may confirm a result
+VALID_OR_FLAGGED = (ResultState.CURRENT, ResultState.FLAGGED)  # a job may confirm such a result
 UNSENT_STATES = (DeliveryState.HELD, DeliveryState.HELD_BACK, DeliveryState.PENDING, DeliveryState.PARKED)
 OPEN_COMMITMENT_STATES = (CommitmentState.AWAITED, CommitmentState.UNCONFIRMED)
 
@@ -89,12 +87,15 @@ class Event(Enum):
     OUTDATED_BEFORE_OFFER = auto()
     NEW_VERSION_OFFERED = auto()
     WITHDRAWAL_OFFERED = auto()
+    NOBODY_LEFT_TO_TELL = auto()
     RETRACTED = auto()
     RERUN_AFTER_OFFER = auto()
     RERUN_BEFORE_OFFER = auto()
     # Of a delivery
     RELEASED = auto()
     RETRIED = auto()
+    SEND_REQUESTED = auto()
+    REJECTED_BY_PEER = auto()
     STORED = auto()
     REFUSED = auto()
     RESEARCH_DISALLOWED = auto()
@@ -125,6 +126,7 @@ class Transition(NamedTuple):
 
 _Job, _Result, _Delivery, _Fetch = JobState, ResultState, DeliveryState, FetchState
 _WITH_OBJECTS = tuple(state for state in ResultState if state is not ResultState.WITHHELD)
+_NOT_YET_REJECTED = tuple(state for state in DeliveryState if state is not DeliveryState.REJECTED)
 
 TRANSITIONS = {
     Event.STUDY_CHANGED: Transition(WAITING_JOB_STATES, _Job.SETTLING),
@@ -142,12 +144,15 @@ TRANSITIONS = {
     # A new version may be held for long, and anything may happen to the earlier one meanwhile.
     Event.NEW_VERSION_OFFERED: Transition(_WITH_OBJECTS, _Result.REPLACED),
     Event.WITHDRAWAL_OFFERED: Transition((_Result.FLAGGED,), _Result.WITHDRAWN),
+    Event.NOBODY_LEFT_TO_TELL: Transition((_Result.FLAGGED,), _Result.WITHDRAWN),
     Event.RETRACTED: Transition((*VALID_OR_FLAGGED, _Result.WITHDRAWN), _Result.RETRACTED),
     Event.RERUN_AFTER_OFFER: Transition((_Result.RETRACTED,), _Result.WITHDRAWN),
     Event.RERUN_BEFORE_OFFER: Transition((_Result.RETRACTED,), _Result.CANCELLED),
     #
     Event.RELEASED: Transition((_Delivery.HELD, _Delivery.HELD_BACK), _Delivery.PENDING),
     Event.RETRIED: Transition((_Delivery.PARKED, _Delivery.PENDING), _Delivery.PENDING),
+    Event.SEND_REQUESTED: Transition((*UNSENT_STATES, _Delivery.CANCELLED), _Delivery.PENDING),
+    Event.REJECTED_BY_PEER: Transition(_NOT_YET_REJECTED, _Delivery.REJECTED),
     # A delivery may be cancelled while its object is on the wire. The destination then has it all the same.
     Event.STORED: Transition((_Delivery.PENDING, _Delivery.CANCELLED), _Delivery.SENT),
     Event.REFUSED: Transition((_Delivery.PENDING,), _Delivery.PARKED),
@@ -190,7 +195,10 @@ class Reason(StrEnum):
     PATIENT_CHANGED = "patient_changed"
     TAGS_CORRECTED = "tags_corrected"
     IMAGES_MOVED = "images_moved"
+    IMAGES_REJECTED = "images_rejected"
     NOT_CONFIRMED = "not_confirmed"
+    RERUN = "rerun"
+    REJECTED_BY_PEER = "rejected_by_peer"
     REPLACED = "replaced"
     RETRACTED = "retracted"
     IMAGES_RETRACTED = "images_retracted"
@@ -200,9 +208,20 @@ class Reason(StrEnum):
     NOT_A_DESTINATION = "not_destination"
     NO_ADDRESS = "no_address"
     FILES_FREED = "files_freed"
+    KEEPS_FAILING = "keeps_failing"
+    PAUSED = "paused"
+    CANCELLED_BY_ADMIN = "admin_cancelled"
+    NOT_ACCEPTED = "not_accepted"
+    NOT_AT_PEER = "not_at_peer"
 
     def explain(self, **details: object) -> "Explanation":
         return Explanation(_SENTENCES[self].format(**details), self)
+
+
+# A pending delivery with one of these will not leave by itself, so its study needs attention.
+STALLED_REASONS = (Reason.NOT_A_DESTINATION, Reason.KEEPS_FAILING, Reason.PAUSED)
+# A notice that was cancelled with one of these is not made again for that destination.
+NOT_TO_BE_REPEATED = (Reason.CANCELLED_BY_ADMIN, Reason.NOT_ACCEPTED, Reason.NOT_AT_PEER)
 
 
 class Explanation(NamedTuple):
@@ -215,6 +234,9 @@ _SENTENCES = {
     Reason.PATIENT_CHANGED: "The patient's details changed after the result was made.",
     Reason.TAGS_CORRECTED: "An image that the result used was sent again with corrected tags.",
     Reason.IMAGES_MOVED: "Images that the result used were moved to another study.",
+    Reason.IMAGES_REJECTED: "Images that the result used were rejected in the PACS.",
+    Reason.RERUN: "An administrator asked for a new version from the same images.",
+    Reason.REJECTED_BY_PEER: "The result was rejected in a PACS {why}.",
     Reason.NOT_CONFIRMED: "A later analysis of the study did not give this result again.",
     Reason.REPLACED: "Version {version} replaces it.",
     Reason.RETRACTED: "An administrator retracted the result {why}.",
@@ -225,6 +247,11 @@ _SENTENCES = {
     Reason.NOT_A_DESTINATION: "{peer} is no longer a destination. Put it back under send_to to send these.",
     Reason.NO_ADDRESS: "{peer} has an earlier result, but the config no longer says how to call it.",
     Reason.FILES_FREED: "It was still held back when retention freed its file.",
+    Reason.KEEPS_FAILING: "Sending to {peer} keeps failing. {why}",
+    Reason.PAUSED: "Delivery is paused, because the node was restored from a backup.",
+    Reason.CANCELLED_BY_ADMIN: "An administrator cancelled it.",
+    Reason.NOT_ACCEPTED: "{why} The withdrawal page tells its readers instead.",
+    Reason.NOT_AT_PEER: "The peer no longer has the study under the former patient.",
 }
 
 
@@ -235,6 +262,7 @@ class StudyState(StrEnum):
     QUEUED = "queued"
     ANALYSING = "analysing"
     SENDING = "sending"
+    STALLED = "stalled"  # it is still being sent, but will not arrive until an administrator acts
     HELD = "held"
     PARKED = "parked"
     DONE = "done"
@@ -249,12 +277,13 @@ class StudyState(StrEnum):
     @property
     def is_final(self) -> bool:
         """Nothing more will happen without new images or a command."""
-        return self not in (self.SETTLING, self.QUEUED, self.ANALYSING, self.SENDING, self.FLAGGED)
+        in_progress = (self.SETTLING, self.QUEUED, self.ANALYSING, self.SENDING, self.STALLED, self.FLAGGED)
+        return self not in in_progress
 
     @property
     def needs_attention(self) -> bool:
         """Only an administrator can move the study on."""
-        return self in (self.FAILED, self.PARKED, self.BLOCKED, self.HELD)
+        return self in (self.FAILED, self.PARKED, self.STALLED, self.BLOCKED, self.HELD)
 
 
 class JobClass(StrEnum):

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime, timedelta
-from itertools import islice
+from itertools import islice, takewhile
 from pathlib import Path
 
 from sqlalchemy import func, select
@@ -82,7 +82,7 @@ class RetentionWorker:
         """Do one round, and return how many studies it freed."""
         self._site.data.sweep_unresolved()
         remove_discards(self._site)
-        freed = self._free_by_age() + self._free_for_space()
+        freed = self._free_by_age() + (self._free_unanalysed() or self._free_for_space())
         if freed:
             with self._site.ledger.read() as ledger:
                 now = ledger.now
@@ -98,6 +98,24 @@ class RetentionWorker:
             old = removal.freeable(ledger, retention, received_by)
             uids = [study.uid for study in islice(old, STUDIES_PER_ROUND)]
         return self._purge(uids, f"It was older than retention.days ({retention.days:g}).", received_by)
+
+    def _free_unanalysed(self) -> int:
+        """Objects that no analyzer takes go first. On a nearly full disk, `keep_hours` does not save them."""
+        config, freed = self._site.config, 0
+        ages = (timedelta(hours=config.retention.keep_hours), timedelta(seconds=config.quiet_seconds))
+        for level, age in enumerate(ages if config.retention.headroom_mb else ()):
+            if self._shortfalls_bytes()[level] <= 0:
+                continue
+            with self._site.ledger.read() as ledger:
+                received_by = ledger.now - max(age, ages[-1])
+                uids = removal.studies_with_unanalysed(ledger, received_by, STUDIES_PER_ROUND)
+            for uid in takewhile(lambda _: not self._site.stopping.is_set(), uids):
+                with self._site.ledger.write() as ledger:
+                    freed += removal.purge_unanalysed(ledger, uid, received_by)
+                remove_discards(self._site)
+                if self._shortfalls_bytes()[level] <= 0:
+                    break
+        return freed
 
     def _free_for_space(self) -> int:
         shortfalls = self._shortfalls_bytes()

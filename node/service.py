@@ -1,5 +1,6 @@
 """The running node: it starts the listener, the web server, the workers and the other threads."""
 
+import logging
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
@@ -7,7 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Self
 
 from analyzers.protocol import Analyzer, installed_analyzers
-from node.backfill.fetcher import Fetcher
+from node.backfill.fetcher import Fetcher, may_have_study
 from node.config import Config, merge_reloaded_config
 from node.delivery.commitment import record_report
 from node.delivery.notice_worker import NoticeWorker
@@ -17,12 +18,16 @@ from node.intake.receiving import Intake
 from node.ledger import jobs, outbox, reports
 from node.ledger.database import Ledger
 from node.ledger.reports import StudyReport
+from node.ledger.study_state import PAUSE_ADVICE
+from node.lifecycle import Reason
 from node.retention import RetentionWorker
 from node.site import Site, Threads
 from node.workers.scheduler import Scheduler
 
 if TYPE_CHECKING:
     from node.cluster import Dispatcher
+
+log = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.2
 
@@ -60,6 +65,8 @@ class Node:
             running.enter_context(closing(site.ledger)).database.lock_for_serving()
             site.ledger.upgrade()
             site.sweep()
+            if site.data.pause_marker.exists():
+                log.warning("%s %s", Reason.PAUSED.explain().sentence, PAUSE_ADVICE)
             listener = Listener(site, intake, partial(record_report, site))
             self.port = running.enter_context(listener.listening())
             if site.config.web:
@@ -76,6 +83,12 @@ class Node:
 
     def reload(self, config: Config) -> list[str]:
         """Apply a new config. Return the names of the changed settings that need a restart."""
+        for dropped in sorted(set(self.site.config.destinations) - set(config.destinations)):
+            log.warning(
+                "%s is no longer under any send_to, so it gets no new results. "
+                "`parenchyma studies send` sends those of one study.",
+                dropped,
+            )
         self.site.config, waiting = merge_reloaded_config(self.site.config, config)
         self._start_delivery_workers()
         if self._dispatcher:
@@ -121,8 +134,9 @@ class Node:
         destinations = {name for name, peer in self.site.config.peers.items() if peer.can_be_called}
         with self.site.ledger.read() as ledger:
             destinations.update(outbox.pending_destinations(ledger))
+        ask_peer = partial(may_have_study, self.site, Intake(self.site))
         for destination in destinations - self._served_destinations:
-            delivery_worker = DeliveryWorker(destination, self.site)
+            delivery_worker = DeliveryWorker(destination, self.site, may_have_study=ask_peer)
             self._threads.repeat(
                 "delivery worker", delivery_worker.deliver_or_wait, delivery_worker.interrupt
             )

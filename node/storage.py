@@ -15,6 +15,7 @@ from urllib.parse import quote, unquote
 from node.errors import StartError
 
 AREAS = ("images", "results")
+PAUSE_MARKER = "delivery-paused"  # nothing is sent while the data directory has this file
 
 IsRecorded = Callable[[str], bool]
 
@@ -28,6 +29,7 @@ class DataDirectory:
     def __init__(self, root: Path) -> None:
         self.root = root
         self.scratch = root / "partial"
+        self.pause_marker = root / PAUSE_MARKER
         self._synced_folders: set[Path] = {root}
         self._unresolved: deque[tuple[Path, IsRecorded]] = deque()
 

@@ -19,7 +19,7 @@ from pydicom.encaps import generate_frames
 from analyzers.dicom.codestreams import END_OF_IMAGE, describe_codestream
 from analyzers.dicom.headers import Header
 from analyzers.dicom.instances import Encoding, Instance, Slice
-from analyzers.dicom.part10 import VALUE_ERRORS, PixelLocation, inflating_stream
+from analyzers.dicom.part10 import VALUE_ERRORS, PixelLocation, inflating_stream, parse_file
 from analyzers.dicom.paths import file_message
 from analyzers.errors import UnfitInputError
 from analyzers.geometry import PADDING_HU, Hounsfield, Mask
@@ -61,7 +61,7 @@ class PixelFormat:
 
 
 @dataclass(frozen=True)
-class _FrameReader:
+class FrameReader:
     path: Path
     pixels: PixelLocation
     format: PixelFormat
@@ -153,22 +153,33 @@ def read_ct_frames(instance: Instance, indices: Collection[int]) -> Iterator[tup
 
 def read_single_frame(path: Path, pixels: PixelLocation, pixel_format: PixelFormat) -> PixelWords:
     """Return (rows, columns, samples). The caller must have checked the size against its own limits."""
-    reader = _FrameReader(path, pixels, pixel_format)
+    reader = FrameReader(path, pixels, pixel_format)
     if reason := reader.why_unreadable():
         raise UnfitInputError(reason)
     [(_, frame)] = reader.read([0])
     return reader.decode(frame)
 
 
-def read_all_frames(path: Path, pixels: PixelLocation, pixel_format: PixelFormat) -> Iterator[PixelWords]:
-    """Yield (rows, columns, samples) for each frame of any image of 8 or 16 bits."""
-    reader, frames = _FrameReader(path, pixels, pixel_format), pixel_format.frames
+def read_all_frames(
+    path: Path, pixels: PixelLocation, pixel_format: PixelFormat, indices: Sequence[int] = ()
+) -> Iterator[PixelWords]:
+    """Yield (rows, columns, samples) for each frame of any image of 8 or 16 bits, or for the given ones."""
+    reader, frames = FrameReader(path, pixels, pixel_format), pixel_format.frames
     is_supported = pixel_format.sample_bytes in (1, 2) and pixel_format.samples <= _MAX_SAMPLES_PER_PIXEL
     if not is_supported or frames * pixel_format.frame_bytes <= 0:
         raise UnfitInputError(file_message(path, "has pixels in a form that cannot be read"))
     if reason := why_too_large(frames, pixel_format.rows, pixel_format.columns) or reader.why_unreadable():
         raise UnfitInputError(reason)
-    yield from (reader.decode(frame) for _, frame in reader.read(range(frames)))
+    yield from (reader.decode(frame) for _, frame in reader.read(indices or range(frames)))
+
+
+def read_used_bits(instance: Instance, indices: Sequence[int] = ()) -> Iterator[PixelWords]:
+    """Yield frames that are equal however the image is encoded. Codecs fill the unused bits differently."""
+    assert instance.pixel_data
+    header = parse_file(instance.path).header
+    used_bits = 2 ** min(header.binary("BitsStored") or 16, 16) - 1
+    for frame in read_all_frames(instance.path, instance.pixel_data, PixelFormat.of(header), indices):
+        yield frame & used_bits
 
 
 def stored_value_table(bits_stored: int, high_bit: int, is_signed: bool) -> NDArray[np.int32]:
@@ -197,10 +208,10 @@ def to_hounsfield(words: PixelWords, encoding: Encoding, out: Hounsfield | None 
     return hu
 
 
-def _ct_reader(instance: Instance) -> _FrameReader:
+def _ct_reader(instance: Instance) -> FrameReader:
     assert instance.pixel_data is not None
     plane, frames = instance.slices[0].plane, len(instance.slices)
-    return _FrameReader(instance.path, instance.pixel_data, PixelFormat(plane.rows, plane.columns, frames))
+    return FrameReader(instance.path, instance.pixel_data, PixelFormat(plane.rows, plane.columns, frames))
 
 
 def _interleaved(values: NDArray[np.generic], shape: Shape, is_planar: bool) -> NDArray[np.generic]:

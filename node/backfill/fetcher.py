@@ -32,6 +32,18 @@ def source_for(name: str, site: Site, intake: Intake, *, to_retrieve: bool = Fal
     return DimseSource(config.ae_title, peer, timeout_seconds)
 
 
+def may_have_study(site: Site, intake: Intake, peer: str, study_uid: str, patient_id: str) -> bool:
+    """Ask a peer whether it has a study under a patient ID. Only a clear answer counts as no."""
+    source, keys = source_for(peer, site, intake), {"StudyInstanceUID": study_uid}
+    try:
+        # Some archives give one answer for each study UID, so ask with the patient ID too.
+        found = [*source.find(keys | {"PatientID": patient_id}), *source.find(keys)]
+    except (FetchError, UnreachableError):
+        return True
+    patient_ids = {study.patient_id for study in found if study.study_uid == study_uid}
+    return not patient_ids or not patient_ids.isdisjoint({patient_id, ""})
+
+
 class Fetcher:
     def __init__(self, site: Site, intake: Intake) -> None:
         self._site, self._intake = site, intake

@@ -16,12 +16,11 @@ from node.ledger import results
 from node.ledger.database import Transaction
 from node.ledger.notices import OwedNotice, StudyOutput, output_of
 from node.ledger.study_state import state_of
-from node.ledger.tables import NoticeRow, PatientRow, StudyRow
-from node.lifecycle import VALID_OR_FLAGGED, DeliveryState, Event, JobState, ResultState
+from node.ledger.tables import NoticeRow, StudyRow
+from node.lifecycle import DeliveryState, JobState, ResultState
 from node.site import Site
 from node.storage import new_name
-from sr_templates.encoding import UTF_8, item
-from sr_templates.header import SourceHeader, read_header
+from sr_templates.header import read_header
 from sr_templates.render import render_notice
 
 log = logging.getLogger(__name__)
@@ -34,9 +33,9 @@ PAUSE_AFTER_ERROR_SECONDS = 60.0
 @dataclass(frozen=True)
 class PendingNotice:
     owed: OwedNotice
-    header: SourceHeader
     number: int  # among the study's notices
     revision: int
+    is_urgent: bool  # the study is blocked or changing, so only a retraction can be owed
 
 
 class NoticeWorker:
@@ -70,7 +69,9 @@ class NoticeWorker:
             pending, now = self._review(ledger, study_uid), ledger.now
         if pending is None:
             return False
-        rendered = render_notice(pending.owed.notice, pending.header, now, pending.number)
+        rendered = render_notice(
+            pending.owed.notice, read_header(BytesIO(pending.owed.header)), now, pending.number
+        )
         path = new_name("results", ".dcm")
         with self._site.data.tentative(path, self._site.is_recorded):
             written = write_object(rendered, self._site.data, path)
@@ -78,20 +79,20 @@ class NoticeWorker:
                 study = ledger.find_study(study_uid)
                 if study is None or self._review(ledger, study_uid) != pending:
                     return False
-                self._record(ledger, study, pending.owed, written, now)
+                self._record(ledger, study, pending, written, now)
         return True
 
     def _review(self, ledger: Transaction, study_uid: str) -> PendingNotice | None:
         """Return a notice that is due. If the study owes none, store its state."""
         if (study := ledger.find_study(study_uid)) is None:
             return None
-        if (output := output_of(ledger, study)).has_stable_results:
-            _cancel_obsolete(ledger, output)
+        output = output_of(ledger, study)
+        output.cancel_obsolete()
+        is_urgent = not output.has_stable_results
         if not (owed := output.owed()):
             ledger.mark_reviewed(study, state_of(ledger, study)[0])
-        elif not self._awaits_images(ledger, output):
-            header = read_header(BytesIO(study.header or _header_from_ledger(ledger, study)))
-            return PendingNotice(owed[0], header, len(output.notices) + 1, study.revision)
+        elif is_urgent or not self._awaits_images(ledger, output):
+            return PendingNotice(owed[0], len(output.notices) + 1, study.revision, is_urgent)
         return None
 
     def _awaits_images(self, ledger: Transaction, output: StudyOutput) -> bool:
@@ -103,50 +104,27 @@ class NoticeWorker:
         return any(r.state is ResultState.FLAGGED for r in output.results) and not (was_analysed or is_quiet)
 
     def _record(
-        self, ledger: Transaction, study: StudyRow, owed: OwedNotice, written: WrittenObject, now: datetime
+        self,
+        ledger: Transaction,
+        study: StudyRow,
+        pending: PendingNotice,
+        written: WrittenObject,
+        now: datetime,
     ) -> None:
-        notice = owed.notice
+        owed, notice = pending.owed, pending.owed.notice
         states = dict.fromkeys(
             owed.destinations, DeliveryState.HELD if owed.is_held else DeliveryState.PENDING
         )
         row = NoticeRow(study_id=study.id, revision=study.revision, created_at=now, is_held=owed.is_held)
         row.kind, row.reasons = notice.kind, list(notice.reasons)
+        row.header, row.former_patient_id, row.is_urgent = (
+            owed.header,
+            owed.former_patient_id,
+            pending.is_urgent,
+        )
         row.subjects = [subject.sop_instance_uid for subject in notice.subjects]
         row.objects = [results.object_row(ledger, study, written, states, self._site.config)]
         ledger.add(row)
         study.purged_at = None  # so that retention frees the new file too
         made = f'Made "{written.description}" for {", ".join(owed.destinations)}.'
         ledger.note(study, " ".join([made, *notice.reasons]))
-
-
-def _cancel_obsolete(ledger: Transaction, output: StudyOutput) -> None:
-    """Cancel the deliveries that can never be sent. A notice that is still owed is then made again."""
-    for row in output.results:
-        if row.state is ResultState.FLAGGED and not any(delivery.offered_at for delivery in row.deliveries):
-            results.demote(ledger, row, Event.OUTDATED_BEFORE_OFFER, "No destination accepted any of it.")
-        elif row.state not in VALID_OR_FLAGGED:
-            results.cancel_unsent(ledger, row)
-    for notice in output.notices:
-        if notice.revision != output.study.revision:
-            results.cancel_unsent(ledger, notice)
-
-
-def _header_from_ledger(ledger: Transaction, study: StudyRow) -> bytes:
-    """Encode the patient and study tags, for a study that no job has read since its patient changed."""
-    patients = ledger.scalars(select(PatientRow).filter_by(study_id=study.id).order_by(PatientRow.id))
-    patient = max(patients, key=lambda p: len(p.patient_id + p.issuer + p.name + p.birth_date + p.sex))
-    texts = {
-        "PatientName": patient.name,
-        "PatientID": patient.patient_id,
-        "IssuerOfPatientID": patient.issuer,
-        "PatientBirthDate": patient.birth_date,
-        "PatientSex": patient.sex,
-        "StudyInstanceUID": study.uid,
-        "StudyDate": study.date,
-        "StudyTime": study.time,
-        "StudyID": study.dicom_study_id,
-        "StudyDescription": study.description,
-        "AccessionNumber": study.accession_number,
-        "ReferringPhysicianName": study.referring_physician,
-    }
-    return item(SpecificCharacterSet=UTF_8, **{keyword: text.encode() for keyword, text in texts.items()})

@@ -4,18 +4,20 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
+from datetime import datetime, timedelta
 from enum import StrEnum
+from typing import NamedTuple
 
 from node.config import Config
 from node.config.peers import DimsePeer, WebPeer
 from node.delivery.commitment import CommitmentRequester
 from node.dicom_status import Sender, SendOutcome, SendStatus
 from node.dimse.client import DimseSender
-from node.errors import UnreachableError
+from node.errors import PeerRejectionError, UnreachableError
 from node.ledger import outbox
 from node.ledger.database import Transaction
 from node.ledger.outbox import OutboxItem
-from node.lifecycle import Reason
+from node.lifecycle import Explanation, Reason
 from node.routing.router import route_of
 from node.site import Site
 
@@ -23,7 +25,13 @@ log = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.2
 MAX_ERRORS = 10  # for one object, before it is parked
+# The node goes on trying after each of these, but the study then needs attention.
+LONG_OUTAGE = timedelta(minutes=15)
+MANY_DEFERRALS = 20  # about as long
+MANY_UNANSWERED = 2
+MAX_UNANSWERED_WAIT_SECONDS = 3600.0
 
+MayHaveStudy = Callable[[str, str, str], bool]  # takes a peer's name, a study UID and a patient ID
 SenderFactory = Callable[[Config, DimsePeer | WebPeer], Sender]
 
 
@@ -38,10 +46,17 @@ def _network_sender(config: Config, peer: DimsePeer | WebPeer) -> Sender:
 class DeliveryWorker:
     """It reads the config again for each result, so that a reload takes effect."""
 
-    def __init__(self, destination: str, site: Site, make_sender: SenderFactory = _network_sender) -> None:
+    def __init__(
+        self,
+        destination: str,
+        site: Site,
+        make_sender: SenderFactory = _network_sender,
+        may_have_study: MayHaveStudy = lambda *_: True,
+    ) -> None:
         self._destination, self._site, self._make_sender = destination, site, make_sender
         self._ledger, self._stopping = site.ledger, site.stopping
-        self._unreachable_count = 0
+        self._may_have_study = may_have_study
+        self._outage: _Outage | None = None
         self._sender: Sender | None = None
         self.commitment = CommitmentRequester(destination, site)
 
@@ -54,34 +69,53 @@ class DeliveryWorker:
     def deliver_or_wait(self) -> None:
         config = self._site.config
         delivered = self.deliver_next()
-        if self._unreachable_count:
-            self._pause(config, outbox.back_off_seconds(self._unreachable_count))
+        if self._outage:
+            self._pause(config, self._outage)
         elif not self.commitment.ask_next() and not delivered:
             self._stopping.wait(POLL_SECONDS)
 
     def deliver_next(self) -> bool:
         """Send the due objects of one result or notice. Say whether there were any, and the peer answered."""
-        config, failures, self._unreachable_count = self._site.config, self._unreachable_count, 0
+        config, outage, self._outage = self._site.config, self._outage, None
+        if self._site.data.pause_marker.exists():
+            self._mark_stalled(Reason.PAUSED.explain())
+            return False
         peer = config.peers.get(self._destination)
         can_be_called = peer is not None and peer.can_be_called
         if self._destination not in config.destinations:
-            self._mark_stranded(can_be_called)
+            why = Reason.NOT_A_DESTINATION.explain(peer=self._destination)
+            self._mark_stalled(why, with_follow_ups=not can_be_called)
         if peer is None or not can_be_called or not (items := self._next_allowed(config)):
             return False
+        if self._drop_if_not_needed(items[0]):
+            return True
         self._sender = self._make_sender(config, peer)
         try:
             SendBatch(self._site, config, self._destination, items).send(self._sender)
         except UnreachableError as error:
-            self._unreachable_count = failures + 1
-            self._note_unreachable(items, str(error))
-        return not self._unreachable_count
+            self._note_unreachable(items, error, outage)
+        return self._outage is None
 
-    def _pause(self, config: Config, seconds: float) -> None:
-        """A reload ends the pause, since it may have corrected the peer's settings."""
-        deadline = time.monotonic() + seconds
+    def _pause(self, config: Config, outage: "_Outage") -> None:
+        """A reload ends the pause, since it may have corrected the peer's settings. So does a Resend."""
+        deadline = time.monotonic() + outbox.back_off_seconds(outage.failures)
         while self._site.config is config and time.monotonic() < deadline:
             if self._stopping.wait(POLL_SECONDS):
                 return
+            with self._ledger.read() as ledger:
+                if outbox.has_become_due(ledger, self._destination, outage.tried_at):
+                    return
+
+    def _drop_if_not_needed(self, item: OutboxItem) -> bool:
+        """A page under a former patient would bring that patient back to a PACS that has merged them."""
+        if item.former_place is None or self._may_have_study(self._destination, *item.former_place):
+            return False
+        why = Reason.NOT_AT_PEER.explain()
+        with self._ledger.write() as ledger:
+            outbox.give_up(ledger, [item], why)
+            if study := outbox.study_of(ledger, item):
+                ledger.note(study, outbox.timeline_message(self._destination, 1, f"not sent. {why.sentence}"))
+        return True
 
     def _next_allowed(self, config: Config) -> list[OutboxItem]:
         """Return the next objects to send, after taking out those that the current config forbids."""
@@ -103,24 +137,42 @@ class DeliveryWorker:
                 else:
                     outbox.hold_back(ledger, research)
 
-    def _mark_stranded(self, can_be_called: bool) -> None:
-        """Say on each waiting object, and in its study's timeline, that this is no longer a destination."""
-        why = Reason.NOT_A_DESTINATION.explain(peer=self._destination)
+    def _mark_stalled(self, why: Explanation, *, with_follow_ups: bool = True) -> None:
+        """Say on each waiting object, and in its study's timeline, why it will not leave by itself."""
         while not self._stopping.is_set():
             with self._ledger.read() as ledger:
-                items = outbox.next_stranded(ledger, self._destination, with_follow_ups=not can_be_called)
+                items = outbox.next_unmarked(
+                    ledger, self._destination, why.reason, with_follow_ups=with_follow_ups
+                )
             if not items:
                 return
             with self._ledger.write() as ledger:
-                outbox.note_unreachable(ledger, items, why)
+                outbox.postpone(ledger, items, why)
                 if study := outbox.study_of(ledger, items[0]):
                     ledger.note(study, why.sentence)
 
-    def _note_unreachable(self, items: Sequence[OutboxItem], why: str) -> None:
-        if not self._stopping.is_set():
-            log.warning("%s Trying again in %g s.", why, outbox.back_off_seconds(self._unreachable_count))
-            with self._ledger.write() as ledger:
-                outbox.note_unreachable(ledger, items, why)
+    def _note_unreachable(
+        self, items: Sequence[OutboxItem], error: UnreachableError, earlier: "_Outage | None"
+    ) -> None:
+        with self._ledger.read() as ledger:
+            now = ledger.now
+        failures, began_at = (earlier.failures + 1, earlier.began_at) if earlier else (1, now)
+        self._outage = _Outage(failures, began_at, now)
+        if self._stopping.is_set():
+            return
+        log.warning("%s Trying again in %g s.", error, outbox.back_off_seconds(failures))
+        why: Explanation | str = str(error)
+        if isinstance(error, PeerRejectionError) or now - began_at >= LONG_OUTAGE:
+            self._mark_stalled(why := Reason.KEEPS_FAILING.explain(peer=self._destination, why=error))
+        with self._ledger.write() as ledger:
+            outbox.postpone(ledger, items, why)
+            self._outage = _Outage(failures, began_at, ledger.now)
+
+
+class _Outage(NamedTuple):
+    failures: int
+    began_at: datetime
+    tried_at: datetime
 
 
 class _AttemptResult(StrEnum):
@@ -129,6 +181,7 @@ class _AttemptResult(StrEnum):
     SENT = "sent."
     PARKED = "parked until `parenchyma studies retry`."
     DEFERRED = "to be sent again."
+    GIVEN_UP = "not accepted. The withdrawal page is enough."
 
 
 class SendBatch:
@@ -154,13 +207,28 @@ class SendBatch:
         with self._site.ledger.write() as ledger:
             item = self._offer(ledger, next(waiting))
         while item:
-            outcome = sender.store(
-                item.sop_class_uid, item.sop_instance_uid, self._site.data.root / item.path
-            )
+            path, started = self._site.data.root / item.path, time.monotonic()
+            outcome = sender.store(item.sop_class_uid, item.sop_instance_uid, path)
             with self._site.ledger.write() as ledger:
                 result = self._record(ledger, item, outcome)
-                item = None if sender.is_disconnected else self._offer(ledger, next(waiting, None))
+                if is_unanswered := outcome.status is SendStatus.NO_RESPONSE:
+                    self._let_others_go_first(ledger, [item, *waiting], outcome, time.monotonic() - started)
+                must_stop = is_unanswered or sender.is_disconnected
+                item = None if must_stop else self._offer(ledger, next(waiting, None))
             self._counts[result, outcome.note or ""] += 1
+
+    def _let_others_go_first(
+        self, ledger: Transaction, unsent: Sequence[OutboxItem], outcome: SendOutcome, waited_seconds: float
+    ) -> None:
+        """Each unanswered object keeps other studies waiting, so the whole result waits longer each time."""
+        failures = 1 + sum(item.attempts for item in unsent)
+        seconds = max(outbox.back_off_seconds(failures), waited_seconds * 2 ** min(failures, 16))
+        why = self._explain(outcome, is_stalled=failures >= MANY_UNANSWERED)
+        outbox.postpone(ledger, unsent, why, min(seconds, MAX_UNANSWERED_WAIT_SECONDS))
+
+    def _explain(self, outcome: SendOutcome, *, is_stalled: bool) -> Explanation | str:
+        note = outcome.note or ""
+        return Reason.KEEPS_FAILING.explain(peer=self._destination, why=note) if is_stalled else note
 
     def _offer(self, ledger: Transaction, item: OutboxItem | None) -> OutboxItem | None:
         may_continue = self._site.config is self._config and not self._site.stopping.is_set()
@@ -173,20 +241,23 @@ class SendBatch:
         if outcome.is_known_absent:
             outbox.undo_offer(ledger, item)
         is_last_error = outcome.status is SendStatus.ERROR and item.attempts + 1 >= MAX_ERRORS
-        if outcome.status is SendStatus.REFUSED or is_last_error:
-            outbox.park(ledger, item, outcome.note or "")
-            return _AttemptResult.PARKED
-        outbox.defer(ledger, item, outcome.note or "")
-        return _AttemptResult.DEFERRED
+        if outcome.status is not SendStatus.REFUSED and not is_last_error:
+            outbox.defer(ledger, item, self._explain(outcome, is_stalled=item.attempts + 1 >= MANY_DEFERRALS))
+            return _AttemptResult.DEFERRED
+        if item.is_optional:
+            outbox.give_up(ledger, [item], Reason.NOT_ACCEPTED.explain(why=outcome.note))
+            return _AttemptResult.GIVEN_UP
+        outbox.park(ledger, item, outcome.note or "")
+        return _AttemptResult.PARKED
 
     def _add_to_timeline(self) -> None:
-        first = self._items[0]
+        first, was_tried = self._items[0], any(item.attempts for item in self._items)
         with self._site.ledger.write() as ledger:
             if not (study := outbox.study_of(ledger, first)):
                 return
             for (result, note), count in self._counts.items():
                 message = outbox.timeline_message(self._destination, count, f"{result} {note}")
-                if result is _AttemptResult.DEFERRED and first.attempts:  # an outage must not flood it
+                if result is _AttemptResult.DEFERRED and was_tried:  # an outage must not flood it
                     log.warning("Study %s: %s", study.uid, message)
                 else:
                     ledger.note(study, message)

@@ -1,8 +1,10 @@
 """Stores each received object. Once `Intake.receive` returns, the sender may delete its own copy."""
 
-from collections.abc import Iterable
+import logging
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from enum import Enum, auto
 from functools import partial
 
 from pydicom.uid import KeyObjectSelectionDocumentStorage
@@ -12,36 +14,72 @@ from analyzers.dicom.headers import Header, without_pydicom_warnings
 from analyzers.dicom.instances import Instance, make_instance
 from analyzers.dicom.part10 import UnreadableFileError, parse_file
 from analyzers.protocol import is_quick
+from node.config.peers import DimsePeer
 from node.config.values import MB
 from node.dicom_status import check_uid
 from node.errors import NoSpaceError, RefusedError, UnreadableObjectError, WrongStudyError
 from node.intake import duplicates
-from node.ledger import fast_path, images, results
+from node.ledger import fast_path, image_removal, images, results
 from node.ledger.images import DuplicateKind, ReceivedImage, StoredCopy
 from node.monitoring import RECEIVED, REFUSED
 from node.routing.router import priority_of
 from node.site import Site
 from node.storage import new_name
+from sr_templates.types import RejectionReason
 
-REJECTION_TITLES = {"113001", "113037", "113038", "113039"}  # of the scheme DCM, in IHE's IOCM profile
+log = logging.getLogger(__name__)
+
+# The titles of rejection notes in IHE's IOCM profile. An expired retention period says nothing of a result.
+REJECTIONS = {
+    "113001": RejectionReason.QUALITY,
+    "113037": RejectionReason.SAFETY,
+    "113038": RejectionReason.WORKLIST,
+    "113039": None,
+}
 
 
-def _is_rejection_note(instance: Instance, header: Header) -> bool:
-    return instance.sop_class_uid == KeyObjectSelectionDocumentStorage and any(
-        title.code("CodeValue") in REJECTION_TITLES and title.code("CodingSchemeDesignator") == "DCM"
-        for title in header.items("ConceptNameCodeSequence")
-    )
+class Origin(Enum):
+    """How an object came, which says what kind of name its sender has."""
+
+    PEER = auto()  # by C-STORE, from an AE title; or by a back-fill, from a peer's name
+    WEB = auto()  # by STOW-RS, with a token's name
+    UPLOAD = auto()  # in the console, from a user
+
+
+def _rejection_title(instance: Instance, header: Header) -> str | None:
+    is_key_object = instance.sop_class_uid == KeyObjectSelectionDocumentStorage
+    titles = header.items("ConceptNameCodeSequence") if is_key_object else ()
+    codes = (title.code("CodeValue") for title in titles if title.code("CodingSchemeDesignator") == "DCM")
+    return next((code for code in codes if code in REJECTIONS), None)
+
+
+def _named_objects(note: Header) -> Iterator[tuple[str, list[str]]]:
+    """Yield the UID of each study that a rejection note names, with the UIDs of the objects."""
+    for study in note.items("CurrentRequestedProcedureEvidenceSequence"):
+        named = (
+            each
+            for series in study.items("ReferencedSeriesSequence")
+            for each in series.items("ReferencedSOPSequence")
+        )
+        yield study.code("StudyInstanceUID"), [each.code("ReferencedSOPInstanceUID") for each in named]
 
 
 class Intake:
     def __init__(self, site: Site) -> None:
         self._site, self._analyzers, self._ledger, self._data = site, site.analyzers, site.ledger, site.data
 
-    def receive(self, chunks: Iterable[bytes], sender: str, *, only_study: str | None = None) -> Instance:
+    def receive(
+        self,
+        chunks: Iterable[bytes],
+        sender: str,
+        *,
+        only_study: str | None = None,
+        origin: Origin = Origin.PEER,
+    ) -> Instance:
         """Store a Part 10 file byte for byte and return its header, or raise a `RefusedError`."""
         with REFUSED.count_exceptions(RefusedError):
             try:
-                instance = self._store(chunks, sender, only_study)
+                instance = self._store(chunks, sender, only_study, origin)
             except OSError as error:
                 raise NoSpaceError(f"The data directory cannot be written: {error.strerror}.") from error
             except OperationalError as error:
@@ -56,16 +94,40 @@ class Intake:
         if self._data.free_bytes() - unwritten_bytes < limits.reserve_mb * MB:
             raise NoSpaceError(f"The disk is down to limits.reserve_mb ({limits.reserve_mb}).")
 
-    def _store(self, chunks: Iterable[bytes], sender: str, only_study: str | None) -> Instance:
+    def _store(
+        self, chunks: Iterable[bytes], sender: str, only_study: str | None, origin: Origin
+    ) -> Instance:
         name, is_recorded = new_name("images", ".dcm"), False
         with self._data.tentative(name, lambda name: is_recorded or self._is_stored(name)):
             size_bytes = self._write(name, chunks)
             instance, header = self._read(name)
             if only_study not in (None, instance.study_uid):
                 raise WrongStudyError("The object belongs to another study than the one named.")
-            if not (instance.is_own_result or _is_rejection_note(instance, header)):
-                is_recorded = self._record(self._describe(instance, header, name, size_bytes, sender))
+            if instance.is_own_result:
+                return instance
+            if (title := _rejection_title(instance, header)) is None:
+                image = self._describe(instance, header, name, size_bytes, sender)
+                is_recorded = self._record(replace(image, is_uploaded=origin is Origin.UPLOAD))
+            elif rejection := REJECTIONS[title]:
+                self._apply_rejection_note(header, rejection, sender, origin)
         return instance
+
+    def _apply_rejection_note(
+        self, note: Header, rejection: RejectionReason, sender: str, origin: Origin
+    ) -> None:
+        peers = [
+            name
+            for name, peer in self._site.config.peers.items()
+            if (name == sender and origin is not Origin.UPLOAD)
+            or (origin is Origin.PEER and isinstance(peer, DimsePeer) and peer.ae_title == sender)
+        ]
+        if not peers:
+            log.warning("A rejection note from %s is ignored, since no peer has that name.", sender)
+            return
+        times = self._site.quiet_times
+        with self._ledger.write() as ledger:
+            for study_uid, uids in _named_objects(note):
+                image_removal.record_rejection_note(ledger, study_uid, uids, rejection, sender, peers, times)
 
     def _write(self, name: str, chunks: Iterable[bytes]) -> int:
         size_bytes = 0

@@ -4,17 +4,18 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
-from sqlalchemy import select, union
+from sqlalchemy import exists, select, union
 
 from analyzers.output import counted
 from analyzers.results import Status
 from node.config import Config
-from node.ledger import jobs, reports, results
+from node.ledger import identity, image_removal, jobs, reports, results
 from node.ledger.database import Transaction
 from node.ledger.notices import StudyOutput, explain_retraction, output_of
-from node.ledger.tables import DeliveryRow, NoticeRow, ObjectRow, ResultRow, StudyRow
-from node.lifecycle import DeliveryState, Event, ResultState, StudyState, allows
+from node.ledger.tables import DeliveryRow, NoticeRow, ObjectRow, ResultRow, SeriesRow, StudyRow
+from node.lifecycle import DeliveryState, Event, Reason, ResultState, StudyState, allows
 from node.routing.router import route_of
+from node.storage import DataDirectory, sync_folder
 from sr_templates.types import NoticeKind, RejectionReason
 
 _STATES_WITH_A_JOB = (StudyState.SETTLING, StudyState.QUEUED, StudyState.ANALYSING)
@@ -24,6 +25,9 @@ class Action(StrEnum):
     RELEASE = "release"
     RELEASE_RESEARCH = "release-research"
     RESEND = "resend"
+    CHOOSE = "choose"
+    SEND = "send"
+    CANCEL = "cancel"
     ANALYSE = "analyse"
     RERUN = "rerun"
     RETRACT = "retract"
@@ -44,7 +48,7 @@ class Retraction:
 def available_actions(ledger: Transaction, study: StudyRow, config: Config) -> list[Action]:
     """Return the actions that would have an effect now."""
     output, report = output_of(ledger, study), reports.report(ledger, study)
-    rows = [row for row in output.current if row.revision == study.revision]
+    rows = output.sendable
     unaddressed = (row.is_held_with_no_destination for row in rows)
     deferred = (delivery.note for delivery in _deliveries(rows, DeliveryState.PENDING))
     usable = [] if report.state in _STATES_WITH_A_JOB else _usable_series(study, report)
@@ -52,6 +56,9 @@ def available_actions(ledger: Transaction, study: StudyRow, config: Config) -> l
         Action.RELEASE: any(unaddressed) or _deliveries(rows, DeliveryState.HELD),
         Action.RELEASE_RESEARCH: _allowed_research(rows, config),
         Action.RESEND: any(deferred) or _deliveries(rows, DeliveryState.PARKED),
+        Action.CHOOSE: study.conflict,
+        Action.SEND: send_choices(ledger, study, config),
+        Action.CANCEL: cancel_choices(ledger, study),
         Action.ANALYSE: usable and _needs_analysis(report, usable),
         Action.RERUN: usable and output.results,
         Action.RETRACT: _retractable(output),
@@ -60,13 +67,18 @@ def available_actions(ledger: Transaction, study: StudyRow, config: Config) -> l
 
 
 def releasable(ledger: Transaction, *, research: bool = False) -> Sequence[str]:
-    """Return the UIDs of the studies with held results, or with held-back research scores, oldest first."""
+    """Return the UIDs of the studies with held results, or with held-back research scores, oldest first.
+
+    Uploads are left out of the former, since each needs its patient checked.
+    """
     state = DeliveryState.HELD_BACK if research else DeliveryState.HELD
     waiting = ResultRow.id.in_(select(ObjectRow.result_id).join(DeliveryRow).filter_by(state=state))
     is_releasable = waiting & ~ResultRow.is_held if research else waiting | ResultRow.is_held
     of_results = select(ResultRow.study_id).where(ResultRow.state == ResultState.CURRENT, is_releasable)
     ids = of_results if research else union(of_results, select(NoticeRow.study_id).where(NoticeRow.is_held))
-    return ledger.scalars(select(StudyRow.uid).where(StudyRow.id.in_(ids)).order_by(StudyRow.id)).all()
+    studies = select(StudyRow.uid).where(StudyRow.id.in_(ids)).order_by(StudyRow.id)
+    is_uploaded = exists().where(SeriesRow.study_id == StudyRow.id, SeriesRow.is_uploaded)
+    return ledger.scalars(studies if research else studies.where(~is_uploaded)).all()
 
 
 def release(ledger: Transaction, study: StudyRow, actor: str) -> int:
@@ -92,11 +104,102 @@ def release_research(ledger: Transaction, study: StudyRow, actor: str, config: C
 
 def resend(ledger: Transaction, study: StudyRow, actor: str) -> int:
     """Try parked and deferred objects again now, and return how many."""
-    unsent = _deliveries(output_of(ledger, study).current, DeliveryState.PARKED, DeliveryState.PENDING)
+    output = output_of(ledger, study)
+    unsent = _deliveries(output.current, DeliveryState.PARKED, DeliveryState.PENDING)
     if count := _make_due(ledger, unsent, Event.RETRIED):
+        output.cancel_obsolete()  # a withdrawal page is not needed if the replacement goes after all
         message = f"Asked for {counted(count, 'unsent object')} to be tried again."
         _record(ledger, study, actor, "retried", message)
     return count
+
+
+def send_choices(ledger: Transaction, study: StudyRow, config: Config) -> list[str]:
+    """Return the peers that could be sent some of the study's valid results, and are not getting them."""
+    output = output_of(ledger, study)
+    return [
+        name for name, peer in config.peers.items() if peer.can_be_called and _lacking(output, name, config)
+    ]
+
+
+def send_to(ledger: Transaction, study: StudyRow, actor: str, destination: str, config: Config) -> int:
+    """Send the study's valid results to one of `send_choices`. Return how many objects that is."""
+    objects = _lacking(output_of(ledger, study), destination, config)
+    for obj in objects:
+        delivery = next((each for each in obj.deliveries if each.destination == destination), None)
+        if delivery is None:
+            delivery = DeliveryRow(destination=destination, state=DeliveryState.PENDING, due_at=ledger.now)
+            obj.deliveries.append(delivery)
+        _make_due(ledger, [delivery], Event.SEND_REQUESTED)
+        delivery.is_requested = True
+        delivery.explain(None)
+        obj.owner.is_held = bool(_deliveries([obj.owner], DeliveryState.HELD))
+    if objects:
+        message = f"Asked for {counted(len(objects), 'object')} to be sent to {destination}."
+        _record(ledger, study, actor, "released", message)
+    return len(objects)
+
+
+def cancel_choices(ledger: Transaction, study: StudyRow) -> list[str]:
+    """Return the destinations for which any of the study's objects are waiting."""
+    return sorted({delivery.destination for delivery in _waiting(output_of(ledger, study))})
+
+
+def cancel(ledger: Transaction, study: StudyRow, actor: str, destination: str) -> int:
+    """Stop trying to send a study's objects to a destination, and return how many they were."""
+    waiting = [d for d in _waiting(output_of(ledger, study)) if d.destination == destination]
+    for delivery in waiting:
+        ledger.apply(delivery, Event.DELIVERY_CANCELLED)
+        delivery.explain(Reason.CANCELLED_BY_ADMIN.explain())
+    if waiting:
+        _record(
+            ledger,
+            study,
+            actor,
+            "cancelled",
+            f"Cancelled {counted(len(waiting), 'object')} for {destination}.",
+        )
+    return len(waiting)
+
+
+def resume_delivery(ledger: Transaction, data: DataDirectory, actor: str) -> bool:
+    """End the pause that a restored node starts in, and say whether there was one."""
+    if not data.pause_marker.exists():
+        return False
+    paused = select(DeliveryRow).filter_by(state=DeliveryState.PENDING, reason_code=Reason.PAUSED)
+    for delivery in ledger.scalars(paused).all():
+        delivery.explain(None)
+        ledger.touch_study(delivery.study_id)
+    ledger.audit(actor, "resumed", detail="Delivery was resumed after a restore.")
+    data.pause_marker.unlink()
+    sync_folder(data.root)
+    return True
+
+
+def choose_patient(ledger: Transaction, study: StudyRow, actor: str, patient_key: int) -> int | None:
+    """Keep one of the patients that a study's images disagree on. Return how many images that removed.
+
+    `patient_key` is a `PatientReport.key`. The answer is None if that choice is no longer open.
+    """
+    chosen = next((row for row in identity.patient_rows(ledger, study) if row.id == patient_key), None)
+    if chosen is None or not identity.has_disagreeing_patients(ledger, study):
+        return None
+    removed = image_removal.keep_patient(ledger, study, chosen)
+    _record(ledger, study, actor, "chose", f"Chose the patient, and removed {counted(removed, 'object')}.")
+    return removed
+
+
+def decide_on_copies(ledger: Transaction, study: StudyRow, actor: str, *, belong_here: bool) -> bool:
+    """Say whose the images are that another patient's study has too. Return whether there were any."""
+    if not identity.copied_series(ledger, study):
+        return False
+    if belong_here:
+        image_removal.keep_copied_series(ledger, study)
+        message = "Confirmed that the images are this patient's."
+    else:
+        removed = image_removal.remove_copied_series(ledger, study)
+        message = f"Said that the images are another patient's, and removed {counted(removed, 'image')}."
+    _record(ledger, study, actor, "chose", message)
+    return True
 
 
 def reanalyse(ledger: Transaction, study: StudyRow, actor: str, *, rerun: bool) -> bool:
@@ -146,6 +249,31 @@ def _retractable(output: StudyOutput) -> list[ResultRow | NoticeRow]:
     rows = [row for row in with_objects if row.rejection is None or row.state is ResultState.WITHDRAWN]
     pages = [row for row in output.notices if row.kind is not NoticeKind.REJECTION and row.rejection is None]
     return [*rows, *pages] if rows or any(page.kind is NoticeKind.DECLINED for page in pages) else []
+
+
+def _waiting(output: StudyOutput) -> list[DeliveryRow]:
+    return _deliveries(output.sendable, DeliveryState.PENDING, DeliveryState.PARKED, DeliveryState.HELD)
+
+
+def _lacking(output: StudyOutput, destination: str, config: Config) -> list[ObjectRow]:
+    """Return the objects of valid results that a peer may be sent, and neither has nor is about to get."""
+
+    def lacks(obj: ObjectRow) -> bool:
+        return all(
+            allows(d.state, Event.SEND_REQUESTED)
+            and (d.state is not DeliveryState.PENDING or d.reason_code is Reason.NOT_A_DESTINATION)
+            for d in obj.deliveries
+            if d.destination == destination
+        )
+
+    return [
+        obj
+        for row in output.sendable
+        if isinstance(row, ResultRow)
+        for obj in row.objects
+        if not obj.is_purged and config.peers[destination].accepts_kind(obj.kind)
+        if route_of(config, row.rule).may_send(obj.research_model) and lacks(obj)
+    ]
 
 
 def _allowed_research(rows: Iterable[ResultRow | NoticeRow], config: Config) -> list[DeliveryRow]:

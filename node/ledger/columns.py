@@ -60,6 +60,7 @@ class BaseRow(DeclarativeBase):
         str: Text,  # on PostgreSQL, a migration must give each such column COLLATE "C"
         datetime: UtcTime,
         list[str]: _JSON,
+        list[list[str]]: _JSON,
         dict[str, Any]: _JSON,
         list[dict[str, Any]]: _JSON,
         **{enum: _enum_as_text(enum) for enum in _ENUMS},

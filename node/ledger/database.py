@@ -31,7 +31,7 @@ from node.ledger.tables import (
     ResultRow,
     StudyRow,
 )
-from node.lifecycle import TRANSITIONS, Event, StudyState, next_state
+from node.lifecycle import TRANSITIONS, DeliveryState, Event, FetchState, JobState, StudyState, next_state
 
 log = logging.getLogger(__name__)
 
@@ -59,6 +59,16 @@ class Transaction(Session):
         study = self.get_one(StudyRow, study_id)
         study.changed_at = self.after(review_after_seconds)
         return study
+
+    def pull_back_timers(self) -> None:
+        """Make every retry due now. After the clock is set back, it would wait for the old time to return."""
+        for timer, *conditions in (
+            (DeliveryRow.due_at, DeliveryRow.state == DeliveryState.PENDING),
+            (JobRow.ready_at, JobRow.state == JobState.QUEUED),
+            (FetchRow.due_at, FetchRow.state == FetchState.WANTED),
+            (StudyRow.changed_at,),
+        ):
+            self.execute(update(timer.class_).where(timer > self.now, *conditions).values({timer: self.now}))
 
     def mark_reviewed(self, study: StudyRow, state: StudyState) -> None:
         study.state, study.changed_at = state, None

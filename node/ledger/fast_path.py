@@ -11,7 +11,7 @@ from sqlalchemy.orm import aliased
 
 from analyzers.dicom.instances import Patient
 from node.ledger.database import Transaction
-from node.ledger.images import ReceivedImage
+from node.ledger.images import IS_REJECTED, ReceivedImage
 from node.ledger.jobs import HAS_FILES
 from node.ledger.tables import InstanceRow, JobRow, ObjectRow, PatientRow, SeriesRow, StudyRow
 from node.lifecycle import JobState
@@ -22,13 +22,20 @@ _NEEDS_FULL_PATH = or_(
     exists().where(ObjectRow.sop_instance_uid == bindparam("image")),
     exists().where(_OTHER_SERIES.uid == SeriesRow.uid, _OTHER_SERIES.id != SeriesRow.id),
     ~HAS_FILES,
+    IS_REJECTED,
 )
 _STUDY = select(StudyRow.id).filter_by(uid=bindparam("study"), conflict=None)
 _KNOWN_ROWS = (
     select(
         *(PatientRow.patient_id, PatientRow.issuer, PatientRow.name, PatientRow.birth_date, PatientRow.sex),
         *(PatientRow.id.label("patient"), SeriesRow.id.label("series"), JobRow.id.label("settling_job")),
-        *(SeriesRow.accepted_by, SeriesRow.priority, JobRow.opened_at, JobRow.quiet_seconds),
+        *(
+            SeriesRow.accepted_by,
+            SeriesRow.priority,
+            SeriesRow.is_uploaded,
+            JobRow.opened_at,
+            JobRow.quiet_seconds,
+        ),
         exists().where(_ANY_JOB.study_id == SeriesRow.study_id).label("has_had_a_job"),
     )
     .join_from(SeriesRow, PatientRow, PatientRow.study_id == SeriesRow.study_id)
@@ -50,6 +57,7 @@ def record(ledger: Transaction, image: ReceivedImage, max_wait_seconds: float) -
     if (study := execute(_STUDY, {"study": instance.study_uid}).scalar()) is None:
         return False
     keys = {"study": study, "series": instance.series_uid, "image": instance.sop_instance_uid}
+    keys["study_uid"] = instance.study_uid
     known = next((row for row in execute(_KNOWN_ROWS, keys).all() if _changes_no_known_row(image, row)), None)
     if known is None:
         return False
@@ -69,6 +77,7 @@ def _changes_no_known_row(image: ReceivedImage, known: Row[*tuple[Any, ...]]) ->
     needs_a_job = image.accepted_by and (known.priority is not None or known.has_had_a_job)
     return (
         image.instance.patient == Patient(*known[:5])
+        and (known.is_uploaded or not image.is_uploaded)
         and image.accepted_by.issubset(known.accepted_by)
         and (priority is None or (known.priority is not None and priority <= known.priority))
         and (known.settling_job is not None or not needs_a_job)

@@ -1,20 +1,21 @@
 """Recording a received image, and what a resent, corrected or moved image does to its study's results."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from enum import Enum, auto
 
-from sqlalchemy import ColumnElement, bindparam, delete, exists, insert, select, update
+from sqlalchemy import bindparam, delete, exists, insert, select, update
 
 from analyzers.dicom.headers import Header
-from analyzers.dicom.instances import Instance, Patient
-from analyzers.dicom.studies import find_conflict
-from node.ledger import jobs, results
+from analyzers.dicom.instances import Instance
+from node.ledger import identity, jobs, results
 from node.ledger.database import Transaction
+from node.ledger.identity import PATIENT_HAS_FILES
 from node.ledger.jobs import HAS_FILES, QuietTimes
-from node.ledger.tables import InstanceRow, PatientRow, ResultRow, SeriesRow, StudyRow
+from node.ledger.tables import InstanceRow, PatientRow, RejectedImageRow, ResultRow, SeriesRow, StudyRow
 from node.lifecycle import JobState, Reason, ResultState
+from node.patients import disagree, is_clerical_change
 
 _COPIES = (
     select(InstanceRow.path, StudyRow.uid, InstanceRow.sender)
@@ -24,7 +25,10 @@ _COPIES = (
 _FILE = select(InstanceRow).filter_by(path=bindparam("path"))
 _SERIES = select(SeriesRow, HAS_FILES).filter_by(study_id=bindparam("study_id"), uid=bindparam("uid"))
 _IS_STORED = select(exists().where(InstanceRow.path == bindparam("path")))
-_PATIENT_HAS_FILES = exists().where(InstanceRow.patient_id == PatientRow.id)
+IS_REJECTED = exists().where(
+    RejectedImageRow.study_uid == bindparam("study_uid"),
+    RejectedImageRow.sop_instance_uid == bindparam("image"),
+)
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,7 @@ class ReceivedImage:
     is_quick: bool  # all of them are
     priority: int | None  # None if no rule takes it
     first_sender: str | None = None  # who sent the copy that it corrects, if a rule takes only that sender
+    is_uploaded: bool = False
 
     def as_row(self, study_id: int, series_id: int, patient_id: int, now: datetime) -> dict[str, object]:
         return {
@@ -97,17 +102,28 @@ def is_stored(ledger: Transaction, path: str) -> bool:
 
 def record(ledger: Transaction, image: ReceivedImage, compared: Comparisons, times: QuietTimes) -> bool:
     """Record an image, given how it compares with each of its copies. Say whether its file must be kept."""
-    study = ledger.find_study(image.instance.study_uid)
-    if copies(ledger, image.instance.sop_instance_uid) != compared.keys():
+    instance = image.instance
+    if ledger.scalar(
+        select(IS_REJECTED), {"study_uid": instance.study_uid, "image": instance.sop_instance_uid}
+    ):
+        return False
+    study = ledger.find_study(instance.study_uid)
+    if copies(ledger, instance.sop_instance_uid) != compared.keys():
         raise CopiesChangedError
     if study and (same := [copy for copy, kind in compared.items() if kind is DuplicateKind.SAME]):
         _record_duplicate(ledger, study, image, same[0], times)
         return False
-    for copy in (copy for copy, kind in compared.items() if kind is DuplicateKind.MOVED):
-        _move_stored(ledger, copy, image, times)
-    if not compared:
-        _move_freed(ledger, image, times)
-    _add_image(ledger, study or _new_study(ledger, image), image, compared, times)
+    study, returned_from = study or _new_study(ledger, image), None
+    for series, copy in _earlier_places(ledger, image, compared):
+        old_study = ledger.get_one(StudyRow, series.study_id)
+        if identity.is_former(old_study, instance.patient):
+            returned_from = old_study
+            continue
+        identity.remember_former(study, identity.all_patients(ledger, old_study), instance.patient)
+        if copy:
+            _drop_file(ledger, copy)
+        _leave_old_study(ledger, series, image, times)
+    _add_image(ledger, study, image, compared, times, returned_from)
     return True
 
 
@@ -125,25 +141,43 @@ def _record_duplicate(
 
 
 def _add_image(
-    ledger: Transaction, study: StudyRow, image: ReceivedImage, compared: Comparisons, times: QuietTimes
+    ledger: Transaction,
+    study: StudyRow,
+    image: ReceivedImage,
+    compared: Comparisons,
+    times: QuietTimes,
+    returned_from: StudyRow | None,
 ) -> None:
+    """An image that undoes a correction may be a scanner's stale copy. Both are kept, for a person to choose.
+
+    `returned_from` is the other study that has the image, if that correction moved it there.
+    """
     conflict, kinds = study.conflict, set(compared.values())
     was_empty = not ledger.scalar(select(exists().where(SeriesRow.study_id == study.id)))
-    patient, is_new_patient = _find_or_add_patient(ledger, study, image.instance.patient)
+    patient, is_new_patient = identity.find_or_add(ledger, study, image.instance.patient)
     if not compared and _corrects_freed_image(ledger, study, image, is_new_patient):
         kinds.add(DuplicateKind.OTHER_PATIENT)
+    if identity.is_former(study, patient.details):
+        kinds.discard(DuplicateKind.OTHER_PATIENT)
+        ledger.note_once(
+            study, "Images came again under a patient that they were corrected from.", image.sender
+        )
+    elif DuplicateKind.OTHER_PATIENT in kinds:
+        identity.remember_former(study, identity.all_patients(ledger, study), patient.details)
     is_correction = bool(kinds & {DuplicateKind.OTHER_PATIENT, DuplicateKind.OTHER_TAGS})
     if is_correction or DuplicateKind.MOVED in kinds:
         _copy_study_tags(study, image)
     series = _update_series(ledger, study, image, is_correction)
+    if returned_from:
+        identity.mark_copied(study, series, returned_from)
     ledger.execute(insert(InstanceRow), image.as_row(study.id, series.id, patient.id, ledger.now))
     for copy, kind in compared.items():
-        if not kind.keeps_the_copy and kind is not DuplicateKind.MOVED:
+        if kind in kinds and not kind.keeps_the_copy and kind is not DuplicateKind.MOVED:
             _drop_series_if_empty(ledger, _drop_file(ledger, copy).series_id)
     if was_empty or DuplicateKind.OTHER_PATIENT in kinds:
-        ledger.execute(delete(PatientRow).where(PatientRow.study_id == study.id, ~_PATIENT_HAS_FILES))
+        ledger.execute(delete(PatientRow).where(PatientRow.study_id == study.id, ~PATIENT_HAS_FILES))
     _invalidate_results(ledger, study, image, kinds, is_new_patient)
-    _check_patients_agree(ledger, study)
+    jobs.update_conflict(ledger, study)
     if image.accepted_by or is_correction or conflict != study.conflict:
         jobs.schedule(ledger, study, times)
     ledger.touch_study(study.id)
@@ -154,9 +188,11 @@ def _corrects_freed_image(
     ledger: Transaction, study: StudyRow, image: ReceivedImage, is_new_patient: bool
 ) -> bool:
     """Say whether this is an image that retention freed, sent again with other patient details."""
-    freed = _patients(ledger, study, ~_PATIENT_HAS_FILES)
-    contradicts = any(find_conflict([_as_patient(row), image.instance.patient]) for row in freed)
-    if not (is_new_patient or contradicts):
+    patient = image.instance.patient
+    freed = [row.details for row in identity.patient_rows(ledger, study, ~PATIENT_HAS_FILES)]
+    contradicts = any(disagree(each, patient) for each in freed)
+    is_clerical = any(each != patient and is_clerical_change(each, patient) for each in freed)
+    if not contradicts and (is_clerical or not is_new_patient):
         return False
     series, has_files = _find_series(ledger, study, image)
     used = ledger.scalars(select(ResultRow.images).filter_by(study_id=study.id)).all()
@@ -188,20 +224,22 @@ def _invalidate_results(
         jobs.cancel(ledger, study, (JobState.RUNNING,))  # the file that it was given is being replaced
 
 
-def _move_stored(ledger: Transaction, copy: StoredCopy, image: ReceivedImage, times: QuietTimes) -> None:
-    file = _drop_file(ledger, copy)
-    _leave_old_study(ledger, ledger.get_one(SeriesRow, file.series_id), image, times)
-
-
-def _move_freed(ledger: Transaction, image: ReceivedImage, times: QuietTimes) -> None:
-    """After retention there are no pixels to compare, so a move is known by its series and instance UIDs."""
+def _earlier_places(
+    ledger: Transaction, image: ReceivedImage, compared: Comparisons
+) -> Iterator[tuple[SeriesRow, StoredCopy | None]]:
+    """Yield each series of another study that had this image, with its file unless retention freed it."""
+    for copy in (copy for copy, kind in compared.items() if kind is DuplicateKind.MOVED):
+        yield ledger.get_one(SeriesRow, ledger.scalars(_FILE, {"path": copy.path}).one().series_id), copy
+    if compared:
+        return
+    # After retention there are no pixels to compare, so a move is known by its series and instance UIDs.
     instance = image.instance
     elsewhere = select(SeriesRow, HAS_FILES, StudyRow).join_from(SeriesRow, StudyRow)
     elsewhere = elsewhere.where(SeriesRow.uid == instance.series_uid, StudyRow.uid != instance.study_uid)
     for series, has_files, study in ledger.execute(elsewhere).all():
-        made = _results_from(ledger, study, series)
+        made = results.made_from(ledger, study, series)
         if any(instance.sop_instance_uid in row.images for row in made) or not (made or has_files):
-            _leave_old_study(ledger, series, image, times)
+            yield series, None
 
 
 def _leave_old_study(ledger: Transaction, series: SeriesRow, image: ReceivedImage, times: QuietTimes) -> None:
@@ -216,23 +254,19 @@ def _leave_old_study(ledger: Transaction, series: SeriesRow, image: ReceivedImag
         image.sender,
     )
     jobs.cancel(ledger, study, (JobState.RUNNING,))
-    for row in _results_from(ledger, study, series):
+    for row in results.made_from(ledger, study, series):
         results.invalidate(ledger, row, Reason.IMAGES_MOVED)
+    identity.forget_pixels(ledger, series)
     _drop_series_if_empty(ledger, series.id)
-    _check_patients_agree(ledger, study)
+    jobs.update_conflict(ledger, study)
     jobs.schedule(ledger, study, times)
-
-
-def _results_from(ledger: Transaction, study: StudyRow, series: SeriesRow) -> list[ResultRow]:
-    rows = results.with_objects(ledger, study)
-    return [row for row in rows if any(source["uid"] == series.uid for source in row.inputs.values())]
 
 
 def _drop_file(ledger: Transaction, copy: StoredCopy) -> InstanceRow:
     ledger.delete(file := ledger.scalars(_FILE, {"path": copy.path}).one())
     # The last patient row stays, so that a study with no images left can still be found by its patient.
-    if len(_patients(ledger, ledger.get_one(StudyRow, file.study_id))) > 1:
-        ledger.execute(delete(PatientRow).where(PatientRow.id == file.patient_id, ~_PATIENT_HAS_FILES))
+    if len(identity.patient_rows(ledger, ledger.get_one(StudyRow, file.study_id))) > 1:
+        ledger.execute(delete(PatientRow).where(PatientRow.id == file.patient_id, ~PATIENT_HAS_FILES))
     return file
 
 
@@ -271,11 +305,12 @@ def _update_series(
         series.modality = image.instance.modality
         series.number, series.description = header.code("SeriesNumber"), header.text("SeriesDescription")
     if not has_files:
-        series.accepted_by, series.priority, series.is_quick = [], None, True
+        series.accepted_by, series.priority, series.is_quick, series.is_uploaded = [], None, True, False
         ledger.note(study, f"Series {series.number or series.uid} began to arrive.", actor=image.sender)
         ledger.audit(image.sender, "sent", study.uid, f"Series {series.uid}")
     if known and not has_files and image.accepted_by:
         _copy_study_tags(study, image)  # they may have been corrected since the series was freed
+    series.is_uploaded |= image.is_uploaded
     _add_routing(series, image)
     ledger.add(series)
     ledger.flush()
@@ -286,35 +321,3 @@ def _add_routing(series: SeriesRow, image: ReceivedImage) -> None:
     series.priority = max((p for p in (series.priority, image.priority) if p is not None), default=None)
     series.accepted_by = sorted(image.accepted_by.union(series.accepted_by))
     series.is_quick &= image.is_quick
-
-
-def _find_or_add_patient(ledger: Transaction, study: StudyRow, patient: Patient) -> tuple[PatientRow, bool]:
-    """Return the row for these patient details, and whether they are new to the study."""
-    # Compared here and not in SQL, which might use the name's index and scan every "Anonymous" in the ledger.
-    for known in _patients(ledger, study):
-        if _as_patient(known) == patient:
-            return known, False
-    row = PatientRow(study_id=study.id, patient_id=patient.id, issuer=patient.issuer, name=patient.name)
-    row.folded_name, row.birth_date, row.sex = patient.name.casefold(), patient.birth_date, patient.sex
-    ledger.add(row)
-    ledger.flush()
-    return row, True
-
-
-def _check_patients_agree(ledger: Transaction, study: StudyRow) -> None:
-    conflict = find_conflict([_as_patient(row) for row in _patients(ledger, study)])
-    if conflict and conflict != study.conflict:
-        ledger.note(study, f"{conflict} Nothing is analysed or sent until they agree.")
-        jobs.cancel(ledger, study)
-    elif study.conflict and not conflict:
-        ledger.note(study, "Its images agree on the patient again.")
-    study.conflict = conflict
-
-
-def _patients(ledger: Transaction, study: StudyRow, *conditions: ColumnElement[bool]) -> Sequence[PatientRow]:
-    rows = select(PatientRow).filter_by(study_id=study.id).where(*conditions)
-    return sorted(ledger.scalars(rows), key=lambda row: row.id)
-
-
-def _as_patient(row: PatientRow) -> Patient:
-    return Patient(row.patient_id, row.issuer, row.name, row.birth_date, row.sex)

@@ -12,10 +12,18 @@ from analyzers.output import counted
 from node.assignments import Assignment, JobOutcome
 from node.config import Config
 from node.errors import LeaseLostError
-from node.ledger import fetches, queues, results
+from node.ledger import fetches, identity, queues, results
 from node.ledger.database import Transaction
 from node.ledger.tables import InstanceRow, JobRow, ResultRow, SeriesRow, StudyRow
-from node.lifecycle import LIVE_JOB_STATES, VALID_OR_FLAGGED, WAITING_JOB_STATES, Event, JobClass, JobState
+from node.lifecycle import (
+    LIVE_JOB_STATES,
+    VALID_OR_FLAGGED,
+    WAITING_JOB_STATES,
+    Event,
+    JobClass,
+    JobState,
+    ResultState,
+)
 from node.storage import new_name
 
 LEASE_SECONDS = 60.0
@@ -65,6 +73,9 @@ def schedule(
     if study.conflict or not is_wanted:
         if job:
             _end(ledger, job, Event.JOB_CANCELLED)
+        for row in () if study.conflict or stored else results.with_objects(ledger, study):
+            if row.state is ResultState.CURRENT:  # no job can confirm it, and nothing speaks against it
+                row.revision = study.revision
         return
     if job:
         ledger.apply(job, Event.STUDY_CHANGED)
@@ -80,6 +91,12 @@ def schedule(
 def cancel(ledger: Transaction, study: StudyRow, states: Sequence[JobState] = LIVE_JOB_STATES) -> None:
     for job in _jobs(ledger, JobRow.study_id == study.id, JobRow.state.in_(states)):
         _end(ledger, job, Event.JOB_CANCELLED)
+
+
+def update_conflict(ledger: Transaction, study: StudyRow) -> None:
+    """Block or unblock a study, after a change to its patients or to what is known of its copies."""
+    if identity.update_conflict(ledger, study):
+        cancel(ledger, study)
 
 
 def advance(ledger: Transaction, max_attempts: int) -> None:
@@ -100,12 +117,16 @@ def postpone(ledger: Transaction, times: QuietTimes) -> None:
         _start_timer(ledger, job, times)
 
 
-def resume(ledger: Transaction, times: QuietTimes) -> None:
-    """At start-up, restart the quiet timers, since senders were cut off, and requeue this node's own jobs."""
+def restart_quiet_timers(ledger: Transaction, times: QuietTimes) -> None:
     for job in _jobs(ledger, JobRow.state == JobState.SETTLING):
         inputs = _inputs(ledger.scalars(_usable_series(job.study_id)).all())
         job.opened_at, job.quiet_seconds = ledger.now, times.quiet_seconds_for(inputs)
         _start_timer(ledger, job, times)
+
+
+def resume(ledger: Transaction, times: QuietTimes) -> None:
+    """At start-up, restart the quiet timers, since senders were cut off, and requeue this node's own jobs."""
+    restart_quiet_timers(ledger, times)
     for job in _jobs(ledger, JobRow.state == JobState.QUEUED, JobRow.interruptions > 0):
         _delay_after_crash(ledger, job)
     for job in _jobs(ledger, JobRow.state == JobState.RUNNING, JobRow.worker.in_(LOCAL_WORKERS)):
@@ -132,7 +153,8 @@ def claim(
     senders = _senders(ledger, study)
     ledger.note(study, f"Analysing {counted(len(senders), 'image')} (attempt {job.attempts}).")
     earlier, declined_at = results.earlier_results(ledger, study), results.declined_at(ledger, study)
-    return Assignment(job.id, lease, study.uid, senders, folder, earlier, declined_at, job.rerun)
+    copied = identity.copied_results(ledger, study)
+    return Assignment(job.id, lease, study.uid, senders, folder, earlier, declined_at, job.rerun, copied)
 
 
 def leased_job(ledger: Transaction, assignment: Assignment) -> JobRow:
@@ -151,10 +173,16 @@ def commit(ledger: Transaction, assignment: Assignment, outcome: JobOutcome, con
     """Record a job's results, their objects and their deliveries in one transaction."""
     job = leased_job(ledger, assignment)
     assert job.revision is not None
-    results.record(ledger, job.study, job.revision, outcome, config)
-    _end(ledger, job, Event.RESULTS_RECORDED, outcome.reason)
-    if outcome.reason:
-        ledger.note(job.study, f"Not analysed. {outcome.reason}")
+    in_doubt = identity.record_pixels(ledger, job.study, outcome.pixel_digests)
+    if identity.copied_results(ledger, job.study) != assignment.copied:
+        _requeue_uncounted(ledger, job, "Its pages must warn of results that these images had elsewhere.")
+    else:
+        results.record(ledger, job.study, job.revision, outcome, config)
+        _end(ledger, job, Event.RESULTS_RECORDED, outcome.reason)
+        if outcome.reason:
+            ledger.note(job.study, f"Not analysed. {outcome.reason}")
+    for study in in_doubt:
+        update_conflict(ledger, study)
 
 
 def fail(ledger: Transaction, assignment: Assignment, reason: str, max_attempts: int) -> None:

@@ -2,16 +2,29 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 from sqlalchemy import select
 from sqlalchemy.orm import selectinload
 
 from analyzers.results import Status
-from node.ledger import results
+from node.ledger import identity, results
 from node.ledger.database import Transaction
-from node.ledger.tables import JobRow, NoticeRow, ObjectRow, ResultRow, StudyRow
-from node.lifecycle import LIVE_JOB_STATES, DeliveryState, Explanation, JobState, Reason, ResultState
+from node.ledger.tables import DeliveryRow, JobRow, NoticeRow, ObjectRow, ResultRow, StudyRow
+from node.lifecycle import (
+    LIVE_JOB_STATES,
+    NOT_TO_BE_REPEATED,
+    VALID_OR_FLAGGED,
+    DeliveryState,
+    Event,
+    Explanation,
+    JobState,
+    Reason,
+    ResultState,
+    allows,
+)
+from node.patients import is_same_record, patient_in
 from sr_templates.types import Notice, NoticeKind, RejectionReason, SentObject
 
 MAX_DECLINED_PAGES = 3  # for one study and destination, however often its reason changes
@@ -24,21 +37,24 @@ _WHY_RETRACTED = {
 }
 
 
-def explain_retraction(rejection: RejectionReason) -> Explanation:
-    return Reason.RETRACTED.explain(why=_WHY_RETRACTED[rejection])
+def explain_retraction(rejection: RejectionReason, reason: Reason = Reason.RETRACTED) -> Explanation:
+    return reason.explain(why=_WHY_RETRACTED[rejection])
 
 
 @dataclass(frozen=True)
 class OwedNotice:
     notice: Notice
-    destinations: tuple[str, ...]
+    header: bytes  # the patient and study to file it under
+    destinations: tuple[str, ...] = ()
     is_held: bool = False
+    former_patient_id: str | None = None  # that of `header`, if the study has since been given another
 
 
 @dataclass(frozen=True)
 class StudyOutput:
     """All that the node has made for one study, oldest first, with the objects and deliveries loaded."""
 
+    ledger: Transaction
     study: StudyRow
     job: JobRow | None  # the unfinished job, or else the latest
     results: Sequence[ResultRow]
@@ -46,7 +62,7 @@ class StudyOutput:
 
     @property
     def has_stable_results(self) -> bool:
-        """The images agree on the patient and no job is to come, so no result is about to change."""
+        """The patient is not in doubt and no job is to come, so no result is about to change."""
         return not self.study.conflict and not (self.job and self.job.state in LIVE_JOB_STATES)
 
     @property
@@ -59,17 +75,46 @@ class StudyOutput:
         """The results and notices whose objects are meant to reach their destinations."""
         return [*(row for row in self.results if row.state is ResultState.CURRENT), *self.notices]
 
+    @property
+    def sendable(self) -> list[ResultRow | NoticeRow]:
+        """Those of `current` that may be sent now, as `outbox.SENDABLE` says in SQL."""
+        revision = None if self.study.conflict else self.study.revision
+        return [
+            r for r in self.current if r.revision == revision or (isinstance(r, NoticeRow) and r.is_urgent)
+        ]
+
     def owed(self) -> list[OwedNotice]:
         """Return the notices still to be made. Destinations that are owed the same one share an object."""
-        shared: defaultdict[tuple[Notice, bool], list[str]] = defaultdict(list)
-        for destination in self._destinations() if self.has_stable_results else ():
-            if withdrawal := self._withdrawal(destination):
-                shared[withdrawal, False].append(destination)
-            elif declined := self._declined_page(destination):  # a withdrawal gives the same reasons
-                shared[declined, any(row.is_held for row in self._declines())].append(destination)
-            for rejection in self._rejection_notes(destination):
-                shared[rejection, False].append(destination)
-        return [OwedNotice(notice, tuple(to), is_held) for (notice, is_held), to in shared.items()]
+        shared: defaultdict[OwedNotice, list[str]] = defaultdict(list)
+        for destination in self._destinations():
+            for owed in self._owed_to(destination):
+                shared[owed].append(destination)
+        return [replace(owed, destinations=tuple(destinations)) for owed, destinations in shared.items()]
+
+    def cancel_obsolete(self) -> None:
+        """Cancel the deliveries that must never be sent. A notice that is still owed is then made again."""
+        if not self.has_stable_results:
+            return
+        for row in self.results:
+            if row.state is ResultState.FLAGGED and not any(
+                delivery.offered_at for delivery in row.deliveries
+            ):
+                results.demote(
+                    self.ledger, row, Event.OUTDATED_BEFORE_OFFER, "No destination accepted any of it."
+                )
+            elif row.state is ResultState.FLAGGED and not any(map(self._can_be_withdrawn, row.deliveries)):
+                results.demote(self.ledger, row, Event.NOBODY_LEFT_TO_TELL)
+            elif row.state not in VALID_OR_FLAGGED:
+                results.cancel_unsent(self.ledger, row)
+        sendable = self.sendable
+        for notice in self.notices:
+            for delivery in (d for d in notice.deliveries if allows(d.state, Event.DELIVERY_CANCELLED)):
+                if notice not in sendable or self._is_overtaken_by_replacement(notice, delivery):
+                    self.ledger.apply(delivery, Event.DELIVERY_CANCELLED)
+
+    @cached_property
+    def _header(self) -> bytes:
+        return identity.current_header(self.ledger, self.study)
 
     def _destinations(self) -> list[str]:
         addressed = {d.destination for row in self._all() for d in row.deliveries}
@@ -78,31 +123,96 @@ class StudyOutput:
     def _all(self) -> list[ResultRow | NoticeRow]:
         return [*self.results, *self.notices]
 
+    def _owed_to(self, destination: str) -> Iterator[OwedNotice]:
+        yield from self._withdrawals_as_sent(destination)
+        if self.has_stable_results:
+            if withdrawal := self._withdrawal(destination):
+                yield OwedNotice(withdrawal, self._header)
+            elif declined := self._declined_page(destination):  # a withdrawal gives the same reasons
+                yield OwedNotice(declined, self._header, is_held=any(row.is_held for row in self._declines()))
+        yield from self._rejection_notes(destination)
+
     def _withdrawal(self, destination: str) -> Notice | None:
         """Withdraw each outdated object at the destination that is neither withdrawn nor replaced there."""
-        withdrawn = self._already_named(NoticeKind.WITHDRAWAL, destination)
         outdated = [
             (row, obj)
             for row in self.results
             if row.state is not ResultState.CURRENT
-            for obj in row.objects_offered_to(destination)
-            if obj.sop_instance_uid not in withdrawn and not self._is_replaced(row, obj.task, destination)
+            for obj in self._not_withdrawn(row, destination, self._header)
+            if not self._is_replaced(row, obj.task, destination)
         ]
         reasons = dict.fromkeys(why for row in dict(outdated) for why in self._why_withdrawn(row))
         subjects = tuple(_as_sent(obj) for _, obj in outdated)
         return Notice(NoticeKind.WITHDRAWAL, tuple(reasons), subjects) if subjects else None
 
+    def _withdrawals_as_sent(self, destination: str) -> Iterator[OwedNotice]:
+        """Withdraw results under the patient that they were sent with, where that is not the study's patient.
+
+        After a merge, a PACS may keep a copy under the former patient, which no replacement reaches.
+        A retraction also goes that way while the study's patient is in doubt, or its images are arriving.
+        """
+        for row in (row for row in self.results if row.state is not ResultState.CURRENT):
+            header, former_id = row.header or self._header, None
+            if self.has_stable_results and not _is_same_record(header, self._header):
+                former_id = patient_in(header).id
+            elif self.has_stable_results or not row.rejection:
+                continue
+            why = (
+                explain_retraction(RejectionReason(row.rejection))
+                if row.rejection
+                else Reason.PATIENT_CHANGED.explain()
+            )
+            if subjects := tuple(map(_as_sent, self._not_withdrawn(row, destination, header))):
+                notice = Notice(NoticeKind.WITHDRAWAL, (why.sentence,), subjects)
+                yield OwedNotice(notice, header, former_patient_id=former_id)
+
+    def _not_withdrawn(self, row: ResultRow, destination: str, header: bytes) -> list[ObjectRow]:
+        """Return a result's objects at a destination that no page under this header's patient names."""
+        pages = self._already_issued(NoticeKind.WITHDRAWAL, destination)
+        named = {
+            uid for page in pages if _is_same_record(page.header or header, header) for uid in page.subjects
+        }
+        return [obj for obj in row.objects_at(destination) if obj.sop_instance_uid not in named]
+
+    def _can_be_withdrawn(self, delivery: DeliveryRow) -> bool:
+        """Say whether the destination may show the object, and no page that names it has been given up."""
+        uid = delivery.object.sop_instance_uid
+        pages = (n for n in self.notices if n.kind is NoticeKind.WITHDRAWAL and n.former_patient_id is None)
+        is_given_up = any(uid in page.subjects and _is_given_up(page, delivery.destination) for page in pages)
+        return delivery.may_be_shown and not is_given_up
+
     def _is_replaced(self, row: ResultRow, task: str | None, destination: str) -> bool:
         """Measurements are replaced only by measurements, and a score only by a score of the same task."""
         newest = self._newest_version(row)
+        # After a rerun the earlier version is not wrong, so it is not withdrawn while the new one is parked.
+        on_its_way = [
+            DeliveryState.PENDING,
+            *[DeliveryState.PARKED] * (newest.fingerprint == row.fingerprint),
+        ]
         return newest.state is ResultState.CURRENT and any(
-            obj.task == task and self._is_sent_or_on_its_way(obj, destination, [DeliveryState.PENDING])
+            obj.task == task and self._is_sent_or_on_its_way(obj, destination, on_its_way)
             for obj in newest.objects
         )
 
+    def _is_overtaken_by_replacement(self, notice: NoticeRow, delivery: DeliveryRow) -> bool:
+        """Say whether an unsent page withdraws objects whose replacements are on their way after all."""
+        if (
+            notice.kind is not NoticeKind.WITHDRAWAL
+            or notice.former_patient_id is not None
+            or delivery.offered_at
+        ):
+            return False
+        subjects = (
+            (row, obj)
+            for row in self.results
+            for obj in row.objects
+            if obj.sop_instance_uid in notice.subjects
+        )
+        return any(self._is_replaced(row, obj.task, delivery.destination) for row, obj in subjects)
+
     def _newest_version(self, row: ResultRow) -> ResultRow:
-        later = [r for r in self.results if r.replaces_id == row.id and r.state is not ResultState.CANCELLED]
-        return self._newest_version(later[-1]) if later else row
+        later = (self._newest_version(other) for other in self.results if other.replaces_id == row.id)
+        return [row, *(newest for newest in later if newest.state is not ResultState.CANCELLED)][-1]
 
     def _why_withdrawn(self, row: ResultRow) -> Iterator[str]:
         newest = self._newest_version(row)
@@ -121,15 +231,19 @@ class StudyOutput:
         if job := self.latest_analysis:  # the reason of a failed job is for administrators, not for a page
             yield from filter(None, [ANALYSIS_FAILED if job.state is JobState.FAILED else job.reason])
 
-    def _rejection_notes(self, destination: str) -> Iterator[Notice]:
-        rejected = self._already_named(NoticeKind.REJECTION, destination)
-        for rejection in RejectionReason:
-            rows = (row for row in self._all() if row.rejection == rejection)
-            offered = (obj for row in rows for obj in row.objects_offered_to(destination))
-            if subjects := tuple(_as_sent(obj) for obj in offered if obj.sop_instance_uid not in rejected):
-                yield Notice(
-                    NoticeKind.REJECTION, (explain_retraction(rejection).sentence,), subjects, rejection
-                )
+    def _rejection_notes(self, destination: str) -> Iterator[OwedNotice]:
+        named = {
+            uid for note in self._already_issued(NoticeKind.REJECTION, destination) for uid in note.subjects
+        }
+        subjects: defaultdict[tuple[RejectionReason, bytes], list[SentObject]] = defaultdict(list)
+        for row in self._all():
+            for obj in row.objects_at(destination) if row.rejection else ():
+                if row.rejection and obj.sop_instance_uid not in named:
+                    header = self._header if self.has_stable_results else row.header or self._header
+                    subjects[RejectionReason(row.rejection), header].append(_as_sent(obj))
+        for (rejection, header), objects in subjects.items():
+            reasons = (explain_retraction(rejection).sentence,)
+            yield OwedNotice(Notice(NoticeKind.REJECTION, reasons, tuple(objects), rejection), header)
 
     def _declines(self) -> list[ResultRow]:
         """Return the latest job's declines, unless the study also has a valid result or a failure."""
@@ -143,29 +257,33 @@ class StudyOutput:
         if not any(destination in (row.notify or ()) for row in declines):
             return None
         reasons = tuple(results.decline_reasons(declines, self.study.revision))
-        pages = self._already_issued(NoticeKind.DECLINED, destination) + self._already_issued(
-            NoticeKind.WITHDRAWAL, destination
-        )
+        kinds = (NoticeKind.DECLINED, NoticeKind.WITHDRAWAL)
+        pages = [page for kind in kinds for page in self._already_issued(kind, destination)]
         is_repeat = set(reasons) <= {reason for page in pages for reason in page.reasons}
         return None if is_repeat or len(pages) >= MAX_DECLINED_PAGES else Notice(NoticeKind.DECLINED, reasons)
 
-    def _already_named(self, kind: NoticeKind, destination: str) -> set[str]:
-        return {uid for notice in self._already_issued(kind, destination) for uid in notice.subjects}
-
     def _already_issued(self, kind: NoticeKind, destination: str) -> list[NoticeRow]:
-        """Return the notices that were sent to a destination, or are on their way."""
+        """Return the notices that were sent to a destination, are on their way, or were given up for good."""
         # A "Not analysed" page that the peer's `objects` setting excluded would only be cancelled again.
         states = (*_WAITING, DeliveryState.CANCELLED) if kind is NoticeKind.DECLINED else _WAITING
         return [
-            n
-            for n in self.notices
-            if n.kind is kind and self._is_sent_or_on_its_way(n.objects[0], destination, states)
+            notice
+            for notice in self.notices
+            if notice.kind is kind
+            and (
+                self._is_sent_or_on_its_way(notice.objects[0], destination, states)
+                or _is_given_up(notice, destination)
+            )
         ]
 
     def _is_sent_or_on_its_way(
         self, obj: ObjectRow, destination: str, on_its_way: Sequence[DeliveryState]
     ) -> bool:
-        states = (DeliveryState.SENT, *(on_its_way if obj.owner.revision == self.study.revision else ()))
+        states = (
+            DeliveryState.SENT,
+            DeliveryState.REJECTED,
+            *(on_its_way if obj.owner in self.sendable else ()),
+        )
         return any(d.destination == destination and d.state in states for d in obj.deliveries)
 
 
@@ -179,7 +297,17 @@ def output_of(ledger: Transaction, study: StudyRow) -> StudyOutput:
     notices = select(NoticeRow).filter_by(study_id=study.id).order_by(NoticeRow.id)
     notices = notices.options(selectinload(NoticeRow.objects).selectinload(ObjectRow.deliveries))
     rows = results.of_study(ledger, study)
-    return StudyOutput(study, last_job(ledger, study), rows, ledger.scalars(notices).all())
+    return StudyOutput(ledger, study, last_job(ledger, study), rows, ledger.scalars(notices).all())
+
+
+def _is_given_up(notice: NoticeRow, destination: str) -> bool:
+    return any(
+        d.destination == destination and d.reason_code in NOT_TO_BE_REPEATED for d in notice.deliveries
+    )
+
+
+def _is_same_record(header: bytes, other: bytes) -> bool:
+    return header == other or is_same_record(patient_in(header), patient_in(other))
 
 
 def _as_sent(obj: ObjectRow) -> SentObject:

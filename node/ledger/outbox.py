@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import datetime
 
 from sqlalchemy import Select, bindparam, exists, select
 from sqlalchemy.orm import aliased
@@ -12,6 +13,7 @@ from node.ledger import results
 from node.ledger.database import Transaction
 from node.ledger.tables import DeliveryRow, NoticeRow, ObjectRow, ResultRow, StudyRow
 from node.lifecycle import UNSENT_STATES, CommitmentState, DeliveryState, Event, Explanation, Reason, allows
+from sr_templates.types import NoticeKind
 
 MAX_BACK_OFF_SECONDS = 60.0
 DELIVERIES = (
@@ -21,10 +23,11 @@ DELIVERIES = (
     .outerjoin(ObjectRow.result)
     .outerjoin(ObjectRow.notice)
 )
-# Nothing is sent for a study that has changed since the result was confirmed or the notice was made.
+# Only an urgent notice is sent for a study that is blocked, or has changed since the object was confirmed.
+_IS_UP_TO_DATE = results.IS_UP_TO_DATE | (NoticeRow.revision == StudyRow.revision)
 SENDABLE = DELIVERIES.where(
     DeliveryRow.state == DeliveryState.PENDING,
-    results.IS_UP_TO_DATE | (NoticeRow.revision == StudyRow.revision),
+    (_IS_UP_TO_DATE & StudyRow.conflict.is_(None)) | NoticeRow.is_urgent,
 )
 
 _OLD_DELIVERY, _OLD_OBJECT, _OLD_RESULT = aliased(DeliveryRow), aliased(ObjectRow), aliased(ResultRow)
@@ -34,8 +37,8 @@ _HAS_EARLIER_VERSION = exists().where(
     (_OLD_DELIVERY.object_id == _OLD_OBJECT.id) & (_OLD_DELIVERY.destination == DeliveryRow.destination),
     _OLD_DELIVERY.offered_at.is_not(None),
 )
-# A withdrawal page, a rejection note, or a new version of something that the destination has.
-_IS_FOLLOW_UP = ObjectRow.kind.not_in(OBJECT_KINDS) | _HAS_EARLIER_VERSION
+# A withdrawal page, a rejection note, a new version of what the destination has, or what a person asked for.
+_IS_FOLLOW_UP = ObjectRow.kind.not_in(OBJECT_KINDS) | _HAS_EARLIER_VERSION | DeliveryRow.is_requested
 # SQLite reuses the ids of a deleted study's rows, so an item is identified by its UID as well.
 _IS_ITEM = (DeliveryRow.id == bindparam("id")) & (ObjectRow.sop_instance_uid == bindparam("uid"))
 _SENDABLE_ITEM, _ITEM = SENDABLE.where(_IS_ITEM), DELIVERIES.where(_IS_ITEM)
@@ -55,6 +58,8 @@ class OutboxItem:
     research_model: str | None
     rule: str | None
     was_offered: bool  # in an earlier attempt
+    is_optional: bool = False  # a rejection note, which many archives refuse
+    former_place: tuple[str, str] | None = None  # a page's study UID, and the former patient ID that it has
 
 
 def back_off_seconds(failures: int) -> float:
@@ -72,22 +77,31 @@ def next_items(ledger: Transaction, destination: str, *, only_follow_ups: bool =
     return due_items(ledger, sendable.where(_IS_FOLLOW_UP) if only_follow_ups else sendable)
 
 
-def next_stranded(ledger: Transaction, destination: str, *, with_follow_ups: bool) -> list[OutboxItem]:
-    """Return due objects for a former destination that are not yet marked as such, one result's at a time."""
-    is_unmarked = DeliveryRow.reason_code.is_distinct_from(Reason.NOT_A_DESTINATION)
-    unmarked = SENDABLE.where(DeliveryRow.destination == destination, is_unmarked)
+def next_unmarked(
+    ledger: Transaction, destination: str, reason: Reason, *, with_follow_ups: bool
+) -> list[OutboxItem]:
+    """Return one result's due objects that lack this reason. `NOT_A_DESTINATION` goes before any other."""
+    lacks = (DeliveryRow.reason_code.is_distinct_from(code) for code in (reason, Reason.NOT_A_DESTINATION))
+    unmarked = SENDABLE.where(DeliveryRow.destination == destination, *lacks)
     return due_items(ledger, unmarked if with_follow_ups else unmarked.where(~_IS_FOLLOW_UP))
 
 
+def has_become_due(ledger: Transaction, destination: str, since: datetime) -> bool:
+    is_new = (DeliveryRow.due_at > since) & (DeliveryRow.due_at <= ledger.now)
+    return bool(
+        ledger.scalar(select(SENDABLE.where(DeliveryRow.destination == destination, is_new).exists()))
+    )
+
+
 def due_items(ledger: Transaction, deliveries: Select[DeliveryRow]) -> list[OutboxItem]:
-    """From a query built on `DELIVERIES`, return the due objects of one result or notice."""
+    """From a query built on `DELIVERIES`, return one result's or notice's due objects, least tried first."""
     due = deliveries.where(DeliveryRow.due_at <= ledger.now)
     first = ledger.scalar(due.order_by(DeliveryRow.due_at, DeliveryRow.id).limit(1))
     if first is None:
         return []
     result = first.object.result
     siblings = due.where(ObjectRow.result_id == result.id if result else ObjectRow.id == first.object_id)
-    rows = ledger.execute(siblings.add_columns(ObjectRow).order_by(ObjectRow.id))
+    rows = ledger.execute(siblings.add_columns(ObjectRow).order_by(DeliveryRow.attempts, ObjectRow.id))
     return [_as_item(delivery, obj, result.rule if result else None) for delivery, obj in rows]
 
 
@@ -134,14 +148,14 @@ def undo_offer(ledger: Transaction, item: OutboxItem) -> None:
 def mark_sent(
     ledger: Transaction, item: OutboxItem, warning: str | None = None, *, wants_commitment: bool = False
 ) -> None:
-    if delivery := _count_attempt(ledger, item, warning):
+    if (delivery := _count_attempt(ledger, item, warning)) and allows(delivery.state, Event.STORED):
         ledger.apply(delivery, Event.STORED)
         delivery.sent_at = delivery.due_at = ledger.now
         if wants_commitment:
             ledger.apply(delivery, Event.COMMITMENT_NEEDED)
 
 
-def defer(ledger: Transaction, item: OutboxItem, why: str) -> None:
+def defer(ledger: Transaction, item: OutboxItem, why: Explanation | str) -> None:
     if delivery := _count_attempt(ledger, item, why):
         delivery.due_at = ledger.after(back_off_seconds(delivery.attempts))
 
@@ -149,6 +163,11 @@ def defer(ledger: Transaction, item: OutboxItem, why: str) -> None:
 def park(ledger: Transaction, item: OutboxItem, why: str) -> None:
     if (delivery := _count_attempt(ledger, item, why)) and allows(delivery.state, Event.REFUSED):
         ledger.apply(delivery, Event.REFUSED)
+
+
+def give_up(ledger: Transaction, items: Sequence[OutboxItem], why: Explanation) -> None:
+    """Cancel a notice that its destination does not need or does not take."""
+    _take_out(ledger, items, Event.DELIVERY_CANCELLED, why)
 
 
 def hold_back(ledger: Transaction, items: Sequence[OutboxItem]) -> None:
@@ -166,22 +185,27 @@ def cancel_unwanted(ledger: Transaction, items: Sequence[OutboxItem], destinatio
         ledger.note(study, f"{destination} no longer takes {kinds} objects, so they are not sent to it.")
 
 
-def note_unreachable(ledger: Transaction, items: Sequence[OutboxItem], why: Explanation | str) -> None:
+def postpone(
+    ledger: Transaction, items: Sequence[OutboxItem], why: Explanation | str, seconds: float = 0
+) -> None:
     """Move these to the back of the outbox. They were not tried, so no attempt is counted."""
     for delivery in _still_pending(ledger, items):
         delivery.explain(why)
-        delivery.due_at = ledger.now
+        delivery.due_at = ledger.after(seconds)
 
 
 def _key(item: OutboxItem) -> dict[str, object]:
     return {"id": item.delivery_id, "uid": item.sop_instance_uid}
 
 
-def _count_attempt(ledger: Transaction, item: OutboxItem, note: str | None) -> DeliveryRow | None:
+def _count_attempt(
+    ledger: Transaction, item: OutboxItem, note: Explanation | str | None
+) -> DeliveryRow | None:
     if delivery := ledger.scalar(_ITEM, _key(item)):
         ledger.touch_study(item.study_id)
         delivery.attempts += 1
-        delivery.explain(note)
+        if delivery.state is DeliveryState.PENDING or note is None:  # keep why it was cancelled meanwhile
+            delivery.explain(note)
     return delivery
 
 
@@ -189,14 +213,18 @@ def _still_pending(ledger: Transaction, items: Sequence[OutboxItem]) -> list[Del
     return [delivery for delivery in deliveries_of(ledger, items) if delivery.state is DeliveryState.PENDING]
 
 
-def _take_out(ledger: Transaction, items: Sequence[OutboxItem], event: Event) -> StudyRow | None:
+def _take_out(
+    ledger: Transaction, items: Sequence[OutboxItem], event: Event, why: Explanation | None = None
+) -> StudyRow | None:
     for delivery in _still_pending(ledger, items):
         ledger.apply(delivery, event)
-        delivery.explain(None)
+        delivery.explain(why)
     return study_of(ledger, items[0])
 
 
 def _as_item(delivery: DeliveryRow, obj: ObjectRow, rule: str | None) -> OutboxItem:
+    notice = obj.notice
+    former_id = notice.former_patient_id if notice else None
     return OutboxItem(
         delivery_id=delivery.id,
         study_id=obj.study_id,
@@ -208,4 +236,6 @@ def _as_item(delivery: DeliveryRow, obj: ObjectRow, rule: str | None) -> OutboxI
         research_model=obj.research_model,
         rule=rule,
         was_offered=delivery.offered_at is not None,
+        is_optional=notice is not None and notice.kind is NoticeKind.REJECTION,
+        former_place=(notice.study.uid, former_id) if notice and former_id is not None else None,
     )

@@ -26,6 +26,7 @@ from sqlalchemy.orm import aliased
 from analyzers.results import Status
 from node.config.sections import Retention
 from node.ledger.database import Transaction
+from node.ledger.jobs import HAS_FILES
 from node.ledger.notices import output_of
 from node.ledger.results import IS_UP_TO_DATE
 from node.ledger.tables import (
@@ -36,7 +37,9 @@ from node.ledger.tables import (
     InstanceRow,
     JobRow,
     ObjectRow,
+    RejectedImageRow,
     ResultRow,
+    SeriesRow,
     StudyRow,
 )
 from node.lifecycle import (
@@ -55,7 +58,12 @@ Conditions = Mapping[str, ColumnElement[bool]]  # SQL conditions on a StudyRow, 
 RECENTLY_READ = timedelta(hours=1)
 DISCARDS_PER_BATCH = 500
 # Any state that is not listed here counts as unfinished, so that a new state is safe by default.
-_FINISHED_DELIVERY_STATES = (DeliveryState.SENT, DeliveryState.CANCELLED, DeliveryState.HELD_BACK)
+_FINISHED_DELIVERY_STATES = (
+    DeliveryState.SENT,
+    DeliveryState.CANCELLED,
+    DeliveryState.REJECTED,
+    DeliveryState.HELD_BACK,
+)
 
 
 def _is_among(state: SQLColumnExpression[object], *states: str) -> ColumnElement[bool]:
@@ -71,6 +79,7 @@ def _has_delivery(*conditions: ColumnElement[bool]) -> ColumnElement[bool]:
     return ObjectRow.deliveries.any(*conditions)
 
 
+_IS_UNANALYSED = cast(SeriesRow.accepted_by, Text) == "[]"
 _LATER = aliased(JobRow)
 _IS_LAST_JOB = ~exists().where(_LATER.study_id == JobRow.study_id, _LATER.id > JobRow.id)
 _IS_CURRENT = ResultRow.state == ResultState.CURRENT
@@ -85,7 +94,7 @@ _OWES_DELIVERY = _has(ObjectRow, _has_delivery(DeliveryRow.state.not_in(_FINISHE
 UNFINISHED_WORK: Conditions = {
     "its analysis is waiting or under way": _has(JobRow, _is_among(JobRow.state, *LIVE_JOB_STATES)),
     "its analysis failed": _JOB_FAILED | _has(ResultRow, IS_UP_TO_DATE, ResultRow.status == Status.FAILED),
-    "its images disagree on the patient": StudyRow.conflict.is_not(None),
+    "its patient is in doubt": StudyRow.conflict.is_not(None),
     "it is being fetched": exists().where(
         FetchRow.study_uid == StudyRow.uid, FetchRow.state == FetchState.RETRIEVING
     ),
@@ -164,11 +173,37 @@ def purge(ledger: Transaction, study: StudyRow, why: str) -> None:
     ledger.audit("node", "purged", study.uid, why)
 
 
+def studies_with_unanalysed(ledger: Transaction, received_by: datetime, most: int) -> Sequence[str]:
+    """Return the UIDs of idle studies that have files which no analyzer takes, oldest first."""
+    has_any = exists().where(SeriesRow.study_id == StudyRow.id, _IS_UNANALYSED, HAS_FILES)
+    studies = select(StudyRow.uid).where(StudyRow.purged_at.is_(None), _is_idle(received_by), has_any)
+    return ledger.scalars(studies.order_by(StudyRow.last_received_at).limit(most)).all()
+
+
+def purge_unanalysed(ledger: Transaction, study_uid: str, received_by: datetime) -> bool:
+    """Free a study's files that no analyzer takes, unless it is no longer idle."""
+    if not (study := ledger.scalar(select(StudyRow).filter_by(uid=study_uid).where(_is_idle(received_by)))):
+        return False
+    series = select(SeriesRow.id).where(SeriesRow.study_id == study.id, _IS_UNANALYSED)
+    _discard_images(ledger, InstanceRow.series_id.in_(series))
+    message = "The disk was short of space, so retention freed the series that no analyzer takes."
+    ledger.note(study, message)
+    ledger.audit("node", "purged", study.uid, message)
+    return True
+
+
+def _is_idle(received_by: datetime) -> ColumnElement[bool]:
+    """A job is given all of a study's files, and a blocked study's files are for a person to choose from."""
+    has_job = _has(JobRow, _is_among(JobRow.state, *LIVE_JOB_STATES))
+    return (StudyRow.last_received_at <= received_by) & StudyRow.conflict.is_(None) & ~has_job
+
+
 def erase(ledger: Transaction, study: StudyRow, actor: str, detail: str) -> None:
     """Delete everything about a study but its audit entries. A running job loses its lease."""
     _discard_files(ledger, study)
     ledger.audit(actor, "deleted", study.uid, detail)
-    ledger.execute(delete(FetchRow).filter_by(study_uid=study.uid))
+    for table in (FetchRow, RejectedImageRow):
+        ledger.execute(delete(table).filter_by(study_uid=study.uid))
     ledger.execute(delete(StudyRow).filter_by(id=study.id))  # the other rows follow by cascade
 
 
@@ -181,9 +216,13 @@ def forget_discards(ledger: Transaction, paths: Sequence[str]) -> None:
 
 
 def _discard_files(ledger: Transaction, study: StudyRow) -> None:
-    for paths in (select(InstanceRow.path).filter_by(study_id=study.id), _object_paths(study.id)):
-        ledger.execute(insert(DiscardRow).from_select(["path"], paths))
-    ledger.execute(delete(InstanceRow).filter_by(study_id=study.id))
+    _discard_images(ledger, InstanceRow.study_id == study.id)
+    ledger.execute(insert(DiscardRow).from_select(["path"], _object_paths(study.id)))
+
+
+def _discard_images(ledger: Transaction, condition: ColumnElement[bool]) -> None:
+    ledger.execute(insert(DiscardRow).from_select(["path"], select(InstanceRow.path).where(condition)))
+    ledger.execute(delete(InstanceRow).where(condition))
 
 
 def _cancel_held_back(ledger: Transaction, study: StudyRow) -> None:

@@ -8,10 +8,11 @@ from pathlib import Path
 
 from sqlalchemy import func, select
 
+from analyzers.dicom.instances import Patient
 from node.assignments import ResultContent, content_fields, notes_of
 from node.config import Config
 from node.errors import UnknownStudyError
-from node.ledger import fetches, results, study_state, worklist
+from node.ledger import fetches, identity, results, study_state, worklist
 from node.ledger.database import Transaction
 from node.ledger.notices import output_of
 from node.ledger.tables import (
@@ -36,6 +37,16 @@ _NOTICE_TITLES = {
 
 
 @dataclass(frozen=True)
+class PatientReport:
+    """Patient details that some of a study's images carry."""
+
+    key: int  # for `admin_actions.choose_patient`
+    details: Patient
+    images: int  # that are still stored
+    is_former: bool  # the study was once corrected away from these details
+
+
+@dataclass(frozen=True)
 class SeriesReport:
     uid: str
     number: str
@@ -46,6 +57,7 @@ class SeriesReport:
     passed_over: str | None  # why the rules excluded it from the latest job
     images: int  # that are still stored
     sample: tuple[str, str] | None  # the path and the sender of one of them
+    copied_to: str | None = None  # the UID of another patient's study that has the same images
 
 
 @dataclass(frozen=True)
@@ -73,7 +85,7 @@ class ResultReport(ResultContent):
     rule: str | None
     state: ResultState
     note: str | None  # why it is not current
-    version: int | None
+    version: int | None  # None if it has no objects, or was cancelled so that another takes its number
     is_confirmed: bool  # since the study last changed
     is_superseded: bool  # it is a decline that a fallback's result hides
     pages: tuple[PageReport, ...]
@@ -121,6 +133,9 @@ class StudyReport:
     results: tuple[ResultReport, ...]  # oldest first
     notices: tuple[NoticeReport, ...]
     events: tuple[TimelineEntry, ...]
+    patients: tuple[PatientReport, ...] = ()
+    is_uploaded: bool = False
+    is_rerun: bool = False  # an administrator asked for the analysis that is to come
 
 
 def find(ledger: Transaction, uid_or_accession: str) -> StudyRow:
@@ -145,7 +160,7 @@ def report(ledger: Transaction, study: StudyRow) -> StudyReport:
     superseded = results.superseded_ids(output.results)
     found = tuple(_result(row, row.id in superseded) for row in output.results)
     events = ledger.scalars(select(EventRow).filter_by(study_id=study.id).order_by(EventRow.id)).all()
-    patient_ids = ledger.scalars(select(PatientRow.patient_id).filter_by(study_id=study.id).distinct()).all()
+    patients = tuple(_patient(ledger, study, row) for row in identity.patient_rows(ledger, study))
     state, reason = study_state.state_of(ledger, study)
     series_rows = ledger.scalars(select(SeriesRow).filter_by(study_id=study.id).order_by(SeriesRow.id)).all()
     series, fetch = tuple(_series(ledger, row) for row in series_rows), fetches.of_study(ledger, study)
@@ -153,7 +168,7 @@ def report(ledger: Transaction, study: StudyRow) -> StudyReport:
         uid=study.uid,
         accession_number=study.accession_number,
         description=study.description,
-        patient_ids=tuple(sorted(patient_ids)),
+        patient_ids=tuple(sorted({patient.details.id for patient in patients})),
         received_at=study.last_received_at,
         state=state,
         reason=" ".join(filter(None, [reason, _held_back_advice(found)])) or None,
@@ -163,7 +178,15 @@ def report(ledger: Transaction, study: StudyRow) -> StudyReport:
         results=found,
         notices=tuple(map(_notice, output.notices)),
         events=tuple(TimelineEntry(event.at, event.actor, event.message) for event in events),
+        patients=patients,
+        is_uploaded=any(row.is_uploaded for row in series_rows),
+        is_rerun=bool(output.job and output.job.rerun and not output.has_stable_results),
     )
+
+
+def _patient(ledger: Transaction, study: StudyRow, row: PatientRow) -> PatientReport:
+    images = ledger.scalar(select(func.count()).where(InstanceRow.patient_id == row.id)) or 0
+    return PatientReport(row.id, row.details, images, identity.is_former(study, row.details))
 
 
 def _held_back_advice(found: Sequence[ResultReport]) -> str | None:
@@ -190,6 +213,7 @@ def _series(ledger: Transaction, row: SeriesRow) -> SeriesReport:
         passed_over=row.passed_over,
         images=ledger.scalar(select(func.count()).where(of_series)) or 0,
         sample=(sample.path, sample.sender) if sample else None,
+        copied_to=row.copied_to,
     )
 
 
@@ -202,7 +226,7 @@ def _result(row: ResultRow, is_superseded: bool) -> ResultReport:
         rule=row.rule,
         state=row.state,
         note=row.note,
-        version=row.version,
+        version=None if row.state is ResultState.CANCELLED else row.version,
         is_confirmed=row.revision == row.study.revision,
         is_superseded=is_superseded,
         pages=tuple(

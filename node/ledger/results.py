@@ -11,17 +11,34 @@ from sqlalchemy.orm import aliased, load_only, selectinload
 from analyzers.output import counted
 from analyzers.pipeline import AnalyzerStatus, superseded_declines
 from analyzers.results import Status
-from node.assignments import EarlierResult, JobOutcome, NewResult, Provenance, WrittenObject, content_fields
+from node.assignments import (
+    EarlierResult,
+    JobOutcome,
+    NewResult,
+    Provenance,
+    ResultContent,
+    WrittenObject,
+    content_fields,
+)
 from node.config import Config
 from node.ledger import fetches
 from node.ledger.database import Transaction
-from node.ledger.tables import DeliveryRow, NoticeRow, ObjectRow, ResultRow, SeriesRow, StudyRow
+from node.ledger.tables import (
+    DeliveryRow,
+    NoticeRow,
+    ObjectRow,
+    RejectedImageRow,
+    ResultRow,
+    SeriesRow,
+    StudyRow,
+)
 from node.lifecycle import DeliveryState, Event, Reason, ResultState, allows
 from node.routing.router import Route, route_of
 from sr_templates.types import NoticeKind, Predecessor
 
 # Current, and confirmed since the study last changed. No other result is sent or shown.
 IS_UP_TO_DATE = (ResultRow.state == ResultState.CURRENT) & (ResultRow.revision == StudyRow.revision)
+UPLOAD_HOLD = "The images were uploaded, so the results wait until a person has checked whose they are."
 
 _IS_OWN = select(exists().where(ObjectRow.sop_instance_uid == bindparam("uid")))
 
@@ -38,10 +55,24 @@ def with_objects(ledger: Transaction, study: StudyRow) -> list[ResultRow]:
     return list(ledger.scalars(rows.order_by(ResultRow.id)))
 
 
+def made_from(ledger: Transaction, study: StudyRow, series: SeriesRow) -> list[ResultRow]:
+    rows = with_objects(ledger, study)
+    return [row for row in rows if any(source["uid"] == series.uid for source in row.inputs.values())]
+
+
+def is_uploaded(ledger: Transaction, study: StudyRow) -> bool:
+    return bool(ledger.scalar(select(exists().where(SeriesRow.study_id == study.id, SeriesRow.is_uploaded))))
+
+
+def rejected_uids(ledger: Transaction, study_uid: str) -> set[str]:
+    return set(ledger.scalars(select(RejectedImageRow.sop_instance_uid).filter_by(study_uid=study_uid)))
+
+
 def earlier_results(ledger: Transaction, study: StudyRow) -> tuple[EarlierResult, ...]:
     """Return the results that a job may confirm or replace."""
-    rows = with_objects(ledger, study)
-    return tuple(_as_earlier(row) for row in rows if row.state is not ResultState.CANCELLED)
+    rows = [row for row in with_objects(ledger, study) if row.state is not ResultState.CANCELLED]
+    replaced, rejected = {row.replaces_id for row in rows}, rejected_uids(ledger, study.uid)
+    return tuple(_as_earlier(row, rejected, has_successor=row.id in replaced) for row in rows)
 
 
 def declined_at(ledger: Transaction, study: StudyRow) -> datetime | None:
@@ -55,15 +86,25 @@ def declined_at(ledger: Transaction, study: StudyRow) -> datetime | None:
     return newest.notice.created_at if newest and newest.notice else None
 
 
-def _as_earlier(row: ResultRow) -> EarlierResult:
+def _as_earlier(row: ResultRow, rejected: set[str], *, has_successor: bool) -> EarlierResult:
     assert row.version is not None
     srs = (obj for obj in row.objects if obj.kind == "sr")
     reports = {sr.task: Predecessor(sr.series_uid, sr.sop_instance_uid, row.created_at) for sr in srs}
     of_scores = {task: report for task, report in reports.items() if task}
-    provenance = Provenance(row.analyzer, row.family, row.identity, frozenset(row.images), row.fingerprint)
-    was_offered = row.offered_at is not None
+    images = frozenset(row.images)
+    # Every destination refused its replacement, which was then cancelled. The next version must follow it.
+    is_last_sent = row.state is ResultState.REPLACED and not has_successor
     return EarlierResult(
-        row.id, provenance, row.state, was_offered, row.version, reports.get(None), of_scores
+        row.id,
+        Provenance(row.analyzer, row.family, row.identity, images - rejected, row.fingerprint),
+        ResultState.WITHDRAWN if is_last_sent else row.state,
+        was_offered=row.offered_at is not None,
+        version=row.version,
+        report=reports.get(None),
+        score_reports=of_scores,
+        content=ResultContent(**content_fields(row)),
+        header=row.header,
+        used_rejected_images=not images.isdisjoint(rejected),
     )
 
 
@@ -78,9 +119,10 @@ def record(ledger: Transaction, study: StudyRow, revision: int, outcome: JobOutc
         _update_earlier(ledger, study, outcome)
     else:
         ledger.note(study, "The study changed during the analysis, so its results wait for the next one.")
-    rows = [_add(ledger, study, revision, new, config) for new in outcome.new]
+    found = [replace(new, route=_route(ledger, study, new.route, config)) for new in outcome.new]
+    rows = [_add(ledger, study, revision, new, config) for new in found]
     superseded = superseded_ids(of_study(ledger, study))
-    for row, new in zip(rows, outcome.new, strict=True):
+    for row, new in zip(rows, found, strict=True):
         if row.id not in superseded:
             _add_to_timeline(ledger, study, row, new.route)
 
@@ -92,18 +134,29 @@ def _update_earlier(ledger: Transaction, study: StudyRow, outcome: JobOutcome) -
             row.revision = study.revision
             row.explain(None)
             if found := outcome.confirmed[row.id]:
-                row.passed_over = {**row.passed_over, **found.passed_over}
-                row.legend = {**row.legend, "later_fallback_reason": found.legend["fallback_reason"]}
+                row.identity, row.fingerprint = found.provenance.identity, found.provenance.fingerprint
+                row.passed_over = {**row.passed_over, **found.content.passed_over}
+                row.legend = {**row.legend, "later_fallback_reason": found.content.legend["fallback_reason"]}
             ledger.note(study, f"{row.analyzer}: version {row.version} is still valid.")
         elif row.id in outcome.outdated:
-            invalidate(ledger, row, Reason.NOT_CONFIRMED)
+            is_rerun = any(
+                new.objects and new.provenance.fingerprint == row.fingerprint for new in outcome.new
+            )
+            invalidate(ledger, row, Reason.RERUN if is_rerun else Reason.NOT_CONFIRMED)
+
+
+def _route(ledger: Transaction, study: StudyRow, route: Route, config: Config) -> Route:
+    """Apply the holds that depend on how the images came."""
+    if route.send_to and is_uploaded(ledger, study):  # an outside patient's ID may be a local patient's too
+        return replace(route, hold=True, hold_reason=UPLOAD_HOLD)
+    if fetch := fetches.of_study(ledger, study):
+        # `studies fetch --send` lifts the hold on an old study, but not that of `delivery: hold`.
+        return replace(route, hold=route_of(config, route.rule).hold or not fetch.send)
+    return route
 
 
 def _add(ledger: Transaction, study: StudyRow, revision: int, new: NewResult, config: Config) -> ResultRow:
     route = new.route
-    if fetch := fetches.of_study(ledger, study):
-        # `studies fetch --send` lifts the hold on an old study, but not that of `delivery: hold`.
-        route = replace(route, hold=route_of(config, route.rule).hold or not fetch.send)
     row = ResultRow(
         **content_fields(new.content),
         **asdict(new.provenance) | {"images": sorted(new.provenance.images)},
@@ -111,6 +164,7 @@ def _add(ledger: Transaction, study: StudyRow, revision: int, new: NewResult, co
         state=ResultState.WITHHELD if new.withheld else ResultState.CURRENT,
         rule=route.rule,
         revision=revision,
+        header=new.header,
         version=new.version,
         replaces_id=new.replaces_id,
         objects=list(_objects(ledger, study, new, route, config)),
@@ -135,6 +189,8 @@ def _objects(
     earlier = list(_replaced_versions(ledger, new.replaces_id))
     offered = {(d.object.task, d.destination) for row in earlier for d in row.deliveries if d.offered_at}
     is_urgent = bool(earlier) and not earlier[0].state.is_taken_back
+    if is_urgent and is_uploaded(ledger, study):  # a person checked only the earlier version's patient
+        is_urgent = earlier[0].identity == new.provenance.identity
     for written in new.objects:
         with_earlier = sorted(destination for task, destination in offered if task == written.task)
         states = {
@@ -201,7 +257,8 @@ def invalidate(ledger: Transaction, row: ResultRow, reason: Reason) -> None:
 def demote(ledger: Transaction, row: ResultRow, event: Event, why: str | None = None) -> None:
     """Apply an event that ends a result's validity, and add it to the timeline."""
     ledger.apply(row, event)
-    ledger.note(row.study, f"{row.analyzer}: version {row.version} is {row.state}. {why or ''}".strip())
+    name = "the unsent result" if row.state is ResultState.CANCELLED else f"version {row.version}"
+    ledger.note(row.study, f"{row.analyzer}: {name} is {row.state}. {why or ''}".strip())
     if not allows(row.state, Event.CONFIRMED):  # otherwise its unsent objects may still be needed
         cancel_unsent(ledger, row)
 
@@ -218,7 +275,7 @@ def mark_offered(ledger: Transaction, row: ResultRow | NoticeRow) -> None:
     if isinstance(row, NoticeRow):
         for result in with_objects(ledger, row.study):
             is_subject = any(obj.sop_instance_uid in row.subjects for obj in result.objects)
-            if is_subject and result.state is ResultState.FLAGGED:
+            if is_subject and result.state is ResultState.FLAGGED and row.former_patient_id is None:
                 demote(ledger, result, Event.WITHDRAWAL_OFFERED)
     elif row.replaces_id is not None:
         replaced = ledger.get_one(ResultRow, row.replaces_id)

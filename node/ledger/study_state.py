@@ -5,22 +5,31 @@ from collections.abc import Sequence
 from sqlalchemy import select
 
 from analyzers.results import Status
+from node.ledger import identity
 from node.ledger.database import Transaction
 from node.ledger.notices import StudyOutput, last_job, output_of
 from node.ledger.results import decline_reasons
-from node.ledger.tables import JobRow, ResultRow, SeriesRow, StudyRow
-from node.lifecycle import DeliveryState, JobState, ResultState, StudyState
+from node.ledger.tables import DeliveryRow, JobRow, ResultRow, SeriesRow, StudyRow
+from node.lifecycle import STALLED_REASONS, DeliveryState, JobState, Reason, ResultState, StudyState
 from sr_templates.types import NoticeKind
 
 FLAG_ADVICE = "A destination has a result that is no longer valid, and is about to be told."
 RERUN_ADVICE = "`parenchyma studies retry --rerun` makes a new version."
+CONFLICT_ADVICE = (
+    "Correct it in the PACS and send the whole study again, or choose the patient with "
+    "`parenchyma studies choose`."
+)
+COPY_ADVICE = "They may have been moved, or anonymised. Say whose they are with `parenchyma studies choose`."
+STALL_ADVICE = "`parenchyma studies cancel` gives up, and `parenchyma studies send` sends to another peer."
+PAUSE_ADVICE = "Once the PACS has sent what changed since the backup, run `parenchyma studies resume`."
 
 Explained = tuple[StudyState, str | None]
 
 
 def state_of(ledger: Transaction, study: StudyRow) -> Explained:
     if study.conflict:
-        return StudyState.BLOCKED, f"{study.conflict} Correct it in the PACS, and send the whole study again."
+        advice = CONFLICT_ADVICE if identity.has_disagreeing_patients(ledger, study) else COPY_ADVICE
+        return StudyState.BLOCKED, f"{study.conflict} {advice}"
     job = last_job(ledger, study)
     if job and job.state is JobState.SETTLING:
         return StudyState.SETTLING, f"It waits for more images until {job.ready_at.astimezone():%H:%M:%S}."
@@ -32,10 +41,12 @@ def state_of(ledger: Transaction, study: StudyRow) -> Explained:
 
 def _unfinished(output: StudyOutput) -> Explained | None:
     """Work in progress comes first, then what waits for an administrator."""
-    revision, job = output.study.revision, output.latest_analysis
+    job = output.latest_analysis
     notes = {d.state: d.note for row in output.current for d in row.deliveries}
-    up_to_date = [row for row in output.current if row.revision == revision]
-    is_sending = any(d.state is DeliveryState.PENDING for row in up_to_date for d in row.deliveries)
+    up_to_date = output.sendable
+    deliveries = [delivery for row in up_to_date for delivery in row.deliveries]
+    is_sending = any(delivery.state is DeliveryState.PENDING for delivery in deliveries)
+    why_stalled = _why_stalled(deliveries)
     owed = [each.notice for each in output.owed()]
     flags = [why for notice in owed if notice.kind is not NoticeKind.DECLINED for why in notice.reasons]
     why_flagged = " ".join(dict.fromkeys([FLAG_ADVICE, *flags, *_why_withheld(output.results)]))
@@ -44,6 +55,7 @@ def _unfinished(output: StudyOutput) -> Explained | None:
         failures.append(job.reason)
     is_held = DeliveryState.HELD in notes or any(row.is_held_with_no_destination for row in output.current)
     return _first(
+        (why_stalled is not None, StudyState.STALLED, why_stalled),
         (is_sending, StudyState.SENDING, notes.get(DeliveryState.PENDING)),
         (bool(flags), StudyState.FLAGGED, why_flagged),
         (bool(owed), StudyState.SENDING, None),
@@ -52,6 +64,19 @@ def _unfinished(output: StudyOutput) -> Explained | None:
         (is_held, StudyState.HELD, "`parenchyma studies release` sends its results."),
         (notes.keys() == {DeliveryState.HELD_BACK}, StudyState.HELD, None),
     )
+
+
+def _why_stalled(deliveries: Sequence[DeliveryRow]) -> str | None:
+    """Objects on their way to one destination must not hide that another has parked some."""
+    pending = [delivery for delivery in deliveries if delivery.state is DeliveryState.PENDING]
+    busy = {delivery.destination for delivery in pending}
+    stalled = [delivery for delivery in pending if delivery.reason_code in STALLED_REASONS]
+    parked = [d for d in deliveries if busy and d.state is DeliveryState.PARKED and d.destination not in busy]
+    if stalled:
+        return (
+            f"{stalled[0].note} {PAUSE_ADVICE if stalled[0].reason_code is Reason.PAUSED else STALL_ADVICE}"
+        )
+    return f"{parked[0].destination}: {parked[0].note}" if parked else None
 
 
 def _finished(output: StudyOutput) -> Explained | None:
@@ -84,7 +109,7 @@ def _first(*candidates: tuple[bool, StudyState, str | None]) -> Explained | None
 def _why_ignored(ledger: Transaction, study: StudyRow, job: JobRow | None) -> str:
     series = ledger.scalars(select(SeriesRow).filter_by(study_id=study.id)).all()
     if not series:
-        return "Its images were moved to another study."
+        return "Its images were moved to another study, or rejected."
     if job and job.reason:
         return job.reason
     if not any(each.accepted_by for each in series):

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from sqlalchemy import ForeignKey, Index, UniqueConstraint, false, text
 from sqlalchemy.orm import Mapped, mapped_column, relationship
 
+from analyzers.dicom.instances import Patient
 from analyzers.results import Status
 from node.ledger.columns import BaseRow
 from node.lifecycle import (
@@ -41,7 +42,11 @@ class StudyRow(BaseRow):
     first_received_at: Mapped[datetime]
     last_received_at: Mapped[datetime] = mapped_column(index=True)
     revision: Mapped[int] = mapped_column(default=0)  # goes up with each change that could alter a result
-    conflict: Mapped[str | None]  # how its images disagree on the patient
+    conflict: Mapped[str | None]  # why its patient is in doubt
+    # The fields of each `Patient` that its images were corrected from
+    former_patients: Mapped[list[list[str]]] = mapped_column(default=list, server_default="[]")
+    # The UIDs of other patients' studies with the same pixels, which a person has said are only copies
+    accepted_copies: Mapped[list[str]] = mapped_column(default=list, server_default="[]")
     purged_at: Mapped[datetime | None]  # retention freed its files, and no image has come since
     state: Mapped[str | None]  # the `StudyState` at its last review, for lists and counts
     changed_at: Mapped[datetime | None] = mapped_column(index=True)  # set until the notice worker reviews it
@@ -61,6 +66,10 @@ class PatientRow(BaseRow):
     birth_date: Mapped[str]
     sex: Mapped[str]
 
+    @property
+    def details(self) -> Patient:
+        return Patient(self.patient_id, self.issuer, self.name, self.birth_date, self.sex)
+
 
 class SeriesRow(BaseRow):
     __tablename__ = "series"
@@ -75,6 +84,27 @@ class SeriesRow(BaseRow):
     is_quick: Mapped[bool] = mapped_column(default=False, server_default=false())  # all those analyzers are
     priority: Mapped[int | None]  # None if no rule takes it
     passed_over: Mapped[str | None]  # why the rules keep it from the analyzers
+    is_uploaded: Mapped[bool] = mapped_column(default=False, server_default=false())  # in the console
+    copied_to: Mapped[str | None]  # the UID of another patient's study that has the same images
+
+
+class PixelDigestRow(BaseRow):
+    """A digest of one analysed frame. It outlives retention, so that a copy with new UIDs is recognised."""
+
+    __tablename__ = "pixel_digests"
+
+    series_id: Mapped[int] = mapped_column(ForeignKey("series.id", ondelete="CASCADE"), index=True)
+    digest: Mapped[str] = mapped_column(index=True)
+
+
+class RejectedImageRow(BaseRow):
+    """An object that a peer's rejection note names. The note may arrive before its study does."""
+
+    __tablename__ = "rejected_images"
+    __table_args__ = (UniqueConstraint("study_uid", "sop_instance_uid"),)
+
+    study_uid: Mapped[str]
+    sop_instance_uid: Mapped[str]
 
 
 class InstanceRow(BaseRow):
@@ -139,13 +169,13 @@ class _Outgoing:
     """What results and notices have in common: their objects are sent through the outbox."""
 
     study_id: Mapped[StudyId]
-    revision: Mapped[
-        int
-    ]  # the study's, when this was made or confirmed. It is sent only while they are equal
+    # The study's, when this was made or confirmed. It is sent only while they are equal.
+    revision: Mapped[int]
+    header: Mapped[bytes | None]  # the patient and study tags of its objects
     created_at: Mapped[datetime]
     offered_at: Mapped[datetime | None]  # set just before its first object is sent
     is_held: Mapped[bool] = mapped_column(default=False, server_default=false())
-    rejection: Mapped[str | None]  # a `RejectionReason`, if an administrator retracted it
+    rejection: Mapped[str | None]  # a `RejectionReason`, if it was retracted
 
     if TYPE_CHECKING:
         objects: Mapped[list["ObjectRow"]]
@@ -159,9 +189,9 @@ class _Outgoing:
         """Such a hold shows in no delivery. It only keeps the objects from being retrieved by DICOMweb."""
         return self.is_held and bool(self.objects) and not self.deliveries
 
-    def objects_offered_to(self, destination: str) -> list["ObjectRow"]:
-        """Return the objects that a destination may have, even if its answer was lost."""
-        return [d.object for d in self.deliveries if d.destination == destination and d.offered_at]
+    def objects_at(self, destination: str) -> list["ObjectRow"]:
+        """Return the objects that a destination may be showing, even if its answer was lost."""
+        return [d.object for d in self.deliveries if d.destination == destination and d.may_be_shown]
 
 
 class ResultRow(_Outgoing, _Explained, BaseRow):
@@ -205,6 +235,9 @@ class NoticeRow(_Outgoing, BaseRow):
     kind: Mapped[NoticeKind]
     reasons: Mapped[list[str]]  # the sentences that it gives
     subjects: Mapped[list[str]]  # the SOP Instance UIDs of the objects that it withdraws or rejects
+    # It is sent even if the study is blocked or changes, as a retraction must be.
+    is_urgent: Mapped[bool] = mapped_column(default=False, server_default=false())
+    former_patient_id: Mapped[str | None]  # the one in `header`, if the study has since been given another
 
     study: Mapped[StudyRow] = relationship()
     objects: Mapped[list["ObjectRow"]] = relationship(back_populates="notice", passive_deletes=True)
@@ -262,12 +295,18 @@ class DeliveryRow(_Explained, BaseRow):
     commitment: Mapped[CommitmentState | None]
     commitment_requests: Mapped[int] = mapped_column(default=0, server_default="0")
     transaction_uid: Mapped[str | None]  # of the latest commitment request
+    # An administrator asked for it, so it is sent even if no rule names the destination.
+    is_requested: Mapped[bool] = mapped_column(default=False, server_default=false())
 
     object: Mapped[ObjectRow] = relationship(back_populates="deliveries")
 
     @property
     def study_id(self) -> int:
         return self.object.study_id
+
+    @property
+    def may_be_shown(self) -> bool:
+        return self.offered_at is not None and self.state is not DeliveryState.REJECTED
 
 
 class EventRow(BaseRow):

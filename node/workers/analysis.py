@@ -1,10 +1,21 @@
 """One job, from stored images to objects on disk. This runs in a worker process, never in the listener."""
 
+import hashlib
 import logging
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
+import numpy as np
+
+from analyzers.dicom.decoding import read_used_bits
+from analyzers.dicom.headers import without_pydicom_warnings
+from analyzers.dicom.instances import Instance
+from analyzers.dicom.part10 import parse_file
 from analyzers.dicom.studies import Study, find_studies
+from analyzers.errors import UnfitInputError
+from analyzers.geometry import Frame
 from analyzers.pipeline import analyze
 from analyzers.protocol import Analyzer, Options, families_of, preferred_analyzers
 from analyzers.results import Result, Status
@@ -20,6 +31,11 @@ from sr_templates.types import Policy
 
 log = logging.getLogger(__name__)
 
+# A PACS files or places result objects by these, so a change to one needs a new version.
+FILING_TAGS = ("AccessionNumber", "StudyDate", "FrameOfReferenceUID", "PatientOrientation")
+SAMPLED_SHARES = (0.25, 0.5, 0.75)  # where in a series the frames are whose pixels identify it
+MIN_GREY_LEVELS = 32  # a frame with fewer, such as a blank one or a mask, could be in anyone's scan
+
 
 def run_job(assignment: Assignment, config: Config, analyzers: Sequence[Analyzer]) -> JobOutcome:
     study, by_name = _read_study(assignment, config), {analyzer.name: analyzer for analyzer in analyzers}
@@ -31,13 +47,19 @@ def run_job(assignment: Assignment, config: Config, analyzers: Sequence[Analyzer
 
     found = []
     for result in analysis.results:
-        name, result = (
-            result.analyzer,
-            replace(result, passed_over={**plan.passed_over, **result.passed_over}),
-        )
-        content = ResultContent.of(result, _fallback_reason(analysis.results, preferred.get(name, ())))
+        result = replace(result, passed_over={**plan.passed_over, **result.passed_over})
+        name, source = result.analyzer, next(iter(_frames_of(result)), None)
+        why_fallback = _fallback_reason(analysis.results, preferred.get(name, ()))
+        content = ResultContent.of(result, why_fallback, _filing(source.path) if source else ())
         provenance = provenance_of(result, study, families.get(name, name), by_name.get(name))
-        found.append((result, NewResult(content, provenance, plan.routes[name])))
+        found.append(
+            (
+                result,
+                NewResult(
+                    content, provenance, plan.routes[name], _header_of(source.path) if source else None
+                ),
+            )
+        )
 
     history = VersionHistory(
         [_in_current_family(earlier, families) for earlier in assignment.earlier],
@@ -46,6 +68,7 @@ def run_job(assignment: Assignment, config: Config, analyzers: Sequence[Analyzer
         assignment.rerun,
         preferred,
         plan.routes.keys(),
+        first_version=assignment.copied.version + 1,
     )
     outcome = _make_versions(found, history, assignment, config)
     for earlier in _unchecked(history, outcome):
@@ -57,6 +80,7 @@ def run_job(assignment: Assignment, config: Config, analyzers: Sequence[Analyzer
         reason=plan.reason or analysis.reason,
         passed_over=plan.passed_over,
         header=_notice_header(study, analyzers),
+        pixel_digests=_pixel_digests(analysis.results, study),
         is_worth_retrying=analysis.is_worth_retrying,
     )
 
@@ -93,12 +117,12 @@ def _make_versions(
 ) -> JobOutcome:
     """Render the results that are new, and list the earlier ones that were found again."""
     done = [(result, new) for result, new in found if result.status is Status.DONE]
-    decisions = history.decide([new.provenance for _, new in done])
+    decisions = history.decide([new for _, new in done])
     new_results, confirmed = [new for result, new in found if result.status is not Status.DONE], {}
     for number, ((result, new), decision) in enumerate(zip(done, decisions, strict=True), start=1):
         match decision:
             case Known(earlier):
-                confirmed[earlier.id] = new.content
+                confirmed[earlier.id] = new
             case Withheld(why):
                 new_results.append(replace(new, withheld=why))
             case New(earlier):
@@ -110,6 +134,7 @@ def _make_versions(
 
 def _policy(config: Config, decision: New, assignment: Assignment) -> Policy:
     policy = Policy(config.palette, version=decision.version, declined_at=assignment.declined_at)
+    policy = replace(policy, copied_series=assignment.copied.series)
     if earlier := decision.replaces:
         policy = replace(policy, replaces=earlier.report, replaces_scores=earlier.score_reports)
         return replace(policy, follows_withdrawal=earlier.state.is_taken_back)
@@ -148,8 +173,41 @@ def _outdated(history: VersionHistory, outcome: JobOutcome) -> frozenset[int]:
 def _notice_header(study: Study, analyzers: Sequence[Analyzer]) -> bytes | None:
     """Prefer a scan's header, since a dose report often has fewer of the patient and study tags."""
     scans = (image for image in study.instances if any(analyzer.accepts(image) for analyzer in analyzers))
+    return _header_of(next(scans, study.instances[0]).path)
+
+
+def _header_of(path: Path) -> bytes | None:
     try:
-        return read_header(next(scans, study.instances[0]).path).as_bytes()
+        return read_header(path).as_bytes()
     except Exception:  # pydicom raises many kinds of error for a broken element
-        log.exception("Study %s: no header could be kept for its notices", study.uid)
+        log.exception("The patient and study tags of %s could not be kept for notices", path.name)
         return None
+
+
+def _frames_of(result: Result) -> list[Frame]:
+    return [frame for source in result.inputs.values() for frame in source.frames if frame]
+
+
+def _filing(path: Path) -> list[str]:
+    with without_pydicom_warnings():
+        return list(map(parse_file(path).header.text, FILING_TAGS))
+
+
+def _pixel_digests(results: Sequence[Result], study: Study) -> dict[str, list[str]]:
+    """Return digests of a few frames of each analysed series, by which a copy with new UIDs is known."""
+    by_path, digests = {instance.path: instance for instance in study.instances}, dict[str, list[str]]()
+    for source in {source.frames: source for result in results for source in result.inputs.values()}.values():
+        frames = [frame for frame in source.frames if frame]
+        for frame in {frames[int(share * len(frames))] for share in SAMPLED_SHARES if frames}:
+            instance = by_path[frame.path]
+            if digest := _pixel_digest(instance, (frame.number or 1) - 1):
+                digests.setdefault(instance.series_uid, []).append(digest)
+    return digests
+
+
+def _pixel_digest(instance: Instance, index: int) -> str | None:
+    with suppress(UnfitInputError):
+        for pixels in read_used_bits(instance, [index]) if instance.pixel_data else ():
+            if np.count_nonzero(np.bincount(pixels.ravel())) >= MIN_GREY_LEVELS:
+                return hashlib.sha256(pixels.astype("<u2").tobytes()).hexdigest()
+    return None

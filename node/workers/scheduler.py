@@ -4,6 +4,7 @@ import logging
 import os
 import sys
 import threading
+from datetime import UTC, datetime
 
 from sqlalchemy.exc import OperationalError
 
@@ -59,6 +60,7 @@ class Scheduler:
         self._site, self._warm_up = site, warm_up
         self._has_resumed = threading.Event()
         self._ledger_is_down = self._was_refusing = False
+        self._last_seen = datetime.min.replace(tzinfo=UTC)
 
     def start(self, threads: Threads) -> None:
         """The node starts even on a full disk. Its jobs are then resumed once the ledger can be written."""
@@ -89,7 +91,10 @@ class Scheduler:
         is_refusing = site.data.free_bytes() < (site.config.limits.reserve_mb + 1) * MB  # no room for a slice
         self._was_refusing |= is_refusing
         with site.ledger.read() as ledger:
-            is_due = queues.is_timer_due(ledger)
+            is_due, now = queues.is_timer_due(ledger), ledger.now
+        if now < self._last_seen:
+            self._follow_clock_step()
+        self._last_seen = now
         if is_due or self._was_refusing != is_refusing:
             with site.ledger.write() as ledger:
                 if self._was_refusing:
@@ -97,9 +102,17 @@ class Scheduler:
                 jobs.advance(ledger, site.config.limits.attempts)
             self._was_refusing = is_refusing
 
+    def _follow_clock_step(self) -> None:
+        with self._site.ledger.write() as ledger:
+            log.warning("The clock was set back by %.0f s.", (self._last_seen - ledger.now).total_seconds())
+            ledger.pull_back_timers()
+            jobs.restart_quiet_timers(ledger, self._site.quiet_times)
+            jobs.extend_leases(ledger)
+
     def _resume_once(self) -> None:
         if not self._has_resumed.is_set():
             with self._site.ledger.write() as ledger:
+                ledger.pull_back_timers()  # the clock may have been set back while the node was stopped
                 jobs.resume(ledger, self._site.quiet_times)
                 jobs.extend_leases(ledger)
             self._has_resumed.set()

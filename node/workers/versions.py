@@ -9,13 +9,16 @@ from analyzers.dicom.correction_tags import tags_digest
 from analyzers.dicom.studies import Study
 from analyzers.protocol import Analyzer, correction_tags_of
 from analyzers.results import Result
-from node.assignments import EarlierResult, Provenance
+from node.assignments import EarlierResult, NewResult, Provenance, ResultContent
 from node.lifecycle import Explanation, Reason, ResultState
+from node.patients import is_clerical_change, patient_in
+
+SAME_SCORE = 0.005  # half of the last digit that a page prints
 
 
 @dataclass(frozen=True)
 class Known:
-    """An earlier result has the same fingerprint, so no objects are made."""
+    """An earlier result has the same fingerprint or says the same, so no objects are made."""
 
     earlier: EarlierResult
 
@@ -28,10 +31,11 @@ class Withheld:
 @dataclass(frozen=True)
 class New:
     replaces: EarlierResult | None = None
+    first_version: int = 1
 
     @property
     def version(self) -> int:
-        return self.replaces.version + 1 if self.replaces else 1
+        return self.replaces.version + 1 if self.replaces else self.first_version
 
 
 Decision = Known | Withheld | New
@@ -50,6 +54,36 @@ def was_corrected(earlier: Provenance, study: Study, analyzer: Analyzer | None) 
     """
     has_all = earlier.images <= {instance.sop_instance_uid for instance in study.instances}
     return has_all and _digests(earlier.analyzer, earlier.images, study, analyzer)[1] != earlier.fingerprint
+
+
+def says_the_same(earlier: EarlierResult, new: NewResult) -> bool:
+    """Say whether a reader would gain nothing from a new version, as after a clerical change to the tags."""
+    old, found = earlier.content, new.content
+    if old is None or not (earlier.header and new.header) or earlier.used_rejected_images:
+        return False
+    return (
+        (earlier.provenance.analyzer, earlier.provenance.images)
+        == (new.provenance.analyzer, new.provenance.images)
+        and is_clerical_change(patient_in(earlier.header), patient_in(new.header))
+        and _statements(old) == _statements(found)
+        and all(
+            abs(a["score"] - b["score"]) <= SAME_SCORE for a, b in zip(old.scores, found.scores, strict=True)
+        )
+    )
+
+
+def _statements(content: ResultContent) -> list[object]:
+    """Return all that a result says, as it is printed, except for the values of its scores."""
+    legend, measures = content.legend, content.legend.get("measures", {})
+    figures = {
+        (region, key): f"{value:.{measures[key]['decimals']}f}"
+        for region, values in content.measurements.items()
+        for key, value in values.items()
+        if key in measures and measures[key]["is_reported"]
+    }
+    inputs = {role: source["uid"] for role, source in content.inputs.items()}
+    scores = [(score["task"], score["checksum"], score["finding"]) for score in content.scores]
+    return [figures, inputs, scores, list(content.warnings), legend.get("parameters"), legend.get("filing")]
 
 
 def _digests(name: str, images: Collection[str], study: Study, analyzer: Analyzer | None) -> tuple[str, str]:
@@ -75,15 +109,15 @@ class VersionHistory:
     rerun: bool = False
     preferred: Mapping[str, Collection[str]] = field(default_factory=dict)  # by fallback: those up its chain
     analyzers: Collection[str] = ()  # the ones that the rules let this job run
+    first_version: int = 1  # higher if the PACS may have copied earlier versions here from another study
 
-    def decide(self, new_results: Sequence[Provenance]) -> list[Decision]:
+    def decide(self, new_results: Sequence[NewResult]) -> list[Decision]:
         """Decide on each new result. An earlier result is repeated or replaced by at most one of them."""
-        known = {} if self.rerun else {e.provenance.fingerprint: e for e in self.confirmable}
-        matched = {known[new.fingerprint].id for new in new_results if new.fingerprint in known}
+        known = [None if self.rerun else self._repeated_by(new) for new in new_results]
+        matched = {same.id for same in known if same}
         decisions: list[Decision] = []
-        for new in new_results:
+        for new, same in zip((each.provenance for each in new_results), known, strict=True):
             family = [e for e in self.unreplaced if e.provenance.family == new.family and e.id not in matched]
-            same = known.get(new.fingerprint)
             decision = Known(same) if same else self._decide(new, family)
             if isinstance(decision, New) and decision.replaces:
                 matched.add(decision.replaces.id)
@@ -107,6 +141,12 @@ class VersionHistory:
         """Say whether this job had both the images and the analyzer of an earlier result."""
         return self.has_images_of(earlier) and earlier.provenance.analyzer in self.analyzers
 
+    def _repeated_by(self, new: NewResult) -> EarlierResult | None:
+        newest_first, fingerprint = self.confirmable[::-1], new.provenance.fingerprint
+        identical = (earlier for earlier in newest_first if earlier.provenance.fingerprint == fingerprint)
+        alike = (earlier for earlier in newest_first if says_the_same(earlier, new))
+        return next(identical, None) or next(alike, None)
+
     def _decide(self, new: Provenance, family: list[EarlierResult]) -> Decision:
         if self._is_retracted(new):
             return Withheld(Reason.IMAGES_RETRACTED.explain())
@@ -119,8 +159,11 @@ class VersionHistory:
             if not self.rerun and not _is_correction(new, other.provenance) and self._was_made_before(new):
                 return Withheld(Reason.ALREADY_REPLACED.explain())
         replaceable = [e for e in others if e.was_offered and self._may_replace(new, e)]
-        decision = New(max(replaceable, key=lambda e: len(e.provenance.images & new.images), default=None))
-        if decision.version > 1 + self.max_replacements and not self.rerun:
+        if self.rerun and not replaceable:  # an unsent result may have been read in the console
+            replaceable = [e for e in family if e.provenance.fingerprint == new.fingerprint]
+        closest = max(replaceable, key=lambda e: len(e.provenance.images & new.images), default=None)
+        decision = New(closest, self.first_version)
+        if decision.version > self.first_version + self.max_replacements and not self.rerun:
             return Withheld(Reason.VERSION_LIMIT.explain())
         return decision
 
@@ -135,6 +178,8 @@ class VersionHistory:
 
     def _is_more_complete(self, earlier: EarlierResult, new: Provenance) -> bool:
         old = earlier.provenance
+        if earlier.used_rejected_images:
+            return False
         if self.rerun and earlier.state is not ResultState.CURRENT:
             return False  # an administrator asks for whatever the images still give
         if old.analyzer in self.preferred.get(new.analyzer, ()) and not self.was_reanalysed(earlier):

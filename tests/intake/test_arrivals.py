@@ -194,7 +194,7 @@ def test_a_codec_that_crashes_on_a_resend_costs_neither_the_node_nor_the_image(
     bench.receive([first, second])
     for image in (first, second):
         image.compress(RLELossless, generate_instance_uid=False)
-    monkeypatch.setattr(duplicates, "decode_alike", duplicates.Decoder().decode_alike)
+    monkeypatch.setattr(duplicates, "CODECS", duplicates.CodecProcess())
     (tmp_path / "imagecodecs.py").write_text(CRASHING_CODECS)
     monkeypatch.syspath_prepend(tmp_path)  # for the processes that start from now on
 

@@ -10,7 +10,7 @@ from fastapi.responses import JSONResponse, Response
 from analyzers.dicom.part10 import UnreadableFileError
 from node.config.values import MB
 from node.errors import NoSpaceError, RefusedError
-from node.intake.receiving import Intake
+from node.intake.receiving import Intake, Origin
 from node.ledger import images
 from node.web.console.formatting import person
 from node.web.console.pages import ConsoleDep, ConsoleRequest
@@ -34,7 +34,7 @@ async def upload(request: Request, console: ConsoleDep) -> Response:
 def _store(console: ConsoleRequest) -> Response:
     intake: Intake = console.request.app.state.intake
     try:
-        stored = intake.receive(_chunks(console.request), console.session.user)
+        stored = intake.receive(_chunks(console.request), console.session.user, origin=Origin.UPLOAD)
     except RefusedError as refusal:
         log.warning("Refused an object from %s. %s", console.session.user, refusal)
         status = 507 if isinstance(refusal, NoSpaceError) else 422
@@ -42,7 +42,9 @@ def _store(console: ConsoleRequest) -> Response:
     with console.site.ledger.read() as ledger:
         study = ledger.find_study(stored.study_uid)
         if study is None or not images.copies(ledger, stored.sop_instance_uid):
-            return JSONResponse({"refusal": "The node does not store its own results or rejection notes."})
+            return JSONResponse(
+                {"refusal": "The node does not store its own results, rejection notes or rejected images."}
+            )
         about = [stored.patient.id, study.description, study.accession_number]
     named = {"patient": person(stored.patient.name), "about": " · ".join(filter(None, about))}
     return JSONResponse({"url": f"/studies/{stored.study_uid}", **named})

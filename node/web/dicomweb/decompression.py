@@ -8,10 +8,10 @@ from pathlib import Path
 from pydicom.encaps import generate_frames
 from pydicom.uid import JPEGTransferSyntaxes
 
-from analyzers.dicom.decoding import PixelFormat, _FrameReader, stored_value_table
+from analyzers.dicom.decoding import FrameReader, PixelFormat, stored_value_table
 from analyzers.dicom.part10 import DamagedFileError, Part10File, open_stored_file
 from analyzers.errors import UnfitInputError
-from node.web.dicomweb.codec_process import CodecProcess
+from node.intake.codec_process import CodecProcess
 
 MAX_FRAME_BYTES = 64 * 2**20
 MAX_VALUE_BYTES = 2**32 - 2  # the longest value that Explicit VR Little Endian can encode
@@ -23,7 +23,7 @@ codecs = CodecProcess()
 class LosslessPixels:
     """Compressed pixel data that the node can decompress."""
 
-    reader: _FrameReader
+    reader: FrameReader
     signed_bits: int | None  # BitsStored, if the values are signed
 
     @property
@@ -53,7 +53,7 @@ def find_lossless_pixels(path: Path) -> LosslessPixels | None:
     header, location = parsed.header, parsed.pixel_data
     if location is None or location.length is not None or location.is_lossy:
         return None
-    reader, bits = _FrameReader(path, location, PixelFormat.of(header)), header.binary("BitsAllocated")
+    reader, bits = FrameReader(path, location, PixelFormat.of(header)), header.binary("BitsAllocated")
     if bits not in (8, 16) or reader.format.frame_bytes > MAX_FRAME_BYTES or reader.why_unreadable():
         return None
     is_ybr = header.code("PhotometricInterpretation").startswith("YBR")

@@ -20,7 +20,7 @@ from analyzers.input_checks import printable
 from node.dicom_status import CANNOT_UNDERSTAND, OUT_OF_RESOURCES, PROCESSING_FAILURE, REFUSALS
 from node.dicomweb.multipart import DICOM, DICOM_JSON, MULTIPART, MediaType, MultipartError, read_parts
 from node.errors import RefusedError, WrongStudyError
-from node.intake.receiving import Intake
+from node.intake.receiving import Intake, Origin
 from node.web.dependencies import STUDY, PathUidsDep, SiteDep, StalledError, UserDep, url_of
 from node.web.dicomweb import dicom_json
 from node.web.dicomweb.accept import AcceptDep, choose_media_type
@@ -181,7 +181,9 @@ class _Upload:
     def _store(self, part: Iterator[bytes]) -> bool:
         head = _read_head(part)
         try:
-            stored = self._intake.receive(chain([head], part), self._user, only_study=self._study_uid)
+            stored = self._intake.receive(
+                chain([head], part), self._user, only_study=self._study_uid, origin=Origin.WEB
+            )
         except (MultipartError, StalledError):
             self._response.fail(*_sop_uids(head), CANNOT_UNDERSTAND, "The object arrived incomplete.")
             raise
