@@ -126,7 +126,7 @@ class Transition(NamedTuple):
 
 _Job, _Result, _Delivery, _Fetch = JobState, ResultState, DeliveryState, FetchState
 _WITH_OBJECTS = tuple(state for state in ResultState if state is not ResultState.WITHHELD)
-_NOT_YET_REJECTED = tuple(state for state in DeliveryState if state is not DeliveryState.REJECTED)
+_AFTER_OFFER = (_Delivery.PENDING, _Delivery.SENT, _Delivery.PARKED, _Delivery.CANCELLED)
 
 TRANSITIONS = {
     Event.STUDY_CHANGED: Transition(WAITING_JOB_STATES, _Job.SETTLING),
@@ -152,7 +152,7 @@ TRANSITIONS = {
     Event.RELEASED: Transition((_Delivery.HELD, _Delivery.HELD_BACK), _Delivery.PENDING),
     Event.RETRIED: Transition((_Delivery.PARKED, _Delivery.PENDING), _Delivery.PENDING),
     Event.SEND_REQUESTED: Transition((*UNSENT_STATES, _Delivery.CANCELLED), _Delivery.PENDING),
-    Event.REJECTED_BY_PEER: Transition(_NOT_YET_REJECTED, _Delivery.REJECTED),
+    Event.REJECTED_BY_PEER: Transition(_AFTER_OFFER, _Delivery.REJECTED),
     # A delivery may be cancelled while its object is on the wire. The destination then has it all the same.
     Event.STORED: Transition((_Delivery.PENDING, _Delivery.CANCELLED), _Delivery.SENT),
     Event.REFUSED: Transition((_Delivery.PENDING,), _Delivery.PARKED),

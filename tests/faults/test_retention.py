@@ -10,6 +10,7 @@ from sqlalchemy import event, select, update
 
 from node import retention
 from node.config.values import MB
+from node.errors import NoSpaceError
 from node.ledger import admin_actions, jobs, outbox, removal, reports
 from node.ledger.tables import AuditRow, DeliveryRow, FetchRow, InstanceRow, ObjectRow, StudyRow
 from node.lifecycle import CommitmentState, FetchState
@@ -44,9 +45,23 @@ def ignored_studies(bench, count):
     """Return the UIDs of studies of 1 MB each, a day apart, the last a day old."""
     uids = [generate_uid() for _ in range(count)]
     for uid in uids:
-        bench.receive([tiny.dose_screen(uid, size=724, PixelData=bytes(MB))])
+        bench.receive(tiny.make_series(uid, slices=1, size=724, PixelData=bytes(MB)))
+        bench.do(lambda ledger, uid=uid: jobs.cancel(ledger, ledger.find_study(uid)))
         bench.now += timedelta(days=1)
     return uids
+
+
+def forward_mr(bench, count):
+    """Return the UIDs of studies of 1 MB each that no analyzer takes."""
+    uids = [generate_uid() for _ in range(count)]
+    for uid in uids:
+        bench.receive([tiny.dose_screen(uid, size=724, PixelData=bytes(MB), Modality="MR")])
+        bench.now += timedelta(seconds=1)
+    return uids
+
+
+def stored_images(bench, uids):
+    return [sum(series.images for series in bench.report(uid).series) for uid in uids]
 
 
 def leave_free(bench, megabytes):
@@ -273,6 +288,41 @@ def test_the_last_day_is_kept_even_if_something_else_keeps_filling_the_disk(make
         free_studies(bench)
     assert purged(bench) == set(older)
     assert bench.report(last).series[0].images == 1
+
+
+def test_forwarded_mr_that_fills_the_disk_is_freed_so_that_a_chest_is_accepted(make_bench, uid):
+    bench = make_bench(limits={"reserve_mb": 10}, retention={"headroom_mb": 15})
+    forwarded = forward_mr(bench, 4)
+    leave_free(bench, 10)
+    with pytest.raises(NoSpaceError):
+        bench.receive(tiny.make_pair(uid))
+    assert free_studies(bench) == 0  # they may still be arriving
+
+    assert free_studies(bench, seconds=30) == 2
+    assert stored_images(bench, forwarded) == [0, 0, 1, 1]
+    assert files(bench) == recorded(bench)
+    finish(bench, uid)
+    assert bench.report(uid).state == "done"
+
+
+def test_objects_that_nothing_analyses_are_freed_before_older_chest_images(make_bench):
+    bench = make_bench(limits={"reserve_mb": 10}, retention={"headroom_mb": 10})
+    chests, forwarded = ignored_studies(bench, 2), forward_mr(bench, 2)
+    leave_free(bench, 18.5)
+    assert (free_studies(bench, days=1), free_studies(bench)) == (2, 0)
+    assert stored_images(bench, chests + forwarded) == [1, 1, 0, 0]
+
+
+def test_a_waiting_job_keeps_the_objects_that_it_will_be_given(make_bench, uid):
+    bench = make_bench(limits={"reserve_mb": 10})
+    bench.receive([*tiny.make_pair(uid), tiny.dose_screen(uid)])
+    assignment = bench.claim()
+    leave_free(bench, 1)
+    assert free_studies(bench) == 0
+    bench.finish(assignment)
+    assert free_studies(bench) == 1
+    assert [series.images for series in bench.report(uid).series] == [tiny.SLICES, tiny.SLICES, 0]
+    assert bench.deliver()
 
 
 def test_no_headroom_frees_nothing_for_space(make_bench):

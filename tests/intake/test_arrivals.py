@@ -73,7 +73,8 @@ def test_a_partly_moved_series_is_kept_from_a_job_until_all_that_remains_comes_a
     pair = make_pair(uid)
     bench.analyse(pair)
     bench.deliver()
-    bench.receive([*moved(pair[:1]), *pair[:SLICES][:-1]])  # moved back, except for its last image
+    bench.receive(changed(pair[:1], StudyInstanceUID=generate_uid()))  # under the same patient
+    bench.receive(pair[:SLICES][:-1])  # moved back, except for its last image
     assignment = bench.claim()
     assert len(assignment.senders) == SLICES
     bench.finish(assignment)

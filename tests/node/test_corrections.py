@@ -43,7 +43,7 @@ def test_a_moved_scans_unsent_result_never_reaches_the_wrong_patient(bench, uid)
 
     assert bench.claim() is None
     assert {dataset.PatientID for dataset in bench.deliver()} == {"RIGHT"}
-    assert bench.versions(uid) == [("tiny_pair", 1, "cancelled")]
+    assert bench.versions(uid) == [("tiny_pair", None, "cancelled")]
     assert "moved" in bench.report(uid).reason
     assert [dcmread(path).PatientID for path in bench.stored_files()] == ["RIGHT"] * 2 * SLICES
 
@@ -53,13 +53,18 @@ def test_a_moved_scans_delivered_result_is_flagged_until_the_scan_is_moved_back(
     bench.analyse(pair)
     bench.deliver()
 
-    bench.receive(moved(pair))
-    (found,) = bench.do(reports.latest, 10, PATIENT["PatientID"])
-    assert (found.uid, found.state) == (uid, "flagged")
+    bench.receive(changed(pair, StudyInstanceUID=generate_uid()))  # under the same patient
+    assert bench.report(uid).state == "flagged"
 
     bench.analyse(pair)
     assert bench.versions(uid) == [("tiny_pair", 1, "current")]
     assert (bench.claim(), bench.deliver()) == (None, [])
+
+
+def test_a_study_that_lost_its_images_is_still_found_by_its_patient(bench, uid):
+    bench.analyse(pair := make_pair(uid))
+    bench.receive(moved(pair))
+    assert [found.uid for found in bench.do(reports.latest, 10, PATIENT["PatientID"])] == [uid]
 
 
 def test_a_move_cancels_the_old_studys_running_job(bench, uid):
@@ -108,7 +113,7 @@ def test_a_corrected_ct_tag_cancels_the_unsent_result_and_queues_the_study(bench
     pair = make_pair(uid)
     bench.analyse(pair)
     bench.receive(changed(pair[:1], **tag))
-    assert bench.versions(uid) == [("tiny_pair", 1, "cancelled")]
+    assert bench.versions(uid) == [("tiny_pair", None, "cancelled")]
     assert len(bench.claim().senders) == 2 * SLICES
 
 
@@ -154,4 +159,9 @@ def test_every_tag_that_radiographs_or_result_objects_read_is_compared():
         *correction_tags.ITEM_TAGS,
     }
     patient = {"PatientName", "PatientID", "IssuerOfPatientID", "PatientBirthDate", "PatientSex"}
-    assert read - compared - patient == {"StudyInstanceUID", "SOPClassUID", "LossyImageCompression"}
+    assert read - compared - patient == {
+        "StudyInstanceUID",
+        "SOPClassUID",
+        "LossyImageCompression",
+        "TimezoneOffsetFromUTC",
+    }

@@ -1,5 +1,7 @@
 """The node goes by what an analyzer declares, and not by its name or the images' modality."""
 
+from dataclasses import replace
+
 from pydicom import dcmread
 from pydicom.uid import DigitalXRayImageStorageForPresentation, generate_uid
 
@@ -14,6 +16,10 @@ class QuickCt(tiny.TinySingle):
 
     def correction_tags(self, instance):
         return ["ProtocolName"]
+
+    def run(self, case):
+        protocol = dcmread(case.study.instances[0].path).get("ProtocolName")
+        return [replace(result, warnings=(f"The protocol is {protocol}.",)) for result in super().run(case)]
 
 
 class SlowRadiograph(tiny.TinySingle):

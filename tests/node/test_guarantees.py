@@ -92,7 +92,7 @@ def test_a_result_is_cancelled_and_never_sent_if_more_slices_arrive(bench, uid):
     bench.analyse()
 
     assert "PredecessorDocumentsSequence" not in report_of(bench.deliver())
-    assert bench.versions(uid) == [("tiny_pair", 1, "cancelled"), ("tiny_pair", 1, "current")]
+    assert bench.versions(uid) == [("tiny_pair", None, "cancelled"), ("tiny_pair", 1, "current")]
 
 
 def test_a_resend_restores_an_image_that_was_lost_from_the_disk(bench, uid):
@@ -244,7 +244,7 @@ def test_a_patient_merge_cancels_unsent_results_and_the_running_job(bench, uid):
 
     bench.receive(changed(pair, PatientName="Other^Name"))
 
-    assert bench.versions(uid) == [("tiny_pair", 1, "cancelled")]
+    assert bench.versions(uid) == [("tiny_pair", None, "cancelled")]
     assert bench.do(lambda ledger: admin_actions.release(ledger, ledger.find_study(uid), "admin")) == 0
     with pytest.raises(LeaseLostError):
         bench.do(jobs.renew, running)

@@ -102,5 +102,5 @@ def test_the_diagram_in_the_architecture_page_shows_the_table(states):
 
 @pytest.mark.parametrize("reason", Reason)
 def test_every_reason_has_a_sentence_and_fits_its_column(reason):
-    sentence, code = reason.explain(version=2, analyzer="copd_prm", why="for a reason", peer="pacs")
+    sentence, code = reason.explain(version=2, analyzer="copd_prm", why="A reason.", peer="pacs")
     assert (sentence.endswith("."), code, len(code) <= 16) == (True, reason, True)

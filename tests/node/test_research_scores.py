@@ -105,7 +105,7 @@ def test_a_score_that_never_left_is_cancelled_rather_than_replaced(start, uid):
     bench = start(tiny.TinyScoreAlone, research_scores=True)
     bench.analyse(tiny.changed(pair, PatientID="MERGED"))
 
-    assert bench.versions(uid) == [("tiny_pair", 1, "cancelled"), ("tiny_pair", 1, "current")]
+    assert bench.versions(uid) == [("tiny_pair", None, "cancelled"), ("tiny_pair", 1, "current")]
     assert [result.held_back for result in bench.report(uid).results] == [(), ()]
     assert {dataset.PatientID for dataset in bench.deliver()} == {"MERGED"}
 

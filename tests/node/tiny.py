@@ -11,7 +11,12 @@ from pathlib import Path
 import numpy as np
 from pydicom import Dataset
 from pydicom.dataset import FileMetaDataset
-from pydicom.uid import ExplicitVRLittleEndian, SecondaryCaptureImageStorage, generate_uid
+from pydicom.uid import (
+    ExplicitVRLittleEndian,
+    KeyObjectSelectionDocumentStorage,
+    SecondaryCaptureImageStorage,
+    generate_uid,
+)
 
 from analyzers.ct import measures, segments
 from analyzers.dicom.passes import MIN_SLICES
@@ -77,6 +82,43 @@ def make_pair(study_uid, **attributes):
 def dose_screen(study_uid, **attributes):
     kind = {"SOPClassUID": SecondaryCaptureImageStorage, "Modality": "OT", "SeriesDescription": "Dose"}
     return make_series(study_uid, 99, slices=1, **(kind | attributes))[0]
+
+
+def with_noise(images, seed):
+    """The node knows a scan by its pixels only if they have many grey levels, as a real scan's do."""
+    random = np.random.default_rng(seed)
+    for image in images:
+        pixels = np.frombuffer(image.PixelData, "<i2")
+        image.PixelData = (pixels + random.integers(-40, 40, pixels.size, "<i2")).tobytes()
+    return images
+
+
+def rejection_note(images, code="113037"):
+    """Return a PACS's rejection note for some objects of one study."""
+
+    def item(**attributes):
+        (dataset := Dataset()).update(attributes)
+        return dataset
+
+    def reference(image):
+        named = item(ReferencedSOPClassUID=image.SOPClassUID, ReferencedSOPInstanceUID=image.SOPInstanceUID)
+        return item(SeriesInstanceUID=image.SeriesInstanceUID, ReferencedSOPSequence=[named])
+
+    study_uid = images[0].StudyInstanceUID
+    note = item(
+        SOPClassUID=KeyObjectSelectionDocumentStorage,
+        SOPInstanceUID=generate_uid(),
+        SeriesInstanceUID=generate_uid(),
+        StudyInstanceUID=study_uid,
+        Modality="KO",
+        PatientID=images[0].PatientID,
+        ConceptNameCodeSequence=[item(CodeValue=code, CodingSchemeDesignator="DCM", CodeMeaning="Rejected")],
+        CurrentRequestedProcedureEvidenceSequence=[
+            item(StudyInstanceUID=study_uid, ReferencedSeriesSequence=list(map(reference, images)))
+        ],
+    )
+    note.file_meta = FileMetaDataset(item(TransferSyntaxUID=ExplicitVRLittleEndian))
+    return note
 
 
 def changed(images, **attributes):

@@ -38,7 +38,8 @@ class ScriptedPair(tiny.TinyScored):
         if "BUG" in directives:
             raise ZeroDivisionError("secret detail")
         (result,) = super().run(case)
-        return [replace(result, scores=() if "NOSCORE" in directives else result.scores)]
+        warnings = tuple(f"It was told {directive}." for directive in sorted(filter(None, directives)))
+        return [replace(result, warnings=warnings, scores=() if "NOSCORE" in directives else result.scores)]
 
 
 class ScriptedSingle(ScriptedPair):

@@ -149,6 +149,7 @@ def test_a_merge_from_the_pacs_replaces_a_result_that_a_rule_took_for_its_scanne
     harness.analyse()
     assert harness.review_and_send()
     harness.analyse(tiny.changed(pair, PatientID="MERGED"))  # sent by PACS
-    told = harness.review_and_send()
-    assert WITHDRAWAL not in descriptions(told)
-    assert {dataset.PatientID for dataset in told} == {"MERGED"}
+    *version, page = harness.review_and_send()
+    assert WITHDRAWAL not in descriptions(version)
+    assert {dataset.PatientID for dataset in version} == {"MERGED"}
+    assert (page.SeriesDescription, page.PatientID) == (WITHDRAWAL, tiny.PATIENT["PatientID"])

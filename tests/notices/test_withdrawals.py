@@ -110,7 +110,7 @@ def test_a_stray_series_that_is_the_last_to_leave_does_not_put_its_patient_on_th
     assert page.PatientID == tiny.PATIENT["PatientID"]
 
 
-def test_after_a_merge_the_page_waits_for_agreement_and_names_the_new_patient_alone(harness, uid):
+def test_after_a_merge_the_page_waits_for_agreement_and_names_one_patient_alone(harness, uid):
     pair, _ = harness.delivered_pair(uid)
     *most, last = changed(
         pair, PatientID="MERGED", PatientName="山田^太郎", SpecificCharacterSet="ISO_IR 192"
@@ -120,7 +120,8 @@ def test_after_a_merge_the_page_waits_for_agreement_and_names_the_new_patient_al
     harness.receive([last])
     harness.do(jobs.fail, harness.claim(), "The worker died.", 1)
 
-    (page,) = harness.review_and_send()
+    former, page = harness.review_and_send()
+    assert (former.PatientID, "MERGED" in str(former)) == (tiny.PATIENT["PatientID"], False)
     assert (page.PatientID, page.PatientName) == ("MERGED", "山田^太郎")
     assert not any(text in str(page) for text in tiny.PATIENT.values())
 
