@@ -131,7 +131,7 @@ def test_an_answer_about_a_deleted_study_is_not_recorded_for_the_next_one(owing,
     bench.do(outbox.mark_sent, items[0])
     bench.do(outbox.park, items[1], "refused")
     bench.do(outbox.hold_back, items)
-    bench.do(outbox.note_unreachable, items, "down")
+    bench.do(outbox.postpone, items, "down")
     assert (bench.deliveries("state"), bench.deliveries("note")) == ({"pending"}, {None})
 
 
