@@ -37,7 +37,7 @@ PIXEL_TAGS = (0x7FE00010, 0x7FE00008, 0x7FE00009)  # Pixel Data, then its float 
 VALUE_ERRORS = (*PARSING_ERRORS, AttributeError, OverflowError, BytesLengthException, zlib.error)
 
 _PIXEL_DATA, _FIRST_PIXEL_TAG = PIXEL_TAGS[0], min(PIXEL_TAGS)
-_BITS_ALLOCATED, _END_OF_IMAGE_GROUP, _DOCUMENT_TITLE = 0x00280100, 0x0028FFFF, 0x0040A043
+_BITS_ALLOCATED, _END_OF_IMAGE_GROUP, _EVIDENCE = 0x00280100, 0x0028FFFF, 0x0040A375
 _ITEM, _SEQUENCE_END = b"\xfe\xff\x00\xe0", b"\xfe\xff\xdd\xe0"
 _BIG_ENDIAN_ITEM = b"\xff\xfe\xe0\x00"
 _MAX_HEADER_ITEMS = 500_000  # an empty item takes 8 bytes in a file, but about 700 once it is parsed
@@ -307,9 +307,9 @@ class _HeaderParser:
         if tag == _PIXEL_DATA:
             self.pixels = (self._stream.tell(), length)
         # Stop early in an object without pixels, since a report or a structure set can be long.
-        # A key object selection is read as far as its title, which says what kind it is.
+        # A key object selection is read as far as its title and the objects that it names.
         is_needed = _BITS_ALLOCATED in self.elements or (
-            tag <= _DOCUMENT_TITLE and Header(self.elements).code("Modality") == "KO"
+            tag <= _EVIDENCE and Header(self.elements).code("Modality") == "KO"
         )
         self.is_finished = tag >= _FIRST_PIXEL_TAG or not is_needed
         return self.is_finished

@@ -100,7 +100,8 @@ class NoticeWorker:
         job, changed_at = output.latest_analysis, output.study.changed_at
         was_analysed = job and job.state is not JobState.CANCELLED
         quiet_time = timedelta(seconds=self._site.config.quiet_seconds)
-        is_quiet = not changed_at or changed_at + quiet_time <= ledger.now
+        has_waited = any(notice.revision == output.study.revision for notice in output.notices)
+        is_quiet = has_waited or not changed_at or changed_at + quiet_time <= ledger.now
         return any(r.state is ResultState.FLAGGED for r in output.results) and not (was_analysed or is_quiet)
 
     def _record(
