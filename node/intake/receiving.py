@@ -115,13 +115,11 @@ class Intake:
     def _apply_rejection_note(
         self, note: Header, rejection: RejectionReason, sender: str, origin: Origin
     ) -> None:
-        peers = [
-            name
-            for name, peer in self._site.config.peers.items()
-            if (name == sender and origin is not Origin.UPLOAD)
-            or (origin is Origin.PEER and isinstance(peer, DimsePeer) and peer.ae_title == sender)
-        ]
-        if not peers:
+        listed = self._site.config.peers
+        callers = [name for name, p in listed.items() if isinstance(p, DimsePeer) and p.ae_title == sender]
+        named = [sender] if sender in listed else []
+        # One peer's AE title may be another's name, and that other peer must still be told.
+        if not (peers := {Origin.PEER: callers or named, Origin.WEB: named, Origin.UPLOAD: []}[origin]):
             log.warning("A rejection note from %s is ignored, since no peer has that name.", sender)
             return
         times = self._site.quiet_times

@@ -15,6 +15,7 @@ from node.assignments import CopiedResults
 from node.ledger import results
 from node.ledger.database import Transaction
 from node.ledger.tables import InstanceRow, PatientRow, PixelDigestRow, SeriesRow, StudyRow
+from node.lifecycle import ResultState
 from node.patients import disagree
 from sr_templates.encoding import UTF_8, item
 
@@ -113,10 +114,16 @@ def record_pixels(
     in_doubt = set()
     for own, other_series, other in _same_pixels(ledger, study):
         first, series, later = (other, other_series, study) if other.id < study.id else (study, own, other)
-        if series.copied_to is None:
+        if series.copied_to is None and _is_in_use(ledger, first, series):
             mark_copied(first, series, later)
             in_doubt.add(first)
     return in_doubt
+
+
+def _is_in_use(ledger: Transaction, study: StudyRow, series: SeriesRow) -> bool:
+    """A series that was taken out of its study keeps its digests, so that a copy's result can warn of it."""
+    has_files = ledger.scalar(select(exists().where(InstanceRow.series_id == series.id)))
+    return has_files or any(r.state is ResultState.CURRENT for r in results.made_from(ledger, study, series))
 
 
 def copied_results(ledger: Transaction, study: StudyRow) -> CopiedResults:

@@ -2,14 +2,22 @@
 
 from collections.abc import Collection, Sequence
 
-from sqlalchemy import delete, select
+from sqlalchemy import exists, select
 
 from analyzers.output import counted
-from node.ledger import identity, jobs, results
+from node.ledger import identity, images, jobs, results
 from node.ledger.database import Transaction
 from node.ledger.jobs import HAS_FILES, QuietTimes
 from node.ledger.notices import explain_retraction
-from node.ledger.tables import DiscardRow, InstanceRow, PatientRow, RejectedImageRow, SeriesRow, StudyRow
+from node.ledger.tables import (
+    DiscardRow,
+    InstanceRow,
+    PatientRow,
+    PixelDigestRow,
+    RejectedImageRow,
+    SeriesRow,
+    StudyRow,
+)
 from node.lifecycle import CommitmentState, Event, JobState, Reason, ResultState, allows
 from node.patients import disagree, patient_in
 from sr_templates.types import RejectionReason
@@ -39,7 +47,7 @@ def record_rejection_note(
         results.invalidate(ledger, row, Reason.IMAGES_REJECTED)
     for series in identity.copied_series(ledger, study):  # the note says which of the two studies is wrong
         if any(row in users for row in results.made_from(ledger, study, series)):
-            identity.forget_pixels(ledger, series)
+            series.copied_to = None
     if (files := [file for file in _files(ledger, study) if file.sop_instance_uid in new]) or users:
         _remove(ledger, study, files, times)
 
@@ -84,11 +92,32 @@ def keep_patient(ledger: Transaction, study: StudyRow, chosen: PatientRow) -> in
 
 
 def keep_copied_series(ledger: Transaction, study: StudyRow) -> None:
-    """The images are this patient's, and the other study is a copy, such as an anonymised one."""
+    """The images are this patient's.
+
+    If the other study has them with new UIDs, it is a copy, such as an anonymised one, and is left alone.
+    If it has the same series, they have been moved back from there.
+    """
     for series in identity.copied_series(ledger, study):
-        study.accepted_copies = [*study.accepted_copies, str(series.copied_to)]
+        same = select(SeriesRow).join(StudyRow).where(StudyRow.uid == series.copied_to)
+        if old_series := ledger.scalar(same.where(SeriesRow.uid == series.uid)):
+            _finish_move(ledger, old_series, study)
+        else:
+            study.accepted_copies = [*study.accepted_copies, str(series.copied_to)]
         series.copied_to = None
     _remove(ledger, study, [], jobs.AT_ONCE)
+
+
+def _finish_move(ledger: Transaction, series: SeriesRow, new_study: StudyRow) -> None:
+    """Only the files that the new study has too are deleted, since it may have been sent part of a series."""
+    old_study = ledger.get_one(StudyRow, series.study_id)
+    patient = identity.fullest_patient(ledger, new_study)
+    identity.remember_former(new_study, identity.all_patients(ledger, old_study), patient)
+    arrived = {file.sop_instance_uid for file in _files(ledger, new_study)}
+    files = [
+        f for f in _files(ledger, old_study) if f.series_id == series.id and f.sop_instance_uid in arrived
+    ]
+    _delete_files(ledger, old_study, files)
+    images.leave_study(ledger, series, new_study, "node", jobs.AT_ONCE)
 
 
 def remove_copied_series(ledger: Transaction, study: StudyRow) -> int:
@@ -100,7 +129,7 @@ def remove_copied_series(ledger: Transaction, study: StudyRow) -> int:
         series.copied_to = None
     files = [file for file in _files(ledger, study) if file.series_id in copied]
     _remove(ledger, study, files, jobs.AT_ONCE)
-    ledger.execute(delete(SeriesRow).where(SeriesRow.id.in_(copied)))  # retention may have freed their files
+    _drop_empty_series(ledger, study, copied)  # retention may have freed their files
     return len(files)
 
 
@@ -116,17 +145,31 @@ def _remove(
     patient_ids: Collection[int] = (),
 ) -> None:
     """Delete files' rows and the given patients' rows, and have what remains analysed again."""
+    _delete_files(ledger, study, files, patient_ids)
+    _drop_empty_series(ledger, study, {file.series_id for file in files})
+    jobs.cancel(ledger, study, (JobState.RUNNING,))
+    jobs.update_conflict(ledger, study)
+    jobs.schedule(ledger, study, times)
+
+
+def _delete_files(
+    ledger: Transaction, study: StudyRow, files: Sequence[InstanceRow], patient_ids: Collection[int] = ()
+) -> None:
     ledger.add_all(DiscardRow(path=file.path) for file in files)
     for file in files:
         ledger.delete(file)
-    emptied = {file.series_id for file in files}
-    ledger.execute(delete(SeriesRow).where(SeriesRow.id.in_(emptied), ~HAS_FILES))
     unused = (
         PatientRow.id.in_({*patient_ids, *(file.patient_id for file in files)}) & ~identity.PATIENT_HAS_FILES
     )
     for row in identity.patient_rows(ledger, study, unused):
         if len(identity.patient_rows(ledger, study)) > 1:  # the last stays, so that the study can be found
             ledger.delete(row)
-    jobs.cancel(ledger, study, (JobState.RUNNING,))
-    jobs.update_conflict(ledger, study)
-    jobs.schedule(ledger, study, times)
+
+
+def _drop_empty_series(ledger: Transaction, study: StudyRow, ids: Collection[int]) -> None:
+    """One with pixel digests stays if its result is valid or was sent, so that a copy is still recognised."""
+    for series in ledger.scalars(select(SeriesRow).where(SeriesRow.id.in_(ids), ~HAS_FILES)).all():
+        made = results.made_from(ledger, study, series)
+        has_digests = ledger.scalar(select(exists().where(PixelDigestRow.series_id == series.id)))
+        if not (has_digests and any(row.offered_at or row.state is ResultState.CURRENT for row in made)):
+            ledger.delete(series)

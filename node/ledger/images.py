@@ -122,7 +122,7 @@ def record(ledger: Transaction, image: ReceivedImage, compared: Comparisons, tim
         identity.remember_former(study, identity.all_patients(ledger, old_study), instance.patient)
         if copy:
             _drop_file(ledger, copy)
-        _leave_old_study(ledger, series, image, times)
+        leave_study(ledger, series, study, image.sender, times)
     _add_image(ledger, study, image, compared, times, returned_from)
     return True
 
@@ -157,7 +157,7 @@ def _add_image(
     patient, is_new_patient = identity.find_or_add(ledger, study, image.instance.patient)
     if not compared and _corrects_freed_image(ledger, study, image, is_new_patient):
         kinds.add(DuplicateKind.OTHER_PATIENT)
-    if identity.is_former(study, patient.details):
+    if is_former := identity.is_former(study, patient.details):
         kinds.discard(DuplicateKind.OTHER_PATIENT)
         ledger.note_once(
             study, "Images came again under a patient that they were corrected from.", image.sender
@@ -174,7 +174,7 @@ def _add_image(
     for copy, kind in compared.items():
         if kind in kinds and not kind.keeps_the_copy and kind is not DuplicateKind.MOVED:
             _drop_series_if_empty(ledger, _drop_file(ledger, copy).series_id)
-    if was_empty or DuplicateKind.OTHER_PATIENT in kinds:
+    if (was_empty and not is_former) or DuplicateKind.OTHER_PATIENT in kinds:
         ledger.execute(delete(PatientRow).where(PatientRow.study_id == study.id, ~PATIENT_HAS_FILES))
     _invalidate_results(ledger, study, image, kinds, is_new_patient)
     jobs.update_conflict(ledger, study)
@@ -242,16 +242,18 @@ def _earlier_places(
             yield series, None
 
 
-def _leave_old_study(ledger: Transaction, series: SeriesRow, image: ReceivedImage, times: QuietTimes) -> None:
+def leave_study(
+    ledger: Transaction, series: SeriesRow, new_study: StudyRow, actor: str, times: QuietTimes
+) -> None:
     """A PACS moves a series whole but may resend only part of it, so the rest is not analysed either."""
     study = ledger.touch_study(series.study_id)
     remaining = update(InstanceRow).filter_by(series_id=series.id, is_left_behind=False)
     ledger.execute(remaining.values(is_left_behind=True))
     ledger.note_once(
         study,
-        f"Images of series {series.number or series.uid} were moved to study {image.instance.study_uid}. "
+        f"Images of series {series.number or series.uid} were moved to study {new_study.uid}. "
         "Any that remain are not analysed until they are sent again.",
-        image.sender,
+        actor,
     )
     jobs.cancel(ledger, study, (JobState.RUNNING,))
     for row in results.made_from(ledger, study, series):

@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 
 # A PACS files or places result objects by these, so a change to one needs a new version.
 FILING_TAGS = ("AccessionNumber", "StudyDate", "FrameOfReferenceUID", "PatientOrientation")
-SAMPLED_SHARES = (0.25, 0.5, 0.75)  # where in a series the frames are whose pixels identify it
+SAMPLED_FRAMES = 3  # of each series. Their pixels identify it
 MIN_GREY_LEVELS = 32  # a frame with fewer, such as a blank one or a mask, could be in anyone's scan
 
 
@@ -52,14 +52,8 @@ def run_job(assignment: Assignment, config: Config, analyzers: Sequence[Analyzer
         why_fallback = _fallback_reason(analysis.results, preferred.get(name, ()))
         content = ResultContent.of(result, why_fallback, _filing(source.path) if source else ())
         provenance = provenance_of(result, study, families.get(name, name), by_name.get(name))
-        found.append(
-            (
-                result,
-                NewResult(
-                    content, provenance, plan.routes[name], _header_of(source.path) if source else None
-                ),
-            )
-        )
+        header = _header_of(source.path) if source else None
+        found.append((result, NewResult(content, provenance, plan.routes[name], header)))
 
     history = VersionHistory(
         [_in_current_family(earlier, families) for earlier in assignment.earlier],
@@ -197,12 +191,18 @@ def _pixel_digests(results: Sequence[Result], study: Study) -> dict[str, list[st
     """Return digests of a few frames of each analysed series, by which a copy with new UIDs is known."""
     by_path, digests = {instance.path: instance for instance in study.instances}, dict[str, list[str]]()
     for source in {source.frames: source for result in results for source in result.inputs.values()}.values():
-        frames = [frame for frame in source.frames if frame]
-        for frame in {frames[int(share * len(frames))] for share in SAMPLED_SHARES if frames}:
+        frames = (frame for frame in source.frames if frame)
+        for frame in sorted(frames, key=lambda f: _sampling_order(by_path[f.path], f))[:SAMPLED_FRAMES]:
             instance = by_path[frame.path]
             if digest := _pixel_digest(instance, (frame.number or 1) - 1):
                 digests.setdefault(instance.series_uid, []).append(digest)
     return digests
+
+
+def _sampling_order(instance: Instance, frame: Frame) -> bytes:
+    """Shuffle frames by their position alone, so that a copy that lacks some slices samples the same ones."""
+    position_mm = instance.slices[(frame.number or 1) - 1].position_lps_mm if instance.slices else None
+    return hashlib.sha256(repr([round(mm) for mm in position_mm or ()]).encode()).digest()
 
 
 def _pixel_digest(instance: Instance, index: int) -> str | None:
