@@ -58,8 +58,9 @@ class ConsoleHarness(WebHarness):
     def confirmation(self, uid, action):
         return {"seen": re.search(r'name="seen" value="(\w+)"', self.page(f"/studies/{uid}/{action}"))[1]}
 
-    def press(self, uid, action):
-        return text_of(self.user.post(f"/studies/{uid}/{action}", data=self.confirmation(uid, action)).text)
+    def press(self, uid, action, **fields):
+        fields |= self.confirmation(uid, action)
+        return text_of(self.user.post(f"/studies/{uid}/{action}", data=fields).text)
 
     def export(self, **fields):
         response = self.user.post("/export", data=fields)

@@ -82,20 +82,20 @@ def test_an_invalid_result_is_marked_on_the_page_and_in_its_images(console):
 def test_a_result_with_no_legend_is_labelled_with_its_keys(make_console):
     console = make_console(analyzers=SCORED)
     uid = console.study()
-    console.do(lambda ledger: ledger.execute(update(ResultRow).values(legend=None)))
+    console.do(lambda ledger: ledger.execute(update(ResultRow).values(legend={})))
 
     assert re.search("mean_hu −900.00 .*tiny Research 0.625", text_of(console.page(f"/studies/{uid}")))
     assert "mean_hu" in console.page("/")
 
 
-def test_a_blocked_study_names_both_patients_and_can_only_be_retracted(console):
+def test_a_blocked_study_names_both_patients_and_cannot_be_sent_or_rerun(console):
     uid = console.study()
     console.receive(tiny.make_series(uid, 4, slices=1, PatientID="OTHER", PatientName="Other^Otto"))
 
     for path in (f"/studies/{uid}", "/"):
         assert re.search("Müller, Zoë.*Other, Otto.*Blocked", text_of(console.page(path)))
     assert "do not use this result" in console.page(f"/studies/{uid}")
-    assert console.buttons(uid) == ["retract"]
+    assert console.buttons(uid) == ["choose", "retract"]
 
 
 @pytest.mark.slow
@@ -103,14 +103,17 @@ def test_each_button_is_shown_only_where_it_applies(make_console):
     console = make_console(analyzers=SCORED, delivery="hold")
     uid, ignored = console.study(), generate_uid()
     console.receive([tiny.dose_screen(ignored)])
-    assert (console.buttons(ignored), console.buttons(uid)) == ([], ["release", "rerun", "retract"])
+    assert (console.buttons(ignored), console.buttons(uid)) == (
+        [],
+        ["release", "send", "cancel", "rerun", "retract"],
+    )
 
     console.press(uid, "release")
     console.deliver()
     assert console.buttons(uid) == ["rerun", "retract"]
 
     console.reload(research_scores=True)
-    assert console.buttons(uid) == ["release-research", "rerun", "retract"]
+    assert console.buttons(uid) == ["release-research", "send", "rerun", "retract"]
     assert "Released 2 objects of research scores." in console.press(uid, "release-research")
     assert len(console.deliver()) == 2
 

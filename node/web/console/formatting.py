@@ -27,6 +27,10 @@ _BUTTON_FOR_COMMAND = {  # messages name commands, and the console has a button 
     "`parenchyma studies release --research`": "“Release research scores”",
     "`parenchyma studies retry --rerun`": "“Rerun”",
     "`parenchyma studies retry`": "“Analyse”",
+    "`parenchyma studies choose`": "“Choose patient”",
+    "`parenchyma studies send`": "“Send”",
+    "`parenchyma studies cancel`": "“Cancel delivery”",
+    "`parenchyma studies resume`": "“Resume”",
 }
 DEFAULT_KEY_FIGURES = 3  # if the analyzer marks no measure as a headline
 
@@ -36,7 +40,8 @@ Measurements = Mapping[str, Mapping[str, float]]
 def advice(reason: str | None, state: StudyState | None = None) -> str:
     text = reason or (_STATE_DESCRIPTIONS.get(state, "") if state else "")
     for command, button in _BUTTON_FOR_COMMAND.items():
-        text = text.replace(command, button)
+        for typed, pressed in (("Run ", "Press "), ("run ", "press "), ("", "")):
+            text = text.replace(typed + command, pressed + button)
     return text
 
 

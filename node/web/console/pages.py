@@ -67,8 +67,12 @@ _TEMPLATES.filters |= formatting.FILTERS
 
 
 def page(request: Request, template: str, status: int = 200, **context: object) -> HTMLResponse:
-    session = request.scope.get("session")
-    shared = {"user": session and session.user, "ae_title": request.app.state.site.config.ae_title}
+    session, site = request.scope.get("session"), request.app.state.site
+    shared = {
+        "user": session and session.user,
+        "ae_title": site.config.ae_title,
+        "is_paused": session and site.data.pause_marker.exists(),
+    }
     html = _TEMPLATES.get_template(f"{template}.html").render(shared | context)
     return HTMLResponse(html, status, {"Content-Security-Policy": CONTENT_SECURITY_POLICY})
 

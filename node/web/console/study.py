@@ -1,6 +1,5 @@
 """One study in the console: its page, its report images and its buttons."""
 
-import hashlib
 from io import BytesIO
 from pathlib import Path
 from typing import NamedTuple
@@ -22,6 +21,7 @@ from node.ledger.tables import StudyRow
 from node.ledger.worklist import worklist_entries
 from node.lifecycle import ResultState, StudyState
 from node.web.console.pages import ConsoleDep, ConsoleRequest, FormDep, redirect, study_or_404
+from node.web.console.previews import UPLOAD_WARNING, perform_choice, preview
 from node.web.dependencies import STUDY, PathUidsDep
 from sr_templates.pages.theme import BRIGHT, TextStyle
 from sr_templates.types import RejectionReason
@@ -31,6 +31,7 @@ class Button(NamedTuple):
     label: str
     question: str | None = None  # asked first, if the action can put something new in a PACS
     consequence: str = ""
+    look: str = ""  # "primary" only for a button that moves a waiting study on
 
 
 BUTTONS = {
@@ -38,15 +39,31 @@ BUTTONS = {
         "Release",
         "Release this study’s results?",
         "They go into the patient’s record at once. You can retract them, but someone may read them first.",
+        "primary",
     ),
     Action.RELEASE_RESEARCH: Button(
         "Release research scores",
         "Release this study’s research scores?",
         "Their models are not validated at this site. They go into the patient’s record, marked as research.",
     ),
-    Action.RESEND: Button("Resend"),
+    Action.RESEND: Button("Resend", look="primary"),
+    Action.CHOOSE: Button(
+        "Choose patient",
+        "Whose are this study’s images?",
+        "Check in the PACS first. Your choice changes the images on the node, and not those in the PACS.",
+        "primary",
+    ),
+    Action.SEND: Button(
+        "Send",
+        "Send this study’s results?",
+        "They go into the patient’s record at the peer that you choose, with any research scores that the "
+        "config allows. You can retract them, but someone may read them first.",
+    ),
+    Action.CANCEL: Button(
+        "Cancel delivery", "Cancel this study’s delivery?", "“Send” can still send its valid results later."
+    ),
     Action.ANALYSE: Button(
-        "Analyse", "Analyse this study?", "The results are sent at once, unless the config holds them."
+        "Analyse", "Analyse this study?", "The results are sent at once, unless they are held.", "primary"
     ),
     Action.RERUN: Button(
         "Rerun",
@@ -59,6 +76,7 @@ BUTTONS = {
         "Retract this study’s results?",
         "Each destination that received results gets a rejection note and a withdrawal page. Unsent results "
         "are cancelled. This cannot be undone, but a rerun makes new results.",
+        "danger",
     ),
 }
 REJECTION_LABELS = {
@@ -67,7 +85,7 @@ REJECTION_LABELS = {
     RejectionReason.WORKLIST: "Wrong worklist entry",
 }
 _WHY_INVALID = {
-    ResultState.FLAGGED: "The study has changed, so this result no longer applies.",
+    ResultState.FLAGGED: "It is no longer valid.",
     ResultState.REPLACED: "A later version replaces it.",
     ResultState.WITHDRAWN: "The node withdrew it.",
     ResultState.RETRACTED: "An administrator retracted it.",
@@ -90,9 +108,13 @@ class DoNotUse(NamedTuple):
 def do_not_use(result: ResultReport, study: StudyReport) -> DoNotUse | None:
     if result.state is not ResultState.CURRENT:
         return DoNotUse(result.state.capitalize(), result.note or _WHY_INVALID[result.state])
-    if not result.is_confirmed or study.state is StudyState.BLOCKED:
-        return DoNotUse("Unconfirmed", "The study has changed, and no analysis has confirmed this result.")
-    return None
+    if study.state is StudyState.BLOCKED:
+        return DoNotUse("Unconfirmed", "The study’s patient is in doubt.")
+    if result.is_confirmed:
+        return None
+    if study.is_rerun:
+        return DoNotUse("Unconfirmed", "An administrator asked for a new version, which is not ready yet.")
+    return DoNotUse("Unconfirmed", "The study has changed, and no analysis has confirmed this result.")
 
 
 @router.get(STUDY)
@@ -172,15 +194,17 @@ def confirm(console: ConsoleDep, uids: PathUidsDep, name: str) -> Response:
             or not BUTTONS[action].question
         ):
             return redirect(f"/studies/{study.uid}")
-        report = reports.report(ledger, study)
-        console.audit_reading(study.uid)
+        shown = preview(ledger, study, action, console.site.config)
+        for uid in {study.uid, *(str(copy.series.copied_to) for copy in shown.copies)}:
+            console.audit_reading(uid)
         return console.page(
             "confirm",
             action=action,
             button=BUTTONS[action],
-            report=report,
+            report=shown.report,
             entry=worklist_entries(ledger, [study])[0],
-            seen=_study_digest(ledger, study),
+            preview=shown,
+            upload_warning=UPLOAD_WARNING,
             rejections=REJECTION_LABELS if action is Action.RETRACT else {},
         )
 
@@ -192,14 +216,17 @@ def perform_action(console: ConsoleDep, uids: PathUidsDep, name: str, form: Form
         raise HTTPException(400, "The reason for the retraction is not one of the choices.")
     with console.site.ledger.write() as ledger:
         study = study_or_404(ledger, uids.study)
-        is_unchanged = not BUTTONS[action].question or form.get("seen") == _study_digest(ledger, study)
-        if is_unchanged and action in _available_buttons(ledger, study, console.site.config):
-            text = _perform(action, console, ledger, study, RejectionReason(rejection))
-            message = FlashMessage(text, is_done=True)
-        else:
+        shown, choice = preview(ledger, study, action, console.site.config), form.get("choice", "")
+        is_unchanged = not BUTTONS[action].question or form.get("seen") == shown.digest
+        if not is_unchanged or action not in _available_buttons(ledger, study, console.site.config):
             message = FlashMessage(
                 "Nothing was done: the study changed after the page loaded.", is_done=False
             )
+        elif shown.choices and choice not in shown.choices:
+            message = FlashMessage("Nothing was done: none of the choices was selected.", is_done=False)
+        else:
+            text = _perform(action, console, ledger, study, RejectionReason(rejection), choice)
+            message = FlashMessage(text, is_done=True)
     console.session.put("message", str(uids.study), note=message)
     return redirect(f"/studies/{uids.study}")
 
@@ -210,14 +237,13 @@ def _parse_action(name: str) -> Action:
     return Action(name)
 
 
-def _study_digest(ledger: Transaction, study: StudyRow) -> str:
-    """A confirmation applies only to the images and results that the study had when it was shown."""
-    made = [(result.analyzer, result.version) for result in reports.report(ledger, study).results]
-    return hashlib.sha256(repr((study.revision, made)).encode()).hexdigest()[:16]
-
-
 def _perform(
-    action: Action, console: ConsoleRequest, ledger: Transaction, study: StudyRow, why: RejectionReason
+    action: Action,
+    console: ConsoleRequest,
+    ledger: Transaction,
+    study: StudyRow,
+    why: RejectionReason,
+    choice: str,
 ) -> str:
     user = console.session.user
     match action:
@@ -229,6 +255,8 @@ def _perform(
         case Action.RESEND:
             count = admin_actions.resend(ledger, study, user)
             return f"{counted(count, 'unsent object')} will be tried again."
+        case Action.CHOOSE | Action.SEND | Action.CANCEL:
+            return perform_choice(ledger, study, user, action, choice, console.site.config)
         case Action.ANALYSE | Action.RERUN:
             admin_actions.reanalyse(ledger, study, user, rerun=action is Action.RERUN)
             return "The study will be analysed again."

@@ -30,7 +30,7 @@ MAX_SEARCH_LENGTH = 200
 FILTERS: Mapping[str, Sequence[StudyState]] = {
     "": (),
     "attention": [state for state in StudyState if state.needs_attention],
-    "under-way": [state for state in StudyState if not state.is_final],
+    "under-way": [state for state in StudyState if not (state.is_final or state.needs_attention)],
     **{state: [state] for state in StudyState},
 }
 PAGE_SIZE = 25

@@ -28,7 +28,7 @@ export async function load(url, options = {}) {
 
 function show(fresh, url) {
   // The user was signed out, or the study was deleted. Reload, to clear the patient's details from the screen.
-  if (!fresh.querySelector("[data-live]")) return location.reload();
+  if (!fresh.querySelector("main [data-live]")) return location.reload();
   for (const region of document.querySelectorAll("[data-live]")) {
     const hadFocus = region.contains(document.activeElement);
     morph(region, fresh.getElementById(region.id));

@@ -1,0 +1,25 @@
+"""Ending the pause in delivery that a restored node starts in."""
+
+from fastapi import APIRouter
+from fastapi.responses import Response
+
+from node.ledger import admin_actions
+from node.web.console.pages import ConsoleDep, redirect
+from node.web.console.previews import resume_consequences
+
+router = APIRouter()
+
+
+@router.get("/resume")
+def confirm(console: ConsoleDep) -> Response:
+    if not console.site.data.pause_marker.exists():
+        return redirect("/")
+    with console.site.ledger.read() as ledger:
+        return console.page("resume", consequences=resume_consequences(ledger))
+
+
+@router.post("/resume")
+def resume(console: ConsoleDep) -> Response:
+    with console.site.ledger.write() as ledger:
+        admin_actions.resume_delivery(ledger, console.site.data, console.session.user)
+    return redirect("/")
