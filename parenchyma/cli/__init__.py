@@ -8,6 +8,7 @@ import typer
 from analyzers.product import VERSION
 from parenchyma.cli.analyze import analyze, demo
 from parenchyma.cli.check import check
+from parenchyma.cli.decisions import cancel, choose, resume, send
 from parenchyma.cli.evaluate import evaluate
 from parenchyma.cli.fetch import fetch
 from parenchyma.cli.init import init
@@ -23,7 +24,7 @@ app = typer.Typer(
 )
 for command in (demo, analyze, init, check, serve, worker, backup, move_ledger, train, evaluate):
     app.command()(command)
-for subcommand in (fetch, delete, audit):
+for subcommand in (choose, send, cancel, resume, fetch, delete, audit):
     studies.command()(subcommand)
 app.add_typer(models, name="models")
 app.add_typer(studies, name="studies")

@@ -1,5 +1,6 @@
 """`parenchyma check`."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -32,6 +33,7 @@ def check(
     """
     from analyzers.input_checks import printable
     from node.config import load_config_to_serve
+    from node.storage import PAUSE_MARKER
     from parenchyma.cli.config_checks import (
         CheckReport,
         check_device,
@@ -48,6 +50,9 @@ def check(
         settings = load_config_to_serve(config)
     typer.echo(f"{config} is valid.\n")
     print_what_comes_back(settings)
+    with suppress(PermissionError):  # only the node's user can read the data directory
+        if (settings.data_dir / PAUSE_MARKER).exists():
+            typer.echo("\nDelivery is paused after a restore, until `parenchyma studies resume`.")
     device_passed = settings.device == "cpu" or not settings.workers or show(check_device(settings))
     peers_passed = not (echo and settings.peers) or show(check_peers(settings))
     servers_passed = not (echo and settings.ledger) or show(check_servers(settings))

@@ -18,6 +18,9 @@ if TYPE_CHECKING:
 
 DEFAULT_CONFIG = Path("parenchyma.yaml")
 ConfigFile = Annotated[Path, typer.Option("--config", metavar="FILE", help="The node's YAML file.")]
+STUDY_HELP = "A Study Instance UID or an accession number."
+StudyArgument = Annotated[str, typer.Argument(metavar="STUDY", help=STUDY_HELP)]
+Yes = Annotated[bool, typer.Option("--yes", help="Do not ask first.")]
 
 
 @contextmanager
@@ -33,6 +36,11 @@ def exit_on_error() -> Iterator[None]:
 def fail(message: str) -> NoReturn:
     typer.echo(message, err=True)
     raise typer.Exit(1)
+
+
+def confirm(question: str, *, yes: bool) -> None:
+    if not yes:
+        typer.confirm(question, abort=True)
 
 
 def print_what_comes_back(config: "Config") -> None:

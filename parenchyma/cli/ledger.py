@@ -46,6 +46,7 @@ def backup(
         except BackupError as error:
             fail(str(error))
         typer.echo(f"Copied the ledger and {counted(made.files, 'file')} to {folder}.")
+        typer.echo("A node restored from it starts with delivery paused, until `parenchyma studies resume`.")
         with site.ledger.write() as ledger:
             ledger.audit(getpass.getuser(), "copied", detail=f"A backup, to {folder.absolute()}.")
     if made.lost:

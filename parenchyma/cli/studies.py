@@ -9,22 +9,21 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from analyzers.output import counted
-from node.lifecycle import StudyState
-from parenchyma.cli.common import DEFAULT_CONFIG, ConfigFile, fail
+from node.lifecycle import DeliveryState, StudyState
+from parenchyma.cli.common import DEFAULT_CONFIG, STUDY_HELP, ConfigFile, StudyArgument, Yes, confirm, fail
+from parenchyma.cli.decisions import check_patient, fail_if_changed, nothing_to, read_preview
 from parenchyma.cli.ledger import open_site
 from sr_templates.types import RejectionReason
 
 if TYPE_CHECKING:
     from node.ledger.reports import StudyReport
     from node.site import Site
+    from node.web.console.previews import Preview
 
 studies = typer.Typer(
-    help="See what happened to each study, and release, retry or retract its results.",
+    help="See what happened to each study, and release, send, retry or retract its results.",
     no_args_is_help=True,
 )
-
-_STUDY_HELP = "A Study Instance UID or an accession number."
-StudyArgument = Annotated[str, typer.Argument(metavar="STUDY", help=_STUDY_HELP)]
 
 
 @studies.command("list")
@@ -35,7 +34,7 @@ def list_studies(
         list[StudyState] | None, typer.Option(help="Only studies in this state. Repeat it for several.")
     ] = None,
     attention: Annotated[
-        bool, typer.Option("--attention", help="Only studies that are failed, parked, blocked or held.")
+        bool, typer.Option("--attention", help="Only failed, parked, stalled, blocked or held ones.")
     ] = False,
     limit: Annotated[int, typer.Option(min=1, max=10**9, metavar="N", help="How many to list.")] = 20,
 ) -> None:
@@ -68,13 +67,14 @@ def release(
         typer.Argument(metavar="[STUDY]...", help="Study Instance UIDs or accession numbers."),
     ] = None,
     config: ConfigFile = DEFAULT_CONFIG,
-    release_all: Annotated[bool, typer.Option("--all", help="Every study that has held results.")] = False,
+    release_all: Annotated[bool, typer.Option("--all", help="Every held study but uploads.")] = False,
     research: Annotated[
         bool,
         typer.Option("--research", help="Send held-back research scores instead, if the config allows them."),
     ] = False,
+    yes: Yes = False,
 ) -> None:
-    """Send held results: those of a back-fill, or those made under `delivery: hold`."""
+    """Send held results: those of a back-fill or an upload, or those made under `delivery: hold`."""
     from node.ledger import admin_actions, reports
 
     if release_all == bool(names):
@@ -83,7 +83,13 @@ def release(
         with site.ledger.read() as ledger:  # look up all names first, so that a typo releases nothing
             named = [reports.find(ledger, name).uid for name in names or ()]
             uids = admin_actions.releasable(ledger, research=research) if release_all else named
-        counts = [_release(site, uid, research, is_named=not release_all) for uid in dict.fromkeys(uids)]
+        checked = {uid: _check_upload(site, uid, research, yes=yes) for uid in dict.fromkeys(named)}
+        counts = [
+            _release(site, uid, research, checked.get(uid), is_named=not release_all)
+            for uid in dict.fromkeys(uids)
+        ]
+        for uid in _held_uploads(site) if release_all and not research else ():
+            typer.echo(f"Study {uid} still waits, because it was uploaded. Release it by name.")
     if release_all and not any(counts):
         fail("Nothing to release.")
     if not any(counts):
@@ -93,18 +99,41 @@ def release(
     typer.echo(f"Released {counted(sum(counts), 'object')}{of_studies}.")
 
 
-def _release(site: "Site", uid: str, research: bool, *, is_named: bool) -> int:
+def _held_uploads(site: "Site") -> Sequence[str]:
+    from sqlalchemy import select
+
+    from node.ledger.tables import DeliveryRow, ObjectRow, SeriesRow, StudyRow
+
+    held = StudyRow.id.in_(select(ObjectRow.study_id).join(DeliveryRow).filter_by(state=DeliveryState.HELD))
+    uploaded = StudyRow.id.in_(select(SeriesRow.study_id).where(SeriesRow.is_uploaded))
+    with site.ledger.read() as ledger:
+        return ledger.scalars(select(StudyRow.uid).where(held, uploaded).order_by(StudyRow.id)).all()
+
+
+def _check_upload(site: "Site", uid: str, research: bool, *, yes: bool) -> "Preview | None":
+    """If the study is an upload, ask about its patient, and return what was shown."""
+    from node.ledger.admin_actions import Action
+
+    shown = read_preview(site, uid, Action.RELEASE_RESEARCH if research else Action.RELEASE)
+    if shown.needs_patient_check and shown.destinations:
+        check_patient(shown, shown.destinations, yes=yes)
+    return shown if shown.needs_patient_check else None
+
+
+def _release(site: "Site", uid: str, research: bool, shown: "Preview | None", *, is_named: bool) -> int:
     """Use one transaction for each study, so that a long list does not block incoming images."""
     from node.ledger import admin_actions, reports
 
     with site.ledger.write() as ledger:
+        if shown:
+            fail_if_changed(site, ledger, shown)
         study = reports.find(ledger, uid)
         if research:
             count = admin_actions.release_research(ledger, study, getpass.getuser(), site.config)
         else:
             count = admin_actions.release(ledger, study, getpass.getuser())
         if is_named and not count:
-            typer.echo(_nothing_to("release", reports.report(ledger, study)), err=True)
+            typer.echo(nothing_to("release", reports.report(ledger, study)), err=True)
     return count
 
 
@@ -134,7 +163,7 @@ def _why_no_retry(report: "StudyReport") -> str:
     if report.is_purged:
         return "Retention has freed the study's images. Send the study again, and then retry."
     advice = " --rerun makes a new version." if report.state is StudyState.DONE else ""
-    return _nothing_to("retry", report) + advice
+    return nothing_to("retry", report) + advice
 
 
 @studies.command()
@@ -155,14 +184,9 @@ def retract(
         report = reports.report(ledger, row)
     done = [retraction.summary] if retraction else []
     if retraction and retraction.destinations:
-        is_blocked = report.state is StudyState.BLOCKED
-        when = "once the study's images agree on the patient" if is_blocked else "shortly"
+        when = "after `parenchyma studies resume`" if site.data.pause_marker.exists() else "shortly"
         done.append(f"The running node sends a rejection note and a withdrawal page {when}.")
-    _print_or_fail(done, _nothing_to("retract", report))
-
-
-def _nothing_to(verb: str, report: "StudyReport") -> str:
-    return f"Nothing to {verb}: study {report.uid} is {report.state}. {report.reason or ''}".strip()
+    _print_or_fail(done, nothing_to("retract", report))
 
 
 def _print_or_fail(done: Sequence[str], otherwise: str) -> None:
@@ -174,7 +198,7 @@ def _print_or_fail(done: Sequence[str], otherwise: str) -> None:
 def delete(
     study: StudyArgument,
     config: ConfigFile = DEFAULT_CONFIG,
-    yes: Annotated[bool, typer.Option("--yes", help="Do not ask first.")] = False,
+    yes: Yes = False,
     force: Annotated[
         bool, typer.Option("--force", help="Delete it even if an analysis or a delivery is unfinished.")
     ] = False,
@@ -186,8 +210,7 @@ def delete(
         try:
             found = retention.preview_deletion(site, study, force=force)
             typer.echo("\n".join(found.consequences))
-            if not yes:
-                typer.confirm("Delete it?", abort=True)
+            confirm("Delete it?", yes=yes)
             retention.delete_study(site, found.uid, getpass.getuser(), force=force)
         except retention.UnfinishedStudyError as error:
             fail(f"{error} See `parenchyma studies show`, or add --force.")
@@ -195,7 +218,7 @@ def delete(
 
 
 def audit(
-    study: Annotated[str | None, typer.Argument(metavar="[STUDY]", help=_STUDY_HELP)] = None,
+    study: Annotated[str | None, typer.Argument(metavar="[STUDY]", help=STUDY_HELP)] = None,
     config: ConfigFile = DEFAULT_CONFIG,
     actor: Annotated[str | None, typer.Option(metavar="NAME", help="Only this AE title or user.")] = None,
     since: Annotated[
