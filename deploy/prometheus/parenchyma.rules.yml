@@ -71,7 +71,7 @@ groups:
           summary: A destination has a result that is no longer valid, and it has not been withdrawn there.
 
       - alert: ParenchymaStudiesNeedAttention
-        expr: parenchyma_studies{state=~"failed|parked|blocked"} > 0
+        expr: parenchyma_studies{state=~"failed|parked|stalled|blocked"} > 0
         for: 15m
         labels: {severity: warning}
         annotations:

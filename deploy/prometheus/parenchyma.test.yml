@@ -118,6 +118,7 @@ tests:
       - {series: 'parenchyma_studies{state="flagged"}', values: 1x20}
       - {series: 'parenchyma_studies{state="failed"}', values: 2x20}
       - {series: 'parenchyma_studies{state="parked"}', values: 1x20}
+      - {series: 'parenchyma_studies{state="stalled"}', values: 1x20}
       - {series: 'parenchyma_studies{state="blocked"}', values: 1x20}
       - {series: 'parenchyma_fetches{state="failed"}', values: 0x10 1x10}
     promql_expr_test:
@@ -125,5 +126,5 @@ tests:
         eval_time: 16m
         exp_samples:
           - {labels: '{alertname="ParenchymaWrongResultStands"}', value: 1}
-          - {labels: '{alertname="ParenchymaStudiesNeedAttention"}', value: 3}
+          - {labels: '{alertname="ParenchymaStudiesNeedAttention"}', value: 4}
           - {labels: '{alertname="ParenchymaFetchesFailed"}', value: 1}
