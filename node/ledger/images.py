@@ -113,17 +113,17 @@ def record(ledger: Transaction, image: ReceivedImage, compared: Comparisons, tim
     if study and (same := [copy for copy, kind in compared.items() if kind is DuplicateKind.SAME]):
         _record_duplicate(ledger, study, image, same[0], times)
         return False
-    study, returned_from = study or _new_study(ledger, image), None
+    study, also_in = study or _new_study(ledger, image), None
     for series, copy in _earlier_places(ledger, image, compared):
         old_study = ledger.get_one(StudyRow, series.study_id)
-        if identity.is_former(old_study, instance.patient):
-            returned_from = old_study
+        if _why_not_a_correction(ledger, old_study, image):
+            also_in = old_study
             continue
         identity.remember_former(study, identity.all_patients(ledger, old_study), instance.patient)
         if copy:
             _drop_file(ledger, copy)
         leave_study(ledger, series, study, image.sender, times)
-    _add_image(ledger, study, image, compared, times, returned_from)
+    _add_image(ledger, study, image, compared, times, also_in)
     return True
 
 
@@ -146,35 +146,33 @@ def _add_image(
     image: ReceivedImage,
     compared: Comparisons,
     times: QuietTimes,
-    returned_from: StudyRow | None,
+    also_in: StudyRow | None,
 ) -> None:
-    """An image that undoes a correction may be a scanner's stale copy. Both are kept, for a person to choose.
+    """If the image's other patient is not taken as a correction, both copies stay, for a person to choose.
 
-    `returned_from` is the other study that has the image, if that correction moved it there.
+    `also_in` is the other study that keeps the image for that reason.
     """
     conflict, kinds = study.conflict, set(compared.values())
     was_empty = not ledger.scalar(select(exists().where(SeriesRow.study_id == study.id)))
     patient, is_new_patient = identity.find_or_add(ledger, study, image.instance.patient)
     if not compared and _corrects_freed_image(ledger, study, image, is_new_patient):
         kinds.add(DuplicateKind.OTHER_PATIENT)
-    if is_former := identity.is_former(study, patient.details):
+    if doubt := _why_not_a_correction(ledger, study, image):
         kinds.discard(DuplicateKind.OTHER_PATIENT)
-        ledger.note_once(
-            study, "Images came again under a patient that they were corrected from.", image.sender
-        )
+        ledger.note_once(study, doubt, image.sender)
     elif DuplicateKind.OTHER_PATIENT in kinds:
         identity.remember_former(study, identity.all_patients(ledger, study), patient.details)
     is_correction = bool(kinds & {DuplicateKind.OTHER_PATIENT, DuplicateKind.OTHER_TAGS})
     if is_correction or DuplicateKind.MOVED in kinds:
         _copy_study_tags(study, image)
     series = _update_series(ledger, study, image, is_correction)
-    if returned_from:
-        identity.mark_copied(study, series, returned_from)
+    if also_in:
+        identity.mark_copied(study, series, also_in)
     ledger.execute(insert(InstanceRow), image.as_row(study.id, series.id, patient.id, ledger.now))
     for copy, kind in compared.items():
         if kind in kinds and not kind.keeps_the_copy and kind is not DuplicateKind.MOVED:
             _drop_series_if_empty(ledger, _drop_file(ledger, copy).series_id)
-    if (was_empty and not is_former) or DuplicateKind.OTHER_PATIENT in kinds:
+    if (was_empty and not doubt) or DuplicateKind.OTHER_PATIENT in kinds:
         ledger.execute(delete(PatientRow).where(PatientRow.study_id == study.id, ~PATIENT_HAS_FILES))
     _invalidate_results(ledger, study, image, kinds, is_new_patient)
     jobs.update_conflict(ledger, study)
@@ -182,6 +180,18 @@ def _add_image(
         jobs.schedule(ledger, study, times)
     ledger.touch_study(study.id)
     study.last_received_at, study.purged_at = ledger.now, None
+
+
+def _why_not_a_correction(ledger: Transaction, study: StudyRow, image: ReceivedImage) -> str | None:
+    """Say why an image may not give a study's scan to another patient until a person agrees."""
+    patient = image.instance.patient
+    if identity.is_former(study, patient):  # it may be a scanner's stale copy
+        return "Images came again under a patient that they were corrected from."
+    # An outside CD may have another hospital's patient ID, under which not even a withdrawal may be filed.
+    was_sent = image.is_uploaded and any(row.offered_at for row in results.with_objects(ledger, study))
+    if was_sent and any(disagree(row.details, patient) for row in identity.patient_rows(ledger, study)):
+        return "Images were uploaded under another patient than the one that has the result."
+    return None
 
 
 def _corrects_freed_image(

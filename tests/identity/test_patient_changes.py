@@ -225,11 +225,25 @@ def test_an_uploads_results_stay_on_the_node_until_a_person_sends_them(harness, 
 
 
 @pytest.mark.slow
-def test_an_uploaded_correction_is_held_too(harness, uid):
+@before_and_after_retention
+@pytest.mark.parametrize("change", [merged, moved])
+def test_an_upload_under_another_patient_sends_nothing_about_a_delivered_study(
+    harness, uid, change, is_freed
+):
     pair, _ = harness.delivered_pair(uid)
-    upload(harness, merged(pair))
-    assert [each for each in settle(harness) if each.SeriesDescription != WITHDRAWAL] == []
-    assert harness.report(uid).state == "held"
+    if is_freed:
+        free(harness, uid)
+    upload(harness, outside := change(pair))
+    uploaded_uid = outside[0].StudyInstanceUID
+
+    assert (settle(harness), harness.report(uploaded_uid).state) == ([], "blocked")
+
+    if change is merged:
+        choose(harness, uid, RIGHT["PatientName"])
+    else:
+        harness.act(admin_actions.decide_on_copies, uploaded_uid, belong_here=True)
+    assert set(descriptions(settle(harness))) == {WITHDRAWAL}
+    assert (patients_with_results(harness), harness.report(uploaded_uid).state) == (set(), "held")
 
 
 @pytest.mark.slow
