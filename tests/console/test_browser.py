@@ -225,7 +225,7 @@ def test_dropped_folders_and_chosen_files_are_stored_and_each_refusal_is_explain
     expect(page.locator("#stored li")).to_contain_text([re.compile("<img src=x .*105 files")])
     reasons = {
         "notes.txt": "unreadable",
-        "cut": "cut short",
+        "cut": "truncated",
         "big": "object_mb",
         "zip": "Unpack",
         "ours": "result",

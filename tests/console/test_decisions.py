@@ -36,8 +36,8 @@ def test_a_choice_deletes_no_image_that_arrived_after_its_page_loaded(console):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("choice", "series"), [("keep", 2), ("remove", 0)])
-def test_copied_images_are_shown_with_both_patients_and_can_stay_or_leave(make_console, choice, series):
+@pytest.mark.parametrize(("choice", "images"), [("keep", 18), ("remove", 0)])
+def test_copied_images_are_shown_with_both_patients_and_can_stay_or_leave(make_console, choice, images):
     console = make_console()
     uid, other = situations.copied(console)
 
@@ -46,7 +46,7 @@ def test_copied_images_are_shown_with_both_patients_and_can_stay_or_leave(make_c
     console.press(uid, "choose", choice=choice)
 
     assert console.report(uid).state != "blocked"
-    assert len(console.report(uid).series) == series
+    assert sum(series.images for series in console.report(uid).series) == images
 
 
 @pytest.mark.slow

@@ -40,14 +40,14 @@ def test_choose_deletes_no_image_that_arrived_while_it_asked(bench, monkeypatch)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("option", "series"), [("--keep", 2), ("--remove", 0)])
-def test_choose_keeps_or_removes_copied_series(bench, option, series):
+@pytest.mark.parametrize(("option", "images"), [("--keep", 18), ("--remove", 0)])
+def test_choose_keeps_or_removes_copied_series(bench, option, images):
     uid, other = situations.copied(bench)
 
     assert f"Series 2 Chest is also in study {other}\n  Other, Otto" in studies(bench, "choose", uid).output
     assert "is blocked" in studies(bench, "send", uid, "--to", "pacs").output
     assert studies(bench, "choose", uid, option, "--yes").exit_code == 0
-    assert len(bench.report(uid).series) == series
+    assert sum(series.images for series in bench.report(uid).series) == images
 
 
 @pytest.mark.slow
