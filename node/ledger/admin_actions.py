@@ -50,7 +50,9 @@ def available_actions(ledger: Transaction, study: StudyRow, config: Config) -> l
     output, report = output_of(ledger, study), reports.report(ledger, study)
     rows = output.sendable
     unaddressed = (row.is_held_with_no_destination for row in rows)
-    deferred = (delivery.note for delivery in _deliveries(rows, DeliveryState.PENDING))
+    deferred = (
+        d.note for d in _deliveries(rows, DeliveryState.PENDING) if d.reason_code is not Reason.PAUSED
+    )
     usable = [] if report.state in _STATES_WITH_A_JOB else _usable_series(study, report)
     applies = {
         Action.RELEASE: any(unaddressed) or _deliveries(rows, DeliveryState.HELD),

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 
-from sqlalchemy import func, select
+from sqlalchemy import exists, func, select
 
 from analyzers.dicom.instances import Patient
 from node.assignments import ResultContent, content_fields, notes_of
@@ -16,6 +16,7 @@ from node.ledger import fetches, identity, results, study_state, worklist
 from node.ledger.database import Transaction
 from node.ledger.notices import output_of
 from node.ledger.tables import (
+    AuditRow,
     EventRow,
     InstanceRow,
     NoticeRow,
@@ -25,7 +26,7 @@ from node.ledger.tables import (
     SeriesRow,
     StudyRow,
 )
-from node.lifecycle import CommitmentState, DeliveryState, ResultState, StudyState
+from node.lifecycle import LIVE_JOB_STATES, CommitmentState, DeliveryState, ResultState, StudyState
 from node.routing.router import why_not_routed
 from sr_templates.types import OVERLAY_NAME_PREFIX, NoticeKind
 
@@ -172,7 +173,7 @@ def report(ledger: Transaction, study: StudyRow) -> StudyReport:
         received_at=study.last_received_at,
         state=state,
         reason=" ".join(filter(None, [reason, _held_back_advice(found)])) or None,
-        is_purged=bool(series) and not any(each.images for each in series),
+        is_purged=bool(series) and not any(each.images for each in series) and _was_purged(ledger, study),
         fetched_from=fetch.peer if fetch else None,
         series=series,
         results=found,
@@ -180,7 +181,14 @@ def report(ledger: Transaction, study: StudyRow) -> StudyReport:
         events=tuple(TimelineEntry(event.at, event.actor, event.message) for event in events),
         patients=patients,
         is_uploaded=any(row.is_uploaded for row in series_rows),
-        is_rerun=bool(output.job and output.job.rerun and not output.has_stable_results),
+        is_rerun=bool(output.job and output.job.rerun and output.job.state in LIVE_JOB_STATES),
+    )
+
+
+def _was_purged(ledger: Transaction, study: StudyRow) -> bool:
+    """A study may also have lost its images to a rejection note, or to another patient."""
+    return bool(
+        ledger.scalar(select(exists().where(AuditRow.study_uid == study.uid, AuditRow.action == "purged")))
     )
 
 

@@ -9,6 +9,7 @@ from pydicom import dcmread
 from pydicom.uid import generate_uid
 
 from node import backup, retention
+from node.ledger import admin_actions
 from tests.node import tiny
 from tests.node.bench import Bench, run
 
@@ -32,7 +33,7 @@ def files(folder):
     return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*.dcm")}
 
 
-def test_a_restored_node_sends_pending_results_and_analyses_queued_studies(bench, copy):
+def test_a_restored_node_once_resumed_sends_pending_results_and_analyses_queued_studies(bench, copy):
     analysed, waiting = generate_uid(), generate_uid()
     bench.analyse(tiny.make_pair(analysed))
     bench.receive(tiny.make_pair(waiting))
@@ -41,6 +42,8 @@ def test_a_restored_node_sends_pending_results_and_analyses_queued_studies(bench
     assert {stat.S_IMODE(path.stat().st_mode) for path in (copy, *copy.rglob("*"))} == {0o700, 0o600}
     restored = Bench(copy.parent)
     restored.now = bench.now
+    assert (restored.deliver(), restored.report(analysed).state) == ([], "stalled")
+    assert restored.do(admin_actions.resume_delivery, restored.site.data, "admin")
     assert restored.deliver() == bench.deliver() != []
     restored.analyse()
     assert restored.versions(waiting) == [("tiny_pair", 1, "current")]
