@@ -76,7 +76,9 @@ class Report:
         """The sentences that say what this result replaces, or "" if it replaces nothing."""
         version, earlier, sentences = self.policy.version, self.predecessor, []
         if version > 1:
-            what = f"the result of {_format_time(earlier.created)}" if earlier else f"version {version - 1}"
+            # An anonymised copy of a study may not have the original's results.
+            previous = f"{'any copy of ' if self.policy.copied_series else ''}version {version - 1}"
+            what = f"the result of {_format_time(earlier.created)}" if earlier else previous
             what += ", which was withdrawn" if self.policy.follows_withdrawal else ""
             what += ", and all earlier versions" if version > 2 else ""  # a PACS may have missed a version
             sentences.append(f"Version {version}, replaces {what}.")

@@ -12,7 +12,7 @@ from sqlalchemy import select
 from sqlalchemy.exc import OperationalError
 
 from node.assignments import WrittenObject, write_object
-from node.ledger import results
+from node.ledger import recording
 from node.ledger.database import Transaction
 from node.ledger.notices import OwedNotice, StudyOutput, output_of
 from node.ledger.study_state import state_of
@@ -124,7 +124,7 @@ class NoticeWorker:
             pending.is_urgent,
         )
         row.subjects = [subject.sop_instance_uid for subject in notice.subjects]
-        row.objects = [results.object_row(ledger, study, written, states, self._site.config)]
+        row.objects = [recording.object_row(ledger, study, written, states, self._site.config)]
         ledger.add(row)
         study.purged_at = None  # so that retention frees the new file too
         made = f'Made "{written.description}" for {", ".join(owed.destinations)}.'

@@ -2,20 +2,18 @@
 
 import logging
 import time
-from collections import Counter
 from collections.abc import Callable, Sequence
 from datetime import datetime, timedelta
-from enum import StrEnum
 from typing import NamedTuple
 
 from node.config import Config
 from node.config.peers import DimsePeer, WebPeer
+from node.delivery.batch import SendBatch
 from node.delivery.commitment import CommitmentRequester
-from node.dicom_status import Sender, SendOutcome, SendStatus
+from node.dicom_status import Sender
 from node.dimse.client import DimseSender
 from node.errors import PeerRejectionError, UnreachableError
 from node.ledger import outbox
-from node.ledger.database import Transaction
 from node.ledger.outbox import OutboxItem
 from node.lifecycle import Explanation, Reason
 from node.routing.router import route_of
@@ -24,15 +22,16 @@ from node.site import Site
 log = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.2
-MAX_ERRORS = 10  # for one object, before it is parked
-# The node goes on trying after each of these, but the study then needs attention.
-LONG_OUTAGE = timedelta(minutes=15)
-MANY_DEFERRALS = 20  # about as long
-MANY_UNANSWERED = 2
-MAX_UNANSWERED_WAIT_SECONDS = 3600.0
+LONG_OUTAGE = timedelta(minutes=15)  # the node goes on trying, but the waiting studies then need attention
 
 MayHaveStudy = Callable[[str, str, str], bool]  # takes a peer's name, a study UID and a patient ID
 SenderFactory = Callable[[Config, DimsePeer | WebPeer], Sender]
+
+
+class _Outage(NamedTuple):
+    failures: int
+    began_at: datetime
+    tried_at: datetime
 
 
 def _network_sender(config: Config, peer: DimsePeer | WebPeer) -> Sender:
@@ -96,7 +95,7 @@ class DeliveryWorker:
             self._note_unreachable(items, error, outage)
         return self._outage is None
 
-    def _pause(self, config: Config, outage: "_Outage") -> None:
+    def _pause(self, config: Config, outage: _Outage) -> None:
         """A reload ends the pause, since it may have corrected the peer's settings. So does a Resend."""
         deadline = time.monotonic() + outbox.back_off_seconds(outage.failures)
         while self._site.config is config and time.monotonic() < deadline:
@@ -152,7 +151,7 @@ class DeliveryWorker:
                     ledger.note(study, why.sentence)
 
     def _note_unreachable(
-        self, items: Sequence[OutboxItem], error: UnreachableError, earlier: "_Outage | None"
+        self, items: Sequence[OutboxItem], error: UnreachableError, earlier: _Outage | None
     ) -> None:
         with self._ledger.read() as ledger:
             now = ledger.now
@@ -167,97 +166,3 @@ class DeliveryWorker:
         with self._ledger.write() as ledger:
             outbox.postpone(ledger, items, why)
             self._outage = _Outage(failures, began_at, ledger.now)
-
-
-class _Outage(NamedTuple):
-    failures: int
-    began_at: datetime
-    tried_at: datetime
-
-
-class _AttemptResult(StrEnum):
-    """What became of an object, as the timeline words it."""
-
-    SENT = "sent."
-    PARKED = "parked until `parenchyma studies retry`."
-    DEFERRED = "to be sent again."
-    GIVEN_UP = "not accepted. The withdrawal page is enough."
-
-
-class SendBatch:
-    """The objects of one result or notice, sent over one connection."""
-
-    def __init__(self, site: Site, config: Config, destination: str, items: Sequence[OutboxItem]) -> None:
-        self._site, self._config, self._destination, self._items = site, config, destination, items
-        peer = config.peers[destination]
-        self._wants_commitment = isinstance(peer, DimsePeer) and peer.commitment
-        self._counts: Counter[tuple[_AttemptResult, str]] = Counter()  # with the peer's answer
-
-    def send(self, sender: Sender) -> None:
-        """Stop early if the study or the config changes. Raise `UnreachableError` if the peer is lost."""
-        with sender.connected(item.sop_class_uid for item in self._items):
-            try:
-                self._send_each(sender)
-            finally:
-                self._add_to_timeline()
-
-    def _send_each(self, sender: Sender) -> None:
-        """To halve the commits, one transaction records the answer for an object and offers the next."""
-        waiting = iter(self._items)
-        with self._site.ledger.write() as ledger:
-            item = self._offer(ledger, next(waiting))
-        while item:
-            path, started = self._site.data.root / item.path, time.monotonic()
-            outcome = sender.store(item.sop_class_uid, item.sop_instance_uid, path)
-            with self._site.ledger.write() as ledger:
-                result = self._record(ledger, item, outcome)
-                if is_unanswered := outcome.status is SendStatus.NO_RESPONSE:
-                    self._let_others_go_first(ledger, [item, *waiting], outcome, time.monotonic() - started)
-                must_stop = is_unanswered or sender.is_disconnected
-                item = None if must_stop else self._offer(ledger, next(waiting, None))
-            self._counts[result, outcome.note or ""] += 1
-
-    def _let_others_go_first(
-        self, ledger: Transaction, unsent: Sequence[OutboxItem], outcome: SendOutcome, waited_seconds: float
-    ) -> None:
-        """Each unanswered object keeps other studies waiting, so the whole result waits longer each time."""
-        failures = 1 + sum(item.attempts for item in unsent)
-        seconds = max(outbox.back_off_seconds(failures), waited_seconds * 2 ** min(failures, 16))
-        why = self._explain(outcome, is_stalled=failures >= MANY_UNANSWERED)
-        outbox.postpone(ledger, unsent, why, min(seconds, MAX_UNANSWERED_WAIT_SECONDS))
-
-    def _explain(self, outcome: SendOutcome, *, is_stalled: bool) -> Explanation | str:
-        note = outcome.note or ""
-        return Reason.KEEPS_FAILING.explain(peer=self._destination, why=note) if is_stalled else note
-
-    def _offer(self, ledger: Transaction, item: OutboxItem | None) -> OutboxItem | None:
-        may_continue = self._site.config is self._config and not self._site.stopping.is_set()
-        return item if item and may_continue and outbox.offer(ledger, item) else None
-
-    def _record(self, ledger: Transaction, item: OutboxItem, outcome: SendOutcome) -> _AttemptResult:
-        if outcome.status is SendStatus.STORED:
-            outbox.mark_sent(ledger, item, outcome.note, wants_commitment=self._wants_commitment)
-            return _AttemptResult.SENT
-        if outcome.is_known_absent:
-            outbox.undo_offer(ledger, item)
-        is_last_error = outcome.status is SendStatus.ERROR and item.attempts + 1 >= MAX_ERRORS
-        if outcome.status is not SendStatus.REFUSED and not is_last_error:
-            outbox.defer(ledger, item, self._explain(outcome, is_stalled=item.attempts + 1 >= MANY_DEFERRALS))
-            return _AttemptResult.DEFERRED
-        if item.is_optional:
-            outbox.give_up(ledger, [item], Reason.NOT_ACCEPTED.explain(why=outcome.note))
-            return _AttemptResult.GIVEN_UP
-        outbox.park(ledger, item, outcome.note or "")
-        return _AttemptResult.PARKED
-
-    def _add_to_timeline(self) -> None:
-        first, was_tried = self._items[0], any(item.attempts for item in self._items)
-        with self._site.ledger.write() as ledger:
-            if not (study := outbox.study_of(ledger, first)):
-                return
-            for (result, note), count in self._counts.items():
-                message = outbox.timeline_message(self._destination, count, f"{result} {note}")
-                if result is _AttemptResult.DEFERRED and was_tried:  # an outage must not flood it
-                    log.warning("Study %s: %s", study.uid, message)
-                else:
-                    ledger.note(study, message)

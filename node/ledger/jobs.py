@@ -12,7 +12,7 @@ from analyzers.output import counted
 from node.assignments import Assignment, JobOutcome
 from node.config import Config
 from node.errors import LeaseLostError
-from node.ledger import fetches, identity, queues, results
+from node.ledger import fetches, identity, queues, recording, results
 from node.ledger.database import Transaction
 from node.ledger.tables import InstanceRow, JobRow, ResultRow, SeriesRow, StudyRow
 from node.lifecycle import (
@@ -177,7 +177,7 @@ def commit(ledger: Transaction, assignment: Assignment, outcome: JobOutcome, con
     if identity.copied_results(ledger, job.study) != assignment.copied:
         _requeue_uncounted(ledger, job, "Its pages must warn of results that these images had elsewhere.")
     else:
-        results.record(ledger, job.study, job.revision, outcome, config)
+        recording.record(ledger, job.study, job.revision, outcome, config)
         _end(ledger, job, Event.RESULTS_RECORDED, outcome.reason)
         if outcome.reason:
             ledger.note(job.study, f"Not analysed. {outcome.reason}")

@@ -73,7 +73,8 @@ def test_a_rejected_association_is_noted_with_the_peers_reason(owing):
         pacs._ae.require_calling_aet = ["OTHER"]
         bench = owing(pacs=dimse(pacs.port))
         assert not bench.delivery_worker.deliver_next()
-    assert bench.report(STUDY).reason.endswith("rejected PARENCHYMA: Calling AE title not recognised.")
+    assert bench.report(STUDY).state == "stalled"
+    assert "rejected PARENCHYMA: Calling AE title not recognised." in bench.report(STUDY).reason
 
 
 def test_a_reload_stops_a_result_that_is_under_way(owing):

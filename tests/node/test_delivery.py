@@ -5,7 +5,7 @@ from datetime import timedelta
 import pytest
 from pydicom.uid import ExplicitVRLittleEndian, ImplicitVRLittleEndian, SegmentationStorage
 
-from node.delivery.worker import MAX_ERRORS
+from node.delivery.batch import MAX_ERRORS
 from node.ledger import admin_actions
 from tests.node.tiny import make_pair
 from tests.peers import LOOPBACK, Receiver, free_port, wait_for

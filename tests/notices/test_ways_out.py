@@ -10,8 +10,8 @@ import pytest
 from pydicom import dcmread
 from pydicom.uid import KeyObjectSelectionDocumentStorage, generate_uid
 
-from node.delivery import worker as delivery
-from node.delivery.worker import DeliveryWorker
+from node.delivery import batch
+from node.delivery.worker import POLL_SECONDS, DeliveryWorker
 from node.dicom_status import SendOutcome, SendStatus, no_response, not_stored
 from node.errors import PeerRejectionError, UnreachableError
 from node.ledger import admin_actions, outbox
@@ -112,7 +112,7 @@ def test_an_outage_needs_attention_only_once_it_is_long(harness, uid):
 def test_a_peer_that_stays_full_needs_attention(harness, uid):
     harness.analyse(tiny.make_pair(uid))
     full = ScriptedPeer(lambda dataset: not_stored(SendStatus.LATER, "It has no room."))
-    for _ in range(delivery.MANY_DEFERRALS):
+    for _ in range(batch.MANY_DEFERRALS):
         assert harness.report(uid).state == "sending"
         worker_for(harness, full).deliver_next()
         harness.pass_time(minutes=1)
@@ -131,7 +131,7 @@ def test_a_study_that_the_peer_never_answers_for_lets_the_others_go_first(harnes
 
     for each in (uid, other := generate_uid()):
         harness.analyse(tiny.make_pair(each))
-    monkeypatch.setattr(delivery.time, "monotonic", lambda: clock_seconds[0])
+    monkeypatch.setattr(batch.time, "monotonic", lambda: clock_seconds[0])
     send_all(harness, peer := ScriptedPeer(answer))
     assert (harness.report(other).state, clock_seconds) == ("done", [120])
 
@@ -243,7 +243,7 @@ def test_resend_ends_the_pause_after_an_outage(harness, uid, monkeypatch):
     worker = worker_for(harness, failing(UnreachableError("It is down.")))
     (waiting := threading.Thread(target=worker.deliver_or_wait, daemon=True)).start()
     wait_for(lambda: harness.report(uid).reason.startswith("It is down."))
-    time.sleep(2 * delivery.POLL_SECONDS)
+    time.sleep(2 * POLL_SECONDS)
     assert waiting.is_alive()
 
     harness.now += timedelta(seconds=1)
