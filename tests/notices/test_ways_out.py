@@ -57,8 +57,7 @@ def worker_for(harness, peer, destination="pacs"):
 
 def send_all(harness, peer, destination="pacs"):
     worker = worker_for(harness, peer, destination)
-    while worker.deliver_next():
-        pass
+    assert not all(worker.deliver_next() for _ in range(20)), "The worker never rests."
     harness.review(0)
     return peer.stored
 
