@@ -161,7 +161,8 @@ class DeliveryWorker:
             return
         log.warning("%s Trying again in %g s.", error, outbox.back_off_seconds(failures))
         why: Explanation | str = str(error)
-        if isinstance(error, PeerRejectionError) or now - began_at >= LONG_OUTAGE:
+        is_long = now - began_at >= LONG_OUTAGE or items[0].keeps_failing  # it may be from before a restart
+        if is_long or isinstance(error, PeerRejectionError):
             self._mark_stalled(why := Reason.KEEPS_FAILING.explain(peer=self._destination, why=error))
         with self._ledger.write() as ledger:
             outbox.postpone(ledger, items, why)

@@ -233,6 +233,9 @@ def retract(
     jobs.cancel(ledger, study)
     for result in output.results:
         result.notify = None
+    for delivery in (delivery for notice in output.notices for delivery in notice.deliveries):
+        if delivery.reason_code is Reason.CANCELLED_BY_ADMIN:  # so that the page is made again
+            delivery.explain(None)
     for row in rows:
         row.rejection = rejection
         if isinstance(row, ResultRow) and allows(row.state, Event.RETRACTED):

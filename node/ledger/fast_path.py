@@ -20,8 +20,11 @@ _OTHER_SERIES, _ANY_JOB = aliased(SeriesRow), aliased(JobRow)
 _NEEDS_FULL_PATH = or_(
     exists().where(InstanceRow.sop_instance_uid == bindparam("image")),
     exists().where(ObjectRow.sop_instance_uid == bindparam("image")),
-    exists().where(_OTHER_SERIES.uid == SeriesRow.uid, _OTHER_SERIES.id != SeriesRow.id),
+    exists().where(
+        _OTHER_SERIES.uid == SeriesRow.uid, _OTHER_SERIES.id != SeriesRow.id, ~_OTHER_SERIES.has_left
+    ),
     ~HAS_FILES,
+    SeriesRow.has_left,
     IS_REJECTED,
 )
 _STUDY = select(StudyRow.id).filter_by(uid=bindparam("study"), conflict=None)

@@ -6,7 +6,7 @@ A study is blocked while its images disagree on the patient, or are also in anot
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import astuple
 
-from sqlalchemy import ColumnElement, delete, exists, select
+from sqlalchemy import ColumnElement, exists, select
 from sqlalchemy.orm import aliased
 
 from analyzers.dicom.instances import Patient
@@ -16,10 +16,11 @@ from node.ledger import results
 from node.ledger.database import Transaction
 from node.ledger.tables import InstanceRow, PatientRow, PixelDigestRow, SeriesRow, StudyRow
 from node.lifecycle import ResultState
-from node.patients import disagree
+from node.patients import disagree, is_clerical_change
 from sr_templates.encoding import UTF_8, item
 
 PATIENT_HAS_FILES = exists().where(InstanceRow.patient_id == PatientRow.id)
+SERIES_IS_PRESENT = ~SeriesRow.has_left | exists().where(InstanceRow.series_id == SeriesRow.id)
 
 
 def patient_rows(ledger: Transaction, study: StudyRow, *conditions: ColumnElement[bool]) -> list[PatientRow]:
@@ -61,11 +62,16 @@ def remember_former(study: StudyRow, earlier: Collection[Patient], now: Patient)
 
 def is_former(study: StudyRow, patient: Patient) -> bool:
     """Say whether the study was corrected away from this patient, so that the image may be a stale copy."""
-    return any(each.id == patient.id and not disagree(each, patient) for each in former_patients(study))
+    return any(is_clerical_change(each, patient) for each in former_patients(study))
 
 
 def has_disagreeing_patients(ledger: Transaction, study: StudyRow) -> bool:
     return find_conflict([row.details for row in patient_rows(ledger, study)]) is not None
+
+
+def present_series(ledger: Transaction, study: StudyRow) -> Sequence[SeriesRow]:
+    series = select(SeriesRow).where(SeriesRow.study_id == study.id, SERIES_IS_PRESENT)
+    return ledger.scalars(series.order_by(SeriesRow.id)).all()
 
 
 def copied_series(ledger: Transaction, study: StudyRow) -> Sequence[SeriesRow]:
@@ -77,6 +83,10 @@ def copied_series(ledger: Transaction, study: StudyRow) -> Sequence[SeriesRow]:
 def update_conflict(ledger: Transaction, study: StudyRow) -> bool:
     """Work out whether the study is blocked. Say whether it has a new cause, so that its jobs must stop."""
     conflict = find_conflict([row.details for row in patient_rows(ledger, study)])
+    for series in () if conflict else copied_series(ledger, study):
+        other = ledger.find_study(str(series.copied_to))
+        if other and not disagree(fullest_patient(ledger, study), fullest_patient(ledger, other)):
+            series.copied_to = None  # the PACS has given both studies one patient
     if not conflict and (others := dict.fromkeys(str(s.copied_to) for s in copied_series(ledger, study))):
         conflict = f"Its images are also in study {', '.join(others)}, under another patient."
     is_new = bool(conflict) and conflict != study.conflict
@@ -93,10 +103,20 @@ def mark_copied(study: StudyRow, series: SeriesRow, other: StudyRow) -> None:
         series.copied_to = other.uid
 
 
-def forget_pixels(ledger: Transaction, series: SeriesRow) -> None:
+def mark_left(series: SeriesRow) -> None:
     """The series is known not to belong here, so a copy of it elsewhere raises no doubt."""
-    series.copied_to = None
-    ledger.execute(delete(PixelDigestRow).filter_by(series_id=series.id))
+    series.has_left, series.copied_to = True, None
+
+
+def drop_empty_series(ledger: Transaction, study: StudyRow, ids: Collection[int]) -> None:
+    """One with pixel digests stays, so that a copy of it, or its return, is still recognised."""
+    for series in ledger.scalars(select(SeriesRow).where(SeriesRow.id.in_(ids))).all():
+        if _has_files(ledger, series):
+            continue
+        if not ledger.scalar(select(exists().where(PixelDigestRow.series_id == series.id))):
+            ledger.delete(series)
+        elif not _is_in_use(ledger, study, series):
+            mark_left(series)
 
 
 def record_pixels(
@@ -104,7 +124,7 @@ def record_pixels(
 ) -> set[StudyRow]:
     """Store digests of a study's pixels, by series UID. Return the studies that this puts in doubt.
 
-    Of two patients' studies with the same pixels, the one that arrived first is in doubt: a PACS that moves
+    Of two patients' studies with the same pixels, the one that had them first is in doubt: a PACS that moves
     a scan often gives it new UIDs. The later one may only be an anonymised copy, so a person must decide.
     """
     for series in ledger.scalars(select(SeriesRow).filter_by(study_id=study.id)).all():
@@ -113,25 +133,29 @@ def record_pixels(
         ledger.add_all(PixelDigestRow(series_id=series.id, digest=digest) for digest in new)
     in_doubt = set()
     for own, other_series, other in _same_pixels(ledger, study):
-        first, series, later = (other, other_series, study) if other.id < study.id else (study, own, other)
-        if series.copied_to is None and _is_in_use(ledger, first, series):
+        is_copy = other_series.id < own.id
+        first, series, later = (other, other_series, study) if is_copy else (study, own, other)
+        if series.copied_to is None and not other_series.has_left and _is_in_use(ledger, first, series):
             mark_copied(first, series, later)
             in_doubt.add(first)
     return in_doubt
 
 
 def _is_in_use(ledger: Transaction, study: StudyRow, series: SeriesRow) -> bool:
-    """A series that was taken out of its study keeps its digests, so that a copy's result can warn of it."""
-    has_files = ledger.scalar(select(exists().where(InstanceRow.series_id == series.id)))
-    return has_files or any(r.state is ResultState.CURRENT for r in results.made_from(ledger, study, series))
+    made = results.made_from(ledger, study, series)
+    return _has_files(ledger, series) or any(row.state is ResultState.CURRENT for row in made)
+
+
+def _has_files(ledger: Transaction, series: SeriesRow) -> bool:
+    return bool(ledger.scalar(select(exists().where(InstanceRow.series_id == series.id))))
 
 
 def copied_results(ledger: Transaction, study: StudyRow) -> CopiedResults:
     """Return the sent results that a PACS may have copied into this study, along with the images."""
     rows = [
         row
-        for _, series, other in _same_pixels(ledger, study)
-        if other.id < study.id
+        for own, series, other in _same_pixels(ledger, study)
+        if series.id < own.id or series.has_left
         for row in results.made_from(ledger, other, series)
         if row.offered_at
     ]

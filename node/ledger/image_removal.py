@@ -2,18 +2,17 @@
 
 from collections.abc import Collection, Sequence
 
-from sqlalchemy import exists, select
+from sqlalchemy import select
 
 from analyzers.output import counted
 from node.ledger import identity, images, jobs, results
 from node.ledger.database import Transaction
-from node.ledger.jobs import HAS_FILES, QuietTimes
+from node.ledger.jobs import QuietTimes
 from node.ledger.notices import explain_retraction
 from node.ledger.tables import (
     DiscardRow,
     InstanceRow,
     PatientRow,
-    PixelDigestRow,
     RejectedImageRow,
     SeriesRow,
     StudyRow,
@@ -129,7 +128,7 @@ def remove_copied_series(ledger: Transaction, study: StudyRow) -> int:
         series.copied_to = None
     files = [file for file in _files(ledger, study) if file.series_id in copied]
     _remove(ledger, study, files, jobs.AT_ONCE)
-    _drop_empty_series(ledger, study, copied)  # retention may have freed their files
+    identity.drop_empty_series(ledger, study, copied)  # retention may have freed their files
     return len(files)
 
 
@@ -146,7 +145,7 @@ def _remove(
 ) -> None:
     """Delete files' rows and the given patients' rows, and have what remains analysed again."""
     _delete_files(ledger, study, files, patient_ids)
-    _drop_empty_series(ledger, study, {file.series_id for file in files})
+    identity.drop_empty_series(ledger, study, {file.series_id for file in files})
     jobs.cancel(ledger, study, (JobState.RUNNING,))
     jobs.update_conflict(ledger, study)
     jobs.schedule(ledger, study, times)
@@ -164,12 +163,3 @@ def _delete_files(
     for row in identity.patient_rows(ledger, study, unused):
         if len(identity.patient_rows(ledger, study)) > 1:  # the last stays, so that the study can be found
             ledger.delete(row)
-
-
-def _drop_empty_series(ledger: Transaction, study: StudyRow, ids: Collection[int]) -> None:
-    """One with pixel digests stays if its result is valid or was sent, so that a copy is still recognised."""
-    for series in ledger.scalars(select(SeriesRow).where(SeriesRow.id.in_(ids), ~HAS_FILES)).all():
-        made = results.made_from(ledger, study, series)
-        has_digests = ledger.scalar(select(exists().where(PixelDigestRow.series_id == series.id)))
-        if not (has_digests and any(row.offered_at or row.state is ResultState.CURRENT for row in made)):
-            ledger.delete(series)

@@ -11,7 +11,7 @@ from analyzers.dicom.headers import Header
 from analyzers.dicom.instances import Instance
 from node.ledger import identity, jobs, results
 from node.ledger.database import Transaction
-from node.ledger.identity import PATIENT_HAS_FILES
+from node.ledger.identity import PATIENT_HAS_FILES, SERIES_IS_PRESENT
 from node.ledger.jobs import HAS_FILES, QuietTimes
 from node.ledger.tables import InstanceRow, PatientRow, RejectedImageRow, ResultRow, SeriesRow, StudyRow
 from node.lifecycle import JobState, Reason, ResultState
@@ -134,7 +134,7 @@ def _record_duplicate(
     file = ledger.scalars(_FILE, {"path": same.path}).one()
     series = ledger.get_one(SeriesRow, file.series_id)
     if file.is_left_behind or (series.priority is None and image.priority is not None):
-        file.is_left_behind = False
+        file.is_left_behind = series.has_left = False
         _add_routing(series, image)
         jobs.schedule(ledger, study, times)
     study.last_received_at = ledger.now  # so that retention does not free a study while it is being resent
@@ -153,7 +153,7 @@ def _add_image(
     `also_in` is the other study that keeps the image for that reason.
     """
     conflict, kinds = study.conflict, set(compared.values())
-    was_empty = not ledger.scalar(select(exists().where(SeriesRow.study_id == study.id)))
+    was_empty = not ledger.scalar(select(exists().where(SeriesRow.study_id == study.id, SERIES_IS_PRESENT)))
     patient, is_new_patient = identity.find_or_add(ledger, study, image.instance.patient)
     if not compared and _corrects_freed_image(ledger, study, image, is_new_patient):
         kinds.add(DuplicateKind.OTHER_PATIENT)
@@ -171,7 +171,7 @@ def _add_image(
     ledger.execute(insert(InstanceRow), image.as_row(study.id, series.id, patient.id, ledger.now))
     for copy, kind in compared.items():
         if kind in kinds and not kind.keeps_the_copy and kind is not DuplicateKind.MOVED:
-            _drop_series_if_empty(ledger, _drop_file(ledger, copy).series_id)
+            identity.drop_empty_series(ledger, study, [_drop_file(ledger, copy).series_id])
     if (was_empty and not doubt) or DuplicateKind.OTHER_PATIENT in kinds:
         ledger.execute(delete(PatientRow).where(PatientRow.study_id == study.id, ~PATIENT_HAS_FILES))
     _invalidate_results(ledger, study, image, kinds, is_new_patient)
@@ -246,7 +246,7 @@ def _earlier_places(
     instance = image.instance
     elsewhere = select(SeriesRow, HAS_FILES, StudyRow).join_from(SeriesRow, StudyRow)
     elsewhere = elsewhere.where(SeriesRow.uid == instance.series_uid, StudyRow.uid != instance.study_uid)
-    for series, has_files, study in ledger.execute(elsewhere).all():
+    for series, has_files, study in ledger.execute(elsewhere.where(~SeriesRow.has_left)).all():
         made = results.made_from(ledger, study, series)
         if any(instance.sop_instance_uid in row.images for row in made) or not (made or has_files):
             yield series, None
@@ -268,8 +268,8 @@ def leave_study(
     jobs.cancel(ledger, study, (JobState.RUNNING,))
     for row in results.made_from(ledger, study, series):
         results.invalidate(ledger, row, Reason.IMAGES_MOVED)
-    identity.forget_pixels(ledger, series)
-    _drop_series_if_empty(ledger, series.id)
+    identity.mark_left(series)
+    identity.drop_empty_series(ledger, study, [series.id])
     jobs.update_conflict(ledger, study)
     jobs.schedule(ledger, study, times)
 
@@ -280,10 +280,6 @@ def _drop_file(ledger: Transaction, copy: StoredCopy) -> InstanceRow:
     if len(identity.patient_rows(ledger, ledger.get_one(StudyRow, file.study_id))) > 1:
         ledger.execute(delete(PatientRow).where(PatientRow.id == file.patient_id, ~PATIENT_HAS_FILES))
     return file
-
-
-def _drop_series_if_empty(ledger: Transaction, series_id: int) -> None:
-    ledger.execute(delete(SeriesRow).where(SeriesRow.id == series_id, ~HAS_FILES))
 
 
 def _new_study(ledger: Transaction, image: ReceivedImage) -> StudyRow:
@@ -322,7 +318,7 @@ def _update_series(
         ledger.audit(image.sender, "sent", study.uid, f"Series {series.uid}")
     if known and not has_files and image.accepted_by:
         _copy_study_tags(study, image)  # they may have been corrected since the series was freed
-    series.is_uploaded |= image.is_uploaded
+    series.is_uploaded, series.has_left = series.is_uploaded or image.is_uploaded, False
     _add_routing(series, image)
     ledger.add(series)
     ledger.flush()

@@ -137,7 +137,7 @@ class StudyOutput:
         outdated = [
             (row, obj)
             for row in self.results
-            if row.state is not ResultState.CURRENT
+            if row.state is not ResultState.CURRENT and not self._is_a_strangers(row)
             for obj in self._not_withdrawn(row, destination, self._header)
             if not self._is_replaced(row, obj.task, destination)
         ]
@@ -152,19 +152,28 @@ class StudyOutput:
         A retraction also goes that way while the study's patient is in doubt, or its images are arriving.
         """
         for row in (row for row in self.results if row.state is not ResultState.CURRENT):
-            header, former_id = row.header or self._header, None
-            if self.has_stable_results and not _is_same_record(header, self._header):
-                former_id = patient_in(header).id
-            elif self.has_stable_results or not row.rejection:
+            header, is_elsewhere = row.header or self._header, self._is_filed_elsewhere(row)
+            if not (is_elsewhere if self.has_stable_results else row.rejection):
                 continue
-            why = (
-                explain_retraction(RejectionReason(row.rejection))
-                if row.rejection
-                else Reason.PATIENT_CHANGED.explain()
-            )
+            is_merged = self.has_stable_results and not self._is_a_strangers(row)
+            if row.rejection:
+                why = explain_retraction(RejectionReason(row.rejection)).sentence
+            else:
+                why = (None if is_merged else row.note) or Reason.PATIENT_CHANGED.explain().sentence
             if subjects := tuple(map(_as_sent, self._not_withdrawn(row, destination, header))):
-                notice = Notice(NoticeKind.WITHDRAWAL, (why.sentence,), subjects)
-                yield OwedNotice(notice, header, former_patient_id=former_id)
+                notice = Notice(NoticeKind.WITHDRAWAL, (why,), subjects)
+                yield OwedNotice(
+                    notice, header, former_patient_id=patient_in(header).id if is_merged else None
+                )
+
+    def _is_filed_elsewhere(self, row: ResultRow) -> bool:
+        return not _is_same_record(row.header or self._header, self._header)
+
+    def _is_a_strangers(self, row: ResultRow) -> bool:
+        """Say whether the study has another patient only because that one's objects are all that is left."""
+        return self._is_filed_elsewhere(row) and not any(
+            is_same_record(patient_in(row.header), each) for each in identity.former_patients(self.study)
+        )
 
     def _not_withdrawn(self, row: ResultRow, destination: str, header: bytes) -> list[ObjectRow]:
         """Return a result's objects at a destination that no page under this header's patient names."""

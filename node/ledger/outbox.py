@@ -58,6 +58,7 @@ class OutboxItem:
     research_model: str | None
     rule: str | None
     was_offered: bool  # in an earlier attempt
+    keeps_failing: bool = False
     is_optional: bool = False  # a rejection note, which many archives refuse
     former_place: tuple[str, str] | None = None  # a page's study UID, and the former patient ID that it has
 
@@ -236,6 +237,7 @@ def _as_item(delivery: DeliveryRow, obj: ObjectRow, rule: str | None) -> OutboxI
         research_model=obj.research_model,
         rule=rule,
         was_offered=delivery.offered_at is not None,
+        keeps_failing=delivery.reason_code is Reason.KEEPS_FAILING,
         is_optional=notice is not None and notice.kind is NoticeKind.REJECTION,
         former_place=(notice.study.uid, former_id) if notice and former_id is not None else None,
     )

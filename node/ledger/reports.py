@@ -163,7 +163,7 @@ def report(ledger: Transaction, study: StudyRow) -> StudyReport:
     events = ledger.scalars(select(EventRow).filter_by(study_id=study.id).order_by(EventRow.id)).all()
     patients = tuple(_patient(ledger, study, row) for row in identity.patient_rows(ledger, study))
     state, reason = study_state.state_of(ledger, study)
-    series_rows = ledger.scalars(select(SeriesRow).filter_by(study_id=study.id).order_by(SeriesRow.id)).all()
+    series_rows = identity.present_series(ledger, study)
     series, fetch = tuple(_series(ledger, row) for row in series_rows), fetches.of_study(ledger, study)
     return StudyReport(
         uid=study.uid,

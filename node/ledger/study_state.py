@@ -2,14 +2,12 @@
 
 from collections.abc import Sequence
 
-from sqlalchemy import select
-
 from analyzers.results import Status
 from node.ledger import identity
 from node.ledger.database import Transaction
 from node.ledger.notices import StudyOutput, last_job, output_of
 from node.ledger.results import decline_reasons
-from node.ledger.tables import DeliveryRow, JobRow, ResultRow, SeriesRow, StudyRow
+from node.ledger.tables import DeliveryRow, JobRow, ResultRow, StudyRow
 from node.lifecycle import STALLED_REASONS, DeliveryState, JobState, Reason, ResultState, StudyState
 from sr_templates.types import NoticeKind
 
@@ -19,17 +17,21 @@ CONFLICT_ADVICE = (
     "Correct it in the PACS and send the whole study again, or choose the patient with "
     "`parenchyma studies choose`."
 )
+STALE_ADVICE = (
+    "Some came again under its former patient. Choose the patient with `parenchyma studies choose`."
+)
 COPY_ADVICE = "They may have been moved, or anonymised. Say whose they are with `parenchyma studies choose`."
 STALL_ADVICE = "`parenchyma studies cancel` gives up, and `parenchyma studies send` sends to another peer."
-PAUSE_ADVICE = "Once the PACS has sent what changed since the backup, run `parenchyma studies resume`."
+PAUSE_ADVICE = (
+    "Once what changed since the backup has been sent again and analysed, run `parenchyma studies resume`."
+)
 
 Explained = tuple[StudyState, str | None]
 
 
 def state_of(ledger: Transaction, study: StudyRow) -> Explained:
     if study.conflict:
-        advice = CONFLICT_ADVICE if identity.has_disagreeing_patients(ledger, study) else COPY_ADVICE
-        return StudyState.BLOCKED, f"{study.conflict} {advice}"
+        return StudyState.BLOCKED, f"{study.conflict} {_how_to_unblock(ledger, study)}"
     job = last_job(ledger, study)
     if job and job.state is JobState.SETTLING:
         return StudyState.SETTLING, f"It waits for more images until {job.ready_at.astimezone():%H:%M:%S}."
@@ -37,6 +39,13 @@ def state_of(ledger: Transaction, study: StudyRow) -> Explained:
         return StudyState.QUEUED if job.state is JobState.QUEUED else StudyState.ANALYSING, None
     output = output_of(ledger, study)
     return _unfinished(output) or _finished(output) or (StudyState.IGNORED, _why_ignored(ledger, study, job))
+
+
+def _how_to_unblock(ledger: Transaction, study: StudyRow) -> str:
+    if not identity.has_disagreeing_patients(ledger, study):
+        return COPY_ADVICE
+    is_stale = any(identity.is_former(study, row.details) for row in identity.patient_rows(ledger, study))
+    return STALE_ADVICE if is_stale else CONFLICT_ADVICE
 
 
 def _unfinished(output: StudyOutput) -> Explained | None:
@@ -107,7 +116,7 @@ def _first(*candidates: tuple[bool, StudyState, str | None]) -> Explained | None
 
 
 def _why_ignored(ledger: Transaction, study: StudyRow, job: JobRow | None) -> str:
-    series = ledger.scalars(select(SeriesRow).filter_by(study_id=study.id)).all()
+    series = identity.present_series(ledger, study)
     if not series:
         return "Its images were moved to another study, or rejected."
     if job and job.reason:

@@ -85,6 +85,8 @@ class SeriesRow(BaseRow):
     priority: Mapped[int | None]  # None if no rule takes it
     passed_over: Mapped[str | None]  # why the rules keep it from the analyzers
     is_uploaded: Mapped[bool] = mapped_column(default=False, server_default=false())  # in the console
+    # It was moved or taken out. The row stays for its pixel digests, so that a copy's result can warn of it.
+    has_left: Mapped[bool] = mapped_column(default=False, server_default=false())
     copied_to: Mapped[str | None]  # the UID of another patient's study that has the same images
 
 

@@ -83,7 +83,8 @@ def _statements(content: ResultContent) -> list[object]:
     }
     inputs = {role: source["uid"] for role, source in content.inputs.items()}
     scores = [(score["task"], score["checksum"], score["finding"]) for score in content.scores]
-    return [figures, inputs, scores, list(content.warnings), legend.get("parameters"), legend.get("filing")]
+    words = [legend.get(key) for key in ("summary", "notes", "parameters", "filing")]
+    return [figures, inputs, scores, list(content.warnings), words]
 
 
 def _digests(name: str, images: Collection[str], study: Study, analyzer: Analyzer | None) -> tuple[str, str]:

@@ -1,7 +1,7 @@
 """A PACS moves a scan to another patient and gives it new UIDs, so only its pixels identify it."""
 
 import pytest
-from pydicom.uid import JPEGLSLossless
+from pydicom.uid import JPEGLSLossless, generate_uid
 
 from node.ledger import admin_actions
 from tests.dicom.resave import as_enhanced
@@ -18,7 +18,7 @@ from tests.identity.steps import (
     with_new_uids,
 )
 from tests.node import tiny
-from tests.notices.harness import WITHDRAWAL, descriptions
+from tests.notices.harness import WITHDRAWAL, descriptions, moved
 
 WARNING = "do not use them"
 
@@ -152,3 +152,33 @@ def test_a_move_that_keeps_the_study_uid_leaves_no_result_with_the_wrong_patient
 
     settle(harness)
     assert patients_with_results(harness) == {"RIGHT"}
+
+
+@pytest.mark.slow
+def test_a_scan_that_moves_into_an_older_study_puts_the_study_that_it_left_in_doubt(harness, uid):
+    harness.receive([tiny.dose_screen(older := generate_uid(), **RIGHT), *(images := noisy_pair(uid))])
+    settle(harness)
+    harness.receive(tiny.changed(with_new_uids(images, **RIGHT), StudyInstanceUID=older))
+
+    assert WARNING in first_text(report_of(settle(harness)))
+    assert harness.stored_states() == {uid: "blocked", older: "done"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_freed", [False, True], ids=["stored", "freed"])
+def test_a_move_that_keeps_the_images_uids_warns_of_the_copied_series_too(harness, uid, pair, is_freed):
+    if is_freed:
+        free(harness, uid)
+    harness.receive(images := moved(pair))
+
+    assert WARNING in first_text(report_of(settle(harness)))
+    assert harness.stored_states() == {uid: "withdrawn", images[0].StudyInstanceUID: "done"}
+    assert harness.report(uid).series == ()
+
+
+@pytest.mark.slow
+def test_correcting_the_old_study_to_the_copys_patient_unblocks_it(harness, uid, pair):
+    copy_to_right_patient(harness, pair)
+    harness.receive(tiny.changed(pair, **RIGHT))
+    settle(harness)
+    assert (harness.report(uid).state, patients_with_results(harness)) == ("done", {"RIGHT"})

@@ -267,3 +267,19 @@ def test_a_restored_node_sends_nothing_until_it_has_heard_of_later_moves(harness
     assert restored.do(admin_actions.resume_delivery, restored.site.data, "admin")
     assert {each.PatientID for each in settle(restored)} == {"RIGHT"}
     restored.ledger.close()
+
+
+def test_no_page_is_filed_under_a_stranger_whose_dose_report_outlasts_the_scan(harness, uid):
+    pair, _ = harness.delivered_pair(uid)
+    harness.receive([tiny.dose_screen(uid, PatientID="STRANGER"), tiny.rejection_note(pair)])
+
+    (page,) = settle(harness)
+    assert (page.PatientID, harness.report(uid).state) == (tiny.PATIENT["PatientID"], "withdrawn")
+
+
+@pytest.mark.slow
+def test_an_emptied_birth_date_is_not_taken_for_a_return_to_the_former_one(harness, uid):
+    pair, _ = harness.delivered_pair(uid, PatientBirthDate="19500101")
+    for birth_date in ("19600101", ""):
+        harness.analyse(tiny.changed(pair, PatientBirthDate=birth_date))
+    assert len(harness.stored_files()) == len(pair)

@@ -107,6 +107,9 @@ def test_an_outage_needs_attention_only_once_it_is_long(harness, uid):
     assert reasons[:2] == [None, None]
     assert "It is down." in reasons[2]
 
+    worker_for(harness, failing(UnreachableError("It is down."))).deliver_next()  # as after a restart
+    assert why_it_needs_attention(harness, uid) == reasons[2]
+
 
 def test_a_peer_that_stays_full_needs_attention(harness, uid):
     harness.analyse(tiny.make_pair(uid))
@@ -181,6 +184,9 @@ def test_a_cancelled_withdrawal_page_is_not_made_again_and_the_study_ends(harnes
     assert harness.act(admin_actions.cancel, uid, "pacs") == 1
     assert (harness.review_and_send(), harness.report(uid).state) == ([], "withdrawn")
     assert harness.versions(uid) == [("tiny_pair", 1, "withdrawn")]
+
+    harness.act(admin_actions.retract, uid)
+    assert WITHDRAWAL in descriptions(harness.review_and_send())
 
 
 def test_a_result_that_was_made_with_no_destination_is_sent_on_request_and_later_withdrawn(harness, uid):

@@ -3,7 +3,7 @@
 import hashlib
 from dataclasses import dataclass
 
-from sqlalchemy import func
+from sqlalchemy import func, select
 
 from analyzers.dicom.instances import Patient
 from analyzers.output import counted
@@ -13,8 +13,8 @@ from node.ledger.admin_actions import Action
 from node.ledger.database import Transaction
 from node.ledger.outbox import SENDABLE
 from node.ledger.reports import PatientReport, SeriesReport, StudyReport
-from node.ledger.tables import ObjectRow, StudyRow
-from node.lifecycle import UNSENT_STATES, DeliveryState, ResultState
+from node.ledger.tables import JobRow, ObjectRow, StudyRow
+from node.lifecycle import LIVE_JOB_STATES, UNSENT_STATES, DeliveryState, ResultState
 from node.patients import disagree
 from node.web.console.formatting import person
 from sr_templates.header import SEX_LABELS, format_date
@@ -169,8 +169,14 @@ def perform_choice(
 
 def resume_consequences(ledger: Transaction) -> list[str]:
     count = ledger.scalar(SENDABLE.with_only_columns(func.count(ObjectRow.study_id.distinct()))) or 0
+    unanalysed = ledger.scalar(select(func.count()).where(JobRow.state.in_(LIVE_JOB_STATES))) or 0
+    wait = (
+        f"Wait for {counted(unanalysed, 'analysis', 'analyses')} to finish. "
+        "A scan that was moved with new UIDs is recognised only once it is analysed."
+    )
     return [
         f"{counted(count, 'study', 'studies')} will be sent at once.",
         "The node does not know of patients that were corrected since the backup, until the PACS sends those "
         "studies again. Have it send them first, or their results may go to the wrong patient.",
+        *([wait] if unanalysed else []),
     ]

@@ -17,6 +17,7 @@ def upgrade() -> None:
     op.add_column("series", sa.Column("copied_to", TEXT))
     for table, column in (
         ("series", "is_uploaded"),
+        ("series", "has_left"),
         ("notices", "is_urgent"),
         ("deliveries", "is_requested"),
     ):
