@@ -178,7 +178,8 @@ def _has_modality(config: Config, match: Match) -> Clause:
     images = select(SeriesRow.id).join(InstanceRow).where(SeriesRow.study_id == StudyRow.id)
     objects = select(ObjectRow.id).join(ObjectRow.result).where(ResultRow.study_id == StudyRow.id)
     objects = objects.where(_clause(match, _OBJECT_MODALITY), may_be_shown(config))
-    return images.where(_clause(match, SeriesRow.modality)).exists() | objects.exists()
+    unindexed = SeriesRow.modality.concat("")  # or SQLite may scan that index once for each study
+    return images.where(_clause(match, unindexed)).exists() | objects.exists()
 
 
 def _rare_modality_clauses(ledger: Transaction, modality: Match) -> list[Clause]:

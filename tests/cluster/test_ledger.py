@@ -230,6 +230,8 @@ def test_a_backup_needs_no_server_and_can_be_restored_to_postgresql(bench, postg
     with closing((copy := Bench(restored, ledger=new)).ledger):
         copy.now = bench.now
         assert copy.report(analysed) == bench.report(analysed)
+        assert copy.deliver() == []
+        assert run("studies", "resume", "--yes", "--config", copy.config_file).exit_code == 0
         assert copy.deliver() == bench.deliver() != []
         copy.analyse()  # its new rows take ids after those that were moved
         assert copy.versions(waiting) == [("tiny_pair", 1, "current")]

@@ -89,15 +89,17 @@ def test_it_stops_an_analysis_that_would_bring_the_result_back(harness, uid):
 
 
 @pytest.mark.slow
-def test_it_waits_while_the_images_disagree_on_the_patient(harness, uid):
+def test_it_goes_at_once_and_only_once_while_the_images_disagree_on_the_patient(harness, uid):
     harness.delivered_pair(uid)
     stray = tiny.dose_screen(uid)
     harness.receive(tiny.changed([stray], PatientID="OTHER"))
-    assert "once the study's images agree" in harness.studies("retract", uid).output
-    assert harness.review_and_send() == []
+    assert "Retracted 5 objects from pacs." in harness.studies("retract", uid).output
+    sent = harness.review_and_send()
+    assert descriptions(sent) == [WITHDRAWAL, REJECTION]
+    assert {dataset.PatientID for dataset in sent} == {tiny.PATIENT["PatientID"]}
 
     harness.analyse([stray])
-    assert descriptions(harness.review_and_send()) == [WITHDRAWAL, REJECTION]
+    assert harness.review_and_send() == []
 
 
 @pytest.mark.slow
