@@ -182,9 +182,13 @@ class KillRun(ExitStack):
     def _clear_disk_once_refusing(self):
         if self.disk and self.disk.is_full:
             refused = self.scanner.statuses[0xA700]
-            if not self.scanner.unsent:
-                self.scanner.scan()
-            wait_for(lambda: self.scanner.statuses[0xA700] > refused, PATIENCE_SECONDS)
+
+            def is_refusing():
+                if not self.scanner.unsent:  # the start may have freed room, by removing a half-written page
+                    self.scanner.scan()
+                return self.scanner.statuses[0xA700] > refused
+
+            wait_for(is_refusing, PATIENCE_SECONDS)
             self.disk.clear()
 
     def _fill(self, leave_bytes):
