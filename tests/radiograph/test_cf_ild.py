@@ -13,7 +13,7 @@ from analyzers.dicom.studies import find_studies
 from analyzers.phantom.files import write_radiograph
 from analyzers.pipeline import analyze
 from analyzers.results import Status
-from node.assignments import EarlierResult
+from node.assignments import EarlierResult, NewResult, ResultContent
 from node.lifecycle import ResultState
 from node.workers.versions import Known, New, VersionHistory, provenance_of
 from tests.radiograph.films import CAPTURE, MONOCHROME1, chest_of, film, study_of
@@ -155,9 +155,12 @@ def test_a_late_second_frontal_gets_its_own_result_and_replaces_nothing(picture,
     earlier = EarlierResult(1, basis, ResultState.CURRENT, True, 1, None, {})
     both = run(film(picture**2, SeriesInstanceUID=image.SeriesInstanceUID))
     history = VersionHistory([earlier], frozenset(each.sop_instance_uid for each in both.study.instances), 3)
-    bases = [provenance_of(result, both.study, "cf_ild") for result in both.results]
-    assert history.decide(bases) == [Known(earlier), New()]
-    assert history.decide(bases[::-1]) == [New(), Known(earlier)]
+    found = [
+        NewResult(ResultContent.of(result, None), provenance_of(result, both.study, "cf_ild"), route=None)
+        for result in both.results
+    ]
+    assert history.decide(found) == [Known(earlier), New()]
+    assert history.decide(found[::-1]) == [New(), Known(earlier)]
 
 
 def test_a_study_with_too_many_radiographs_is_declined(run):
