@@ -27,13 +27,17 @@ _numbers = count(1)
 
 
 class Template:
-    """A study that can be copied many times, each time with new UIDs and a new patient ID."""
+    """A study that can be copied many times, each time with new UIDs, a new patient ID and other pixels."""
 
     def __init__(self, paths, **attributes):
         uids = {}
         self._files = []
         for image in map(dcmread, paths):
             image.update({"PatientID": TEMPLATE_PREFIX, **attributes})
+            if image.file_meta.TransferSyntaxUID.is_compressed:
+                image.decompress()
+            # The same pixels under two patients would block a study, so each copy differs in one corner.
+            image.PixelData = TEMPLATE_PREFIX.encode() + image.PixelData[len(TEMPLATE_PREFIX) :]
             for keyword in ("StudyInstanceUID", "SeriesInstanceUID", "SOPInstanceUID"):
                 image[keyword].value = uids.setdefault(image[keyword].value, f"{TEMPLATE_PREFIX}.{len(uids)}")
             self._files.append(tiny.as_bytes(image))
