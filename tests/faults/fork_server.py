@@ -19,7 +19,8 @@ class ForkServer(subprocess.Popen):
     """Runs one node at a time. It reads the path of a log, then writes the node's PID and its exit code."""
 
     def __init__(self, config_file, environment):
-        command, pipe = [sys.executable, "-m", __name__, config_file], subprocess.PIPE
+        # Without -P, an editable install's metadata in the current folder would hide the test's analyzers.
+        command, pipe = [sys.executable, "-P", "-m", __name__, config_file], subprocess.PIPE
         super().__init__(command, bufsize=0, stdin=pipe, stdout=pipe, env=os.environ | environment)
 
     def start_node(self, log_file):
