@@ -104,12 +104,12 @@ def mark_copied(study: StudyRow, series: SeriesRow, other: StudyRow) -> None:
 
 
 def mark_left(series: SeriesRow) -> None:
-    """The series is known not to belong here, so a copy of it elsewhere raises no doubt."""
+    """Record that a series no longer belongs to its study, so that a copy elsewhere blocks nothing."""
     series.has_left, series.copied_to = True, None
 
 
 def drop_empty_series(ledger: Transaction, study: StudyRow, ids: Collection[int]) -> None:
-    """One with pixel digests stays, so that a copy of it, or its return, is still recognised."""
+    """Delete the series that have no files. One with pixel digests stays, so that a copy is recognised."""
     for series in ledger.scalars(select(SeriesRow).where(SeriesRow.id.in_(ids))).all():
         if _has_files(ledger, series):
             continue

@@ -41,13 +41,13 @@ def record_rejection_note(
         return
     ledger.note(study, summary, sender)
     _reject_own_objects(ledger, study, new, rejection, peers)
-    users = [row for row in results.with_objects(ledger, study) if not new.isdisjoint(row.images)]
-    for row in users:
+    affected = [row for row in results.with_objects(ledger, study) if not new.isdisjoint(row.images)]
+    for row in affected:
         results.invalidate(ledger, row, Reason.IMAGES_REJECTED)
     for series in identity.copied_series(ledger, study):  # the note says which of the two studies is wrong
-        if any(row in users for row in results.made_from(ledger, study, series)):
+        if any(row in affected for row in results.made_from(ledger, study, series)):
             series.copied_to = None
-    if (files := [file for file in _files(ledger, study) if file.sop_instance_uid in new]) or users:
+    if (files := [file for file in _files(ledger, study) if file.sop_instance_uid in new]) or affected:
         _remove(ledger, study, files, times)
 
 
@@ -103,7 +103,7 @@ def keep_copied_series(ledger: Transaction, study: StudyRow) -> None:
         else:
             study.accepted_copies = [*study.accepted_copies, str(series.copied_to)]
         series.copied_to = None
-    _remove(ledger, study, [], jobs.AT_ONCE)
+    _analyse_again(ledger, study, jobs.AT_ONCE)
 
 
 def _finish_move(ledger: Transaction, series: SeriesRow, new_study: StudyRow) -> None:
@@ -146,6 +146,10 @@ def _remove(
     """Delete files' rows and the given patients' rows, and have what remains analysed again."""
     _delete_files(ledger, study, files, patient_ids)
     identity.drop_empty_series(ledger, study, {file.series_id for file in files})
+    _analyse_again(ledger, study, times)
+
+
+def _analyse_again(ledger: Transaction, study: StudyRow, times: QuietTimes) -> None:
     jobs.cancel(ledger, study, (JobState.RUNNING,))
     jobs.update_conflict(ledger, study)
     jobs.schedule(ledger, study, times)

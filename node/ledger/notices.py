@@ -137,7 +137,7 @@ class StudyOutput:
         outdated = [
             (row, obj)
             for row in self.results
-            if row.state is not ResultState.CURRENT and not self._is_a_strangers(row)
+            if row.state is not ResultState.CURRENT and not self._has_unrelated_patient(row)
             for obj in self._not_withdrawn(row, destination, self._header)
             if not self._is_replaced(row, obj.task, destination)
         ]
@@ -155,7 +155,7 @@ class StudyOutput:
             header, is_elsewhere = row.header or self._header, self._is_filed_elsewhere(row)
             if not (is_elsewhere if self.has_stable_results else row.rejection):
                 continue
-            is_merged = self.has_stable_results and not self._is_a_strangers(row)
+            is_merged = self.has_stable_results and not self._has_unrelated_patient(row)
             if row.rejection:
                 why = explain_retraction(RejectionReason(row.rejection)).sentence
             else:
@@ -169,8 +169,8 @@ class StudyOutput:
     def _is_filed_elsewhere(self, row: ResultRow) -> bool:
         return not _is_same_record(row.header or self._header, self._header)
 
-    def _is_a_strangers(self, row: ResultRow) -> bool:
-        """Say whether the study has another patient only because that one's objects are all that is left."""
+    def _has_unrelated_patient(self, row: ResultRow) -> bool:
+        """Say whether the study's patient differs from the result's, although no correction changed it."""
         return self._is_filed_elsewhere(row) and not any(
             is_same_record(patient_in(row.header), each) for each in identity.former_patients(self.study)
         )

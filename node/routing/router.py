@@ -27,7 +27,7 @@ class Route:
     research_scores: bool | tuple[str, ...]
     hold: bool
     notify_declined: bool
-    hold_reason: str | None = None  # set only if `hold_older_than_days` caused the hold
+    hold_reason: str | None = None  # set only if the study's age or an upload caused the hold
 
     def may_send(self, research_model: str | None) -> bool:
         """`research_model` is None for measurements and validated scores, which may always be sent."""
