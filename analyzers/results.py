@@ -69,6 +69,13 @@ class Segment:
     share: Measure | None = None  # the measure that gives these voxels as a percentage of a region
 
 
+class Outline(StrEnum):
+    """How page one draws a label map other than the first, which it shows in colour."""
+
+    CONTOUR = "contour"  # a line around each segment, over the first map and on axial slices of its own
+    BOUNDARIES = "boundaries"  # where the segments of each lung meet, on sagittal slices
+
+
 @dataclass(frozen=True)
 class LabelMap:
     """Labels on the grid of the result's reference volume. Segments may overlap, or be empty."""
@@ -77,6 +84,8 @@ class LabelMap:
     title: str
     labels: Labels
     segments: tuple[Segment, ...]
+    outline: Outline | None = None
+    caption: str = ""  # printed with the outline
 
 
 @dataclass(frozen=True)
