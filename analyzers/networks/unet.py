@@ -1,0 +1,53 @@
+"""A small 3D U-Net, for the segmenters whose weights ship with the product."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from pathlib import Path
+from typing import Self
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+from torch.nn.functional import avg_pool3d, interpolate
+
+
+def _convolution(inputs: int, outputs: int) -> list[nn.Module]:
+    return [nn.Conv3d(inputs, outputs, 3, padding=1, bias=False), nn.BatchNorm3d(outputs), nn.ReLU(True)]
+
+
+class UNet(nn.Module):
+    """Maps (n, inputs, z, y, x) to (n, outputs, z, y, x) logits. Each width after the first halves the grid.
+
+    Skip connections are added, not concatenated, which halves the decoder's work.
+    """
+
+    def __init__(self, inputs: int, outputs: int, widths: Sequence[int]) -> None:
+        super().__init__()
+        self.encoder = nn.ModuleList(
+            nn.Sequential(*_convolution(a, b), *_convolution(b, b)) for a, b in pairwise([inputs, *widths])
+        )
+        self.narrow = nn.ModuleList(nn.Conv3d(b, a, 1) for a, b in pairwise(widths))
+        self.decoder = nn.ModuleList(nn.Sequential(*_convolution(width, width)) for width in widths[:-1])
+        self.head = nn.Conv3d(widths[0], outputs, 1)
+
+    def forward(self, values: Tensor) -> Tensor:
+        values, skips = values.contiguous(memory_format=torch.channels_last_3d), []
+        for level, block in enumerate(self.encoder):
+            values = block(avg_pool3d(values.float(), 2, ceil_mode=True) if level else values)
+            skips.append(values)
+        for level in reversed(range(len(self.decoder))):
+            skip = skips[level]
+            values = self.decoder[level](skip + interpolate(self.narrow[level](values), skip.shape[2:]))
+        logits: Tensor = self.head(values)
+        return logits
+
+    def save(self, path: Path, credit: str) -> None:
+        """Write the weights as float16, with a credit for their training data."""
+        weights = {name: values for name, values in self.state_dict().items() if values.is_floating_point()}
+        save_file(
+            {name: values.half().contiguous() for name, values in weights.items()}, path, {"credit": credit}
+        )
+
+    def load(self, path: Path, device: torch.device) -> Self:
+        self.load_state_dict(load_file(path))
+        return self.to(device).eval().requires_grad_(False)
