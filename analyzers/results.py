@@ -196,6 +196,22 @@ class Score:
 
 
 @dataclass(frozen=True)
+class Acquisition:
+    """How one scan was made, and how it was smoothed. A value that is not known is empty, or None."""
+
+    manufacturer: str = ""
+    scanner_model: str = ""
+    kernel: str = ""
+    thickness_mm: float | None = None
+    kvp: float | None = None
+    exposure_mas: float | None = None  # this and the next are means over the slices
+    ctdivol_mgy: float | None = None
+    blur_mm: float | None = None  # the sigma of the Gaussian that was applied; 0 if none was
+    sharpness: float | None = None  # this and the next are measured in the lungs, before the blur
+    noise_hu: float | None = None
+
+
+@dataclass(frozen=True)
 class Result:
     analyzer: str
     version: str
@@ -209,6 +225,7 @@ class Result:
     lifted_limits: tuple[str, ...] = ()  # the acquisition limits that `force` overrode, as sentences
     seconds: Mapping[str, float] = field(default_factory=dict)  # time taken, by stage
     window_hu: tuple[float, float] = LUNG_WINDOW_HU  # the lowest and highest HU that pages and overlays show
+    acquisitions: Mapping[str, Acquisition] = field(default_factory=dict)  # by role, the reference first
 
     @property
     def measurements(self) -> dict[str, dict[str, float]]:

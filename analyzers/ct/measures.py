@@ -113,6 +113,7 @@ SAMPLE_DENSITY_RATIO = Measure(
     definition="mean HU of the expiratory slices over that of the matched inspiratory slices",
 )
 
+UNSMOOTHED_LAA950 = Measure("unsmoothed_laa950_pct", "LAA-950, unsmoothed", PERCENT)
 TLC = Measure("tlc_l", "TLC", LITRES)
 FRC = Measure("frc_l", "FRC", LITRES)
 JACOBIAN = Measure("jacobian", "J", RATIO)
@@ -137,7 +138,7 @@ FOLDING = Measure(
 REPORT_ORDER = (
     *PRM_SHARES, PARENCHYMAL_DISEASE, VOLUME, INSPIRATORY_VOLUME, EXPIRATORY_VOLUME, LAA950, LAA910, PERC15,
     MEAN_DENSITY, HAA, LAA856, DENSITY_RATIO, SAMPLE_LAA856, SAMPLE_DENSITY_RATIO, EXCLUDED,
-    *PRM_SHARES_OF_EXPIRATION, TLC, FRC, JACOBIAN, ADI, SRI, AIR_CHANGE,
+    *PRM_SHARES_OF_EXPIRATION, TLC, FRC, JACOBIAN, ADI, SRI, AIR_CHANGE, UNSMOOTHED_LAA950,
 )  # fmt: skip
 
 

@@ -28,9 +28,8 @@ def analyze_pair(analyzer: Analyzer, case: Case) -> Result:
         findings = _findings(pair, divide_lungs(inspiration, lobes.labels))
         maps = pair.maps(findings.label_maps) if case.options.maps else {}
     issues += [*inspiration.issues, *expiration.issues, *lobes.issues]
-    result = build_result(
-        analyzer, choice, replace(findings, quality=quality, maps=maps), issues, lobes.inputs
-    )
+    findings = replace(findings, quality=quality, maps=maps)
+    result = build_result(analyzer, choice, (inspiration, expiration), findings, issues, lobes.inputs)
     return with_scores(result, pair_inputs(pair), case)
 
 

@@ -31,6 +31,8 @@ class Phase:
     volume: Volume
     sides: Labels  # RIGHT, LEFT or 0, on the volume's grid
     issues: tuple[ScanIssue, ...] = ()  # notes on what was done to the scan
+    blur_mm: float = 0.0
+    unsmoothed_pct: float | None = None  # LAA-950, or LAA-856 of an expiration, if there was a blur
 
     @property
     def notes(self) -> tuple[str, ...]:
@@ -101,7 +103,7 @@ def normalize_kernel(phase: Phase, role: str, kernel: Texture, noise: Texture, c
         f"LAA{threshold_hu} before smoothing: {before_pct:.1f} %.",
         series=phase.volume.source.label,
     )
-    return Phase(softer, phase.sides, (*phase.issues, note))
+    return Phase(softer, phase.sides, (*phase.issues, note), blur_mm, float(before_pct))
 
 
 def _sides_from_mask(path: Path, volume: Volume, found: Lungs) -> Labels:

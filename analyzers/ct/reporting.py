@@ -8,10 +8,13 @@ from numpy.typing import NDArray
 
 from analyzers.ct import measures, segments
 from analyzers.ct.issues import ScanIssue, Severity, messages, most_severe_first
+from analyzers.ct.phases import Phase
+from analyzers.ct.scans import ChestScan
 from analyzers.ct.selection import ScanChoice
+from analyzers.dicom.facts import read_acquisition
 from analyzers.geometry import Floats, Hounsfield, Source
 from analyzers.protocol import Analyzer
-from analyzers.results import Findings, Measure, Region, Result, Segment, Status
+from analyzers.results import Acquisition, Findings, Measure, Region, Result, Segment, Status
 
 # The summary compares two percentages only if they differ by this many points and by this factor.
 LARGE_DIFFERENCE_PCT, LARGE_RATIO = 5.0, 1.5
@@ -27,6 +30,7 @@ _ValuesBySegment = Mapping[Segment, Mapping[Measure, float]]
 def build_result(
     analyzer: Analyzer,
     choice: ScanChoice,
+    phases: Sequence[Phase],  # one for each of the choice's scans
     findings: Findings,
     more_issues: Sequence[ScanIssue],
     more_inputs: Mapping[str, Source],
@@ -37,6 +41,7 @@ def build_result(
     choice = replace(choice, issues=[*_dense_lung_issues(findings.regions[0]), *choice.issues, *more_issues])
     stack_notes = [note for scan in choice.scans.values() for note in scan.stack.notes]
     notes = dict.fromkeys([*findings.notes, *stack_notes, *messages(choice.issues, Severity.NOTE)])
+    findings = _with_unsmoothed_laa950(findings, phases[0])
     return Result(
         analyzer.name,
         analyzer.version,
@@ -46,7 +51,28 @@ def build_result(
         passed_over={uid: why for uid, why in choice.passed_over.items() if uid not in used},
         warnings=choice.warnings,
         lifted_limits=choice.lifted_limits,
+        acquisitions=dict(zip(choice.scans, map(_acquisition, choice.scans.values(), phases), strict=True)),
     )
+
+
+def _acquisition(scan: ChestScan, phase: Phase) -> Acquisition:
+    return replace(
+        read_acquisition(scan.stack.source),
+        kernel=scan.stack.kernel,
+        thickness_mm=scan.stack.thickness_mm,
+        blur_mm=phase.blur_mm,
+        sharpness=round(scan.texture.sharpness(), 4),
+        noise_hu=round(scan.texture.noise_hu(), 1),
+    )
+
+
+def _with_unsmoothed_laa950(findings: Findings, inspiration: Phase) -> Findings:
+    whole, *parts = findings.regions
+    if measures.LAA950.key not in (by_key := {m.key: value for m, value in whole.values.items()}):
+        return findings
+    pct = by_key[measures.LAA950.key] if inspiration.unsmoothed_pct is None else inspiration.unsmoothed_pct
+    whole = replace(whole, values={**whole.values, measures.UNSMOOTHED_LAA950: pct})
+    return replace(findings, regions=(whole, *parts))
 
 
 def with_caveats(summary: str, issues: Sequence[ScanIssue]) -> str:

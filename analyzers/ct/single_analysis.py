@@ -38,7 +38,8 @@ def analyze_density(analyzer: Analyzer, case: Case) -> Result:
     maps = as_voxel_maps(findings.label_maps, inspiration.volume.grid) if case.options.maps else {}
     inputs = ({EXPIRATION: sample.slices.volume.source} if sample.slices else {}) | dict(lobes.inputs)
     issues = [*inspiration.issues, *sample.issues, *lobes.issues]
-    result = build_result(analyzer, choice, replace(findings, notes=tuple(notes), maps=maps), issues, inputs)
+    findings = replace(findings, notes=tuple(notes), maps=maps)
+    result = build_result(analyzer, choice, [inspiration], findings, issues, inputs)
     return with_scores(result, inspiration_inputs(inspiration), case)
 
 
@@ -73,7 +74,7 @@ def analyze_volumes(analyzer: Analyzer, case: Case) -> Result:
     )
     warnings = [replace(issue, severity=Severity.WARNING, in_summary=False) for issue in warnings]
     choice = replace(choice, issues=[*warnings, *choice.issues])
-    return build_result(analyzer, choice, findings, [*phase.issues, *lobes.issues], lobes.inputs)
+    return build_result(analyzer, choice, [phase], findings, [*phase.issues, *lobes.issues], lobes.inputs)
 
 
 def _breath_note(scan: ChestScan, found: ChestScans) -> list[str]:

@@ -28,15 +28,15 @@ def read_stated_age_years(header: Header) -> float | None:
 
 
 def _age_from_dates(header: Header) -> float | None:
-    born = _read_date(header, "PatientBirthDate")
-    taken = _read_date(header, "StudyDate") or _read_date(header, "ContentDate")
+    born = read_date(header, "PatientBirthDate")
+    taken = read_date(header, "StudyDate") or read_date(header, "ContentDate")
     if not (born and taken and born <= taken and taken.year > _PLACEHOLDER_YEAR):
         return None
     # Count calendar years and months, so that the age is a whole number on a birthday.
     return taken.year - born.year + (taken.month - born.month + (taken.day - born.day) / 31) / 12
 
 
-def _read_date(header: Header, keyword: str) -> date | None:
+def read_date(header: Header, keyword: str) -> date | None:
     try:
         return date.fromisoformat(header.code(keyword).replace(".", ""))
     except ValueError:

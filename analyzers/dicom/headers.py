@@ -7,6 +7,7 @@ from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
+from math import isfinite
 from typing import TypeVar, cast
 
 from pydicom.charset import convert_encodings, decode_bytes
@@ -64,14 +65,19 @@ class Header:
 
     def binary(self, keyword: str, struct_code: str = "H") -> int | None:
         """Return the first value of a binary VR, by default US, truncated to an integer."""
+        return None if (value := self.real(keyword, struct_code)) is None else int(value)
+
+    def real(self, keyword: str, struct_code: str = "d") -> float | None:
+        """Return the first value of a binary VR, by default FD, if it is finite."""
         element = self.elements.get(keyword_dict[keyword])
         if not isinstance(element, RawDataElement):
             return None
         try:
             layout = "><"[element.is_little_endian] + struct_code
-            return int(struct.unpack_from(layout, self._bytes(keyword))[0])
-        except (struct.error, ValueError, OverflowError):
+            value: float = struct.unpack_from(layout, self._bytes(keyword))[0]
+        except struct.error:
             return None
+        return value if isfinite(value) else None
 
     def words(self, keyword: str) -> tuple[int, ...]:
         """Return the values of a US, SS or OW, as unsigned 16-bit integers."""

@@ -4,7 +4,9 @@ The node's ledger stores digests of `repr(Instance.slices)` and of the fields of
 classes, or changing their fields, would make every stored image look like a corrected one.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import starmap
 from pathlib import Path
 
 from pydicom import uid
@@ -32,6 +34,7 @@ _FUNCTIONAL_GROUPS = (
     "CTImageFrameTypeSequence",
     "CTReconstructionSequence",
     "CTXRayDetailsSequence",
+    "CTExposureSequence",
     "MultienergyCTCharacteristicsSequence",
 )
 _VALUE_COUNTS = {
@@ -147,7 +150,7 @@ def read_instance(path: Path | str) -> Instance:
 def make_instance(path: Path, parsed: ParsedFile) -> Instance:
     header = parsed.header
     sop_class_uid, sop_instance_uid, study_uid, series_uid = _read_uids(path, parsed)
-    slices = _read_slices(header) if sop_class_uid in CT_CLASSES else ()
+    slices = tuple(starmap(_read_slice, frame_headers(header))) if sop_class_uid in CT_CLASSES else ()
     return Instance(
         path=path,
         sop_class_uid=interned(sop_class_uid),
@@ -202,16 +205,18 @@ def _find_damage(path: Path, parsed: ParsedFile, ct_slices: tuple[Slice, ...] | 
     return None
 
 
-def _read_slices(header: Header) -> tuple[Slice, ...]:
+def frame_headers(header: Header) -> Iterator[tuple[int | None, Header]]:
+    """Yield the number and the attributes of each frame. A classic image is one frame with no number."""
     if "PerFrameFunctionalGroupsSequence" not in header:
-        return (_read_slice(header, None),)
+        yield None, header
+        return
     for shared in header.items("SharedFunctionalGroupsSequence"):
         header = header.with_groups(shared, _FUNCTIONAL_GROUPS)
-    frames = enumerate(header.items("PerFrameFunctionalGroupsSequence"), 1)
-    return tuple(_read_slice(header.with_groups(frame, _FUNCTIONAL_GROUPS), n) for n, frame in frames)
+    for number, frame in enumerate(header.items("PerFrameFunctionalGroupsSequence"), 1):
+        yield number, header.with_groups(frame, _FUNCTIONAL_GROUPS)
 
 
-def _read_slice(header: Header, number: int | None) -> Slice:
+def _read_slice(number: int | None, header: Header) -> Slice:
     position = header.numbers("ImagePositionPatient")
     plane, encoding = interned(_read_plane(header)), interned(_read_encoding(header))
     counts = (len(position), len(plane.orientation), len(plane.pixel_spacing_mm))

@@ -32,6 +32,7 @@ class Study:
     volume_files: tuple[Path, ...] = ()  # NIfTI, NRRD or MetaImage scans, in place of instances
     excluded: tuple[Instance, ...] = ()  # by a routing rule; used to choose series, but never measured
     unassigned_damage: tuple[str, ...] = ()  # those of `damaged` whose series is unknown
+    date: str = ""  # as 2024-03-31; a manifest's date, which overrides the headers
 
     @classmethod
     def of_nifti(cls, *paths: Path | str) -> "Study":

@@ -9,6 +9,7 @@ from PIL import Image
 from torch import Tensor
 from torch.nn.functional import interpolate
 
+from analyzers.dicom.facts import read_acquisition
 from analyzers.geometry import Floats
 from analyzers.models.card import InputSpec
 from analyzers.models.inference import Model, load_model
@@ -36,6 +37,7 @@ def score_study(analyzer: Analyzer, case: Case, folder: Path) -> list[Result]:
                 done,
                 scores=(_score(chest.picture, model),),
                 inputs={"radiograph": chest.source},
+                acquisitions={"radiograph": read_acquisition(chest.source)},
                 warnings=(*chest.warnings, *unreadable),
                 lifted_limits=chest.lifted_limits,
             )

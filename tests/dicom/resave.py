@@ -112,6 +112,7 @@ _GROUPS = {
     "PixelValueTransformationSequence": ["RescaleSlope", "RescaleIntercept", "RescaleType"],
     "CTReconstructionSequence": ["ConvolutionKernel"],
     "CTXRayDetailsSequence": ["KVP"],
+    "CTExposureSequence": ["CTDIvol", "ExposureInmAs"],
 }
 
 
