@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from analyzers.geometry import Floats, Grid, Hounsfield, Labels, Source, Volume
+from analyzers.visits import Visit
 
 PRIVATE_SCHEME = "99PARENCHYMA"
 LUNG_WINDOW_HU = (-1350.0, 150.0)  # level −600, width 1500
@@ -51,7 +52,7 @@ class Measure:
     at_most: float | None = None
 
     def format(self, value: float) -> str:
-        return f"{value:.{self.unit.decimals}f} {self.unit.symbol}".replace("-", "−").strip()
+        return f"{value:z.{self.unit.decimals}f} {self.unit.symbol}".replace("-", "−").strip()
 
 
 @dataclass(frozen=True)
@@ -156,6 +157,33 @@ class Findings:
     second_scan: SecondScan | None = None
 
 
+class ComparedMeasure(NamedTuple):
+    prior: Measure
+    now: Measure
+    change: Measure  # left out of a region's values where the difference would mislead
+
+
+class Trend(NamedTuple):
+    measure: Measure
+    values: tuple[float, ...]  # of both lungs, one for each of the comparison's visits
+    limit: float = 0  # what two scans differ by anyway; 0 if that is not known
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The change since an earlier visit. It has no voxels, and its first five fields are as in `Findings`."""
+
+    title: str
+    summary: str
+    regions: tuple[Region, ...]
+    notes: tuple[str, ...]
+    parameters: tuple[str, ...]
+    rows: tuple[ComparedMeasure, ...]  # the measures of the regions
+    changed: bool  # by more than two scans differ by anyway
+    visits: tuple[Visit, ...]  # oldest first; the last two are the prior and the study's own
+    trends: tuple[Trend, ...]
+
+
 class Evidence(StrEnum):
     RESEARCH = "research"
     VALIDATED = "validated"  # on the site's own labelled patients
@@ -226,13 +254,30 @@ class Result:
     seconds: Mapping[str, float] = field(default_factory=dict)  # time taken, by stage
     window_hu: tuple[float, float] = LUNG_WINDOW_HU  # the lowest and highest HU that pages and overlays show
     acquisitions: Mapping[str, Acquisition] = field(default_factory=dict)  # by role, the reference first
+    visit: Visit | None = None  # of a CT result that is done
+    comparison: Comparison | None = None  # a follow-up has this in place of findings
+    compared: tuple[Visit, ...] = ()  # the visits that decided a follow-up, or its decline; its own is last
+
+    @property
+    def content(self) -> Findings | Comparison | None:
+        return self.findings or self.comparison
+
+    @property
+    def prior(self) -> str | None:
+        """The UID of the study that a follow-up compares with, or declines to."""
+        visits = self.comparison.visits if self.comparison else self.compared
+        return visits[-2].study_uid if visits else None
+
+    @property
+    def changed(self) -> bool | None:
+        return self.comparison.changed if self.comparison else None
 
     @property
     def measurements(self) -> dict[str, dict[str, float]]:
         """Plain numbers by region and measure, as in result.json."""
         return {
             region.segment.key: {measure.key: value for measure, value in region.values.items()}
-            for region in (self.findings.regions if self.findings else ())
+            for region in (self.content.regions if self.content else ())
         }
 
 

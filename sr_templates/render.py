@@ -7,29 +7,41 @@ from datetime import datetime
 from PIL.Image import Image
 
 from analyzers.models.tasks import TASKS
-from analyzers.results import Result
+from analyzers.results import Comparison, Result
 from sr_templates.encoding import ascii_signs
 from sr_templates.header import SourceHeader, read_header
 from sr_templates.objects.captures import grad_cam_capture, overlay_captures, page_captures
 from sr_templates.objects.segmentation import segmentation
 from sr_templates.objects.series import Series
-from sr_templates.objects.structured_report import findings_sr, rejection_note, score_sr
+from sr_templates.objects.structured_report import comparison_sr, findings_sr, rejection_note, score_sr
+from sr_templates.pages.comparison_page import comparison_page
 from sr_templates.pages.findings_page import report_pages
 from sr_templates.pages.notice_page import NOTICE_TEXTS, notice_page
 from sr_templates.pages.score_page import score_page
-from sr_templates.report import FindingsReport, ScoreReport, displayed_source, findings_report, score_report
+from sr_templates.report import (
+    FindingsReport,
+    Report,
+    ScoreReport,
+    displayed_source,
+    findings_report,
+    score_report,
+)
 from sr_templates.types import Notice, NoticeKind, ObjectKind, Policy, RenderedObject, Rendering
 
 _DEFAULT_POLICY = Policy()
 # Series numbers of a first version. Notices come before results in a viewer's list of series.
 _FIRST_NOTICE, _PAGES, _OVERLAY, _SR, _FIRST_SEG, _FIRST_SCORE = 8901, 9001, 9002, 9003, 9011, 9051
+_FOLLOW_UP = 9041
 
 
-def render(result: Result, policy: Policy = _DEFAULT_POLICY) -> Rendering:
+def render(result: Result, policy: Policy = _DEFAULT_POLICY, header: SourceHeader | None = None) -> Rendering:
     """Render a result whose status is done. Each call makes new UIDs. The source files must still exist.
 
     A result from input that is not DICOM belongs to no study, so it gets pages but no objects.
+    A follow-up reads no file, and takes its patient and study from `header`.
     """
+    if result.comparison:
+        return _render_comparison(result, result.comparison, policy, header)
     if not (result.findings or result.scores):
         raise ValueError(f"This result is {result.status}, and has no findings or scores to render.")
     frame = next(filter(None, displayed_source(result).frames), None)
@@ -63,6 +75,20 @@ def render_notice(notice: Notice, header: SourceHeader, created: datetime, numbe
     kind: ObjectKind = "withdrawal" if notice.kind is NoticeKind.WITHDRAWAL else "capture"
     title = NOTICE_TEXTS[notice.kind].series_description
     return next(page_captures(series(kind, title), [notice_page(notice, header, created)]))
+
+
+def _render_comparison(
+    result: Result, comparison: Comparison, policy: Policy, header: SourceHeader | None
+) -> Rendering:
+    words = comparison.title, comparison.summary, comparison.notes
+    report = Report(result, policy, header, datetime.now(), *words, policy.replaces)
+    pages, objects = (comparison_page(report, comparison),), []
+    if policy.dicom and header:
+        objects = [
+            comparison_sr(Series.of(report, "sr", _FOLLOW_UP + 1, f"{report.title} SR"), report, comparison),
+            *page_captures(Series.of(report, "capture", _FOLLOW_UP, f"{report.title} report"), pages),
+        ]
+    return Rendering(tuple(objects), pages, {})
 
 
 def _findings_objects(report: FindingsReport, pages: Sequence[Image]) -> list[RenderedObject]:

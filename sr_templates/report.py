@@ -60,7 +60,7 @@ class Report:
     @property
     def parameters(self) -> tuple[str, ...]:
         """The settings that the measurements depend on. The reports of scores list them too."""
-        return self.result.findings.parameters if self.result.findings else ()
+        return self.result.content.parameters if self.result.content else ()
 
     @property
     def algorithms(self) -> tuple[tuple[str, str], ...]:

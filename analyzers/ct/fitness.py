@@ -55,7 +55,8 @@ def density_issues(
         yield pleural_air_issue(stack, lungs)
     if (blood_hu := _blood_pool_hu(lungs) + calibration.offset_hu) > MAX_BLOOD_HU_WITHOUT_CONTRAST:
         enhanced = f"intravenous contrast raises lung density (the blood measures {blood_hu:.0f} HU)"
-        yield ScanIssue(Severity.LIMIT, enhanced, "Measuring lung density needs a scan without contrast.")
+        advice = "Measuring lung density needs a scan without contrast."
+        yield ScanIssue(Severity.LIMIT, enhanced, advice, is_contrast=True)
     thick = f"slices are {thickness_mm:.3g} mm thick, which hides some emphysema"
     if thickness_mm > MAX_SLICE_MM * SLICE_TOLERANCE:
         yield ScanIssue(Severity.LIMIT, thick, f"For lung density the limit is {MAX_SLICE_MM:g} mm.")

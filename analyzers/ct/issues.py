@@ -21,6 +21,7 @@ class ScanIssue:
     advice: str = ""  # whole sentences, usually on what to change
     affects_volume: bool = False
     doubts_breath: bool = False  # the scan may not be a full inspiration
+    is_contrast: bool = False
     in_summary: bool = True  # the summary lists it as a caveat
     series: str = ""  # the label of the series that it applies to, if any
 

@@ -13,6 +13,7 @@ from analyzers.ct.reporting import build_result, describe_distribution, histogra
 from analyzers.ct.scans import EXPIRATION, INSPIRATION, require_chest_scans
 from analyzers.ct.scores import pair_inputs, with_scores
 from analyzers.ct.selection import choose_pair
+from analyzers.ct.visit import with_visit
 from analyzers.protocol import Analyzer, Case
 from analyzers.results import Findings, Histogram, HistogramAxis, LabelMap, Region, Result, SecondScan
 from analyzers.thresholds import EMPHYSEMA_HU, PRM_CEILING_HU, TRAPPING_HU, Thresholds
@@ -30,6 +31,7 @@ def analyze_pair(analyzer: Analyzer, case: Case) -> Result:
     issues += [*inspiration.issues, *expiration.issues, *lobes.issues]
     findings = replace(findings, quality=quality, maps=maps)
     result = build_result(analyzer, choice, (inspiration, expiration), findings, issues, lobes.inputs)
+    result = with_visit(result, choice.scans[INSPIRATION], inspiration, case)
     return with_scores(result, pair_inputs(pair), case)
 
 

@@ -15,6 +15,7 @@ from analyzers.ct.reporting import CONSOLIDATION_NOTE, build_result, describe_di
 from analyzers.ct.scans import EXPIRATION, INSPIRATION, ChestScan, ChestScans, require_chest_scans
 from analyzers.ct.scores import inspiration_inputs, with_scores
 from analyzers.ct.spaced_slices import SAMPLE_NOTE, AirTrappingSample, sample_air_trapping
+from analyzers.ct.visit import with_visit
 from analyzers.errors import UnfitInputError
 from analyzers.geometry import Grid, Hounsfield
 from analyzers.protocol import Analyzer, Case
@@ -40,7 +41,7 @@ def analyze_density(analyzer: Analyzer, case: Case) -> Result:
     issues = [*inspiration.issues, *sample.issues, *lobes.issues]
     findings = replace(findings, notes=tuple(notes), maps=maps)
     result = build_result(analyzer, choice, [inspiration], findings, issues, inputs)
-    return with_scores(result, inspiration_inputs(inspiration), case)
+    return with_scores(with_visit(result, scan, inspiration, case), inspiration_inputs(inspiration), case)
 
 
 def analyze_volumes(analyzer: Analyzer, case: Case) -> Result:
@@ -74,7 +75,8 @@ def analyze_volumes(analyzer: Analyzer, case: Case) -> Result:
     )
     warnings = [replace(issue, severity=Severity.WARNING, in_summary=False) for issue in warnings]
     choice = replace(choice, issues=[*warnings, *choice.issues])
-    return build_result(analyzer, choice, [phase], findings, [*phase.issues, *lobes.issues], lobes.inputs)
+    result = build_result(analyzer, choice, [phase], findings, [*phase.issues, *lobes.issues], lobes.inputs)
+    return with_visit(result, scan, phase, case)
 
 
 def _breath_note(scan: ChestScan, found: ChestScans) -> list[str]:

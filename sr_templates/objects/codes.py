@@ -42,6 +42,9 @@ SOURCE_SERIES = Code("121232", "DCM", "Source series for segmentation")
 DERIVATION = Code("121401", "DCM", "Derivation")
 SOURCE_OF_MEASUREMENT = Code("121112", "DCM", "Source of Measurement")
 
+PRIOR_STUDY = Code("111424", "DCM", "Comparison to previous studies")
+CHANGE = Code("CHANGE", PRIVATE_SCHEME, "Change in lung density beyond repeatability")
+
 SCORE = Code("SCORE", PRIVATE_SCHEME, "Score of a validated model")
 RESEARCH_SCORE = Code("RESEARCH-SCORE", PRIVATE_SCHEME, "Research score, not for diagnosis")
 CUTOFF = Code("CUT-OFF", PRIVATE_SCHEME, "Cut-off")

@@ -13,6 +13,7 @@ from pydicom.uid import UID, ExplicitVRLittleEndian
 from analyzers.geometry import Frame, Source
 from analyzers.product import MANUFACTURER, MODEL_NAME, VERSION
 from analyzers.results import PRIVATE_SCHEME
+from analyzers.visits import ImageReference
 from sr_templates.encoding import (
     Attributes,
     Item,
@@ -63,6 +64,10 @@ class Series:
         title = _truncate(title, _MAX_LO_LENGTH - len(suffix)) + suffix
         content = report.image_comments, report.is_ascii, report.algorithms
         return cls(report.header, report.created, kind, number, title, *content)
+
+    @property
+    def study_uid(self) -> str:
+        return self.header.text("StudyInstanceUID")
 
     def instance(
         self, name: str, sop_class_uid: str, attributes: Attributes, frames: Sequence[bytes] = ()
@@ -120,7 +125,7 @@ class Series:
         }
 
 
-def reference(to: Frame | RenderedObject | SentObject, **more: Value) -> Item:
+def reference(to: Frame | ImageReference | RenderedObject | SentObject, **more: Value) -> Item:
     """SOP Instance Reference Macro (PS3.3 table 10-11)."""
     return item(ReferencedSOPClassUID=to.sop_class_uid, ReferencedSOPInstanceUID=to.sop_instance_uid, **more)
 

@@ -10,7 +10,7 @@ from pydicom.uid import ComprehensiveSRStorage, KeyObjectSelectionDocumentStorag
 
 from analyzers.geometry import PlaneOrder, Volume
 from analyzers.product import MANUFACTURER, MODEL_NAME
-from analyzers.results import Attention2d, Code, Measure, Region, Unit
+from analyzers.results import Attention2d, Code, Comparison, Measure, Region, Unit
 from sr_templates import score_text
 from sr_templates.encoding import Attributes, Item, item, new_uid
 from sr_templates.objects import codes
@@ -28,6 +28,7 @@ from sr_templates.objects.series import (
 from sr_templates.report import DISCLAIMER, FindingsReport, RemarkKind, Report, ScoreReport, displayed_source
 from sr_templates.types import Notice, RejectionReason, RenderedObject
 
+_CURRENT_EVIDENCE = "CurrentRequestedProcedureEvidenceSequence"
 _PERCENT = Unit(codes.PERCENT, "%", 0)
 _REMARK_CODES = {
     RemarkKind.COPIED_SERIES: codes.WARNING,
@@ -61,7 +62,8 @@ def findings_sr(series: Series, report: FindingsReport, segs: Sequence[Segmentat
             *_measurements(report, values, _point_at(volume, region.inner_voxel_zyx)),
         ]
         groups.append(content.container(codes.MEASUREMENT_GROUP, children, template_id="1411"))
-    return _measurement_report(series, report, "sr", codes.CT, groups, [each.seg for each in segs])
+    evidence = _evidence(series, report, [each.seg for each in segs])
+    return _measurement_report(series, report, "sr", codes.CT, groups, evidence)
 
 
 def score_sr(series: Series, report: ScoreReport, grad_cam: RenderedObject) -> RenderedObject:
@@ -71,7 +73,34 @@ def score_sr(series: Series, report: ScoreReport, grad_cam: RenderedObject) -> R
     statements = [(codes.MODEL_BASIS, score.basis), *((codes.CAVEAT, text) for text in score.caveats)]
     children = list(_score_items(series, report, grad_cam))
     group = content.container(codes.MEASUREMENT_GROUP, children, template_id="1501")
-    return _measurement_report(series, report, f"{score.task}-sr", procedure, [group], [grad_cam], statements)
+    evidence = _evidence(series, report, [grad_cam])
+    return _measurement_report(series, report, f"{score.task}-sr", procedure, [group], evidence, statements)
+
+
+def comparison_sr(series: Series, report: Report, comparison: Comparison) -> RenderedObject:
+    """Write one measurement group (TID 1501) for each region, and refer to an image of the earlier study."""
+    (prior, now), groups = comparison.visits[-2:], []
+    assert now.image
+    frame: Attributes = {"ReferencedFrameNumber": now.image.frame_number} if now.image.frame_number else {}
+    point = content.point(codes.SOURCE_OF_MEASUREMENT, (now.image.centre,) * 2, reference(now.image, **frame))
+    verdict = content.code(CONTAINS, codes.CHANGE, codes.PRESENT if comparison.changed else codes.ABSENT)
+    for region in comparison.regions:
+        children = [
+            content.text(CONTEXT, codes.TRACKING_ID, f"{region.segment.label}, follow-up"),
+            content.uid(CONTEXT, codes.TRACKING_UID, new_uid()),
+            _finding_site(region),
+            _viewer_caption(report, f"{region.segment.label} against {prior.date}. The marker is no lesion"),
+            *_measurements(report, region.values, point),
+            *([] if groups else [verdict]),
+        ]
+        groups.append(content.container(codes.MEASUREMENT_GROUP, children, template_id="1501"))
+    more = {
+        keyword: _study_references(visit.study_uid, {visit.series_uid: [reference(visit.image)]})
+        for keyword, visit in ((_CURRENT_EVIDENCE, now), ("PertinentOtherEvidenceSequence", prior))
+        if visit.image
+    }
+    statements = [(codes.PRIOR_STUDY, f"CT of {prior.date}, study {prior.study_uid}")]
+    return _measurement_report(series, report, "sr", codes.CT, groups, more, statements)
 
 
 def rejection_note(series: Series, notice: Notice, reason: RejectionReason) -> RenderedObject:
@@ -84,7 +113,7 @@ def rejection_note(series: Series, notice: Notice, reason: RejectionReason) -> R
         by_series.setdefault(sent.series_uid, []).append(reference(sent))
     attributes: Attributes = {
         **content.container_attributes(_REJECTION_TITLES[reason], tree, template_id="2010"),
-        "CurrentRequestedProcedureEvidenceSequence": _study_references(series, by_series),
+        _CURRENT_EVIDENCE: _study_references(series.study_uid, by_series),
         "ReferencedPerformedProcedureStepSequence": [],
     }
     return series.instance("rejection", KeyObjectSelectionDocumentStorage, attributes)
@@ -96,10 +125,9 @@ def _measurement_report(
     name: str,
     procedure: Code,
     groups: Sequence[Item],
-    own_evidence: Sequence[RenderedObject],
+    evidence: Attributes,
     extra_statements: Sequence[tuple[Code, str]] = (),
 ) -> RenderedObject:
-    """`own_evidence` lists the result's objects that the groups refer to. Each is alone in its series."""
     remarks = [(_REMARK_CODES[kind], text) for kind, text in report.remarks()]
     before = len(report.remarks(RemarkKind.COPIED_SERIES))  # the one remark that precedes the summary
     statements = [
@@ -117,11 +145,9 @@ def _measurement_report(
         content.code(MODIFIER, codes.PROCEDURE_REPORTED, procedure),
         content.container(codes.IMAGING_MEASUREMENTS, groups),
     ]
-    evidence = references_by_series([displayed_source(report.result), *report.result.inputs.values()])
-    evidence |= {rendered.series_uid: [reference(rendered)] for rendered in own_evidence}
     attributes = {
         **content.container_attributes(codes.MEASUREMENT_REPORT, tree, template_id="1500"),
-        "CurrentRequestedProcedureEvidenceSequence": _study_references(series, evidence),
+        **evidence,
         "CompletionFlag": "COMPLETE",
         "VerificationFlag": "UNVERIFIED",
         "PerformedProcedureCodeSequence": [],
@@ -131,14 +157,23 @@ def _measurement_report(
         sr = item(
             ReferencedSOPClassUID=ComprehensiveSRStorage, ReferencedSOPInstanceUID=earlier.sop_instance_uid
         )
-        attributes["PredecessorDocumentsSequence"] = _study_references(series, {earlier.series_uid: [sr]})
+        attributes["PredecessorDocumentsSequence"] = _study_references(
+            series.study_uid, {earlier.series_uid: [sr]}
+        )
     return series.instance(name, ComprehensiveSRStorage, attributes)
 
 
-def _study_references(series: Series, by_series: Mapping[str, list[Item]]) -> list[Item]:
+def _evidence(series: Series, report: Report, own_evidence: Sequence[RenderedObject]) -> Attributes:
+    """`own_evidence` lists the result's objects that the groups refer to. Each is alone in its series."""
+    evidence = references_by_series([displayed_source(report.result), *report.result.inputs.values()])
+    evidence |= {rendered.series_uid: [reference(rendered)] for rendered in own_evidence}
+    return {_CURRENT_EVIDENCE: _study_references(series.study_uid, evidence)}
+
+
+def _study_references(study_uid: str, by_series: Mapping[str, list[Item]]) -> list[Item]:
     """Hierarchical SOP Instance Reference Macro (PS3.3 table C.17-3), from references by series UID."""
     items = [item(SeriesInstanceUID=uid, ReferencedSOPSequence=sops) for uid, sops in by_series.items()]
-    return [item(StudyInstanceUID=series.header.text("StudyInstanceUID"), ReferencedSeriesSequence=items)]
+    return [item(StudyInstanceUID=study_uid, ReferencedSeriesSequence=items)]
 
 
 def _viewer_caption(report: Report, text: str) -> Item:
@@ -159,15 +194,20 @@ def _algorithm(name: str, version: str, parameters: Sequence[str]) -> list[Item]
 
 def _region_items(region: Region, in_seg: SegmentReference, source_series_uid: str) -> list[Item]:
     segment = region.segment
-    side = [content.code(MODIFIER, codes.LATERALITY, segment.laterality)] if segment.laterality else []
     return [
         content.text(CONTEXT, codes.TRACKING_ID, segment.label),
         content.uid(CONTEXT, codes.TRACKING_UID, in_seg.tracking_uid),
         content.code(CONTAINS, codes.FINDING, segment.kind),
         content.image(codes.REFERENCED_SEGMENT, reference(in_seg.seg, ReferencedSegmentNumber=in_seg.number)),
         content.uid(CONTAINS, codes.SOURCE_SERIES, source_series_uid),
-        content.code(MODIFIER, codes.FINDING_SITE, segment.kind, side),
+        _finding_site(region),
     ]
+
+
+def _finding_site(region: Region) -> Item:
+    segment = region.segment
+    side = [content.code(MODIFIER, codes.LATERALITY, segment.laterality)] if segment.laterality else []
+    return content.code(MODIFIER, codes.FINDING_SITE, segment.kind, side)
 
 
 def _measurements(report: Report, values: Mapping[Measure, float], point: Item) -> Iterator[Item]:

@@ -42,14 +42,14 @@ def draw_title_block(
     return y
 
 
-def draw_report_title(canvas: Canvas, report: Report) -> int:
+def draw_report_title(canvas: Canvas, report: Report, facts: Mapping[str, str] | None = None) -> int:
     scans = {role.capitalize(): _join(s.label, s.acquisition) for role, s in report.result.inputs.items()}
-    return draw_title_block(canvas, report.title, scans, report.header)
+    return draw_title_block(canvas, report.title, facts or scans, report.header)
 
 
-def draw_summary(canvas: Canvas, report: Report) -> int:
+def draw_summary(canvas: Canvas, report: Report, facts: Mapping[str, str] | None = None) -> int:
     """Draw the title block, the summary, and alerts that a reader must see before the numbers."""
-    y = draw_report_title(canvas, report) + 22
+    y = draw_report_title(canvas, report, facts) + 22
     for remark in report.remarks(RemarkKind.COPIED_SERIES):
         y = _draw_warning_box(canvas, y, remark) + 22
     y = canvas.paragraph(CONTENT, y, report.summary, theme.SUMMARY)

@@ -1,0 +1,229 @@
+"""The change between two comparable visits: the figures, whether it exceeds chance, and the sentences.
+
+A deeper breath spreads the same tissue over more volume, so lung looks emphysematous that is not.
+docs/follow-up.md explains how the figures are adjusted for that, and where the limits come from.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from datetime import date
+from functools import cached_property
+
+import numpy as np
+from scipy.ndimage import gaussian_filter1d
+
+from analyzers.ct import measures, segments
+from analyzers.ct.measures import INSPIRATORY_VOLUME, LAA950, PERC15
+from analyzers.output import counted
+from analyzers.results import PRIVATE_SCHEME, Code, ComparedMeasure, Comparison, Measure, Region, Trend
+from analyzers.thresholds import AIR_HU, EMPHYSEMA_HU, Thresholds
+from analyzers.visits import HISTOGRAM_HU, WHOLE_LUNG, Visit
+
+# What two scans of an unchanged patient can differ by. The share is of Perc15's density above air.
+LAA950_LIMIT_PCT, PERC15_LIMIT_HU, PERC15_LIMIT_SHARE = 3.7, 11.0, 0.15
+SAME_BREATH_RATIO = 1.1  # of the larger lung volume to the smaller
+_MAX_CODE_LENGTH = 16
+
+
+def _derived(measure: Measure, key: str, prefix: str, label: str) -> Measure:
+    assert measure.code
+    code = Code(f"{prefix}-{measure.code.value}"[:_MAX_CODE_LENGTH], PRIVATE_SCHEME, label)
+    return Measure(f"{key}_{measure.key}", label, measure.unit, code)
+
+
+def _compared(now: Measure) -> ComparedMeasure:
+    change = _derived(now, "change", "D", f"{now.label}, change")
+    unit = replace(now.unit, symbol="points") if now.unit == measures.PERCENT else now.unit
+    prior = _derived(now, "prior", "P", f"{now.label}, earlier study")
+    return ComparedMeasure(prior, now, replace(change, unit=unit, headline=now in ADJUSTED))
+
+
+ADJUSTED = tuple(_derived(each, "adjusted", "A", f"{each.label}, adjusted") for each in (LAA950, PERC15))
+ADJUSTED_LAA950, ADJUSTED_PERC15 = ADJUSTED
+_LOBE_KEYS = {m.key for m in (ADJUSTED_PERC15, INSPIRATORY_VOLUME, LAA950, measures.FSAD, measures.EMPHYSEMA)}
+
+
+@dataclass(frozen=True)
+class Change:
+    """Both visits have density figures."""
+
+    prior: Visit
+    now: Visit
+
+    def volume_ratio(self, measure: Measure = INSPIRATORY_VOLUME) -> float:
+        """Return the volume now over the earlier one, or infinity if either is not known."""
+        then_l, now_l = (visit.figures[WHOLE_LUNG].get(measure.key) for visit in (self.prior, self.now))
+        return now_l / then_l if now_l and then_l else np.inf
+
+    @property
+    def drift_hu(self) -> float:
+        """How much denser air measures now: scanners drift (Parr et al. 2004)."""
+        then_hu, now_hu = self.prior.air_hu, self.now.air_hu
+        return 0 if then_hu is None or now_hu is None else now_hu - then_hu
+
+    def adjusted(self, region: str = WHOLE_LUNG) -> dict[Measure, float]:
+        """Return figures at the prior's lung volume, by the sponge model: density × volume is constant."""
+        air_hu, ratio = self.prior.air_hu or AIR_HU, self.volume_ratio()
+
+        def adjust(hu: float) -> float:
+            return air_hu + (hu - self.drift_hu - air_hu) * ratio
+
+        values = {ADJUSTED_PERC15: adjust(self.now.figures[region][PERC15.key])}
+        if region == WHOLE_LUNG:
+            laa_pct = np.interp(EMPHYSEMA_HU, list(map(adjust, HISTOGRAM_HU)), self.now.cumulative_pct)
+            return {ADJUSTED_LAA950: float(laa_pct)} | values
+        return values
+
+    @property
+    def limits(self) -> dict[Measure, float]:
+        density = self.prior.figures[WHOLE_LUNG][PERC15.key] - AIR_HU
+        return {LAA950: LAA950_LIMIT_PCT, PERC15: max(PERC15_LIMIT_HU, PERC15_LIMIT_SHARE * density)}
+
+    @cached_property
+    def estimates(self) -> dict[Measure, list[float]]:
+        """Return each figure's adjusted change, then its change under the other plausible corrections.
+
+        The sponge model is only an average. Trapped lung may not inflate at all, and lung whose histogram is
+        mostly noise moves by as much as the mean density does. More noise mimics emphysema too.
+        """
+        then, now = (visit.figures[WHOLE_LUNG] for visit in (self.prior, self.now))
+        adjusted = [
+            value - then[m.key] for m, value in zip(self.limits, self.adjusted().values(), strict=True)
+        ]
+        mean_shift_hu = (now[measures.MEAN_DENSITY.key] - AIR_HU) * (self.volume_ratio() - 1)
+        found = [np.array(adjusted)]
+        for noise_hu in (0, max(self.prior.noise_hu, self.now.noise_hu)):
+            before = _figures(self.prior, 0, noise_hu)
+            found += [_figures(self.now, hu - self.drift_hu, noise_hu) - before for hu in (0, mean_shift_hu)]
+        return dict(zip(self.limits, np.transpose(found).tolist(), strict=True))
+
+    @property
+    def beyond_limit(self) -> list[Measure]:
+        """The figures that exceed their limit, in one direction, under every correction."""
+        found = self.estimates
+        return [m for m, limit in self.limits.items() if min(found[m]) > limit or max(found[m]) < -limit]
+
+    @property
+    def is_in_doubt(self) -> bool:
+        """Whether the adjusted or unadjusted change exceeds a limit, but not under every correction."""
+        then, now = (visit.figures[WHOLE_LUNG] for visit in (self.prior, self.now))
+        sizes = {m: max(abs(each[0]), abs(now[m.key] - then[m.key])) for m, each in self.estimates.items()}
+        return not self.beyond_limit and any(sizes[m] > limit for m, limit in self.limits.items())
+
+    def has_same_breath(self, volume: Measure) -> bool:
+        return 1 / SAME_BREATH_RATIO <= self.volume_ratio(volume) <= SAME_BREATH_RATIO
+
+
+def _figures(visit: Visit, shift_hu: float, noise_hu: float) -> np.ndarray:
+    """Return LAA-950 and Perc15, as they would be with denser lung and at least this much noise."""
+    pct, hu = np.array(visit.cumulative_pct), HISTOGRAM_HU + shift_hu
+    if noise_hu > visit.noise_hu:
+        pct = gaussian_filter1d(pct, np.sqrt(noise_hu**2 - visit.noise_hu**2) / (hu[1] - hu[0]))
+    return np.array([np.interp(EMPHYSEMA_HU, hu, pct), np.interp(15, pct, hu)])
+
+
+def reported_measures(visit: Visit) -> list[Measure]:
+    """Return the measures that a visit has for both lungs, in the order of reports."""
+    known = [*measures.REPORT_ORDER, *map(measures.low_attenuation, visit.thresholds_hu[:1])]
+    found = {each.key: each for each in known if each.key in visit.figures[WHOLE_LUNG]}
+    return sorted(found.values(), key=measures.report_position)
+
+
+def describe_change(visits: Sequence[Visit], notes: Sequence[str]) -> Comparison:
+    """Compare the last of a patient's comparable visits with the one before it."""
+    *_, prior, now = visits
+    change, thresholds = Change(prior, now), Thresholds(*min(prior.thresholds_hu, now.thresholds_hu, key=len))
+    shared = [each for each in reported_measures(now) if each.key in prior.figures[WHOLE_LUNG]]
+    rows = tuple(_compared(replace(each, headline=False)) for each in (*ADJUSTED, *shared))
+    has_prm, (withheld, why) = measures.FSAD in shared, _withheld_differences(change, shared)
+    at_prior = [Change(prior, visit).adjusted() for visit in visits]
+    volumes_l = tuple(visit.figures[WHOLE_LUNG][INSPIRATORY_VOLUME.key] for visit in visits)
+    return Comparison(
+        title="Lung follow-up",
+        summary=" ".join(_summary(change, has_prm and measures.FSAD not in withheld)),
+        regions=tuple(_regions(change, rows, {each.key for each in withheld})),
+        rows=rows,
+        changed=bool(change.beyond_limit),
+        visits=tuple(visits),
+        trends=(
+            *(
+                Trend(measure, tuple(each[measure] for each in at_prior), limit)
+                for measure, limit in zip(ADJUSTED, change.limits.values(), strict=True)
+            ),
+            Trend(INSPIRATORY_VOLUME, volumes_l),
+        ),
+        notes=(*_notes(change), *why, *notes),
+        parameters=(thresholds.emphysema_parameter, thresholds.trapping_parameter)[: 1 + has_prm],
+    )
+
+
+def _withheld_differences(change: Change, shared: Sequence[Measure]) -> tuple[list[Measure], list[str]]:
+    """Return the unadjusted measures whose difference would mislead, and why."""
+    densities = [each for each in shared if each.unit != measures.LITRES]
+    if change.is_in_doubt or not change.has_same_breath(INSPIRATORY_VOLUME):
+        why = (
+            "No difference is given for unadjusted densities, since breath, noise or calibration alters them."
+        )
+        return densities, [why]
+    inspiratory = (PERC15, measures.MEAN_DENSITY, measures.HAA, LAA950, measures.LAA910)
+    inspiratory += (measures.low_attenuation(change.now.thresholds_hu[0]),)
+    expiratory = [each for each in densities if each not in inspiratory]
+    is_alike = change.has_same_breath(measures.EXPIRATORY_VOLUME)
+    if expiratory and not (is_alike and change.prior.expiration == change.now.expiration):
+        why = "since the two expirations may differ in depth or in reconstruction"
+        return expiratory, [f"No difference is given for figures that use the expiration, {why}."]
+    return [], []
+
+
+def _regions(change: Change, rows: Sequence[ComparedMeasure], withheld: set[str]) -> Iterator[Region]:
+    prior, now = change.prior, change.now
+    lobes = segments.LOBES if prior.supplied_masks == now.supplied_masks else ()
+    for segment in (*segments.LUNGS, *lobes):
+        if (earlier := prior.figures.get(segment.key)) and (later := now.figures.get(segment.key)):
+            then = earlier | {m.key: v for m, v in Change(prior, prior).adjusted(segment.key).items()}
+            later = later | {m.key: v for m, v in change.adjusted(segment.key).items()}
+            keys, values = then.keys() & later.keys() & (_LOBE_KEYS if segment in lobes else then.keys()), {}
+            for row in (row for row in rows if row.now.key in keys):
+                key = row.now.key
+                values |= {row.prior: then[key], row.now: later[key]}
+                values |= {} if key in withheld else {row.change: later[key] - then[key]}
+            yield Region(segment, (0, 0, 0), values)
+
+
+def _summary(change: Change, gives_fsad: bool) -> Iterator[str]:
+    then, now = (visit.figures[WHOLE_LUNG] for visit in (change.prior, change.now))
+    days = (date.fromisoformat(change.now.date) - date.fromisoformat(change.prior.date)).days
+    interval = counted(days, "day") if days < 60 else counted(round(days / 30.44), "month")
+    since = f"the CT of {change.prior.date}, {interval} earlier"
+    laa, perc15 = change.estimates[LAA950][0], change.estimates[PERC15][0]
+    figures = {LAA950: f"LAA-950 {laa:+z.1f} points", PERC15: f"Perc15 {perc15:+z.0f} HU"}
+    adjusted = f"adjusted for lung volume: {', '.join(figures.values())}".replace(" -", " −")
+    chance = "what two scans differ by anyway"
+    if beyond := change.beyond_limit:
+        direction = "increased" if (laa > 0 if LAA950 in beyond else perc15 < 0) else "decreased"
+        yield f"Low-attenuation lung has {direction} since {since} ({adjusted})."
+        yield f"The change in {' and '.join(each.label for each in beyond)} exceeds {chance}."
+    elif change.is_in_doubt:
+        yield f"No change in emphysema can be shown since {since}."
+        yield "The depth of breath, noise or calibration could account for the difference between the scans."
+    else:
+        yield f"LAA-950 and Perc15 show no change since {since}, beyond {chance} ({adjusted})."
+    volumes = " to ".join(INSPIRATORY_VOLUME.format(each[INSPIRATORY_VOLUME.key]) for each in (then, now))
+    if not change.has_same_breath(INSPIRATORY_VOLUME):
+        cause = "a deeper breath" if change.volume_ratio() > 1 else "a shallower breath"
+        yield f"Lung volume went from {volumes}; the scans cannot tell {cause} from a true change in volume."
+    if gives_fsad:
+        values = " to ".join(measures.FSAD.format(each[measures.FSAD.key]) for each in (then, now))
+        yield f"fSAD went from {values}; it varies with the breath out, and has no limit to judge that by."
+
+
+def _notes(change: Change) -> Iterator[str]:
+    prior, now = change.prior, change.now
+    yield (
+        f"Adjusted figures are at the lung volume and calibration of {prior.date}. Only those of both lungs "
+        "together are judged. Any other difference, such as in dense lung, has no published limit."
+    )
+    if prior.air_hu is None or now.air_hu is None:
+        yield "A scan shows no air around the patient, so drift of the scanner was not corrected."
+    if prior.scanner != now.scanner:
+        yield "The scans come from different models of scanner, and may differ by more than the limits."
