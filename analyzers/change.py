@@ -21,7 +21,10 @@ from analyzers.visits import HISTOGRAM_HU, WHOLE_LUNG, Visit
 
 # What two scans of an unchanged patient can differ by. The share is of Perc15's density above air.
 LAA950_LIMIT_PCT, PERC15_LIMIT_HU, PERC15_LIMIT_SHARE = 3.7, 11.0, 0.15
-SAME_BREATH_RATIO = 1.1  # of the larger lung volume to the smaller
+# Unadjusted figures are subtracted only if the larger lung volume is within this factor of the smaller.
+SAME_BREATH_RATIO = {INSPIRATORY_VOLUME: 1.05, measures.EXPIRATORY_VOLUME: 1.1}
+UNKNOWN_DRIFT_HU = 8  # allowed for, either way, if a scan shows no room air
+DENSE_LUNG_PCT = 12  # the summary gives HAA above this
 _MAX_CODE_LENGTH = 16
 
 
@@ -76,7 +79,7 @@ class Change:
 
     @property
     def limits(self) -> dict[Measure, float]:
-        density = self.prior.figures[WHOLE_LUNG][PERC15.key] - AIR_HU
+        density = self.values(PERC15)[0] - AIR_HU
         return {LAA950: LAA950_LIMIT_PCT, PERC15: max(PERC15_LIMIT_HU, PERC15_LIMIT_SHARE * density)}
 
     @cached_property
@@ -86,15 +89,15 @@ class Change:
         The sponge model is only an average. Trapped lung may not inflate at all, and lung whose histogram is
         mostly noise moves by as much as the mean density does. More noise mimics emphysema too.
         """
-        then, now = (visit.figures[WHOLE_LUNG] for visit in (self.prior, self.now))
-        adjusted = [
-            value - then[m.key] for m, value in zip(self.limits, self.adjusted().values(), strict=True)
-        ]
-        mean_shift_hu = (now[measures.MEAN_DENSITY.key] - AIR_HU) * (self.volume_ratio() - 1)
-        found = [np.array(adjusted)]
+        adjusted = np.subtract(list(self.adjusted().values()), [self.values(m)[0] for m in self.limits])
+        mean_shift_hu = (self.values(measures.MEAN_DENSITY)[1] - AIR_HU) * (self.volume_ratio() - 1)
+        doubt_hu = 0 if self.prior.air_hu and self.now.air_hu else UNKNOWN_DRIFT_HU
+        shifts_hu = np.sort((0, mean_shift_hu)) + np.array((-doubt_hu, doubt_hu)) - self.drift_hu
+        found = [adjusted]
         for noise_hu in (0, max(self.prior.noise_hu, self.now.noise_hu)):
-            before = _figures(self.prior, 0, noise_hu)
-            found += [_figures(self.now, hu - self.drift_hu, noise_hu) - before for hu in (0, mean_shift_hu)]
+            found += [
+                _figures(self.now, hu, noise_hu) - _figures(self.prior, 0, noise_hu) for hu in shifts_hu
+            ]
         return dict(zip(self.limits, np.transpose(found).tolist(), strict=True))
 
     @property
@@ -105,13 +108,14 @@ class Change:
 
     @property
     def is_in_doubt(self) -> bool:
-        """Whether the adjusted or unadjusted change exceeds a limit, but not under every correction."""
-        then, now = (visit.figures[WHOLE_LUNG] for visit in (self.prior, self.now))
-        sizes = {m: max(abs(each[0]), abs(now[m.key] - then[m.key])) for m, each in self.estimates.items()}
-        return not self.beyond_limit and any(sizes[m] > limit for m, limit in self.limits.items())
+        """Whether an adjusted change exceeds its limit, but not under every correction."""
+        return not self.beyond_limit and any(abs(self.estimates[m][0]) > x for m, x in self.limits.items())
 
-    def has_same_breath(self, volume: Measure) -> bool:
-        return 1 / SAME_BREATH_RATIO <= self.volume_ratio(volume) <= SAME_BREATH_RATIO
+    def has_same_breath(self, volume: Measure = INSPIRATORY_VOLUME) -> bool:
+        return 1 / SAME_BREATH_RATIO[volume] <= self.volume_ratio(volume) <= SAME_BREATH_RATIO[volume]
+
+    def values(self, measure: Measure) -> tuple[float, float]:
+        return self.prior.figures[WHOLE_LUNG][measure.key], self.now.figures[WHOLE_LUNG][measure.key]
 
 
 def _figures(visit: Visit, shift_hu: float, noise_hu: float) -> np.ndarray:
@@ -132,46 +136,47 @@ def reported_measures(visit: Visit) -> list[Measure]:
 def describe_change(visits: Sequence[Visit], notes: Sequence[str]) -> Comparison:
     """Compare the last of a patient's comparable visits with the one before it."""
     *_, prior, now = visits
-    change, thresholds = Change(prior, now), Thresholds(*min(prior.thresholds_hu, now.thresholds_hu, key=len))
+    change, thresholds = Change(prior, now), Thresholds(*now.thresholds_hu)
     shared = [each for each in reported_measures(now) if each.key in prior.figures[WHOLE_LUNG]]
     rows = tuple(_compared(replace(each, headline=False)) for each in (*ADJUSTED, *shared))
-    has_prm, (withheld, why) = measures.FSAD in shared, _withheld_differences(change, shared)
-    at_prior = [Change(prior, visit).adjusted() for visit in visits]
-    volumes_l = tuple(visit.figures[WHOLE_LUNG][INSPIRATORY_VOLUME.key] for visit in visits)
+    withheld, why = _withheld_differences(change, shared)
+    parameters = (thresholds.emphysema_parameter, thresholds.trapping_parameter)
     return Comparison(
         title="Lung follow-up",
-        summary=" ".join(_summary(change, has_prm and measures.FSAD not in withheld)),
+        summary=" ".join([*_verdict(change), *_unjudged(change, shared)]),
         regions=tuple(_regions(change, rows, {each.key for each in withheld})),
+        notes=(*_notes(change), *why, *notes),
+        parameters=parameters if measures.FSAD in shared else parameters[:1],
         rows=rows,
         changed=bool(change.beyond_limit),
         visits=tuple(visits),
-        trends=(
-            *(
-                Trend(measure, tuple(each[measure] for each in at_prior), limit)
-                for measure, limit in zip(ADJUSTED, change.limits.values(), strict=True)
-            ),
-            Trend(INSPIRATORY_VOLUME, volumes_l),
-        ),
-        notes=(*_notes(change), *why, *notes),
-        parameters=(thresholds.emphysema_parameter, thresholds.trapping_parameter)[: 1 + has_prm],
+        trends=tuple(_trends([Change(prior, visit) for visit in visits])),
     )
 
 
+def _trends(changes: Sequence[Change]) -> Iterator[Trend]:
+    """Each of the changes is from the prior."""
+    for adjusted, (measure, limit) in zip(ADJUSTED, changes[0].limits.items(), strict=True):
+        found = np.array([each.estimates[measure] for each in changes]) + changes[0].values(measure)[0]
+        yield Trend(adjusted, tuple(map(tuple, found.tolist())), limit)
+    yield Trend(INSPIRATORY_VOLUME, tuple(each.values(INSPIRATORY_VOLUME)[1:] for each in changes))
+
+
 def _withheld_differences(change: Change, shared: Sequence[Measure]) -> tuple[list[Measure], list[str]]:
-    """Return the unadjusted measures whose difference would mislead, and why."""
+    """Return the measures whose difference would mislead, and why."""
     densities = [each for each in shared if each.unit != measures.LITRES]
-    if change.is_in_doubt or not change.has_same_breath(INSPIRATORY_VOLUME):
-        why = (
-            "No difference is given for unadjusted densities, since breath, noise or calibration alters them."
-        )
-        return densities, [why]
-    inspiratory = (PERC15, measures.MEAN_DENSITY, measures.HAA, LAA950, measures.LAA910)
-    inspiratory += (measures.low_attenuation(change.now.thresholds_hu[0]),)
+    why = "No difference is given for {}, since the breath or the scan could account for it."
+    if change.is_in_doubt:
+        return [*ADJUSTED, *densities], [why.format("densities")]
+    looks_changed = any(np.ptp(change.values(m)) > limit for m, limit in change.limits.items())
+    if not change.has_same_breath() or (looks_changed and not change.beyond_limit):
+        return densities, [why.format("unadjusted densities")]
+    own_laa = measures.low_attenuation(change.now.thresholds_hu[0])
+    inspiratory = (PERC15, measures.MEAN_DENSITY, measures.HAA, LAA950, measures.LAA910, own_laa)
     expiratory = [each for each in densities if each not in inspiratory]
     is_alike = change.has_same_breath(measures.EXPIRATORY_VOLUME)
     if expiratory and not (is_alike and change.prior.expiration == change.now.expiration):
-        why = "since the two expirations may differ in depth or in reconstruction"
-        return expiratory, [f"No difference is given for figures that use the expiration, {why}."]
+        return expiratory, [why.format("figures that use the expiration")]
     return [], []
 
 
@@ -190,39 +195,43 @@ def _regions(change: Change, rows: Sequence[ComparedMeasure], withheld: set[str]
             yield Region(segment, (0, 0, 0), values)
 
 
-def _summary(change: Change, gives_fsad: bool) -> Iterator[str]:
-    then, now = (visit.figures[WHOLE_LUNG] for visit in (change.prior, change.now))
+def _verdict(change: Change) -> Iterator[str]:
     days = (date.fromisoformat(change.now.date) - date.fromisoformat(change.prior.date)).days
     interval = counted(days, "day") if days < 60 else counted(round(days / 30.44), "month")
-    since = f"the CT of {change.prior.date}, {interval} earlier"
+    since = f"since the CT of {change.prior.date}, {interval} earlier"
     laa, perc15 = change.estimates[LAA950][0], change.estimates[PERC15][0]
-    figures = {LAA950: f"LAA-950 {laa:+z.1f} points", PERC15: f"Perc15 {perc15:+z.0f} HU"}
-    adjusted = f"adjusted for lung volume: {', '.join(figures.values())}".replace(" -", " −")
-    chance = "what two scans differ by anyway"
+    figures = f"LAA-950 {laa:+z.1f} points, Perc15 {perc15:+z.0f} HU".replace(" -", " −")
+    adjusted, chance = f"(adjusted for lung volume: {figures})", "what two scans differ by anyway"
     if beyond := change.beyond_limit:
         direction = "increased" if (laa > 0 if LAA950 in beyond else perc15 < 0) else "decreased"
-        yield f"Low-attenuation lung has {direction} since {since} ({adjusted})."
+        yield f"Low-attenuation lung has {direction} {since} {adjusted}."
         yield f"The change in {' and '.join(each.label for each in beyond)} exceeds {chance}."
     elif change.is_in_doubt:
-        yield f"No change in emphysema can be shown since {since}."
+        yield f"A change in low-attenuation lung {since}, can be neither shown nor ruled out."
         yield "The depth of breath, noise or calibration could account for the difference between the scans."
     else:
-        yield f"LAA-950 and Perc15 show no change since {since}, beyond {chance} ({adjusted})."
-    volumes = " to ".join(INSPIRATORY_VOLUME.format(each[INSPIRATORY_VOLUME.key]) for each in (then, now))
-    if not change.has_same_breath(INSPIRATORY_VOLUME):
-        cause = "a deeper breath" if change.volume_ratio() > 1 else "a shallower breath"
-        yield f"Lung volume went from {volumes}; the scans cannot tell {cause} from a true change in volume."
-    if gives_fsad:
-        values = " to ".join(measures.FSAD.format(each[measures.FSAD.key]) for each in (then, now))
-        yield f"fSAD went from {values}; it varies with the breath out, and has no limit to judge that by."
+        yield f"Low-attenuation lung shows no change {since}, beyond {chance} {adjusted}."
+
+
+def _unjudged(change: Change, shared: Sequence[Measure]) -> Iterator[str]:
+    def then_and_now(measure: Measure) -> str:
+        return "was {} and is {}".format(*map(measure.format, change.values(measure)))
+
+    if not change.has_same_breath():
+        breath = "deeper" if change.volume_ratio() > 1 else "shallower"
+        yield f"Lung volume {then_and_now(INSPIRATORY_VOLUME)}, which may be only a {breath} breath."
+    if max(change.values(measures.HAA)) > DENSE_LUNG_PCT:
+        haa = f"High-attenuation lung {then_and_now(measures.HAA)}"
+        yield f"{haa}; this varies with the depth of breath, and is not judged."
+    if measures.FSAD in shared:
+        breath = f"the breath out (expiratory volume {then_and_now(measures.EXPIRATORY_VOLUME)})"
+        yield f"fSAD {then_and_now(measures.FSAD)}; this varies with {breath}, and is not judged."
 
 
 def _notes(change: Change) -> Iterator[str]:
     prior, now = change.prior, change.now
-    yield (
-        f"Adjusted figures are at the lung volume and calibration of {prior.date}. Only those of both lungs "
-        "together are judged. Any other difference, such as in dense lung, has no published limit."
-    )
+    yield f"Adjusted figures are at the lung volume and the calibration of {prior.date}."
+    yield "Only the adjusted figures of both lungs together are judged. There are no limits for the others."
     if prior.air_hu is None or now.air_hu is None:
         yield "A scan shows no air around the patient, so drift of the scanner was not corrected."
     if prior.scanner != now.scanner:

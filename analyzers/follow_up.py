@@ -91,7 +91,7 @@ def _why_another_person(first: Visit, second: Visit) -> str | None:
     if _disagree(first.birth_date, second.birth_date) or _disagree(first.sex, second.sex):
         return "the birth date or the sex differs, so it may be of another person with the same patient ID"
     if _can_match_anatomy(first, second) and not signature.is_same_chest(first.signature, second.signature):
-        return "the anatomy of the chest differs, so it may be of another person with the same patient ID"
+        return "the anatomy differs, as with another person under the same patient ID, or after surgery"
     return None
 
 

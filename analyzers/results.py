@@ -165,7 +165,8 @@ class ComparedMeasure(NamedTuple):
 
 class Trend(NamedTuple):
     measure: Measure
-    values: tuple[float, ...]  # of both lungs, one for each of the comparison's visits
+    # For each of the comparison's visits: the value of both lungs, then its other plausible values.
+    values: tuple[tuple[float, ...], ...]
     limit: float = 0  # what two scans differ by anyway; 0 if that is not known
 
 

@@ -14,7 +14,7 @@ WHOLE_LUNG = "whole_lung"
 HISTOGRAM_HU = np.arange(-1100, -495, 5)
 _PLACEHOLDER_ID = re.compile(
     r"0*|9{4,}|x+|(?:(?:an|pseud)on(?:ym(?:ous|i[sz]ed)?)?|unknown|none|null|na|no|removed|redacted|"
-    r"deidentified|dummy|default|test|patient|id)+0*"
+    r"deidentified|dummy|default|test|patient|id)+"
 )
 
 

@@ -47,7 +47,7 @@ def with_visit(result: Result, scan: ChestScan, phase: Phase, case: Case) -> Res
         has_contrast=any(issue.is_contrast for issue in scan.issues),
         air_hu=None if room_air_hu is None else room_air_hu + scan.calibration.offset_hu,
         noise_hu=round(scan.texture.noise_hu(phase.blur_mm), 1),
-        cumulative_pct=_cumulative_pct(phase),
+        cumulative_pct=cumulative_pct(phase),
         expiration=result.inputs[EXPIRATION].acquisition if EXPIRATION in result.inputs else "",
         thresholds_hu=(thresholds.emphysema_hu, thresholds.trapping_hu)[: len(result.acquisitions)],
         supplied_masks=tuple(name for name, is_supplied in supplied.items() if is_supplied),
@@ -57,7 +57,7 @@ def with_visit(result: Result, scan: ChestScan, phase: Phase, case: Case) -> Res
     return replace(result, visit=visit)
 
 
-def _cumulative_pct(phase: Phase) -> tuple[float, ...]:
+def cumulative_pct(phase: Phase) -> tuple[float, ...]:
     counts = region_measures.hu_counts(phase, phase.sides)[segments.LUNGS[0]]
     at_or_below = counts.cumsum()[np.searchsorted(region_measures.HU, HISTOGRAM_HU)]
     return tuple((100 * at_or_below / counts.sum()).round(DECIMALS).tolist())

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from datetime import date
 
+import numpy as np
 from PIL import Image, ImageDraw
 
 from analyzers.results import ComparedMeasure, Comparison, Region, Trend
@@ -14,6 +15,7 @@ from sr_templates.pages.theme import BODY, BOLD, CAPTION
 from sr_templates.report import Report
 
 _PLOT_HEIGHT, _PLOT_MARGIN, _OVERSAMPLING = 220, 56, 3
+_BARS = "A grey bar spans the values that other corrections for the breath, noise and calibration would give."
 _BAND_RGB = (34, 52, 80)
 
 
@@ -27,6 +29,7 @@ def comparison_page(report: Report, comparison: Comparison) -> Image.Image:
         CONTENT.split([1] * len(comparison.trends), GAP), comparison.trends, strict=True
     ):
         y = _draw_trend(canvas, column, top, trend, dates)
+    y = canvas.text(CONTENT.left, y + 6, _BARS, CAPTION)
     lungs = [each for each in comparison.regions if each.segment.kind == comparison.regions[0].segment.kind]
     y = _draw_table(canvas, y + 28, "By lung", lungs, comparison.rows)
     if lobes := comparison.regions[len(lungs) :]:
@@ -38,26 +41,27 @@ def comparison_page(report: Report, comparison: Comparison) -> Image.Image:
 
 def _draw_trend(canvas: Canvas, column: Column, y: int, trend: Trend, dates: Sequence[date]) -> int:
     """The scale spans twice the limit or more, so that a change within the limit looks small."""
-    measure, values, centre = trend.measure, trend.values, trend.values[-2]
+    measure, centre = trend.measure, trend.values[-2][0]
     caption = "Band: what two scans differ by anyway" if trend.limit else "Follows the depth of breath"
     top = canvas.heading(column, y, f"{measure.label}, {measure.unit.symbol}", caption)
-    reach = max(2 * trend.limit or abs(centre) / 2, *(1.5 * abs(value - centre) for value in values))
+    reach = max(2 * trend.limit or abs(centre) / 2, 1.6 * np.abs(np.subtract(trend.values, centre)).max())
     px_per_day = (column.width - 2 * _PLOT_MARGIN) / (dates[-1] - dates[0]).days
     xs = [_PLOT_MARGIN + (day - dates[0]).days * px_per_day for day in dates]
-    ys = [_PLOT_HEIGHT / 2 * (1 - (value - centre) / reach) for value in values]
+    ys = (_PLOT_HEIGHT / 2 * (1 - np.subtract(trend.values, centre) / reach)).tolist()
     plot = Image.new("RGB", (column.width * _OVERSAMPLING, _PLOT_HEIGHT * _OVERSAMPLING), theme.SURFACE)
     draw, band = ImageDraw.Draw(plot), plot.height / 2 * trend.limit / reach
     draw.rectangle((0, plot.height / 2 - band, plot.width, plot.height / 2 + band), _BAND_RGB)
-    points = [(x * _OVERSAMPLING, y * _OVERSAMPLING) for x, y in zip(xs, ys, strict=True)]
-    draw.line(points, theme.BLUE, 2 * _OVERSAMPLING)
-    for point in points:
-        draw.circle(point, 6 * _OVERSAMPLING, theme.BRIGHT)
+    points = [[(x * _OVERSAMPLING, y * _OVERSAMPLING) for y in each] for x, each in zip(xs, ys, strict=True)]
+    draw.line([each[0] for each in points], theme.BLUE, 2 * _OVERSAMPLING)
+    for each in points:
+        draw.line([min(each), max(each)], theme.MUTED, 4 * _OVERSAMPLING)
+        draw.circle(each[0], 6 * _OVERSAMPLING, theme.BRIGHT)
     canvas.paste(column.left, top, plot.reduce(_OVERSAMPLING))
-    labelled_x = float(column.right)
-    for x, at_y, value, day in reversed(list(zip(xs, ys, values, dates, strict=True))):
-        if x < labelled_x - 2 * _PLOT_MARGIN or day == dates[-1]:  # labels must not overlap
+    labelled_x = np.inf
+    for x, at_y, (value, *_), day in reversed(list(zip(xs, ys, trend.values, dates, strict=True))):
+        if x < labelled_x - 100:  # labels must not overlap
             canvas.text(
-                column.left + x, top + round(at_y) - 38, format_number(measure, value), BOLD, "centre"
+                column.left + x, top + round(min(at_y)) - 38, format_number(measure, value), BOLD, "centre"
             )
             canvas.text(column.left + x, top + _PLOT_HEIGHT + 4, str(day), CAPTION, "centre")
             labelled_x = x

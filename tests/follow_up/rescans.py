@@ -5,14 +5,21 @@ from dataclasses import replace
 import numpy as np
 from scipy import ndimage
 
+from analyzers.lungs.coarse import VOXEL_MM, CoarseChest
+from analyzers.lungs.segmentation import find_lungs
 from analyzers.phantom.files import write_series
-from tests.chests import results_in
+from analyzers.signature import chest_signature
+from tests.chests import CPU, results_in
 
 
 def visit_of(volume, folder, date, **attributes):
     """Analyse a scan as a study of that date, and return its visit."""
     write_series(volume, folder, StudyDate=date, **attributes)
     return next(result.visit for result in results_in(folder).values() if result.visit)
+
+
+def signature_of(volume):
+    return chest_signature(find_lungs(CoarseChest.of(volume, CPU)).sides, VOXEL_MM)
 
 
 def with_hu(volume, hu):
