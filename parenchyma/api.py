@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
+from dataclasses import replace
 from itertools import count
 from os import PathLike
 from pathlib import Path
@@ -13,23 +14,20 @@ from analyzers.protocol import Options
 from node.config import chosen_models
 from parenchyma import arguments
 from parenchyma.arguments import ArgumentError, NoStudyError
-from parenchyma.display import print_line, show_record, show_unreadable, spinner
-from parenchyma.output_folder import OutputFolder, StudyFolder, StudyRecord, write_tables
+from parenchyma.cohort import Cohort
+from parenchyma.display import spinner
+from parenchyma.manifest import EXAMPLE_HEADER
+from parenchyma.output_folder import RECORD_NAME, OutputFolder, StudyFolder
 from parenchyma.results import Results
 from sr_templates.types import Policy
 
 if TYPE_CHECKING:
     import SimpleITK as sitk
 
-MAX_STUDIES_SHOWN_IN_FULL = 3
-_STAGES = {
-    "read": "reading",
-    "segment": "finding the lungs",
-    "register": "registering",
-    "measure": "measuring",
-    "score": "scoring",
-    "write": "writing",
-}
+NIFTI_ADVICE = (
+    "A NIfTI, NRRD or MetaImage file does not say whose scan it is. To analyse a folder of them, write a CSV "
+    f"file with the columns {EXAMPLE_HEADER} and a row for each study, and give it in place of the folder."
+)
 
 
 class NibabelImage(Protocol):
@@ -55,6 +53,8 @@ def analyze(
     device: Literal["auto", "cpu", "cuda"] | None = None,
     config: str | PathLike[str] | None = None,
     out: str | PathLike[str] | None = None,
+    workers: int | None = None,
+    shard: str | None = None,
     verbose: bool = False,
 ) -> Results:
     """Analyse chest CTs and radiographs. A scan that is unfit gives a declined result, not an exception.
@@ -65,6 +65,7 @@ def analyze(
     Args:
         scans: DICOM files, folders or ZIP archives, with any number of studies. Or one or two CT volumes
             of one patient: NIfTI, NRRD or MetaImage files, or SimpleITK or nibabel images.
+            Or a CSV manifest, with the columns id, inspiration and expiration.
         inspiration: A CT volume, or the number, description or UID of a series in `scans`.
         expiration: The same for the expiration. Without these two, the phases are found from the images.
         inspiration_mask: A lung mask to use in place of ours, as a file or an image.
@@ -79,6 +80,8 @@ def analyze(
         config: A node's YAML file, for the palette, the models, and the default device and thresholds.
         out: Write each study to this folder as it finishes, and resume an earlier run there.
             Otherwise the files stay in a temporary folder for as long as the results are in use.
+        workers: Analyse this many studies at once, each in a child process. By default there is no child.
+        shard: As "2/8": analyse only that part of the studies, into an `out` that all eight parts share.
         verbose: Print progress and results, as the command does.
 
     Raises:
@@ -89,6 +92,7 @@ def analyze(
     """
     arguments.check_flags(force=force, maps=maps, dicom=dicom, verbose=verbose)
     out_path = None if out is None else arguments.output_path(out)
+    workers, part = arguments.checked_workers(workers), arguments.checked_shard(shard, out_path)
     site = arguments.read_config(config)
     thresholds = arguments.checked_thresholds(
         site.thresholds, emphysema_hu=emphysema_hu, trapping_hu=trapping_hu
@@ -102,45 +106,35 @@ def analyze(
         masks = {name.removesuffix("_mask"): files.mask(name, value) for name, value in supplied.items()}
         options = Options(chosen_device, force, maps, series, masks, chosen_models(site), thresholds)
         paths = files.scans(scans)
-        with closing(_find(paths, series, verbose)) as found:
+        rows = arguments.manifest_rows(paths, named | supplied)
+        with closing(FoundStudies([], {}) if rows else _find(paths, series, verbose)) as found:
             if masks and len(found.studies) > 1:
-                problem = f"A mask fits one study, but {len(found.studies)} were found."
+                problem = f"A mask fits one study, but {len(found.studies)} were found. Use a manifest."
                 raise ArgumentError(supplied, problem)
             output = OutputFolder(out_path)
-            records = run_cohort(found, output, options, Policy(site.palette, dicom), verbose)
-    if not found.studies:
+            settings = output.path, options, Policy(site.palette, dicom), output.is_temporary
+            folders = [StudyFolder(row.study, *settings, row) for row in rows]
+            folders += [StudyFolder(study, *settings) for study in found.studies]
+            tables = Cohort(folders, _without_maps(found, options), output.path, part, verbose).run(workers)
+    if not folders:
         why = next(iter(found.unreadable.values()), "")
-        raise NoStudyError(
-            "scans", f"No DICOM study was found in {', '.join(map(str, paths))}. {why}".strip()
-        )
-    return Results(records, found.unreadable, output)
+        advice = NIFTI_ADVICE if any(map(is_volume_file, found.unreadable)) else ""
+        problem = f"No DICOM study was found in {', '.join(map(str, paths))}. {why} {advice}"
+        error = NoStudyError("scans", problem.strip())
+        error.advice = advice
+        raise error
+    return Results(tables, output)
 
 
-def run_cohort(
-    found: FoundStudies, output: OutputFolder, options: Options, policy: Policy, verbose: bool
-) -> dict[Path, StudyRecord]:
-    """Analyse each study that has no reusable record, and return the records by their folders."""
-    out, in_full = output.path, len(found.studies) <= MAX_STUDIES_SHOWN_IN_FULL
-    folders = [StudyFolder(study, out, options, policy, output.is_temporary) for study in found.studies]
-    records = {folder.path: folder.reusable_record() for folder in folders}
-    reused = list(filter(None, records.values()))
-    write_tables(out, reused, found.unreadable)
-    if verbose:
-        show_unreadable(found.unreadable)
-        if reused:
-            print_line(f"Kept from an earlier run: {len(reused)} of {len(folders)} studies.", "dim")
-        for record in reused if in_full else ():
-            show_record(record, out, options.thresholds, in_full=True)
-    # A study that was begun and never finished may be what crashed the last run, so it goes last.
-    pending = sorted(
-        (each for each in folders if not records[each.path]), key=lambda each: each.path.exists()
-    )
-    for number, folder in enumerate(pending, len(reused) + 1):
-        records[folder.path] = record = _run_study(folder, f"Study {number} of {len(folders)}", verbose)
-        write_tables(out, list(filter(None, records.values())), found.unreadable)
-        if verbose:
-            show_record(record, out, options.thresholds, in_full=in_full)
-    return {path: record for path, record in records.items() if record}
+def _without_maps(found: FoundStudies, options: Options) -> FoundStudies:
+    """A supplied mask, or a map from an earlier run, may lie among the scans. It is no unreadable scan."""
+    masks = {path.resolve() for path in options.masks.values()}
+    scans = {
+        path: why
+        for path, why in found.unreadable_scans.items()
+        if not (is_volume_file(path) and (path.resolve() in masks or path.with_name(RECORD_NAME).exists()))
+    }
+    return replace(found, unreadable_scans=scans)
 
 
 def _given(**values: object) -> dict[str, object]:
@@ -162,8 +156,3 @@ def _find(paths: Sequence[Path], series: Mapping[str, str], verbose: bool) -> Fo
     with spinner("Looking for studies", verbose) as show:
         files = count(1)
         return search_paths(paths, lambda path: show(f"{next(files):,} files"))
-
-
-def _run_study(folder: StudyFolder, title: str, verbose: bool) -> StudyRecord:
-    with spinner(title, verbose) as show:
-        return folder.run(lambda stage: show(_STAGES.get(stage, stage)))

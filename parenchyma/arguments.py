@@ -1,7 +1,8 @@
 """Checks the arguments of `parenchyma.analyze`, and turns images in memory into files."""
 
+import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from numbers import Integral, Real
 from os import PathLike, fspath
 from pathlib import Path
@@ -13,6 +14,8 @@ from analyzers.dicom.studies import is_volume_file
 from analyzers.errors import UnfitInputError
 from analyzers.thresholds import Thresholds
 from node.config import Config, load_config_for_analysis
+from parenchyma.csv_input import CsvError
+from parenchyma.manifest import SUFFIXES, ManifestRow, read_manifest
 
 DEVICES = ("auto", "cpu", "cuda")
 _PATH_OR_IMAGE = "a path, a SimpleITK image or a nibabel NIfTI image"
@@ -32,6 +35,8 @@ class ArgumentError(ValueError):
 
 class NoStudyError(ArgumentError):
     """The paths exist, but hold no readable DICOM image."""
+
+    advice = ""  # what to do about the files that are there
 
 
 def as_path(argument: str, value: object, expected: str = "a path") -> Path:
@@ -90,6 +95,40 @@ def checked_thresholds(defaults: Thresholds, **thresholds_hu: Any) -> Thresholds
         return Thresholds(**vars(defaults) | {argument: int(hu) for argument, hu in given.items()})
     except ValueError as error:
         raise ArgumentError(given, str(error)) from error
+
+
+def checked_workers(value: object) -> int | None:
+    if value is None:
+        return None
+    if not isinstance(value, Integral) or isinstance(value, bool):
+        raise _wrong_type("workers", value, "a whole number")
+    if int(value) < 1:
+        raise ArgumentError("workers", f"{value} is too few. Give 1 or more.")
+    return int(value)
+
+
+def checked_shard(value: object, out: Path | None) -> tuple[int, int]:
+    if value is None:
+        return 1, 1
+    if not isinstance(value, str):
+        raise _wrong_type("shard", value, 'a string, such as "2/8"')
+    if not (parts := re.fullmatch(r"(\d{1,6})/(\d{1,6})", value)) or not 1 <= int(parts[1]) <= int(parts[2]):
+        raise ArgumentError("shard", f"{value!r} is not K/N, with K from 1 to N.")
+    if out is None:
+        raise ArgumentError(["shard", "out"], "Give the folder that the shards share.")
+    return int(parts[1]), int(parts[2])
+
+
+def manifest_rows(paths: Sequence[Path], series_and_masks: Collection[str]) -> list[ManifestRow]:
+    """Return the rows of a manifest, if that is the only path. Among scans, a CSV file is just skipped."""
+    if len(paths) != 1 or paths[0].suffix.lower() not in SUFFIXES or paths[0].is_dir():
+        return []
+    if series_and_masks:
+        raise ArgumentError(series_and_masks, "With a manifest, give this in a column of the manifest.")
+    try:
+        return read_manifest(paths[0])
+    except CsvError as error:
+        raise ArgumentError("scans", str(error)) from error
 
 
 class InputFiles:

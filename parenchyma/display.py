@@ -51,7 +51,7 @@ def figures_table(corner: str, titles: Iterable[str]) -> Table:
 
 
 def describe_outcomes(counts: Mapping[str, int]) -> str:
-    return f"Studies: {', '.join(f'{number} {outcome}' for outcome, number in counts.items())}."
+    return f"Studies: {', '.join(f'{number} {outcome}' for outcome, number in counts.items()) or 'none'}."
 
 
 def remarks_of(result: JsonObject) -> Iterator[tuple[str, str]]:

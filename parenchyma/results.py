@@ -1,7 +1,6 @@
 """What `parenchyma.analyze` returns. The figures are in memory; images are read from disk when asked for."""
 
 from base64 import b64encode
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
@@ -17,6 +16,7 @@ from parenchyma import output_folder
 from parenchyma.arguments import output_path
 from parenchyma.display import describe_outcomes, literal_text, remarks_of
 from parenchyma.output_folder import OutputFolder, StudyRecord
+from parenchyma.tables import Tables, with_columns
 
 if TYPE_CHECKING:
     import SimpleITK as sitk
@@ -73,11 +73,14 @@ class AnalysisResult:
     status: Literal["done", "declined", "failed"]
     reason: str | None  # why it is not done
     summary: str | None
+    prior: str | None  # of a follow-up: the earlier study
+    changed: bool | None  # of a follow-up: whether the change exceeds what two scans differ by anyway
     warnings: list[str]
     notes: list[str]
     parameters: list[str]
     lifted_limits: list[str]
     inputs: dict[str, str]  # the series UID, by role
+    acquisitions: dict[str, dict[str, Any]]  # the scanner, its settings and the blur, by role
     passed_over: dict[str, str]  # why a series was not used, by its UID
     measurements: dict[str, dict[str, float]]  # by region, then by measure
     quality: dict[str, float]
@@ -118,13 +121,13 @@ class Results(Sequence[AnalysisResult]):
     is declined, and `lung_density`. `table` and the printed form leave such declines out.
     """
 
-    def __init__(
-        self, records: Mapping[Path, StudyRecord], unreadable: Mapping[Path, str], output: OutputFolder
-    ) -> None:
-        self._records = {folder.absolute(): record for folder, record in records.items()}
+    def __init__(self, tables: Tables, output: OutputFolder) -> None:
+        self._tables = tables
+        self._records = {output.path.absolute() / record.folder: record for record in tables.records}
         self._output = output  # keeps a temporary folder from being deleted
-        self.unreadable_files = dict(unreadable)  # why each file was skipped
-        self.not_analysed = output_folder.not_analysed(records.values())  # the studies that no analyzer takes
+        self.unreadable_files = dict(tables.unreadable_files)  # why each file was skipped
+        self.not_analysed = tables.not_analysed  # the studies that no analyzer takes
+        self.unfinished = tables.unfinished  # the number of studies that other shards have yet to finish
         self._results = [
             _result(entry, ResultFiles(output, folder, record, index))
             for folder, record in self._records.items()
@@ -138,20 +141,23 @@ class Results(Sequence[AnalysisResult]):
 
     @property
     def outcomes(self) -> dict[str, int]:
-        """The number of studies that are "failed", "done", "declined" or "not analysed"."""
-        return dict(Counter(record.outcome for record in self._records.values()))
+        """The number of studies that are "failed", "done", "declined", "not analysed" or "unreadable"."""
+        return self._tables.outcomes
 
     def table(self) -> list[dict[str, Any]]:
         """Return the rows of results.csv, one for each region of each result, for `pandas.DataFrame`."""
-        columns, rows = output_folder.table(self._records.values())
-        return [{column: row.get(column) for column in columns} for row in rows]
+        return with_columns(*self._tables.results())
+
+    def studies(self) -> list[dict[str, Any]]:
+        """Return the rows of studies.csv: one for each study, with its outcome."""
+        return self._tables.studies()
 
     def save(self, out: str | PathLike[str]) -> None:
-        """Write what the command writes: result.json, results.csv and a folder for each study."""
+        """Write what the command writes: the tables, and a folder for each study."""
         path = output_path(out)
         for folder, record in self._records.items():
             output_folder.copy_study(record, folder, path / folder.name)
-        output_folder.write_tables(path, self._records.values(), self.unreadable_files)
+        self._tables.write(path)
 
     @overload
     def __getitem__(self, index: int) -> AnalysisResult: ...

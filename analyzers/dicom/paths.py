@@ -39,6 +39,10 @@ class UnpackedFile(NativePath):
     archive: "Archive | None" = None  # None in a path that is derived from this one
     member = ""
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """A copy in a worker process can name its archive, but does not keep the unpacked files alive."""
+        return type(self), self.parts, {"archive": self.archive, "member": self.member}
+
 
 class Archive:
     """A ZIP file, unpacked into a private temporary folder until it is closed or garbage collected."""
@@ -46,6 +50,9 @@ class Archive:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._remove: Callable[[], object] = lambda: None
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Archive, (self.path,)
 
     def unpack(self) -> list[UnpackedFile]:
         """Return the files in order of name, or raise `ArchiveError` and leave nothing behind."""

@@ -1,6 +1,5 @@
 """Finding the axial CT stacks of a study from its headers, and reading a stack into a volume."""
 
-import os
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -11,6 +10,7 @@ from statistics import median
 
 import numpy as np
 
+from analyzers.cores import thread_limit
 from analyzers.dicom.decoding import (
     Decode,
     read_ct_frames,
@@ -31,7 +31,7 @@ from analyzers.input_checks import why_densities_are_implausible, why_too_large
 
 _MIN_SPACED_STEP_MM = 5.5
 _MAX_VOLUME_STEP_MM = 9  # the spaced slices of an HRCT lie 10 mm or more apart
-_THREADS = min(os.cpu_count() or 1, 16)
+_THREADS = min(thread_limit(), 16)
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import astuple, dataclass, replace
+from dataclasses import astuple, dataclass, field, replace
 from pathlib import Path
 
 from analyzers.dicom.instances import MAX_LONE_SLICES, Instance, Patient, read_instance
@@ -19,6 +19,7 @@ from analyzers.dicom.paths import (
     is_archive,
     walk_files,
 )
+from analyzers.errors import UnfitInputError
 from analyzers.volume_headers import format_of
 
 
@@ -45,6 +46,8 @@ class FoundStudies:
     studies: list[Study]
     unreadable: Mapping[Path, str]  # the files that belong to no study, each with the reason
     archives: Sequence[Archive] = ()
+    # The files, folders and archives that may each be a scan, and that no study accounts for.
+    unreadable_scans: Mapping[Path, str] = field(default_factory=dict)
 
     def close(self) -> None:
         """Delete the files unpacked from archives now, without waiting for garbage collection."""
@@ -60,7 +63,8 @@ def is_volume_file(path: Path | str) -> bool:
 def volume_study(paths: Sequence[Path | str]) -> Study:
     if len(paths) > 2 or not all(map(is_volume_file, paths)):
         raise ValueError(
-            "Give one or two NIfTI, NRRD or MetaImage scans of one patient, and no DICOM with them."
+            "Give one or two NIfTI, NRRD or MetaImage scans of one patient, and no DICOM with them. "
+            "List the scans of several patients in a CSV manifest."
         )
     return Study.of_nifti(*paths)
 
@@ -78,6 +82,20 @@ def find_studies(
     return [volume_study(named)] if any(map(is_volume_file, named)) else search_paths(named, on_file).studies
 
 
+def open_one_study(paths: Sequence[Path]) -> FoundStudies:
+    """Find the study of one row of a table of cases. Raise `UnfitInputError` unless there is exactly one."""
+    if all(map(is_volume_file, paths)):
+        return FoundStudies([Study.of_nifti(*paths)], {})
+    if any(map(is_volume_file, paths)):
+        raise UnfitInputError("The case mixes NIfTI and DICOM. Give both phases in one format.")
+    if len((found := search_paths(paths)).studies) == 1:
+        return found
+    found.close()
+    if found.studies:
+        raise UnfitInputError(f"The case contains {len(found.studies)} studies. Give each a row of its own.")
+    raise UnfitInputError(" ".join(["No DICOM study was found.", *list(found.unreadable.values())[:1]]))
+
+
 def search_paths(
     paths: Iterable[Path | str], on_file: Callable[[Path], None] = lambda path: None
 ) -> FoundStudies:
@@ -86,9 +104,9 @@ def search_paths(
     archives: list[Archive] = []
     with ExitStack() as on_failure:
         on_failure.callback(FoundStudies([], {}, archives).close)
-        studies, unreadable = _read_studies(_files_in(paths, archives, refused), on_file)
+        studies, unreadable, scans = _read_studies(_files_in(paths, archives, refused), on_file)
         on_failure.pop_all()
-    return FoundStudies(_join_lone_slices(studies), refused | unreadable, archives)
+    return FoundStudies(_join_lone_slices(studies), refused | unreadable, archives, refused | scans)
 
 
 def _files_in(
@@ -112,30 +130,40 @@ def _files_in(
 
 def _read_studies(
     files: Iterable[Path], on_file: Callable[[Path], None]
-) -> tuple[list[Study], dict[Path, str]]:
+) -> tuple[list[Study], dict[Path, str], dict[Path, str]]:
     by_study: defaultdict[str, list[Instance]] = defaultdict(list)
     damaged_by_folder: defaultdict[Path, list[str]] = defaultdict(list)
     unreadable: dict[Path, str] = {}
+    possible_images: list[Path] = []
+    scans: dict[Path, str] = {}
     for path in files:
+        shown = display_path(path)
         try:
             if not (instance := read_instance(path)).is_own_result:
                 by_study[instance.study_uid].append(instance)
         except UnreadableFileError as error:
-            unreadable[display_path(path)] = _why_unreadable(path, error)
+            unreadable[shown] = _why_unreadable(path, error)
             if error.is_damaged:
                 damaged_by_folder[path.parent].append(str(error))
-        on_file(display_path(path))
+            if is_volume_file(shown) or is_archive(shown):
+                scans[shown] = unreadable[shown]
+            elif error.is_damaged or shown.suffix.lower() == ".dcm":
+                possible_images.append(path)
+        on_file(shown)
     # If a folder has several studies, a damaged file cannot be assigned to one. Gaps in a series still show.
     studies_in = Counter(folder for found in by_study.values() for folder in {i.path.parent for i in found})
     damaged = {folder: found for folder, found in damaged_by_folder.items() if studies_in[folder] == 1}
-    return [_make_study(instances, damaged) for instances in by_study.values()], unreadable
+    for path in (each for each in possible_images if studies_in[each.parent] != 1):
+        shown = display_path(path)  # a folder with no readable image counts once
+        scans.setdefault(shown if studies_in[path.parent] else shown.parent, unreadable[shown])
+    return [_make_study(instances, damaged) for instances in by_study.values()], unreadable, scans
 
 
 def _why_unreadable(path: Path, error: UnreadableFileError) -> str:
     if not (isinstance(error, NotDicomError) and (kind := format_of(display_path(path)))):
         return str(error)
     advice = f"{'unpack it and ' if archive_of(path) else ''}give the path of the file itself"
-    return file_message(path, f"is not DICOM. To analyse a {kind} scan, {advice}")
+    return file_message(path, f"is not DICOM. To analyse a {kind} scan, {advice}, or list it in a manifest")
 
 
 def _join_lone_slices(studies: Sequence[Study]) -> list[Study]:
@@ -181,8 +209,8 @@ def _merge_patients(patients: Sequence[Patient]) -> Patient:
 def find_conflict(patients: Sequence[Patient]) -> str | None:
     """Return a message if the records identify different patients. An empty field matches any value."""
     stated = {fact for patient in patients for fact in _identity(patient) if fact[-1]}
-    counts = Counter((field, part) for field, part, _ in stated)
-    if fields := sorted({field for (field, _), count in counts.items() if count > 1}):
+    counts = Counter((name, part) for name, part, _ in stated)
+    if fields := sorted({name for (name, _), count in counts.items() if count > 1}):
         return f"The images of this study disagree on the patient's {' and '.join(fields)}."
     return None
 

@@ -82,7 +82,8 @@ def _work(
     threads: int | None,
     log_level: int,
 ) -> None:
-    _defer_to_parent()
+    defer_to_parent()
+    threading.Thread(target=_die_with_parent, daemon=True).start()
     log_to_stderr(log_level)
     for name in THREAD_SETTINGS if threads else ():
         os.environ.setdefault(name, str(threads))  # before torch is imported
@@ -131,8 +132,8 @@ def _is_disk_full(error: BaseException | None) -> bool:
     return is_full or (error is not None and _is_disk_full(error.__cause__ or error.__context__))
 
 
-def _defer_to_parent() -> None:
-    """Ignore signals, die when the node does, and be killed before it when memory runs out."""
+def defer_to_parent() -> None:
+    """Ignore signals, die when the parent does, and be killed before it when memory runs out."""
     # A terminal and systemd signal the whole group. The node must requeue the job before this process ends.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
@@ -140,7 +141,6 @@ def _defer_to_parent() -> None:
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)  # works even if native code hangs
         with suppress(OSError):
             OOM_SCORE.write_text(str(min(1000, int(OOM_SCORE.read_text()) + OOM_SCORE_ADJUSTMENT)))
-    threading.Thread(target=_die_with_parent, daemon=True).start()
 
 
 def _die_with_parent() -> None:

@@ -1,13 +1,12 @@
 """Starts a machine's workers, and runs the timers of the job queue."""
 
 import logging
-import os
-import sys
 import threading
 from datetime import UTC, datetime
 
 from sqlalchemy.exc import OperationalError
 
+from analyzers.cores import available_cores
 from node.config.values import MB
 from node.ledger import jobs, queues
 from node.lifecycle import JobClass
@@ -22,7 +21,7 @@ class WorkerPool:
 
     def __init__(self, site: Site, claimer: JobClaimer, *, warm_up: bool = False) -> None:
         self._claimer, self._warm_up = claimer, warm_up
-        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+        cores = available_cores()
         threads = max(1, cores // claimer.processes) if claimer.processes > 1 else None
         self._general = Supervisor(site, claimer, threads)
         self._quick = Supervisor(site, claimer, max(1, cores // QUICK_CORES_DIVISOR), only_quick=True)

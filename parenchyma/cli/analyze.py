@@ -35,7 +35,9 @@ def analyze(
         typer.Argument(
             metavar="PATH",
             exists=True,
-            help="DICOM files, folders and ZIP archives, or one or two NIfTI, NRRD or MetaImage files.",
+            help="DICOM files, folders and ZIP archives; one or two NIfTI, NRRD or MetaImage files; or a CSV "
+            "manifest with the columns id, inspiration, expiration, and optionally date, inspiration_mask, "
+            "expiration_mask and lobes.",
         ),
     ] = None,
     maps: Annotated[
@@ -58,6 +60,14 @@ def analyze(
         ),
     ] = None,
     device: Annotated[Device | None, typer.Option(help="Where to compute.", show_default="auto")] = None,
+    workers: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="Analyse N studies at once, each in a process of its own."),
+    ] = None,
+    shard: Annotated[
+        str | None,
+        typer.Option(metavar="K/N", help="Analyse part K of N, counted from 1. All parts share one --out."),
+    ] = None,
     emphysema_hu: Annotated[
         int | None, _threshold("Emphysema is at or below this on inspiration.", EMPHYSEMA_HU)
     ] = None,
@@ -72,10 +82,10 @@ def analyze(
 ) -> None:
     """Analyse the chest CTs and radiographs in files and folders, with no PACS.
 
-    Writes result.json, results.csv, report pages and DICOM objects. Each score gets a Grad-CAM page;
+    Writes result.json, results.csv, studies.csv, pages and DICOM objects. Each score gets a Grad-CAM page;
     research scores are always included, and marked as such. Run it again to resume.
     Exits 0 if something was done and nothing failed, 1 if anything failed, 2 on bad usage, and 3 if
-    no scan was fit for analysis.
+    no scan was fit for analysis. A shard exits 0 unless one of its studies failed.
     """
     from parenchyma import api
     from parenchyma.arguments import ArgumentError, NoStudyError
@@ -83,7 +93,7 @@ def analyze(
 
     try:
         with exit_on_error(), _exit_cleanly_on_signals():
-            outcomes = api.analyze(
+            results = api.analyze(
                 paths,
                 inspiration=inspiration or None,
                 expiration=expiration or None,
@@ -98,10 +108,12 @@ def analyze(
                 device=device.value if device else None,
                 config=config,
                 out=out,
+                workers=workers,
+                shard=shard,
                 verbose=True,
-            ).outcomes
+            )
     except NoStudyError as error:
-        print_line("No DICOM study was found.")
+        print_line(f"No DICOM study was found. {error.advice}".strip())
         raise typer.Exit(3) from error
     except ArgumentError as error:
         flags = ["PATH" if name == "scans" else f"--{name.replace('_', '-')}" for name in error.arguments]
@@ -112,10 +124,12 @@ def analyze(
         }:
             raise typer.BadParameter(f"There is no file {error.filename}.") from error
         fail(f"Stopped: {error}. Correct that, then run the same command to resume.")
-    print_line(
-        f"{describe_outcomes(outcomes)} The figures are in {out / 'results.csv'} and {out / 'result.json'}."
-    )
-    raise typer.Exit(1 if "failed" in outcomes else 0 if "done" in outcomes else 3)
+    outcomes, figures = results.outcomes, f"{out / 'results.csv'} and {out / 'result.json'}"
+    print_line(f"{describe_outcomes(outcomes)} The figures are in {figures}.")
+    print_line(f"Each study's outcome is in {out / 'studies.csv'}.")
+    if results.unfinished:
+        print_line(f"The tables are not complete. Studies left for other shards: {results.unfinished:,}.")
+    raise typer.Exit(1 if "failed" in outcomes else 0 if "done" in outcomes or shard else 3)
 
 
 @contextmanager

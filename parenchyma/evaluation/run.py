@@ -6,10 +6,11 @@ from pathlib import Path
 from analyzers.models.inference import load_model
 from analyzers.models.store import read_card
 from analyzers.protocol import Options
+from parenchyma.csv_input import column_name
 from parenchyma.evaluation.report import as_html, as_json
 from parenchyma.evaluation.summary import EvaluationSummary, Prediction, summarize
 from parenchyma.evaluation.validation import ValidationOutcome, check_validation
-from parenchyma.training.labels import LabelledCase, LabelsError, column_name, describe_lines, write_cases
+from parenchyma.training.labels import LabelledCase, LabelsError, describe_lines, write_cases
 from parenchyma.training.model_folder import trained_on
 from parenchyma.training.preprocessing import DeclinedCase, cached_samples
 

@@ -12,9 +12,10 @@ from sklearn.metrics import brier_score_loss
 
 from analyzers.models.card import Card
 from analyzers.models.store import is_starter, read_card, validation_record, without_foreign_validation
+from parenchyma.csv_input import column_name
 from parenchyma.evaluation import metrics
 from parenchyma.training.auc import ClassCounts, Estimate, ScoredCases, auc, youden_cutoff
-from parenchyma.training.labels import LabelledCase, column_name, describe_lines
+from parenchyma.training.labels import LabelledCase, describe_lines
 from parenchyma.training.model_folder import lacks_roster, read_roster, trained_on
 from parenchyma.training.preprocessing import is_picture_file, is_prm_file
 

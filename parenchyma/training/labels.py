@@ -1,31 +1,23 @@
 """Reads and writes the CSV files of labelled cases. Error messages name lines, never patients."""
 
-import csv
-import io
 import os
 import re
-import unicodedata
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import islice
 from pathlib import Path
 
-from analyzers.output import as_csv, unescape_csv_cell, write_atomically
+from analyzers.output import as_csv, write_atomically
+from parenchyma.csv_input import MAX_LINES_REPORTED, CsvError, normalize, parse_path, parse_patient, read_rows
 
 PAIR_COLUMNS = ("inspiration", "expiration")
-MAX_LINES_REPORTED = 10
-MAX_LINES_ABOVE_HEADER = 20
 
-_SEPARATORS = ",;\t|"
 _STANDARD_COLUMNS = {"path", *PAIR_COLUMNS, "patient", "label"}
-_SYNONYMS = {"patient_id": "patient", "patientid": "patient"}
 # Spreadsheets translate TRUE and FALSE into the user's language.
 _TRUE_WORDS = {"true", "yes", "y", "positive", "wahr", "vrai", "verdadero", "vero", "waar"}
 _FALSE_WORDS = {"false", "no", "n", "negative", "falsch", "faux", "falso", "onwaar"}
-_PLACEHOLDERS = {"", "-", "?", "na", "n/a", "#n/a", "nan", "none", "null", "unknown", "#ref!", "#value!"}
 
 
-class LabelsError(Exception):
+class LabelsError(CsvError):
     """The labels file is unreadable, has errors, or does not suit the command."""
 
 
@@ -43,17 +35,11 @@ class LabelledCase:
 def read_labels(csv_path: Path | str) -> list[LabelledCase]:
     """Return the cases, or raise `LabelsError` with each bad row's line, value and fix."""
     csv_path = Path(csv_path)
-    header, records = _read_table(csv_path)
-    parser, errors = _RowParser(csv_path.absolute().parent, header), []
-    for line, cells in records:
-        try:
-            parser.add(line, cells)
-        except LabelsError as error:
-            errors.append(f"{csv_path}, line {line}: {error}")
-    if len(errors) > MAX_LINES_REPORTED:
-        errors[MAX_LINES_REPORTED:] = [f"More rows with errors: {len(errors) - MAX_LINES_REPORTED}."]
-    if errors or not parser.rows:
-        raise LabelsError("\n".join(errors) or f"{csv_path} has no cases. Add a row for each one.")
+    parser = _RowParser(csv_path.absolute().parent)
+    try:
+        read_rows(csv_path, "path,patient,label", _STANDARD_COLUMNS, _check_header, parser.add)
+    except CsvError as error:
+        raise LabelsError(str(error)) from error
     return parser.rows
 
 
@@ -64,67 +50,20 @@ def describe_lines(rows: Sequence[LabelledCase]) -> str:
     return f"line{'s' * (len(rows) > 1)} {numbers}" + f" and {more} more" * (more > 0)
 
 
-def column_name(title: str) -> str:
-    """Normalise a column title: "Scan date" becomes scan_date."""
-    name = re.sub(r"[\s_-]+", "_", _normalize(title).casefold())
-    return _SYNONYMS.get(name, name)
-
-
 def patient_key(patient: str) -> str:
     """Normalise an ID so that a spreadsheet's changes do not matter: P7 equals p7, and 007 equals 7.0."""
-    number = re.fullmatch(r"0*(\d+)(?:[.,]0+)?", _normalize(patient))
-    return number[1] if number else _normalize(patient).casefold()
+    number = re.fullmatch(r"0*(\d+)(?:[.,]0+)?", normalize(patient))
+    return number[1] if number else normalize(patient).casefold()
 
 
-def _normalize(text: str) -> str:
-    """Replace no-break spaces, full-width digits and combining accents with their ordinary forms."""
-    return " ".join(unicodedata.normalize("NFKC", text).split())
-
-
-def _read_table(csv_path: Path) -> tuple[list[str], list[tuple[int, list[str]]]]:
-    """Return the header and the rows under it, using the first separator that yields a header."""
-    text = _read_text(csv_path)
-    for separator in _SEPARATORS:
-        records = _read_records(text, separator, csv_path)
-        for line, cells in islice(records, MAX_LINES_ABOVE_HEADER):
-            header = list(map(column_name, cells))
-            if len(_STANDARD_COLUMNS.intersection(header)) >= 2:
-                _check_header(header, f"{csv_path}, line {line}")
-                return header, [row for row in records if list(map(column_name, row[1])) != header]
-    raise LabelsError(f"{csv_path} has no header. Make its first line: path,patient,label")
-
-
-def _read_text(csv_path: Path) -> str:
-    try:
-        return csv_path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise LabelsError(f"{csv_path} cannot be read: {error.strerror}.") from error
-    except UnicodeDecodeError:
-        raise LabelsError(f'{csv_path} is not UTF-8 text. Save it as "CSV UTF-8".') from None
-
-
-def _read_records(text: str, separator: str, csv_path: Path) -> Iterator[tuple[int, list[str]]]:
-    """Yield each row that is not empty, with the line that it starts on."""
-    reader, line = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True), 1
-    try:
-        for cells in reader:
-            if any(stripped := [unescape_csv_cell(cell.strip()) for cell in cells]):
-                yield line, stripped
-            line = reader.line_num + 1
-    except csv.Error as error:
-        raise LabelsError(f"{csv_path}, line {line}: {error}. Look for an unclosed quote.") from error
-
-
-def _check_header(header: Sequence[str], where: str) -> None:
+def _check_header(header: Sequence[str]) -> None:
     is_pair = any(name in header for name in PAIR_COLUMNS) and "path" not in header
     for name in (*(PAIR_COLUMNS if is_pair else ["path"]), "patient", "label"):
         if name not in header:
             raise LabelsError(
-                f"{where}: the header has no column {name}. It needs path (or inspiration and expiration), "
+                f"the header has no column {name}. It needs path (or inspiration and expiration), "
                 f"patient and label, and has {', '.join(map(repr, header))}."
             )
-    if twice := [name for name in header if name and header.count(name) > 1]:
-        raise LabelsError(f"{where}: two columns are named {twice[0]!r}. Rename or remove one.")
 
 
 @dataclass
@@ -132,46 +71,25 @@ class _RowParser:
     """Parses rows one at a time, and checks each against the earlier ones."""
 
     folder: Path
-    header: Sequence[str]
     rows: list[LabelledCase] = field(default_factory=list)
     spellings: dict[str, str] = field(default_factory=dict)
     listed: dict[Path, LabelledCase] = field(default_factory=dict)
     parents_of_listed: dict[Path, LabelledCase] = field(default_factory=dict)
 
-    def add(self, line: int, cells: Sequence[str]) -> None:
-        named = self._by_column(cells)
+    def add(self, line: int, named: Mapping[str, str]) -> None:
         typed = _path_cells(named)
-        named = {name: _normalize(value) for name, value in named.items()}
+        named = {name: normalize(value) for name, value in named.items()}
         extra = {name: value for name, value in named.items() if name and name not in _STANDARD_COLUMNS}
         paths = tuple(map(self._resolve, typed))
-        row = LabelledCase(line, paths, _parse_patient(named["patient"]), _parse_label(named["label"]), extra)
+        row = LabelledCase(line, paths, parse_patient(named["patient"]), _parse_label(named["label"]), extra)
         row = replace(row, patient=self.spellings.setdefault(patient_key(row.patient), row.patient))
         for text, path in zip(typed, paths, strict=True):
             self._register(text, path, row)
         self.rows.append(row)
 
-    def _by_column(self, cells: Sequence[str]) -> dict[str, str]:
-        if any(cells[len(self.header) :]):
-            raise LabelsError(
-                f"it has {len(cells)} cells, and the header {len(self.header)}. "
-                "Name each column, and put double quotes enclosing a value that contains the separator."
-            )
-        named = dict.fromkeys(self.header, "") | dict(zip(self.header, cells, strict=False))
-        if any(self._contains_rows(cell) for cell in cells):
-            raise LabelsError("a quoted cell continues over the rows below. Close its quote.")
-        return named
-
-    def _contains_rows(self, cell: str) -> bool:
-        """Distinguish rows that follow an unclosed quote from a legitimate multi-line note."""
-        later = cell.splitlines()[1:]
-        return any(line.count(mark) >= len(self.header) - 1 for line in later for mark in _SEPARATORS)
-
     def _resolve(self, typed: str) -> Path:
-        text = os.path.expanduser(typed.replace("\\", "/"))  # noqa: PTH111  (never raises)
-        # macOS stores an accented letter in a file name as two characters.
-        for spelling in (text, unicodedata.normalize("NFC", text), unicodedata.normalize("NFD", text)):
-            if os.path.exists(self.folder / spelling):  # noqa: PTH110  (never raises)
-                return (self.folder / spelling).resolve()
+        if os.path.exists(path := parse_path(typed, self.folder)):  # noqa: PTH110  (never raises)
+            return path.resolve()
         raise LabelsError(f"there is no file or folder {typed!r}. Give a path relative to {self.folder}.")
 
     def _register(self, typed: str, path: Path, row: LabelledCase) -> None:
@@ -200,17 +118,6 @@ def _path_cells(named: Mapping[str, str]) -> list[str]:
     if empty := [name for name in columns if not named[name]]:
         raise LabelsError(f"{empty[0]} is empty. Give a file or a folder, or remove the row.")
     return [named[name] for name in columns]
-
-
-def _parse_patient(typed: str) -> str:
-    if typed.casefold() in _PLACEHOLDERS:
-        raise LabelsError(f"patient is {typed!r}. Give an ID that all of this patient's rows share.")
-    if re.fullmatch(r"\d([.,]\d+)?E\+\d+", typed, re.IGNORECASE):
-        raise LabelsError(
-            "patient is a number that a spreadsheet has rounded, like 1.23E+11. "
-            "Format the column as text, and enter the IDs again."
-        )
-    return typed
 
 
 def _parse_label(typed: str) -> bool:

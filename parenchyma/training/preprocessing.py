@@ -23,7 +23,7 @@ from analyzers.ct.scores import PRM_INPUT_VALUES, pair_input, prm_input, volume_
 from analyzers.ct.selection import choose_inspiration, choose_pair
 from analyzers.dicom.decoding import PixelWords
 from analyzers.dicom.paths import file_message
-from analyzers.dicom.studies import Study, is_volume_file, search_paths
+from analyzers.dicom.studies import Study, is_volume_file, open_one_study
 from analyzers.errors import NotApplicableError, UnfitInputError
 from analyzers.geometry import Floats, Grid, Labels
 from analyzers.models.card import InputSpec
@@ -145,7 +145,7 @@ def load_radiograph(path: Path, spec: InputSpec) -> Floats:
     if is_picture_file(path):
         return _read_picture(path)
     try:
-        chests = choose_chests(_only_dicom_study([path]), spec.accepted_views).chests
+        chests = choose_chests(_only_study([path]), spec.accepted_views).chests
     except NotApplicableError as error:
         raise UnfitInputError(str(error)) from error
     if len(chests) > 1:
@@ -154,26 +154,18 @@ def load_radiograph(path: Path, spec: InputSpec) -> Floats:
 
 
 def _find_chest_scans(paths: Sequence[Path], options: Options) -> tuple[Case, ChestScans]:
-    volume_files = list(filter(is_volume_file, paths))
-    if 0 < len(volume_files) < len(paths):
-        raise UnfitInputError("The case mixes NIfTI and DICOM. Give both phases in one format.")
-    study = Study.of_nifti(*paths) if volume_files else _only_dicom_study(paths)
-    case = Case(study, options, on_stage=lambda stage: None)
+    case = Case(_only_study(paths), options, on_stage=lambda stage: None)
     try:
         return case, require_chest_scans(case)
     except NotApplicableError as error:
         raise UnfitInputError(str(error)) from error
 
 
-def _only_dicom_study(paths: Sequence[Path]) -> Study:
-    found = search_paths(paths)
-    if not found.studies:
-        raise UnfitInputError(" ".join(["No DICOM study was found.", *list(found.unreadable.values())[:1]]))
-    if len(found.studies) > 1:
-        raise UnfitInputError(f"The case contains {len(found.studies)} studies. Give each a row of its own.")
-    if conflict := found.studies[0].conflict:
-        raise UnfitInputError(conflict)
-    return found.studies[0]
+def _only_study(paths: Sequence[Path]) -> Study:
+    (study,) = open_one_study(paths).studies
+    if study.conflict:
+        raise UnfitInputError(study.conflict)
+    return study
 
 
 def _read_prm(path: Path) -> tuple[Labels, Grid]:

@@ -8,7 +8,8 @@ from pathlib import Path
 from sklearn.model_selection import StratifiedKFold, train_test_split
 
 from analyzers.models.card import Counts
-from parenchyma.training.labels import LabelledCase, column_name
+from parenchyma.csv_input import column_name
+from parenchyma.training.labels import LabelledCase
 from parenchyma.training.preprocessing import CachedCase, DeclinedCase
 from parenchyma.training.recipe import Recipe, TrainingError
 

@@ -15,6 +15,7 @@ from scipy import ndimage
 from typer.testing import CliRunner
 
 from analyzers.lung_density import LungDensity
+from analyzers.protocol import Options
 from analyzers.results import VoxelMap
 from analyzers.thresholds import Thresholds
 from analyzers.volume_files import write_map
@@ -246,9 +247,7 @@ def test_a_nodes_config_is_read_for_its_models_without_its_secrets(analyze, tmp_
 def thresholds_used(tmp_path, monkeypatch):
     """Return the command's outcome, and the thresholds that it would have analysed with."""
     used = []
-    monkeypatch.setattr(
-        "parenchyma.api.run_cohort", lambda _, __, options, *___: used.append(options.thresholds)
-    )
+    monkeypatch.setattr("parenchyma.api.Options", lambda *given: used.append(given[-1]) or Options(*given))
     (config := tmp_path / "node.yaml").write_text("emphysema_hu: -960\ntrapping_hu: -900\n")
 
     def run(flags):

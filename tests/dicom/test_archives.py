@@ -175,6 +175,6 @@ def test_the_command_resumes_from_an_archive_and_cleans_up(members, pack, tmp_pa
 def test_a_command_that_is_stopped_cleans_up(
     members, pack, tmp_path, temporary, monkeypatch, stop, exit_code
 ):
-    monkeypatch.setattr("parenchyma.api.run_cohort", lambda *_: stop())
+    monkeypatch.setattr("parenchyma.api.Cohort.run", lambda *_: stop())
     stopped = run_analyze(pack(members), tmp_path / "out")
     assert (stopped.exit_code, list(temporary.glob("parenchyma-*"))) == (exit_code, [])

@@ -143,12 +143,14 @@ def test_choosing_models_imports_neither_torch_nor_the_hub():
 
 def test_analyze_does_not_resume_from_the_results_of_a_model_that_has_changed(model, tmp_path):
     (tmp_path / "empty.nii").touch()
-    folder = StudyFolder(
-        Study.of_nifti("empty.nii"), tmp_path / "out", Options(models={"copd": model}), Policy()
-    )
-    record = folder.run(lambda stage: None)
-    assert folder.reusable_record() == record
+
+    def folder():
+        options = Options(models={"copd": model})
+        return StudyFolder(Study.of_nifti("empty.nii"), tmp_path / "out", options, Policy())
+
+    folder().save(record := folder().analyze())
+    assert folder().current_record() == record
 
     edit_card(model, validation=FOREIGN_VALIDATION)
 
-    assert folder.reusable_record() is None
+    assert folder().current_record() is None

@@ -11,7 +11,7 @@ from pydicom import dcmread
 from analyzers.dicom.studies import find_studies
 from analyzers.protocol import Options
 from parenchyma import output_folder
-from parenchyma.output_folder import write_tables
+from parenchyma.tables import Tables
 from sr_templates.render import render
 from sr_templates.types import Policy
 from tests.reports.reading import write_objects
@@ -61,8 +61,8 @@ def out(phantom_folder, phantom_result, tmp_path_factory):
     analysis = SimpleNamespace(results=[with_findings(phantom_result, maps={})], reason=None)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(output_folder, "analyze", lambda *_, **__: analysis)
-        record = output_folder.StudyFolder(study, folder, Options(), Policy()).run(lambda stage: None)
-    write_tables(folder, [record], {})
+        record = output_folder.StudyFolder(study, folder, Options(), Policy()).analyze()
+    Tables([record]).write(folder)
     return folder
 
 
