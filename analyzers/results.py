@@ -50,6 +50,7 @@ class Measure:
     definition: str = ""  # spells out a label that is an abbreviation
     at_least: float | None = None  # with `at_most`, the acceptable range of a quality check
     at_most: float | None = None
+    by_lobe: bool = False  # gets one if the result has lobes
 
     def format(self, value: float) -> str:
         return f"{value:z.{self.unit.decimals}f} {self.unit.symbol}".replace("-", "−").strip()

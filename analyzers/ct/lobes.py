@@ -1,115 +1,108 @@
-"""Imports a lobe segmentation from another program: a DICOM SEG in the study, or a mask file."""
+"""Chooses the lobes that a result reports: supplied ones, or else those that the image supports."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
+from dataclasses import dataclass, field, replace
 
 import numpy as np
-from numpy.typing import NDArray
 
+from analyzers.ct import measures, segments
 from analyzers.ct.issues import ScanIssue, Severity
 from analyzers.ct.phases import Phase
-from analyzers.dicom.instances import Instance
-from analyzers.dicom.stacks import Stack
+from analyzers.ct.region_measures import LungDivision
+from analyzers.ct.scans import ChestScan
+from analyzers.ct.supplied_lobes import lobes_from_mask, lobes_from_seg
 from analyzers.errors import UnfitInputError
 from analyzers.geometry import Labels, Source
-from analyzers.lungs.parts import LOBES, fill_lungs
+from analyzers.lungs.fissures import Fissure, FoundLobes
 from analyzers.lungs.segmentation import LEFT, RIGHT
 from analyzers.protocol import Case
-from analyzers.resampling import resample_labels
+from analyzers.results import LabelMap, Measure, Outline, Segment
 
-MIN_OVERLAP = 0.85
-MIN_LOBE_FRACTION = 0.01
-# Side and level, in the order of our labels 1 to 5.
-_LOBE_ORDER = ((RIGHT, "upper"), (RIGHT, "middle"), (RIGHT, "lower"), (LEFT, "upper"), (LEFT, "lower"))
-
-ImportedLabels = NDArray[np.uint16]  # another program's labels, on the inspiratory grid
+_FOUND, _SUPPLIED = "Found automatically", "Supplied by another program"
+_SUPPORT_CAPTION = (
+    "The quality checks give the share of each boundary that the image supports. "
+    "That is not fissure integrity: do not use it to choose valves."
+)
+_SUPPORT = {
+    Fissure.RIGHT_OBLIQUE: measures.RIGHT_OBLIQUE_SUPPORT,
+    Fissure.HORIZONTAL: measures.HORIZONTAL_SUPPORT,
+    Fissure.LEFT_OBLIQUE: measures.LEFT_OBLIQUE_SUPPORT,
+}
+_LOBES_BY_SIDE = {RIGHT: segments.LOBES[:3], LEFT: segments.LOBES[3:]}
+_OBLIQUE_FISSURES = ((RIGHT, "right", Fissure.RIGHT_OBLIQUE), (LEFT, "left", Fissure.LEFT_OBLIQUE))
 
 
 @dataclass(frozen=True)
 class Lobes:
-    """Lobe labels on the inspiratory grid and their source, or a warning on why there are none."""
+    """The lobes on the inspiratory grid, with what a result says about them."""
 
-    labels: Labels | None = None
+    division: LungDivision | None = None  # None if neither lung has lobes
     inputs: Mapping[str, Source] = field(default_factory=dict)
     issues: tuple[ScanIssue, ...] = ()
+    quality: Mapping[Measure, float] = field(default_factory=dict)
 
 
-def find_lobes(case: Case, stack: Stack, inspiration: Phase) -> Lobes:
-    """A mask that the user gave must fit. If the study's SEG does not, warn and go on without lobes."""
-    with case.stage("segment"):
+def find_lobes(case: Case, scan: ChestScan, inspiration: Phase) -> Lobes:
+    """A mask that the user gave must fit. If the study's SEG does not, warn and go on without it."""
+    with case.stage("lobes"):
         if path := case.options.masks.get("lobes"):
-            return Lobes(_from_mask(path, inspiration), {"lobes": Source(str(path), path.name)})
+            source = Source(str(path), path.name)
+            return _supplied(lobes_from_mask(path, inspiration), source, f"the mask {path.name}")
         issues = []
         segs = (instance for instance in case.study.instances if instance.modality == "SEG")
         for seg in sorted(segs, key=lambda instance: instance.sop_instance_uid):
             try:
-                if (labels := _from_seg(seg, stack, inspiration)) is not None:
+                if (labels := lobes_from_seg(seg, scan.stack, inspiration)) is not None:
                     source = Source(seg.series_uid, "the study's lobe SEG", frames=(seg.as_frame(),))
-                    return Lobes(labels, {"lobes": source})
+                    return _supplied(labels, source, source.label)
             except UnfitInputError as error:
-                unreported = "lobes are not reported"
-                issues.append(ScanIssue(Severity.WARNING, unreported, str(error), in_summary=False))
+                unused = "the study's SEG was not used for the lobes"
+                issues.append(ScanIssue(Severity.WARNING, unused, str(error), in_summary=False))
         return Lobes(issues=tuple(issues[:1]))
 
 
-def _from_seg(instance: Instance, stack: Stack, inspiration: Phase) -> Labels | None:
-    from analyzers.dicom.lobe_seg import read_lobe_seg  # highdicom and SimpleITK are slow to import
-
-    if (found := read_lobe_seg(instance, stack)) is None:
-        return None
-    imported, levels = found
-    sides = _sides_of(imported, inspiration)
-    positions = {label: (sides[label], level) for label, level in levels.items() if label in sides}
-    name = "The study's lobe segmentation (DICOM SEG)"
-    if sorted(positions.values()) != sorted(_LOBE_ORDER):
-        raise UnfitInputError(f"{name} does not have three lobes in the right lung and two in the left.")
-    ordered = sorted(positions, key=lambda label: _LOBE_ORDER.index(positions[label]))
-    return _fit_to_lungs(imported, ordered, inspiration, name)
-
-
-def _from_mask(path: Path, inspiration: Phase) -> Labels:
-    """Programs number lobes differently, so identify each label by its position."""
-    from analyzers.volume_files import read_labels  # SimpleITK is slow to import
-
-    imported = read_labels(path, inspiration.volume.grid)
-    sides = _sides_of(imported, inspiration)
-    right, left = ([label for label in sides if sides[label] == side] for side in (RIGHT, LEFT))
-    name = f"The lobe mask {path.name}"
-    if (len(right), len(left)) != (3, 2):
-        found = f"{len(right)} in the right lung and {len(left)} in the left"
-        raise UnfitInputError(f"{name} must have five labels in the lungs; it has {found}.")
-    sparse = imported[::2, ::4, ::4]
-    z, y = ({label: float(np.nonzero(sparse == label)[axis].mean()) for label in sides} for axis in (0, 1))
-    right_upper = max(right, key=z.__getitem__)
-    middle_then_lower = sorted(set(right) - {right_upper}, key=y.__getitem__)
-    ordered = [right_upper, *middle_then_lower, *sorted(left, key=z.__getitem__, reverse=True)]
-    return _fit_to_lungs(imported, ordered, inspiration, name)
+def supported_lobes(found: FoundLobes) -> Lobes:
+    """Keep only the boundaries that the image supports, and say what is left out."""
+    lobes_by_side, issues = {}, []
+    for side, name, fissure in _OBLIQUE_FISSURES:
+        if fissure in found.supported:
+            lobes_by_side[side] = _LOBES_BY_SIDE[side]
+        elif fissure in found.support:
+            why = f"the {name} lung is not divided into lobes, because its oblique fissure was not found"
+            causes = "A lobe may have been removed, or thick slices, motion or disease may hide the fissure."
+            issues.append(_note(why, causes))
+    table = np.zeros(len(segments.LOBES) + 1, np.uint8)
+    for label in (lobe.labels[0] for lobes in lobes_by_side.values() for lobe in lobes):
+        table[label] = label
+    if RIGHT in lobes_by_side and Fissure.HORIZONTAL not in found.supported:
+        upper, middle, lower = lobes_by_side[RIGHT]
+        lobes_by_side[RIGHT] = (segments.UPPER_AND_MIDDLE_LOBES, lower)
+        table[[*upper.labels, *middle.labels]] = segments.UPPER_AND_MIDDLE_LOBES.labels
+        together = "the right upper and middle lobes are reported together"
+        issues.append(_note(f"{together}, because no horizontal fissure was found"))
+    division = (
+        _division(table[found.labels], lobes_by_side, _FOUND, _SUPPORT_CAPTION) if table.any() else None
+    )
+    quality = {m: found.support[each] for each, m in _SUPPORT.items() if each in found.support}
+    return Lobes(division, issues=tuple(issues), quality=quality)
 
 
-def _sides_of(imported: ImportedLabels, inspiration: Phase) -> dict[int, int]:
-    """Return the side of each label that lies mostly in one lung, and is large enough for a lobe."""
-    labels, sides = imported[::2, ::2, ::2].ravel(), inspiration.sides[::2, ::2, ::2].ravel()
-    cells = 3 * labels.astype(np.intp) + sides
-    counts = np.bincount(cells, minlength=3 * (int(labels.max()) + 1)).reshape(-1, 3)
-    min_voxels = MIN_LOBE_FRACTION * np.count_nonzero(sides)
-    return {
-        label: side
-        for label, by_side in enumerate(counts)
-        for side in (RIGHT, LEFT)
-        if label and by_side[side] > max(min_voxels, 0.7 * by_side.sum())
-    }
+def _supplied(labels: Labels, source: Source, name: str) -> Lobes:
+    division = _division(labels, _LOBES_BY_SIDE, _SUPPLIED)
+    return Lobes(division, {"lobes": source}, (_note(f"the lobes come from {name}"),))
 
 
-def _fit_to_lungs(imported: ImportedLabels, ordered: Sequence[int], inspiration: Phase, name: str) -> Labels:
-    """Renumber the `ordered` labels from 1, and make them fill our lung mask exactly, so that they add up."""
-    table = np.zeros(int(imported.max()) + 1, np.uint8)
-    table[list(ordered)] = range(1, len(ordered) + 1)
-    lobes, grid, sides = table[imported], inspiration.volume.grid, inspiration.sides
-    overlap = np.count_nonzero(inspiration.lung_voxels(lobes))
-    if overlap < MIN_OVERLAP * max(np.count_nonzero(lobes), np.count_nonzero(sides)):
-        raise UnfitInputError(f"{name} does not lie on the lungs of the inspiration.")
-    coarse = grid.crop(inspiration.box).with_spacing(3)
-    nearest = fill_lungs(resample_labels(lobes, grid, coarse), coarse, LOBES, sides, grid)
-    on_its_side = np.array([0, RIGHT, RIGHT, RIGHT, LEFT, LEFT], np.uint8)[lobes] == sides
-    return np.where(on_its_side, lobes, nearest)
+def _division(
+    labels: Labels, lobes_by_side: Mapping[int, Sequence[Segment]], origin: str, more_caption: str = ""
+) -> LungDivision:
+    lobes = tuple(replace(lobe, definition=origin) for lobes in lobes_by_side.values() for lobe in lobes)
+    caption = (
+        f"Lobes: {origin.lower()}. Each fissure should run between the dotted lines. {more_caption}".rstrip()
+    )
+    label_map = LabelMap("lobes", "Lobes", labels, lobes, Outline.BOUNDARIES, caption)
+    parts = {side: [lobe.labels[0] for lobe in lobes] for side, lobes in lobes_by_side.items()}
+    return LungDivision(label_map, parts)
+
+
+def _note(problem: str, advice: str = "") -> ScanIssue:
+    return ScanIssue(Severity.NOTE, problem, advice, in_summary=False)

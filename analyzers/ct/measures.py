@@ -5,6 +5,8 @@ from analyzers.thresholds import EMPHYSEMA_HU, MILD_EMPHYSEMA_HU
 
 PERCENT = Unit(Code("%", "UCUM", "%"), "%", 1)
 LITRES = Unit(Code("l", "UCUM", "l"), "L", 2)
+MILLILITRES = Unit(Code("ml", "UCUM", "ml"), "mL", 0)
+POINTS = Unit(PERCENT.code, "points", 1)  # a difference between two percentages
 HU = Unit(Code("[hnsf'U]", "UCUM", "Hounsfield unit"), "HU", 0)
 RATIO = Unit(Code("1", "UCUM", "no units"), "", 2)
 
@@ -21,6 +23,19 @@ def low_attenuation(threshold_hu: int) -> Measure:
         PERCENT,
         _private(f"LAA{threshold_hu}", f"Low attenuation area, {threshold_hu} HU"),
         definition=f"low-attenuation area, at or below −{-threshold_hu} HU on inspiration",
+    )
+
+
+def lobar_difference(threshold_hu: int) -> Measure:
+    """Return the measure of how far a lobe's low-attenuation area exceeds that of the neighbouring lobe."""
+    laa = f"LAA{threshold_hu}"
+    return Measure(
+        f"laa{-threshold_hu}_difference_pct",
+        f"{laa} difference",
+        POINTS,
+        _private(f"{laa}-DIFF", f"Low attenuation area, {threshold_hu} HU, minus that of the adjacent lobe"),
+        definition="in points: upper or middle lobe minus lower lobe, and lower lobe minus upper lobe",
+        by_lobe=True,
     )
 
 
@@ -57,10 +72,25 @@ PARENCHYMAL_DISEASE = Measure(
 
 _VOLUME = Code("118565006", "SCT", "Volume")
 VOLUME = Measure("volume_l", "Lung volume", LITRES, _VOLUME, headline=True)
-INSPIRATORY_VOLUME = Measure("inspiratory_volume_l", "Inspiratory volume", LITRES, _VOLUME)
+INSPIRATORY_VOLUME = Measure("inspiratory_volume_l", "Inspiratory volume", LITRES, _VOLUME, by_lobe=True)
 EXPIRATORY_VOLUME = Measure(
     "expiratory_volume_l", "Expiratory volume", LITRES, _private("VOL-EXPIRATION", "Volume on expiration")
 )
+COLLAPSE = Measure(
+    "collapse_pct",
+    "Expiratory collapse",
+    PERCENT,
+    _private("VOL-COLLAPSE", "Fall in volume on expiration"),
+    definition="the share of inspiratory volume that is lost on expiration",
+    by_lobe=True,
+)
+DENSE_LUNG = Measure(
+    "dense_lung_ml",
+    "Dense, not counted",
+    MILLILITRES,
+    _private("VOL-DENSE", "Estimated volume of dense tissue or fluid in place of lung"),
+)
+LAA950_DIFFERENCE = lobar_difference(EMPHYSEMA_HU)
 LAA950, LAA910 = low_attenuation(EMPHYSEMA_HU), low_attenuation(MILD_EMPHYSEMA_HU)
 PERC15 = Measure(
     "perc15_hu",
@@ -135,9 +165,24 @@ FOLDING = Measure(
     "folded_pct", "Folding", PERCENT, _private("REG-FOLDED", "Registration: folded lung"), at_most=0.1
 )
 
+# Ratios, not percentages, and never named after the fissure: fissure integrity is quoted that way.
+RIGHT_OBLIQUE_SUPPORT, HORIZONTAL_SUPPORT, LEFT_OBLIQUE_SUPPORT = (
+    Measure(
+        f"{name.replace(' ', '_')}_support",
+        f"{name.capitalize()} boundary",
+        RATIO,
+        _private(code, f"Image support, {name} boundary (not fissure integrity)"),
+    )
+    for name, code in (
+        ("right oblique", "SUPPORT-RO"),
+        ("horizontal", "SUPPORT-H"),
+        ("left oblique", "SUPPORT-LO"),
+    )
+)
+
 REPORT_ORDER = (
-    *PRM_SHARES, PARENCHYMAL_DISEASE, VOLUME, INSPIRATORY_VOLUME, EXPIRATORY_VOLUME, LAA950, LAA910, PERC15,
-    MEAN_DENSITY, HAA, LAA856, DENSITY_RATIO, SAMPLE_LAA856, SAMPLE_DENSITY_RATIO, EXCLUDED,
+    *PRM_SHARES, PARENCHYMAL_DISEASE, VOLUME, INSPIRATORY_VOLUME, EXPIRATORY_VOLUME, COLLAPSE, LAA950, LAA910,
+    PERC15, MEAN_DENSITY, HAA, LAA856, DENSITY_RATIO, SAMPLE_LAA856, SAMPLE_DENSITY_RATIO, EXCLUDED,
     *PRM_SHARES_OF_EXPIRATION, TLC, FRC, JACOBIAN, ADI, SRI, AIR_CHANGE, UNSMOOTHED_LAA950,
 )  # fmt: skip
 

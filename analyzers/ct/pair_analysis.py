@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from analyzers.ct import measures, segments
+from analyzers.ct.dense_lung import with_dense_lung
 from analyzers.ct.lobes import find_lobes
 from analyzers.ct.phases import prepare
 from analyzers.ct.prm import ResponseMap
@@ -22,14 +23,15 @@ from analyzers.thresholds import EMPHYSEMA_HU, PRM_CEILING_HU, TRAPPING_HU, Thre
 def analyze_pair(analyzer: Analyzer, case: Case) -> Result:
     choice = choose_pair(require_chest_scans(case), force=case.options.force)
     inspiration, expiration = (prepare(choice, role, case) for role in (INSPIRATION, EXPIRATION))
-    lobes = find_lobes(case, choice.scans[INSPIRATION].stack, inspiration)
+    lobes = find_lobes(case, choice.scans[INSPIRATION], inspiration)
     aligned, quality, issues = align(inspiration, expiration, choice, case)
     with case.stage("measure"):
         pair = MeasuredPair.of(inspiration, expiration, aligned, case.options.thresholds)
-        findings = _findings(pair, divide_lungs(inspiration, lobes.labels))
+        findings = _findings(pair, divide_lungs(inspiration, lobes.division))
         maps = pair.maps(findings.label_maps) if case.options.maps else {}
-    issues += [*inspiration.issues, *expiration.issues, *lobes.issues]
-    findings = replace(findings, quality=quality, maps=maps)
+    findings = replace(findings, quality={**quality, **lobes.quality}, maps=maps)
+    findings, dense_issues = with_dense_lung(findings, inspiration, case)
+    issues += [*dense_issues, *inspiration.issues, *expiration.issues, *lobes.issues]
     result = build_result(analyzer, choice, (inspiration, expiration), findings, issues, lobes.inputs)
     result = with_visit(result, choice.scans[INSPIRATION], inspiration, case)
     return with_scores(result, pair_inputs(pair), case)

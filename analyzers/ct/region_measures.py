@@ -1,7 +1,7 @@
 """The regions of the lungs, and the volume and density measures of each, computed from its histogram."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,7 +17,7 @@ from analyzers.results import LabelMap, Measure, Region, Segment, VoxelMap
 
 HU = np.arange(-2048, 3072)  # a bin for every value
 _AIR_FRACTION = ((thresholds.TISSUE_HU - HU) / (thresholds.TISSUE_HU - thresholds.AIR_HU)).clip(0, 1)
-LABEL_COUNT = 7  # the background and six thirds, or five lobes
+LABEL_COUNT = 7  # the background and six thirds, or five lobes and a merged pair
 _CHUNK = 1 << 18  # bincount copies its input as 64-bit integers, so give it chunks that fit the CPU cache
 
 Counts = NDArray[np.float64]
@@ -69,12 +69,10 @@ class LungDivision:
     parts_by_side: parts.PartsBySide
 
 
-def divide_lungs(inspiration: Phase, lobes: Labels | None) -> list[LungDivision]:
+def divide_lungs(inspiration: Phase, lobes: LungDivision | None) -> list[LungDivision]:
     thirds = parts.divide_into_thirds(inspiration.sides)
-    found = [LungDivision(LabelMap("lungs", "Lungs", thirds, segments.LUNGS + segments.THIRDS), parts.THIRDS)]
-    if lobes is not None:
-        found.append(LungDivision(LabelMap("lobes", "Lobes", lobes, segments.LOBES), parts.LOBES))
-    return found
+    label_map = LabelMap("lungs", "Lungs", thirds, segments.LUNGS + segments.THIRDS)
+    return [LungDivision(label_map, parts.THIRDS), *([lobes] if lobes else [])]
 
 
 class RegionCounts:
@@ -110,6 +108,23 @@ def measure_regions(label_map: LabelMap, grid: Grid, values_of: Callable[[Segmen
             ordered = sorted(values, key=measures.report_position)
             regions.append(Region(segment, (z, y, x), {m: float(values[m]) for m in ordered}))
     return regions
+
+
+def with_lobar_differences(regions: Sequence[Region], emphysema_hu: int) -> list[Region]:
+    """Compare each lobe's low-attenuation area with that of the lobe across the oblique fissure.
+
+    A lower lobe is compared with the upper lobe without the middle one (doi:10.2147/COPD.S133348).
+    """
+    laa, difference = measures.low_attenuation(emphysema_hu), measures.lobar_difference(emphysema_hu)
+    lobes = [region for region in regions if segments.is_lobe(region.segment)]  # from the top down
+
+    def with_difference(lobe: Region) -> Region:
+        in_lung = [each for each in lobes if each.segment.laterality == lobe.segment.laterality]
+        if (neighbour := in_lung[0 if lobe is in_lung[-1] else -1]) is lobe:
+            return lobe
+        return replace(lobe, values={**lobe.values, difference: lobe.values[laa] - neighbour.values[laa]})
+
+    return [with_difference(region) if region in lobes else region for region in regions]
 
 
 def as_voxel_maps(label_maps: Sequence[LabelMap], grid: Grid) -> dict[str, VoxelMap]:

@@ -117,6 +117,9 @@ class MeasuredPair:
                 **class_percentages(exhaled_classes[segment], measures.PRM_SHARES_OF_EXPIRATION),
                 measures.EXCLUDED: 100 * classes[segment][prm.EXCLUDED] / classes[segment].sum(),
             }
+            values[measures.COLLAPSE] = 100 * (
+                1 - values[measures.EXPIRATORY_VOLUME] / values[measures.INSPIRATORY_VOLUME]
+            )
             if classified := classes[segment][prm.NORMAL :].sum():
                 dense = dense_classes[segment][prm.NORMAL :].sum()
                 values[measures.PARENCHYMAL_DISEASE] = 100 * dense / classified
@@ -126,7 +129,8 @@ class MeasuredPair:
                 values |= {measure: local[inside].mean() for measure, local in self.mechanics.items()}
             return values
 
-        return region_measures.measure_regions(division.label_map, grid, values_of)
+        regions = region_measures.measure_regions(division.label_map, grid, values_of)
+        return region_measures.with_lobar_differences(regions, emphysema_hu)
 
     def maps(self, label_maps: Sequence[LabelMap]) -> dict[str, VoxelMap]:
         grid = self.inspiration.volume.grid

@@ -18,10 +18,8 @@ from analyzers.results import Acquisition, Findings, Measure, Region, Result, Se
 
 # The summary compares two percentages only if they differ by this many points and by this factor.
 LARGE_DIFFERENCE_PCT, LARGE_RATIO = 5.0, 1.5
+MAX_PARTS_NAMED = 3  # if disease is high in more lobes, the summary names the one that is spared
 DENSE_LUNG_PCT = 12  # below this, high attenuation is mostly the edges of vessels
-CONSOLIDATION_NOTE = (
-    "Consolidated or collapsed lung at the pleura lies outside the mask, and is not measured."
-)
 _LOWEST_HU, _BIN_HU = -1024.5, 5  # edges lie between whole values, so that every bin spans five of them
 
 _ValuesBySegment = Mapping[Segment, Mapping[Measure, float]]
@@ -82,12 +80,13 @@ def with_caveats(summary: str, issues: Sequence[ScanIssue]) -> str:
 
 
 def describe_distribution(regions: Sequence[Region], names: Mapping[Measure, str]) -> Iterator[str]:
-    """Yield a sentence for each named percentage that is uneven, from apex to base or between the lungs."""
+    """Yield a sentence for each named percentage that is uneven, within the lungs or between them."""
     if regions[0].values.get(measures.HAA, 0) > DENSE_LUNG_PCT:
         names = {**names, measures.HAA: "High-attenuation lung"}
     values = {region.segment: region.values for region in regions}
+    predominance = _predominant_lobes if any(map(segments.is_lobe, values)) else _predominant_thirds
     for measure, name in names.items():
-        if clauses := [*_predominant_thirds(values, measure), *_side_difference(values, measure)]:
+        if clauses := [*predominance(values, measure), *_side_difference(values, measure)]:
             yield f"{name} {', and '.join(clauses)}."
 
 
@@ -100,11 +99,17 @@ def histogram(highest_hu: int, *voxels_hu: Hounsfield | Floats) -> tuple[Floats,
     return edges_hu, counts.reshape((size,) * axes)[(slice(-1),) * axes]
 
 
+def consolidation_note(whole: Region) -> Iterator[str]:
+    """Small or unrecognised lesions get no estimate of dense lung, so say that the mask leaves them out."""
+    if measures.DENSE_LUNG not in whole.values:
+        yield "Consolidated or collapsed lung at the pleura lies outside the mask, and is not measured."
+
+
 def _dense_lung_issues(whole: Region) -> Iterator[ScanIssue]:
     if (haa_pct := whole.values.get(measures.HAA, 0)) > DENSE_LUNG_PCT:
         dense = f"{haa_pct:.0f} % of the lung is of high attenuation (−600 to −250 HU)"
         problem = f"{dense}, which can hide emphysema and air trapping"
-        yield ScanIssue(Severity.WARNING, problem, CONSOLIDATION_NOTE)
+        yield ScanIssue(Severity.WARNING, problem, " ".join(consolidation_note(whole)))
     if (excluded_pct := whole.values.get(measures.EXCLUDED, 0)) > DENSE_LUNG_PCT:
         excluded = f"{excluded_pct:.0f} % of the lung is denser than −500 HU"
         yield ScanIssue(Severity.WARNING, f"{excluded}, and is left out of the response map's percentages")
@@ -118,12 +123,32 @@ def _predominant_thirds(values: _ValuesBySegment, measure: Measure) -> Iterator[
         if not weighted:
             return
         pct_by_level[level] = sum(pct * size for pct, size in weighted) / sum(size for _, size in weighted)
-    low_pct, high_pct = min(pct_by_level.values()), max(pct_by_level.values())
-    if _is_large_difference(low_pct, high_pct):
-        levels = [
-            level for level, pct in pct_by_level.items() if pct > low_pct + 2 / 3 * (high_pct - low_pct)
-        ]
+    if levels := _highest(pct_by_level):
         yield f"predominates in the {' and '.join(levels)} thirds"
+
+
+def _predominant_lobes(values: _ValuesBySegment, measure: Measure) -> Iterator[str]:
+    """A lung that has no lobes takes part with its thirds."""
+    lobes = list(filter(segments.is_lobe, values))
+    thirds = [each for each in segments.THIRDS if each.laterality not in {lobe.laterality for lobe in lobes}]
+    pct_by_part = {
+        f"the {part.label.lower()} ({measure.format(pct)})": pct
+        for part in lobes + thirds
+        if (pct := values.get(part, {}).get(measure)) is not None
+    }
+    if len(highest := _highest(pct_by_part)) > MAX_PARTS_NAMED:
+        yield f"is least in {min(pct_by_part, key=pct_by_part.__getitem__)}"
+    elif highest:
+        *others, last = highest
+        yield f"predominates in {', '.join(others)}{' and ' * bool(others)}{last}"
+
+
+def _highest(pct_by_name: Mapping[str, float]) -> list[str]:
+    """Return the names in the top third of the range, or none if the percentages are about even."""
+    low_pct, high_pct = min(pct_by_name.values(), default=0), max(pct_by_name.values(), default=0)
+    if not _is_large_difference(low_pct, high_pct):
+        return []
+    return [name for name, pct in pct_by_name.items() if pct > low_pct + 2 / 3 * (high_pct - low_pct)]
 
 
 def _side_difference(values: _ValuesBySegment, measure: Measure) -> Iterator[str]:

@@ -21,6 +21,7 @@ MIDDLE_LOBE = Code("72481006", "SCT", "Middle lobe of right lung")
 LOWER_LOBE = Code("90572001", "SCT", "Lower lobe of lung")
 
 _GREEN, _YELLOW, _GREY, _BLUE = (58, 178, 108), (245, 208, 64), (150, 154, 162), (84, 140, 204)
+_ORANGE = (255, 120, 20)
 LOW_ATTENUATION_RGB, HIGH_ATTENUATION_RGB = (232, 68, 62), (214, 128, 238)
 OTHER_LUNG, LOW_ATTENUATION, HIGH_ATTENUATION = 1, 2, 3  # the labels of the density map
 
@@ -92,3 +93,17 @@ LOBES = (
     Segment("left_upper_lobe", "Left upper lobe", (4,), (210, 168, 232), _ANATOMY, UPPER_LOBE, _LEFT),
     Segment("left_lower_lobe", "Left lower lobe", (5,), (140, 88, 172), _ANATOMY, LOWER_LOBE, _LEFT),
 )
+# It has a label of its own, so that no voxel of it can be taken for one of the two lobes.
+UPPER_AND_MIDDLE_LOBES = Segment(
+    "right_upper_and_middle_lobes", "Right upper and middle lobes", (6,), (118, 191, 214), _ANATOMY,
+    Code("RUL-RML", PRIVATE_SCHEME, "Upper and middle lobes of right lung"), _RIGHT,
+)  # fmt: skip
+_DENSE = Code("DENSE-LUNG", PRIVATE_SCHEME, "Dense tissue or fluid in place of lung")
+DENSE_LUNGS = (
+    Segment("right_dense_lung", "Right dense lung, estimate", (1,), _ORANGE, _ALTERED, _DENSE, _RIGHT),
+    Segment("left_dense_lung", "Left dense lung, estimate", (2,), _ORANGE, _ALTERED, _DENSE, _LEFT),
+)
+
+
+def is_lobe(segment: Segment) -> bool:
+    return segment.kind in (UPPER_LOBE, MIDDLE_LOBE, LOWER_LOBE, UPPER_AND_MIDDLE_LOBES.kind)

@@ -7,11 +7,12 @@ import numpy as np
 
 from analyzers.ct import measures, region_measures, segments, selection
 from analyzers.ct.breath import says_expiration
+from analyzers.ct.dense_lung import with_dense_lung
 from analyzers.ct.issues import ScanIssue, Severity, messages
 from analyzers.ct.lobes import find_lobes
 from analyzers.ct.phases import Phase, load_phase, prepare
 from analyzers.ct.region_measures import LungDivision, as_voxel_maps, divide_lungs, measure_regions
-from analyzers.ct.reporting import CONSOLIDATION_NOTE, build_result, describe_distribution, histogram
+from analyzers.ct.reporting import build_result, consolidation_note, describe_distribution, histogram
 from analyzers.ct.scans import EXPIRATION, INSPIRATION, ChestScan, ChestScans, require_chest_scans
 from analyzers.ct.scores import inspiration_inputs, with_scores
 from analyzers.ct.spaced_slices import SAMPLE_NOTE, AirTrappingSample, sample_air_trapping
@@ -30,16 +31,17 @@ def analyze_density(analyzer: Analyzer, case: Case) -> Result:
     found = require_chest_scans(case)
     choice = selection.choose_inspiration(found, force=case.options.force)
     scan, inspiration = choice.scans[INSPIRATION], prepare(choice, INSPIRATION, case)
-    lobes = find_lobes(case, scan.stack, inspiration)
+    lobes = find_lobes(case, scan, inspiration)
     sample = sample_air_trapping(scan, inspiration, found, case)
     with case.stage("measure"):
-        divisions = divide_lungs(inspiration, lobes.labels)
+        divisions = divide_lungs(inspiration, lobes.division)
         findings = _density_findings(inspiration, divisions, sample, case.options.thresholds)
     notes = [SAMPLE_NOTE] if sample.slices else [*_breath_note(scan, found), *_why_no_prm(found, case)]
     maps = as_voxel_maps(findings.label_maps, inspiration.volume.grid) if case.options.maps else {}
     inputs = ({EXPIRATION: sample.slices.volume.source} if sample.slices else {}) | dict(lobes.inputs)
-    issues = [*inspiration.issues, *sample.issues, *lobes.issues]
-    findings = replace(findings, notes=tuple(notes), maps=maps)
+    findings = replace(findings, quality=lobes.quality, notes=tuple(notes), maps=maps)
+    findings, dense_issues = with_dense_lung(findings, inspiration, case)
+    issues = [*dense_issues, *inspiration.issues, *sample.issues, *lobes.issues]
     result = build_result(analyzer, choice, [inspiration], findings, issues, inputs)
     return with_scores(with_visit(result, scan, inspiration, case), inspiration_inputs(inspiration), case)
 
@@ -51,9 +53,9 @@ def analyze_volumes(analyzer: Analyzer, case: Case) -> Result:
     if found.unusable and (scan.expiration_sign or says_expiration(scan.stack.description)):
         raise UnfitInputError(found.unusable[0], choice.passed_over)  # that series may be the inspiration
     phase = load_phase(scan, INSPIRATION, case)
-    lobes = find_lobes(case, scan.stack, phase)
+    lobes = find_lobes(case, scan, phase)
     with case.stage("measure"):
-        label_maps = tuple(map(_without_thirds, divide_lungs(phase, lobes.labels)))
+        label_maps = tuple(map(_without_thirds, divide_lungs(phase, lobes.division)))
         regions = [region for each in label_maps for region in _volume_regions(each, phase.volume.grid)]
     warnings = [issue for issue in density_issues if issue.severity is Severity.DEFECT]
     notes = messages(density_issues, Severity.LIMIT) if density_issues else _why_no_prm(found, case)
@@ -70,12 +72,15 @@ def analyze_volumes(analyzer: Analyzer, case: Case) -> Result:
         reference=phase.volume,
         regions=tuple(regions),
         label_maps=label_maps,
-        notes=(*notes, CONSOLIDATION_NOTE),
+        quality=lobes.quality,
         maps=as_voxel_maps(label_maps, phase.volume.grid) if case.options.maps else {},
     )
+    findings, dense_issues = with_dense_lung(findings, phase, case)
+    findings = replace(findings, notes=(*notes, *consolidation_note(findings.regions[0])))
     warnings = [replace(issue, severity=Severity.WARNING, in_summary=False) for issue in warnings]
     choice = replace(choice, issues=[*warnings, *choice.issues])
-    result = build_result(analyzer, choice, [phase], findings, [*phase.issues, *lobes.issues], lobes.inputs)
+    issues = [*dense_issues, *phase.issues, *lobes.issues]
+    result = build_result(analyzer, choice, [phase], findings, issues, lobes.inputs)
     return with_visit(result, scan, phase, case)
 
 
@@ -119,11 +124,12 @@ def _density_findings(
 
 def _density_regions(inspiration: Phase, division: LungDivision, emphysema_hu: int) -> list[Region]:
     grid, counts = inspiration.volume.grid, region_measures.hu_counts(inspiration, division.label_map.labels)
-    return measure_regions(
+    regions = measure_regions(
         division.label_map,
         grid,
         lambda segment: region_measures.inspiratory_measures(counts[segment], grid.voxel_ml, emphysema_hu),
     )
+    return region_measures.with_lobar_differences(regions, emphysema_hu)
 
 
 def _density_histogram(hu: Hounsfield, emphysema_hu: int) -> Histogram:
@@ -163,10 +169,16 @@ def _volume_regions(label_map: LabelMap, grid: Grid) -> list[Region]:
 def _volume_summary(
     regions: Sequence[Region], density_issues: Sequence[ScanIssue], doubts_breath: bool, has_pair: bool
 ) -> str:
-    litres = {each.segment.key: measures.VOLUME.format(each.values[measures.VOLUME]) for each in regions}
-    sides = [f"{side} {litres[f'{side}_lung']}" for side in ("right", "left") if f"{side}_lung" in litres]
+    litres = {each.segment: measures.VOLUME.format(each.values[measures.VOLUME]) for each in regions}
+    sides = []
+    for side, lung in zip(("right", "left"), segments.LUNGS[1:], strict=True):
+        parts = (each for each in litres if segments.is_lobe(each) and each.laterality == lung.laterality)
+        lobes = ", ".join(f"{lobe.label.partition(' ')[2]} {litres[lobe]}" for lobe in parts)
+        if lung in litres:
+            sides.append(f"{side} {litres[lung]}{lobes and ': '}{lobes}")
+    separator = "; " if any(map(segments.is_lobe, litres)) else ", "
     breath = " at the scanned depth of breath" if doubts_breath else ""
-    volumes = f"Aerated lung volume{breath} is {litres['whole_lung']} ({', '.join(sides)})."
+    volumes = f"Aerated lung volume{breath} is {litres[segments.LUNGS[0]]} ({separator.join(sides)})."
     withheld = "The response map and density figures" if has_pair else "Emphysema and density figures"
     reasons = ", and because ".join(issue.problem for issue in density_issues)
     return f"{volumes} {withheld} are withheld because {reasons}." if density_issues else volumes

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from analyzers.results import Findings, Histogram, HistogramAxis, Measure, Region, Segment
+from analyzers.results import Findings, Histogram, HistogramAxis, LabelMap, Measure, Outline, Region, Segment
 from sr_templates.pages import theme
 from sr_templates.pages.canvas import HEADING_CAPTION_OFFSET, Canvas, Column
 from sr_templates.pages.sections import CONTENT, GAP
@@ -34,21 +34,32 @@ def draw_charts(canvas: Canvas, y: int, findings: Findings, histogram_width: int
     has_table, histogram = bool(_table_measures(findings)), findings.histogram
     bottom, room = y, CONTENT
     if class_segments(findings) or _chart_measures(findings):
-        names = map(_column_name, _chart_measures(findings))
-        width = _REGION_LABEL_WIDTH + _MIN_BAR_WIDTH + sum(map(_cell_width, names))
+        width = chart_width(findings)
         spare = CONTENT.width - width - GAP - _TABLE_WIDTH - (GAP + histogram_width if histogram else 0)
         if spare < 0 or not (has_table or histogram):  # the chart gets a row to itself
-            bottom = _draw_chart(canvas, CONTENT, y, findings)
+            bottom = draw_chart(canvas, CONTENT, y, findings)
             y = bottom + 28
         else:
             # A histogram lines up with any quality checks, and otherwise gets most of the spare width.
             width += spare // 3 if histogram and not findings.quality else spare
-            bottom = _draw_chart(canvas, Column(room.left, width), y, findings)
+            bottom = draw_chart(canvas, Column(room.left, width), y, findings)
             room = room.indent(width + GAP)
-    if has_table:
-        bottom = max(bottom, _draw_table(canvas, Column(room.left, _TABLE_WIDTH), y, findings))
+    return max(bottom, draw_table_and_histogram(canvas, room, y, findings))
+
+
+def draw_table_and_histogram(canvas: Canvas, room: Column, y: int, findings: Findings) -> int:
+    """Return 0 if the result has neither."""
+    bottom = 0
+    if _table_measures(findings):
+        bottom = _draw_table(canvas, Column(room.left, _TABLE_WIDTH), y, findings)
         room = room.indent(_TABLE_WIDTH + GAP)
-    return max(bottom, _draw_histogram(canvas, room, y, histogram)) if histogram else bottom
+    return max(bottom, _draw_histogram(canvas, room, y, findings.histogram)) if findings.histogram else bottom
+
+
+def chart_width(findings: Findings) -> int:
+    """Return the least width that the "By region" chart needs."""
+    names = map(_column_name, _chart_measures(findings))
+    return _REGION_LABEL_WIDTH + _MIN_BAR_WIDTH + sum(map(_cell_width, names))
 
 
 def format_number(measure: Measure, value: float | None) -> str:
@@ -69,23 +80,37 @@ def single_lungs(findings: Findings) -> list[Region]:
 
 def _chart_regions(findings: Findings) -> list[Region]:
     """Return both lungs, then each lung with its parts from the last map that has any: lobes, else thirds."""
-    lungs = single_lungs(findings)
-    parts = [region for region in findings.regions[1:] if region not in lungs]
-    keys_by_map = [{segment.key for segment in label_map.segments} for label_map in findings.label_maps]
-    parts_by_map = [[part for part in parts if part.segment.key in keys] for keys in keys_by_map]
-    shown = lungs + next(filter(None, reversed(parts_by_map)), [])
-    return [findings.regions[0]] + [
-        region for lung in lungs for region in shown if region.segment.laterality == lung.segment.laterality
-    ]
+    shown = [findings.regions[0]]
+    for lung in single_lungs(findings):
+        parts_by_map = (
+            [each for each in _regions_of(label_map, findings) if _is_part_of(each, lung)]
+            for label_map in reversed(findings.label_maps)
+        )
+        shown += [lung, *next(filter(None, parts_by_map), [])]
+    return shown
+
+
+def _regions_of(label_map: LabelMap, findings: Findings) -> list[Region]:
+    keys = {segment.key for segment in label_map.segments}
+    return [region for region in findings.regions if region.segment.key in keys]
+
+
+def _is_part_of(region: Region, lung: Region) -> bool:
+    return region is not lung and region.segment.laterality == lung.segment.laterality
 
 
 def _chart_measures(findings: Findings) -> list[Measure]:
-    """Return the headline measures that the bars show, and then those marked `by_region`."""
+    """Return the headline measures that the bars show, then those marked `by_region` or `by_lobe`."""
     classes, measures, volume = class_segments(findings), findings.regions[0].values, _bar_volume(findings)
     main = [
         measure for measure in measures if measure == volume or (measure.headline and measure.key in classes)
     ]
-    return main + [measure for measure in measures if measure.by_region and measure not in main]
+    more = [measure for measure in measures if measure.by_region]
+    if any(label_map.outline is Outline.BOUNDARIES for label_map in findings.label_maps):
+        more += [
+            each for region in findings.regions for each in region.values if each.by_lobe or each.headline
+        ]
+    return list(dict.fromkeys(main + more))
 
 
 def _table_measures(findings: Findings) -> list[Measure]:
@@ -100,7 +125,7 @@ def _bar_volume(findings: Findings) -> Measure | None:
     return None if class_segments(findings) else next(volumes, None)
 
 
-def _draw_chart(canvas: Canvas, column: Column, y: int, findings: Findings) -> int:
+def draw_chart(canvas: Canvas, column: Column, y: int, findings: Findings) -> int:
     """Every bar runs from 0 to 100 %, so that its length means the same for every patient."""
     measures, lungs = _chart_measures(findings), [findings.regions[0], *single_lungs(findings)]
     table = _Table(canvas, column, [_column_name(measure) for measure in measures])
@@ -119,7 +144,8 @@ def _draw_chart(canvas: Canvas, column: Column, y: int, findings: Findings) -> i
 
 def _column_name(measure: Measure) -> str:
     """Leave out "%", because the chart's heading already says it."""
-    return measure.label if measure.unit.symbol in ("%", "") else f"{measure.label}, {measure.unit.symbol}"
+    unit = measure.unit
+    return f"{measure.label}, {unit.symbol}" if unit.symbol and unit.code.value != "%" else measure.label
 
 
 def _bar_parts(findings: Findings, region: Region) -> list[tuple[Segment, float]]:

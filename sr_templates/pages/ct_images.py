@@ -1,8 +1,8 @@
 """CT slices in the result's window, with a label map overlaid: page one's panels and the overlay series."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -10,9 +10,10 @@ from numpy.typing import NDArray
 from PIL import Image, ImageChops
 
 from analyzers.geometry import Box, Hounsfield, Labels, Volume
-from analyzers.results import LUNG_WINDOW_HU, Findings, SecondScan, Segment
+from analyzers.results import LUNG_WINDOW_HU, Findings, LabelMap, Outline, SecondScan, Segment
 from sr_templates.pages import theme
 from sr_templates.pages.canvas import PANEL_GAP, PANEL_TITLE_HEIGHT, Canvas, Column
+from sr_templates.pages.outlines import draw_boundaries, draw_contours
 from sr_templates.pages.theme import TextStyle
 from sr_templates.report import FindingsReport
 
@@ -24,8 +25,10 @@ _BASE_GREY = 50  # at a strength of 1, a pixel of this grey gets exactly the leg
 _MID_CORONAL = 0.5  # a coronal level is given as the fraction of the lungs that lies in front of it
 _SMALL_CORONALS = {"Anterior": 0.2, "Posterior": 0.8}
 _PANEL_MARGIN_MM = 10
-_MAX_PANEL_HEIGHT = 500
+_MAX_PANEL_HEIGHT, _MAX_SAGITTAL_HEIGHT = 500, 420
 _MAX_AXIAL_PAIRS = 3
+_CONTOUR_SLICES = 4
+_FISSURE_WINDOW_HU = (-1050.0, -450.0)  # a fissure is too faint in a lung window
 
 _OVERLAY_STEP_MM, _OVERLAY_MARGIN_MM = 5, 20
 _OVERLAY_WIDTH, _OVERLAY_TITLE_HEIGHT = 512, 30
@@ -91,6 +94,10 @@ def legend_segments(findings: Findings) -> list[Segment]:
     return [each for each in segments if each in on_top and (each.key in measured or not each.laterality)]
 
 
+def outlined_maps(findings: Findings, outline: Outline) -> list[LabelMap]:
+    return [each for each in findings.label_maps if each.outline is outline and each.labels.any()]
+
+
 @dataclass(frozen=True)
 class _FieldOfView:
     """A panel's size in pixels, and its scale. Scans drawn with the same one can be compared by eye."""
@@ -127,6 +134,7 @@ class _Slicer:
     volume: Volume
     labels: Labels  # above 0 in the lungs
     window_hu: WindowHu
+    contours: Sequence[LabelMap] = ()  # drawn on axial images, and on coronal ones that have an overlay
 
     @cached_property
     def _lungs(self) -> Box:
@@ -140,11 +148,11 @@ class _Slicer:
     def _centre_x(self) -> float:
         return float(self._lungs.x.start + self._lungs.x.stop) / 2
 
-    def size_mm(self, vertical_axis: int) -> tuple[float, float]:
-        """Return the lungs' width, and their extent along z (axis 0) or y (axis 1)."""
+    def size_mm(self, vertical_axis: int, horizontal_axis: int = 2) -> tuple[float, float]:
+        """Return the lungs' width and height in an image with these of the axes z, y and x (0 to 2)."""
         spacing_mm = self.volume.grid.spacing_zyx_mm
         extents = [(span.stop - span.start) * mm for span, mm in zip(self._lungs, spacing_mm, strict=True)]
-        return extents[2], extents[vertical_axis]
+        return extents[horizontal_axis], extents[vertical_axis]
 
     def coronal(self, level: float, field: _FieldOfView, segments: tuple[Segment, ...] = ()) -> Image.Image:
         """Return a view from the front, with the lung apices at the same height for every scan."""
@@ -155,19 +163,39 @@ class _Slicer:
         if not segments:
             return grey
         labels = field.crop(Image.fromarray(self.labels[::-1, y]), *place, Image.Resampling.NEAREST)
-        return overlay(grey, labels, segments, STRONG_TINT)
+        image = overlay(grey, labels, segments, STRONG_TINT)
+        for each in self.contours:
+            labels = field.crop(Image.fromarray(each.labels[::-1, y]), *place, Image.Resampling.NEAREST)
+            draw_contours(image, labels, each.segments)
+        return image
 
     def axial(self, z: int, field: _FieldOfView) -> Image.Image:
         _, y_mm, x_mm = self.volume.grid.spacing_zyx_mm
-        grey = apply_window(self.volume.hu[z], self.window_hu)
-        return field.crop(grey, (self._centre_x, self._lungs.y.start), (x_mm, y_mm))
+        place = (self._centre_x, self._lungs.y.start), (x_mm, y_mm)
+        image = field.crop(apply_window(self.volume.hu[z], self.window_hu), *place).convert("RGB")
+        for each in self.contours:
+            labels = field.crop(Image.fromarray(each.labels[z]), *place, Image.Resampling.NEAREST)
+            draw_contours(image, labels, each.segments)
+        return image
+
+    def sagittal(self, x: int, field: _FieldOfView) -> Image.Image:
+        """Return a view from the patient's left, with the boundaries between the labels."""
+        z_mm, y_mm, _ = self.volume.grid.spacing_zyx_mm
+        centre_y = (self._lungs.y.start + self._lungs.y.stop) / 2
+        place = (centre_y, len(self.labels) - self._lungs.z.stop), (y_mm, z_mm)
+        image = field.crop(apply_window(self.volume.hu[::-1, :, x], self.window_hu), *place).convert("RGB")
+        labels = field.crop(Image.fromarray(self.labels[::-1, :, x]), *place, Image.Resampling.NEAREST)
+        draw_boundaries(image, labels, field.pixel_mm)
+        return image
 
 
 def draw_coronals(canvas: Canvas, column: Column, y: int, report: FindingsReport) -> int:
     """Draw each scan and the label map at the middle level, then the map's front and back at half size."""
     findings, window_hu = report.findings, report.result.window_hu
     label_map, second = findings.label_maps[0], findings.second_scan
-    reference = _Slicer(findings.reference, label_map.labels, window_hu)
+    reference = _Slicer(
+        findings.reference, label_map.labels, window_hu, outlined_maps(findings, Outline.CONTOUR)
+    )
     scans = [(_reference_title(report), reference)]
     if second and not second.matched_z:
         scans.append((second.title, _Slicer(second.volume, second.lungs, window_hu)))
@@ -203,6 +231,42 @@ def draw_axial_pairs(
     return bottom
 
 
+def draw_contour_slices(
+    canvas: Canvas, column: Column, y: int, report: FindingsReport, outlined: LabelMap
+) -> int:
+    """Draw axial slices from the top down, spread evenly through the volume of a label map."""
+    findings = report.findings
+    extent = findings.label_maps[0].labels | outlined.labels
+    scan = _Slicer(findings.reference, extent, report.result.window_hu, [outlined])
+    panels = column.split([1] * _CONTOUR_SLICES, PANEL_GAP)
+    field = _FieldOfView.fit([scan.size_mm(1)], panels[0].width, _MAX_PANEL_HEIGHT)
+    levels = _even_levels(np.count_nonzero(outlined.labels, axis=(1, 2)), len(panels))
+    for panel, z in zip(panels, reversed(levels), strict=True):
+        title = f"Axial, z = {findings.reference.grid.to_lps_mm((z, 0, 0))[2]:z.0f} mm".replace("-", "−")
+        bottom = canvas.panel(panel, y, title, scan.axial(z, field), "RL")
+    return bottom
+
+
+def draw_sagittals(canvas: Canvas, column: Column, y: int, volume: Volume, lobes: LabelMap) -> int:
+    """Draw the boundaries on a sagittal slice of each lung that has lobes."""
+    y = canvas.heading(column, y, lobes.title, f"Narrow {_window_name(_FISSURE_WINDOW_HU)}")
+    sides = {each.laterality: None for each in lobes.segments if each.laterality}
+    scan, panels = _Slicer(volume, lobes.labels, _FISSURE_WINDOW_HU), column.split((1, 1), PANEL_GAP)
+    field = _FieldOfView.fit([scan.size_mm(0, 1)], panels[0].width, _MAX_SAGITTAL_HEIGHT)
+    for panel, side in zip(panels, sides, strict=False):
+        labels = [label for each in lobes.segments if each.laterality == side for label in each.labels]
+        voxels_by_x = np.isin(lobes.labels[::4, ::4], labels).sum((0, 1))
+        (x,) = _even_levels(voxels_by_x, 1)
+        bottom = canvas.panel(panel, y, f"{side.meaning} lung, sagittal", scan.sagittal(x, field), "AP")
+    return bottom
+
+
+def _even_levels(voxels_by_slice: NDArray[np.intp], count: int) -> list[int]:
+    """Return the slice at the middle of each of `count` slabs that hold equally many voxels."""
+    running = np.cumsum(voxels_by_slice)
+    return [int(np.searchsorted(running, (slab + 0.5) / count * running[-1])) for slab in range(count)]
+
+
 def _reference_title(report: FindingsReport) -> str:
     reference = report.findings.reference.source
     roles = (role for role, source in report.result.inputs.items() if source == reference)
@@ -220,7 +284,8 @@ def axial_overlays(report: FindingsReport) -> Iterator[OverlaySlice]:
     """Yield the overlay series from the apex down, cropped to the chest and with square pixels."""
     volume, label_map = report.findings.reference, report.findings.label_maps[0]
     z_mm, y_mm, x_mm = volume.grid.spacing_zyx_mm
-    lungs = labelled_box(label_map.labels)
+    contours = outlined_maps(report.findings, Outline.CONTOUR)
+    lungs = labelled_box(reduce(np.bitwise_or, (each.labels for each in contours), label_map.labels))
     _, ys, xs = volume.grid.widen(lungs, _OVERLAY_MARGIN_MM)
     pixel_mm = float((xs.stop - xs.start) * x_mm / _OVERLAY_WIDTH)
     size = (_OVERLAY_WIDTH, round((ys.stop - ys.start) * y_mm / pixel_mm))
@@ -232,7 +297,10 @@ def axial_overlays(report: FindingsReport) -> Iterator[OverlaySlice]:
             size, Image.Resampling.BILINEAR
         )
         labels, image = Image.fromarray(label_map.labels[z, ys, xs]), background.copy()
-        image.paste(overlay(grey, labels, label_map.segments, _LIGHT_TINT), (0, _OVERLAY_TITLE_HEIGHT))
+        tinted = overlay(grey, labels, label_map.segments, _LIGHT_TINT)
+        for each in contours:
+            draw_contours(tinted, Image.fromarray(each.labels[z, ys, xs]), each.segments)
+        image.paste(tinted, (0, _OVERLAY_TITLE_HEIGHT))
         yield OverlaySlice(image, z, tuple(volume.grid.to_lps_mm((z, top, left)).tolist()), pixel_mm)
 
 
@@ -245,6 +313,8 @@ def _overlay_background(report: FindingsReport, slice_height: int) -> Image.Imag
     canvas.text(column.right, 3, "L", marker, "right")
     canvas.text(_OVERLAY_WIDTH / 2, 6, title, _OVERLAY_TEXT, "centre")
     entries = [(segment.label, segment.colour_rgb) for segment in legend_segments(report.findings)]
+    for each in outlined_maps(report.findings, Outline.CONTOUR):
+        entries.append((f"{each.title} (contour)", each.segments[0].colour_rgb))
     y = canvas.legend(column, _OVERLAY_TITLE_HEIGHT + slice_height + 6, entries, _OVERLAY_TEXT)
     for parameter in report.parameters:
         y = canvas.paragraph(column, y, parameter, _OVERLAY_TEXT.in_colour(theme.MUTED))

@@ -4,18 +4,19 @@ from collections.abc import Sequence
 
 from PIL.Image import Image
 
-from analyzers.results import Findings, Measure, Segment
-from sr_templates.pages import sections, theme
+from analyzers.results import Findings, LabelMap, Measure, Outline, Segment
+from sr_templates.pages import charts, ct_images, sections, theme
 from sr_templates.pages.canvas import PANEL_GAP, Canvas, Column
-from sr_templates.pages.charts import class_segments, draw_charts, format_number, single_lungs
-from sr_templates.pages.ct_images import draw_axial_pairs, draw_coronals, legend_segments
+from sr_templates.pages.charts import class_segments, format_number, single_lungs
+from sr_templates.pages.ct_images import draw_axial_pairs, draw_coronals, legend_segments, outlined_maps
 from sr_templates.pages.sections import CONTENT, GAP, LINE_HEIGHT, PAGE_WIDTH, RemarkLine
 from sr_templates.pages.theme import BODY, BOLD, CAPTION, KEY_NUMBER, TextStyle
 from sr_templates.report import FindingsReport
 
 _MAX_REMARK_LINES = 8  # on page one
 _BESIDE_QUALITY, _QUALITY = CONTENT.split((76, 24), GAP)
-_RANGE_WIDTH = 120
+_RANGE_WIDTH = 100
+_MAX_SAGITTALS_WIDTH = 700
 _TERM = TextStyle(CAPTION.size, theme.SOFT, "Semibold")
 _UNIT = TextStyle(34, theme.MUTED)
 
@@ -43,13 +44,22 @@ def _draw_first_page(
 ) -> int:
     findings = report.findings
     y = _draw_overview(canvas, sections.draw_summary(canvas, report) + 28, report)
-    top = draw_charts(canvas, y + 34, findings, _QUALITY.width) + 14
-    y = _draw_definitions(canvas, column, top, findings)
+    for outlined in outlined_maps(findings, Outline.CONTOUR):
+        y = canvas.heading(CONTENT, y + 22, outlined.title, outlined.caption)
+        y = ct_images.draw_contour_slices(canvas, CONTENT, y, report, outlined)
+    if lobes := outlined_maps(findings, Outline.BOUNDARIES):
+        y = _draw_lobes(canvas, y + 34, lobes[0], findings)
+        quality_top = y + 22
+        y = max(y, charts.draw_table_and_histogram(canvas, column, quality_top, findings)) + 14
+    else:
+        y = quality_top = charts.draw_charts(canvas, y + 34, findings, _QUALITY.width) + 14
+    quality_bottom = _draw_quality(canvas, _QUALITY, quality_top, findings)
+    y = _draw_definitions(canvas, column if y < quality_bottom else CONTENT, y, findings)
     if lines:
         y = sections.draw_remarks(canvas, column, canvas.heading(column, y + 16, "Remarks") + 3, lines)
     if continued:
         y = canvas.text(column.left, y, "Continued on page 2.", BOLD.in_colour(theme.AMBER))
-    return max(y, _draw_quality(canvas, _QUALITY, top, findings))
+    return max(y, quality_bottom)
 
 
 def _draw_overview(canvas: Canvas, top: int, report: FindingsReport) -> int:
@@ -59,6 +69,14 @@ def _draw_overview(canvas: Canvas, top: int, report: FindingsReport) -> int:
     y = _draw_legend(canvas, images, draw_coronals(canvas, images, top, report) + 14, findings)
     y = max(y, _draw_key_numbers(canvas, numbers, top, findings))
     return draw_axial_pairs(canvas, CONTENT, y + 22, report, second) if second and second.matched_z else y
+
+
+def _draw_lobes(canvas: Canvas, top: int, lobes: LabelMap, findings: Findings) -> int:
+    """Draw the "By region" chart, and beside it the boundaries that its lobes depend on."""
+    width = max(charts.chart_width(findings), CONTENT.width - GAP - _MAX_SAGITTALS_WIDTH)
+    chart, images = Column(CONTENT.left, width), CONTENT.indent(width + GAP)
+    y = canvas.paragraph(chart, charts.draw_chart(canvas, chart, top, findings) + 14, lobes.caption, CAPTION)
+    return max(y, ct_images.draw_sagittals(canvas, images, top, findings.reference, lobes))
 
 
 def _draw_key_numbers(canvas: Canvas, column: Column, y: int, findings: Findings) -> int:
@@ -106,7 +124,9 @@ def _draw_legend(canvas: Canvas, column: Column, top: int, findings: Findings) -
 def _draw_definitions(canvas: Canvas, column: Column, y: int, findings: Findings) -> int:
     """Put as many definitions on a line as fit. One wraps only if it is wider than the column."""
     x, bottom = 0, y
-    for measure in (each for each in (*findings.regions[0].values, *findings.quality) if each.definition):
+    by_lobe = (measure for region in findings.regions for measure in region.values if measure.by_lobe)
+    shown = dict.fromkeys((*findings.regions[0].values, *by_lobe, *findings.quality))
+    for measure in (each for each in shown if each.definition):
         term_width = round(_TERM.width(measure.label)) + 8
         width = term_width + round(CAPTION.width(measure.definition))
         if x + width > column.width:
@@ -118,14 +138,15 @@ def _draw_definitions(canvas: Canvas, column: Column, y: int, findings: Findings
 
 
 def _draw_quality(canvas: Canvas, column: Column, y: int, findings: Findings) -> int:
+    has_ranges = any(map(_acceptable_range, findings.quality))
     if findings.quality:
-        y = canvas.heading(column, y, "Quality checks", "Acceptable range") + 3
+        y = canvas.heading(column, y, "Quality checks", "Acceptable range" * has_ranges) + 3
     for measure, value in findings.quality.items():
         low, high = measure.at_least, measure.at_most
         is_acceptable = (low is None or value >= low) and (high is None or value <= high)
         style = BOLD if is_acceptable else BOLD.in_colour(theme.AMBER)
         canvas.text(column.left, y, measure.label, BODY)
-        canvas.text(column.right - _RANGE_WIDTH, y, measure.format(value), style, "right")
+        canvas.text(column.right - _RANGE_WIDTH * has_ranges, y, measure.format(value), style, "right")
         canvas.text(column.right, y + BODY.size - CAPTION.size, _acceptable_range(measure), CAPTION, "right")
         y += LINE_HEIGHT
     return y

@@ -67,7 +67,7 @@ def test_a_seg_that_does_not_fit_gives_a_result_without_lobes(phantom, folder, p
     result = results_in(folder)["lung_density"]
     assert result.status is Status.DONE
     assert not set(NAMES) & set(result.measurements)
-    assert "Lobes are not reported" in result.warnings[0]
+    assert "SEG was not used for the lobes" in result.warnings[0]
 
 
 def test_a_mask_is_understood_however_its_lobes_are_numbered(phantom, folder, tmp_path):

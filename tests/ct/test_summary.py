@@ -35,6 +35,26 @@ def test_only_a_large_difference_is_reported(right_pct, left_pct, expected):
     )
 
 
+def lobes(*pct):
+    """Make five lobes, or only the left lung's two."""
+    shares = zip(segments.LOBES[-len(pct) :], pct, strict=True)
+    return [Region(lobe, (0, 0, 0), {measures.EMPHYSEMA: each}) for lobe, each in shares]
+
+
+@pytest.mark.parametrize(
+    ("lobes_pct", "expected"),
+    [
+        ((30, 5, 5, 8, 4), "predominates in the right upper lobe (30.0 %)"),
+        ((30, 5, 5, 28, 4), "predominates in the right upper lobe (30.0 %) and the left upper lobe (28.0 %)"),
+        ((30, 2, 29, 28, 31), "is least in the right middle lobe (2.0 %)"),
+        ((28, 4), "predominates in the left upper lobe (28.0 %) and the right upper third (30.0 %)"),
+    ],
+)
+def test_the_summary_names_lobes_where_a_lung_has_them(lobes_pct, expected):
+    found = regions((30, 10, 5), (28, 12, 4)) + lobes(*lobes_pct)
+    assert list(describe_distribution(found, {measures.EMPHYSEMA: "Emphysema"})) == [f"Emphysema {expected}."]
+
+
 def test_caveats_are_listed_once_each_with_the_most_severe_first():
     issues = [
         ScanIssue(Severity.NOTE, "it was smoothed", series="series 2"),

@@ -8,7 +8,10 @@ from pydicom.dataset import FileMetaDataset
 from pydicom.uid import DigitalXRayImageStorageForPresentation, ExplicitVRLittleEndian, generate_uid
 
 from analyzers.ct import measures, segments
+from analyzers.ct.lobes import supported_lobes
+from analyzers.ct.region_measures import with_lobar_differences
 from analyzers.geometry import Frame, Grid, Source, Volume
+from analyzers.lungs.fissures import Fissure, FoundLobes
 from analyzers.models.tasks import TASKS
 from analyzers.phantom.files import write_series
 from analyzers.results import (
@@ -19,6 +22,7 @@ from analyzers.results import (
     Histogram,
     HistogramAxis,
     LabelMap,
+    Outline,
     Region,
     Result,
     Score,
@@ -33,6 +37,7 @@ EDGES_HU = np.arange(-1030, -499, 10, dtype=np.float32)
 SINGLE_EDGES_HU = np.arange(-1030, -229, 10, dtype=np.float32)
 PARAMETERS = ("Emphysema threshold −950 HU on inspiration", "Air trapping threshold −856 HU on expiration")
 DENSITY_HEADLINES = (measures.INSPIRATORY_VOLUME, measures.LAA950, measures.PERC15)
+REGISTRATION_QUALITY = {measures.LUNG_OVERLAP: 0.981, measures.VESSEL_MATCH: 0.874, measures.FOLDING: 0.0}
 CHECKSUM = "0123456789abcdef" * 4
 BASIS = "Trained on 200 simulated chests."
 ORIENTATIONS = [
@@ -96,6 +101,7 @@ def prm_result(inspiration, expiration_source, sides, prm, lobes=False):
             measures.LAA856: 100 * np.mean(prm[mask] > 1),
             measures.DENSITY_RATIO: 0.87,
             measures.EXPIRATORY_VOLUME: 0.67 * density[measures.INSPIRATORY_VOLUME],
+            measures.COLLAPSE: 33.0,
             measures.EXCLUDED: 100 * (1 - counts.sum() / mask.sum()),
             measures.JACOBIAN: 1.5,
         }
@@ -112,10 +118,10 @@ def prm_result(inspiration, expiration_source, sides, prm, lobes=False):
         "Parametric response map",
         "Parametric response mapping shows functional small airways disease and emphysema (≤ −950 HU).",
         inspiration,
-        _regions(maps[1:], values),
+        tuple(with_lobar_differences(_regions(maps[1:], values), -950)),
         maps,
         Histogram("Joint density", axes, counts),
-        quality={measures.LUNG_OVERLAP: 0.981, measures.VESSEL_MATCH: 0.874, measures.FOLDING: 0.0},
+        quality=REGISTRATION_QUALITY | (_lobes(maps[1].labels, lobes).quality if lobes else {}),
         parameters=PARAMETERS,
         second_scan=SecondScan("Expiration", replace(inspiration, source=expiration_source), sides),
     )
@@ -176,6 +182,16 @@ def with_spaced_slices(result, expiration, sides, matched_z):
     )
 
 
+def with_dense_lung(result):
+    """Outline a block 5 mm wide and 9 mm deep, in the two lowest slices of the gap between the lungs."""
+    labels = np.zeros_like(result.findings.label_maps[0].labels)
+    labels[2:4, 8:14, 12:16] = 1
+    dense = LabelMap(
+        "dense_lung", "Dense lung", labels, segments.DENSE_LUNGS, Outline.CONTOUR, "An estimate."
+    )
+    return with_findings(result, label_maps=(*result.findings.label_maps, dense))
+
+
 def with_findings(result, **changes):
     return replace(result, findings=replace(result.findings, **changes))
 
@@ -200,7 +216,14 @@ def _anatomy(sides, lobes):
         thirds += (sides == side) * (3 * side - 2 + third)[:, None, None]
     yield LabelMap("lungs", "Lungs", thirds, segments.LUNGS + segments.THIRDS)
     if lobes:
-        yield LabelMap("lobes", "Lobes", np.uint8([0, 1, 2, 3, 4, 4, 5])[thirds], segments.LOBES)
+        yield _lobes(thirds, lobes).division.label_map
+
+
+def _lobes(thirds, supported):
+    """`supported` is a set of fissures, or True for all three."""
+    supported = frozenset(Fissure if supported is True else supported)
+    support = {fissure: 0.83 if fissure in supported else 0.12 for fissure in Fissure}
+    return supported_lobes(FoundLobes(np.uint8([0, 1, 2, 3, 4, 4, 5])[thirds], support, supported))
 
 
 def _regions(label_maps, values):

@@ -5,7 +5,9 @@ import pytest
 from scipy import ndimage
 
 from analyzers.ct import measures, segments
+from analyzers.lungs.fissures import Fissure
 from analyzers.results import SecondScan
+from sr_templates.pages.outlines import BOUNDARY_RGB
 from sr_templates.pages.sections import display_name
 from sr_templates.pages.theme import AMBER, BACKGROUND, SURFACE, printable
 from sr_templates.render import render
@@ -18,6 +20,7 @@ from tests.reports.sample_results import (
     density_result,
     prm_result,
     volumes_result,
+    with_dense_lung,
     with_findings,
     with_scores,
     with_spaced_slices,
@@ -93,6 +96,58 @@ def test_the_chart_shows_lobes_where_there_are_any_and_thirds_otherwise(drawn, l
     assert not any(hidden in line for line in texts(drawn))
 
 
+def test_a_lung_without_lobes_keeps_its_thirds_beside_the_other_lungs_lobes(drawn):
+    volume, sides, prm = block_chest()
+    render(prm_result(volume, volume.source, sides, prm, {Fissure.LEFT_OBLIQUE}))
+
+    assert {"Right lower third", "Left lower lobe", "Left lung, sagittal"} <= set(texts(drawn))
+    assert not {"Right lower lobe", "Left lower third", "Right lung, sagittal"} & set(texts(drawn))
+
+
+def test_a_boundary_is_drawn_on_both_sides_of_its_fissure_with_the_front_on_the_left(drawn):
+    volume, sides, _ = block_chest()
+    volume = replace(volume, grid=replace(volume.grid, spacing_zyx_mm=(12.0, 6.0, 6.0)))
+    result = volumes_result(volume, sides, lobes=True)
+    lungs, lobes = result.findings.label_maps
+    is_behind = np.arange(21)[:, None] >= 15  # the left lung spans rows 5 to 18
+    labels = np.where(sides == 2, np.where(is_behind, 5, 4), lobes.labels).astype(np.uint8)
+    hu = np.select([labels == 4, labels == 5], [-900, -750], 40).astype(np.int16)
+    result = with_findings(
+        result, reference=replace(volume, hu=hu), label_maps=(lungs, replace(lobes, labels=labels))
+    )
+    (page,) = render(result).pages
+
+    pixels = panel(page, drawn, "Left lung, sagittal")
+    greys = np.median(pixels[40:200, :, 1], axis=0)
+    upper, lower = (np.flatnonzero(abs(greys - grey) < 2) for grey in (64, 127))
+    assert np.median(upper) < np.median(lower)
+    fissure = (upper.max() + lower[lower > upper.max()].min()) / 2
+    pixel_mm = 60 / (fissure - np.argmax(greys < 160))
+    offsets_mm = (np.nonzero(has_colour(pixels[40:200], BOUNDARY_RGB))[1] - fissure) * pixel_mm
+    assert (offsets_mm.min(), offsets_mm.max()) == pytest.approx((-4, 4), abs=1.2)
+    assert abs(offsets_mm).min() > 2.5
+
+
+def test_the_support_of_boundaries_is_not_offered_as_fissure_integrity(result, drawn):
+    render(result, PAGES_ONLY)
+
+    assert "0.83" in row_of(drawn, "Horizontal boundary")
+    assert "not fissure integrity: do not use it to choose valves" in " ".join(texts(drawn))
+
+
+def test_a_contour_is_shown_on_slices_through_it_and_on_the_overlay(tmp_path, drawn):
+    volume, sides, _ = block_chest()
+    rendering = render(with_dense_lung(density_result(write_scan(volume, tmp_path), sides)))
+
+    colour = segments.DENSE_LUNGS[0].colour_rgb
+    line = has_colour(panel(rendering.pages[0], drawn, "Axial, z = 45 mm"), colour)
+    height, width = size_of(line)
+    assert height / width == pytest.approx(9 / 5, rel=0.05)
+    assert line.sum() < 0.2 * height * width
+    overlays = [has_colour(one.pixel_array[:-100], colour).any() for one in datasets(rendering, "axial")]
+    assert overlays == [False, False, False, False, True]
+
+
 @pytest.mark.parametrize("make_result", [density_result, volumes_result])
 def test_a_missing_lung_is_left_off_the_page(drawn, make_result):
     volume, sides, _ = block_chest()
@@ -114,6 +169,9 @@ def with_long_labels(result):
 
 KINDS = {
     "map": lambda volume, sides, prm: prm_result(volume, volume.source, sides, prm),
+    "lobes": lambda volume, sides, prm: with_dense_lung(
+        prm_result(volume, volume.source, sides, prm, {Fissure.RIGHT_OBLIQUE, Fissure.LEFT_OBLIQUE})
+    ),
     "long labels": lambda *chest: with_long_labels(KINDS["map"](*chest)),
     "density": lambda volume, sides, _: density_result(volume, sides),
     "sample": lambda volume, sides, _: with_spaced_slices(
@@ -300,7 +358,12 @@ def test_the_chart_has_the_headline_percentages_and_then_the_by_region_measures(
 
     lobe = result.measurements["left_lower_lobe"]
     keys = ("normal_pct", "fsad_pct", "emphysema_pct", "parenchymal_disease_pct", "haa_pct")
-    assert row_of(drawn, "Left lower lobe")[:5] == [f"{lobe[key]:.1f}" for key in keys]
+    assert row_of(drawn, "Left lower lobe")[:8] == [
+        *(f"{lobe[key]:.1f}" for key in keys),
+        f"{lobe['inspiratory_volume_l']:.2f}",
+        "33.0",
+        f"{lobe['laa950_difference_pct']:.1f}".replace("-", "−"),
+    ]
 
 
 def test_bars_run_to_100_percent_however_little_disease_there_is(drawn):

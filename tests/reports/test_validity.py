@@ -4,6 +4,7 @@ from datetime import datetime
 import pytest
 from pydicom import dcmread
 
+from analyzers.lungs.fissures import Fissure
 from sr_templates.render import render
 from sr_templates.types import Policy, Predecessor
 from tests import validators
@@ -13,6 +14,7 @@ from tests.reports.sample_results import (
     density_result,
     prm_result,
     volumes_result,
+    with_dense_lung,
     with_findings,
     with_spaced_slices,
     write_scan,
@@ -29,9 +31,8 @@ def with_regions(result, *keys):
 def test_a_prm_replacement_with_lifted_limits_passes_the_validators(tmp_path):
     volume, sides, prm = block_chest()
     volume = write_scan(volume, tmp_path / "ct", SpecificCharacterSet="ISO_IR 100", PatientName="Müller^Zoë")
-    result = with_regions(
-        prm_result(volume, volume.source, sides, prm, lobes=True), "whole_lung", "right_middle_lobe"
-    )
+    result = prm_result(volume, volume.source, sides, prm, lobes={Fissure.RIGHT_OBLIQUE})
+    result = with_dense_lung(with_regions(result, "whole_lung", "right_upper_and_middle_lobes"))
     result = replace(
         with_findings(result, notes=("Noted.",)), warnings=("≤ −950",), lifted_limits=("A.", "B.")
     )

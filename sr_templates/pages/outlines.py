@@ -1,0 +1,41 @@
+"""Label maps drawn as lines over a CT image, so that the anatomy under them stays visible."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from PIL import Image, ImageChops, ImageDraw, ImageFilter
+
+from analyzers.results import Segment
+
+BOUNDARY_RGB = (0, 224, 255)
+_BOUNDARY_OFFSET_MM = 4
+_DOT_SPACING = 6  # in pixels
+
+
+def draw_contours(image: Image.Image, labels: Image.Image, segments: Sequence[Segment]) -> None:
+    """Draw a line just inside the edge of each segment, in its colour."""
+    for segment in segments:
+        inside = labels.point([255 * (label in segment.labels) for label in range(256)])
+        if inside.getbbox():
+            image.paste(
+                segment.colour_rgb, mask=_edge(inside.resize(image.size, Image.Resampling.NEAREST), 2)
+            )
+
+
+def draw_boundaries(image: Image.Image, labels: Image.Image, pixel_mm: float) -> None:
+    """Draw a dotted line on each side of where two labels meet. A line on a fissure would hide it."""
+    values, band = np.asarray(labels), Image.new("L", labels.size)
+    meets = (values > 0) & (np.asarray(labels.filter(ImageFilter.MaxFilter(3))) > values)
+    for y, x in np.argwhere(meets).tolist():
+        ImageDraw.Draw(band).circle((x, y), _BOUNDARY_OFFSET_MM / pixel_mm, 255)
+    is_free = values > 0
+    for y, x in np.argwhere(np.asarray(_edge(band, 1))).tolist():
+        if is_free[y, x]:
+            image.paste(BOUNDARY_RGB, (x, y, x + 2, y + 2))
+            is_free[
+                max(y - _DOT_SPACING, 0) : y + _DOT_SPACING, max(x - _DOT_SPACING, 0) : x + _DOT_SPACING
+            ] = False
+
+
+def _edge(mask: Image.Image, width: int) -> Image.Image:
+    return ImageChops.subtract(mask, mask.filter(ImageFilter.MinFilter(2 * width + 1)))
