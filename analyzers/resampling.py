@@ -47,6 +47,11 @@ def interpolation_matrix(positions: Tensor, count: int, blur: float = 0.0) -> Te
     return weights @ (gaussian / gaussian.sum(1, keepdim=True))
 
 
+def blur(values: Tensor, sigma_voxels: float) -> Tensor:
+    matrices = [interpolation_matrix(torch.arange(count), count, sigma_voxels) for count in values.shape[-3:]]
+    return apply_per_axis(values, [matrix.to(values.device) for matrix in matrices])
+
+
 def resampling_matrices(source: Grid, target: Grid, blur_mm: float, device: torch.device) -> list[Tensor]:
     return [
         interpolation_matrix(positions, count, blur_mm / spacing_mm).to(device)

@@ -58,6 +58,9 @@ class Scoreboard:
     def at_most(self, what, value, limit, details=""):
         self.check(what, f"{value:.2f}", f"≤ {limit:g}", value <= limit, details)
 
+    def at_least(self, what, value, limit, details=""):
+        self.check(what, f"{value:.3f}", f"≥ {limit:g}", value >= limit, details)
+
     def report(self, what, figure):
         """Print a figure that has no target."""
         print(f"| {what} | {figure} | | |", flush=True)

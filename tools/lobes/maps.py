@@ -8,6 +8,7 @@ import SimpleITK as sitk
 from analyzers.geometry import Labels
 
 MAP_VOXEL_MM = 1.5
+TUNING_MAPS = 20  # the lobe networks leave out the last training maps, for choosing the segmenter's constants
 CREDIT = "Trained on lobe label maps of the TotalSegmentator data set (Wasserthal et al. 2023, CC BY 4.0)."
 
 
