@@ -8,6 +8,7 @@ from scipy.interpolate import PchipInterpolator
 from torch import Tensor
 
 from analyzers.phantom.lattice import Course, Lattice, Tubes, rounded_max, smoothstep
+from analyzers.phantom.lobes import MIDDLE_LOBE, Lobes
 
 DOME_Z_MM = -210.0  # between the tops of the two halves of the diaphragm
 SPINE_DEPTH = 0.56  # where the vertebral bodies lie, from the cavity's middle (0) to its back (1)
@@ -95,11 +96,6 @@ def cavity_level(z: Tensor, y: Tensor, x: Tensor) -> Tensor:
     return rounded_max(ribs, spine, 30)
 
 
-def fissure_mm(z: Tensor, y: Tensor, x: Tensor) -> Tensor:
-    """Return the signed distance from the oblique fissures, which is negative in the lower lobes."""
-    return 0.62 * (z + 152) - 0.78 * y + (x.abs() - 75) ** 2 / 420 - 0.03 * x + 4 * torch.sin(z / 35)
-
-
 @dataclass(frozen=True)
 class Thorax:
     """Signed distances in mm, which are negative inside each shape."""
@@ -110,23 +106,28 @@ class Thorax:
     abdomen: Tensor
     lungs: Tensor
     leftward: Tensor  # from the surface between the lungs, positive to the left
+    lobes: Lobes
 
     def cover(self, distance_mm: Tensor, lattice: Lattice) -> Tensor:
         """Return the share of each voxel of another lattice that lies inside one of these shapes."""
         return self.lattice.resample(0.5 - distance_mm / lattice.voxel_mm, lattice).clamp_(0, 1)
 
 
-def shape_thorax(lattice: Lattice, random: torch.Generator) -> Thorax:
+def shape_thorax(lattice: Lattice, random: torch.Generator, lobes: Lobes) -> Thorax:
+    """After a lobectomy the diaphragm is higher on that side, and the other lung crosses the midline."""
     z, y, x = lattice.axes
     wobble = lattice.noise(28, random)
     skin = lattice.to_distance(150 * (_superellipse(*SKIN.across(z, y, x), 2.7) - 1)) + 0.8 * wobble
     cavity = lattice.to_distance(cavity_level(z, y, x))
-    abdomen = lattice.to_distance(z - _diaphragm_z(y, x)) + wobble
+    operated = (0, -1, -1, -1, 1, 1)[lobes.removed]  # the sign of x on that side
+    raised_mm = (12 if lobes.removed == MIDDLE_LOBE else 28) * smoothstep(operated * x, 0, 50)
+    abdomen = lattice.to_distance(z - _diaphragm_z(y, x) - raised_mm) + wobble
     apices = z + (48 - x.abs()).relu() ** 2 / 45
     midline_mm = 5 + wobble + 12 * smoothstep(z, -150, -210) * smoothstep(y, -20, -60)
+    midline_mm += 14 * operated * smoothstep(y, -20, -60)
     leftward = x - midline_mm * smoothstep(z, 0, -60)
     lungs = rounded_max(rounded_max(cavity, apices, 10), -_mediastinum(lattice, leftward), 10)
-    return Thorax(lattice, skin, cavity, abdomen, rounded_max(lungs, -abdomen, 4), leftward)
+    return Thorax(lattice, skin, cavity, abdomen, rounded_max(lungs, -abdomen, 4), leftward, lobes)
 
 
 def _diaphragm_z(y: Tensor, x: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from scipy.spatial import KDTree
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from analyzers.phantom.anatomy import TRACHEA, Thorax, fissure_mm
+from analyzers.phantom.anatomy import TRACHEA, Thorax
 from analyzers.phantom.lattice import Course, Lattice, Tubes
 
 HEALTHY_HU, TRAPPED_HU, EMPHYSEMA_HU = -874.0, -916.0, -990.0  # before small vessels are added
@@ -21,28 +21,32 @@ LOBULES = 1600
 # The share of the added disease that is still measured, since vessels and blurred edges hide the rest.
 TRAPPED_YIELD, EMPHYSEMA_YIELD = 0.72, 0.75
 
-TERMINALS = 16_000  # terminal branches of each tree, in both lungs together
-TERMINAL_MM = 0.25  # their radius
-MURRAY_EXPONENT = 2.7  # a branch's radius to this power is the sum of its children's
+TERMINALS = 5000  # terminal branches of each tree, in both lungs together
+TERMINAL_MM = 0.44  # their radius
+CLEARANCE_MM = (3.0, 8.0)  # branches end this far from a fissure
+MURRAY_EXPONENT = 3  # a branch's radius to this power is the sum of its children's
 SMALLEST_BRONCHUS_MM = 0.8
 HILAR_VESSEL_MM, CENTRAL_AIRWAY_MM = 4.0, 1.5  # wider radii are not lung
 
-# The stems of the right upper, right lower, left upper and left lower lobes.
+# The stems of the five lobes, in the order of their labels.
 BRONCHI: tuple[Course, ...] = (
     [(-92, 10, -3, 8), (-104, 12, -22, 6.5), (-104, 8, -44, 4.6)],
+    [(-92, 10, -3, 8), (-110, 14, -24, 6), (-132, 10, -40, 4), (-141, -22, -58, 3)],
     [(-92, 10, -3, 8), (-110, 14, -24, 6), (-142, 26, -44, 4.6)],
-    [(-92, 10, -3, 8), (-116, 16, 26, 6), (-120, 6, 58, 4.6)],
+    [(-92, 10, -3, 8), (-116, 16, 26, 6), (-118, -2, 58, 4.6)],
     [(-92, 10, -3, 8), (-116, 16, 26, 6), (-144, 30, 54, 4.6)],
 )
 BESIDE_BRONCHUS = torch.tensor((0.45, -0.75, 0.5))
 ARTERIES: tuple[Course, ...] = (
     [(-108, -18, 16, 11), (-114, -8, -18, 10), (-100, -2, -38, 7)],
+    [(-108, -18, 16, 11), (-118, -4, -26, 9), (-130, -12, -42, 4.6), (-138, -27, -55, 4)],
     [(-108, -18, 16, 11), (-118, -4, -26, 10), (-137, 17, -38, 7)],
-    [(-104, -18, 22, 11), (-98, 0, 38, 10), (-115, -2, 64, 6)],
+    [(-104, -18, 22, 11), (-98, 0, 38, 10), (-113, -10, 63, 6)],
     [(-104, -18, 22, 11), (-102, 14, 46, 10), (-139, 21, 60, 7)],
 )
 VEINS: tuple[Course, ...] = (
-    [(-142, 2, -10, 8), (-130, -12, -46, 6.5)],
+    [(-142, 2, -10, 8), (-124, -12, -34, 7), (-104, -16, -50, 5.5)],
+    [(-142, 2, -10, 7), (-148, -14, -40, 4.6), (-152, -32, -58, 4)],
     [(-146, 8, -10, 8), (-164, 26, -44, 6.5)],
     [(-140, 2, 24, 8), (-132, -10, 64, 6)],
     [(-146, 8, 24, 8), (-166, 28, 56, 6.5)],
@@ -74,7 +78,7 @@ def parenchyma_hu(
     risk = lattice.noise(4.5, random)[lung] + lattice.noise(24, random)[lung] + z / 45 - 0.25 * x.sign()
     risk -= 12 * (1 - diseased)
     holes = (3 * (risk - _cutoff(risk, emphysema_pct / 100 / EMPHYSEMA_YIELD)) + 0.5).clamp(0, 1)
-    return hu.lerp(EMPHYSEMA_HU + 3 * texture, holes) + 75 * lattice.cover(fissure_mm(z, y, x).abs() - 0.4)
+    return hu.lerp(EMPHYSEMA_HU + 3 * texture, holes)
 
 
 def _cutoff(values: Tensor, share: float) -> float:
@@ -96,11 +100,16 @@ class Trees:
 
 
 def grow_trees(thorax: Thorax, random: torch.Generator) -> Trees:
-    bronchial, venous = (_grow(stems, _targets(thorax, random), random) for stems in (BRONCHI, VEINS))
+    """Grow a bronchial, an arterial and a venous tree in each lobe."""
+    bronchial, venous = (_grow(stems, thorax, random) for stems in (BRONCHI, VEINS))
+    bronchi, arteries, veins = (
+        Tubes.along(*(stem for lobe, stem in enumerate(stems, 1) if lobe in thorax.lobes.labels))
+        for stems in (BRONCHI, ARTERIES, VEINS)
+    )
     aside_mm = 1.8 * bronchial.radius_mm[:, None] * BESIDE_BRONCHUS
     arterial = Tubes(bronchial.start_mm + aside_mm, bronchial.end_mm + aside_mm, bronchial.radius_mm)
-    vessels = Tubes.joined(Tubes.along(*ARTERIES, *VEINS), arterial, venous)
-    lumen = Tubes.joined(TRACHEA, Tubes.along(*BRONCHI), _visible(bronchial.resized(0.75), thorax))
+    vessels = Tubes.joined(arteries, veins, arterial, venous)
+    lumen = Tubes.joined(TRACHEA, bronchi, _visible(bronchial.resized(0.75), thorax))
     walls = lumen.resized(1.2, 0.5)
     hilar_vessels = vessels.where(vessels.radius_mm > HILAR_VESSEL_MM)
     central_airways = walls.where(lumen.radius_mm > CENTRAL_AIRWAY_MM)
@@ -113,23 +122,27 @@ def _visible(bronchi: Tubes, thorax: Thorax) -> Tubes:
     return bronchi.where(bronchi.radius_mm > torch.where(in_lung, SMALLEST_BRONCHUS_MM, 2.5))
 
 
-def _targets(thorax: Thorax, random: torch.Generator) -> Tensor:
+def _targets(thorax: Thorax, random: torch.Generator) -> tuple[Tensor, Tensor]:
+    """Return the points where branches end, and the index of the stem that supplies each."""
     lung = (thorax.lungs < -2).nonzero()
     index = lung[torch.randint(len(lung), (TERMINALS,), generator=random)]
-    return thorax.lattice.to_mm(index + torch.rand(TERMINALS, 3, generator=random) - 0.5)
+    points = thorax.lattice.to_mm(index + torch.rand(TERMINALS, 3, generator=random) - 0.5)
+    lobe, fissure_mm, _ = thorax.lobes.locate(points, thorax.leftward[index.unbind(1)] > 0)
+    clear = fissure_mm > torch.empty(TERMINALS).uniform_(*CLEARANCE_MM, generator=random)
+    return points[clear], lobe[clear].long() - 1
 
 
-def _grow(stems: tuple[Course, ...], targets: Tensor, random: torch.Generator) -> Tubes:
+def _grow(stems: tuple[Course, ...], thorax: Thorax, random: torch.Generator) -> Tubes:
     """Each generation splits every tip's targets in two and sends a branch part of the way to each half."""
     tips = torch.tensor([stem[-1][:3] for stem in stems]).float()
     headings = normalize(tips - torch.tensor([stem[-2][:3] for stem in stems]))
-    owner = 2 * (targets[:, 2] > 0) + (fissure_mm(*targets.T) < 0)
+    targets, owner = _targets(thorax, random)
     radii, generations = TERMINAL_MM * owner.bincount() ** (1 / MURRAY_EXPONENT), []
     while len(targets):
         halves = 2 * owner + _far_half(targets, owner, tips, random)
         halves, owner, counts = torch.unique(halves, return_inverse=True, return_counts=True)
         parent, child_radii = halves // 2, TERMINAL_MM * counts ** (1 / MURRAY_EXPONENT)
-        reach = torch.where(counts > 1, 0.3 + 0.2 * torch.rand(len(counts), generator=random), 1)
+        reach = torch.where(counts > 1, 0.35 + 0.25 * torch.rand(len(counts), generator=random), 1)
         ends = tips[parent].lerp(_means(targets, owner, len(counts)), reach[:, None])
         bends = tips[parent] + 0.15 * (ends - tips[parent]).norm(dim=1, keepdim=True) * headings[parent]
         start_radii = child_radii.lerp(radii[parent], 0.4)

@@ -16,6 +16,7 @@ from analyzers.geometry import Labels, Mask, Source, Triple, Volume
 from analyzers.phantom.anatomy import AIR_HU, BLOOD_HU, TRACHEA, Thorax, paint_body, shape_thorax, table_hu
 from analyzers.phantom.breathing import RECESS_LIFT, SLAB_SLICES, Breath, breathe
 from analyzers.phantom.lattice import Lattice
+from analyzers.phantom.lobes import Lobes
 from analyzers.phantom.lung_tissue import Trees, choose_lobules, grow_trees, parenchyma_hu
 
 SCAN_LOW_MM, SCAN_HIGH_MM = (-300.0, -140.0, -190.0), (44.0, 155.0, 190.0)
@@ -24,7 +25,9 @@ SHAPE_SPACING_MM = (3.0, 3.0, 3.0)  # smooth shapes are computed at this spacing
 KERNEL_MM = 0.45  # the standard deviation of the scanner's blur
 VESSEL_SHARE = 0.035  # of the lung's volume on inspiration
 BLOOD = BLOOD_HU - AIR_HU  # its density in HU above air
-REGIONS = {"whole_lung": (1, 2), "right_lung": (1,), "left_lung": (2,)}
+LOBE_NAMES = ("right_upper", "right_middle", "right_lower", "left_upper", "left_lower")
+REGIONS = {"whole_lung": [1, 2, 3, 4, 5], "right_lung": [1, 2, 3], "left_lung": [4, 5]}
+REGIONS |= {f"{name}_lobe": [label] for label, name in enumerate(LOBE_NAMES, 1)}
 PRM_MEASURES = ("normal_pct", "fsad_pct", "emphysema_pct", "unclassified_pct")  # labels 1 to 4
 
 
@@ -39,6 +42,8 @@ class PhantomSpec:
     diaphragm_mm: float = 40.0  # the rise of the domes on expiration
     sliding: bool = False  # whether the ribs and spine stay behind as the lungs rise
     noise_hu: float = 16.0
+    removed_lobe: int = 0  # its label in `PhantomPair.lobes`; 0 for none
+    horizontal_fissure: bool = True  # without it, the middle lobe is part of the upper one
 
 
 SMALL = PhantomSpec(spacing_zyx_mm=(2.5, 2.0, 2.0))
@@ -46,12 +51,14 @@ SMALL = PhantomSpec(spacing_zyx_mm=(2.5, 2.0, 2.0))
 
 @dataclass(frozen=True)
 class PhantomPair:
-    """All masks except `expiratory_lungs` are on the inspiratory grid."""
+    """All masks except the expiratory ones are on the inspiratory grid."""
 
     inspiration: Volume
     expiration: Volume
     lungs: Labels  # 1 right, 2 left; with small vessels, without central airways and hilar vessels
     expiratory_lungs: Labels
+    lobes: Labels  # 1 to 5: right upper, middle and lower, then left upper and lower
+    expiratory_lobes: Labels
     airways: Mask
     blood: Mask  # heart, great vessels and pulmonary vessels
     prm: Labels  # 1 normal, 2 fSAD, 3 emphysema, 4 unclassified
@@ -83,7 +90,8 @@ def make_pair(spec: PhantomSpec = PhantomSpec()) -> PhantomPair:
     # What lies below the inspiratory scan rises into the expiratory one.
     below = ceil((RECESS_LIFT * spec.diaphragm_mm + 5) / lattice.spacing_mm[0])
     whole = lattice.slices(-below, below + lattice.shape[0])
-    thorax = shape_thorax(whole.respaced(SHAPE_SPACING_MM), random)
+    lobes = Lobes(spec.removed_lobe, spec.horizontal_fissure)
+    thorax = shape_thorax(whole.respaced(SHAPE_SPACING_MM), random, lobes)
     diseased = choose_lobules(thorax, spec.trapping_pct + spec.emphysema_pct, random)
     breath = breathe(thorax, diseased, spec.diaphragm_mm, spec.sliding)
     chest, heart = _build_chest(thorax, whole, diseased, spec.emphysema_pct, random)
@@ -91,15 +99,18 @@ def make_pair(spec: PhantomSpec = PhantomSpec()) -> PhantomPair:
     expiratory_lattice = replace(lattice, start_mm=EXPIRATION_LOW_MM)
     expiratory = scan_expiration(chest, breath, expiratory_lattice, spec.noise_hu, random)
     prm = true_prm(inspiratory, expiratory, breath)
+    labels = true_lobes(lobes, inspiratory), true_lobes(lobes, expiratory, breath)
     return PhantomPair(
         inspiration=_volume(inspiratory, "inspiration"),
         expiration=_volume(expiratory, "expiration"),
         lungs=inspiratory.lungs.numpy(),
         expiratory_lungs=expiratory.lungs.numpy(),
+        lobes=labels[0],
+        expiratory_lobes=labels[1],
         airways=inspiratory.airways.numpy(),
         blood=((heart[below:] | inspiratory.vessels) & ~inspiratory.airways).numpy(),
         prm=prm,
-        truth=true_measurements(prm, inspiratory, expiratory),
+        truth=true_measurements(prm, *labels, lattice.grid.voxel_ml / 1000),
         landmarks=place_landmarks(thorax, inspiratory, breath, random),
     )
 
@@ -114,10 +125,12 @@ def _build_chest(
     in_lung, layers = lung > 0, torch.zeros(3, *lattice.shape)
     diseased = thorax.lattice.resample(diseased, lattice)[in_lung]
     layers[0] = body_hu.sub_(AIR_HU).addcmul_(body_hu, lung, value=-1)
+    side = thorax.lattice.resample(thorax.leftward, lattice).sign_()
+    *_, fissure = thorax.lobes.locate(lattice.to_mm(in_lung.nonzero()), side[in_lung] > 0, lattice.spacing_mm)
     parenchyma = parenchyma_hu(lattice, in_lung, diseased, emphysema_pct, random) - AIR_HU
-    layers[1].masked_scatter_(in_lung, parenchyma)
+    layers[1].masked_scatter_(in_lung, parenchyma.lerp_(torch.tensor(BLOOD), fissure))
     layers[1] *= lung
-    layers[2] = lung.mul_(thorax.lattice.resample(thorax.leftward, lattice).sign_())
+    layers[2] = lung.mul_(side)
     return ChestModel(lattice, layers, trees), heart
 
 
@@ -196,19 +209,27 @@ def true_prm(inspiration: PhantomScan, expiration: PhantomScan, breath: Breath) 
     return torch.zeros_like(inspiration.lungs).masked_scatter_(counted, labels.byte()).numpy()
 
 
+def true_lobes(lobes: Lobes, scan: PhantomScan, breath: Breath | None = None) -> Labels:
+    lung = scan.lungs > 0
+    points_mm = scan.lattice.to_mm(lung.nonzero())
+    labels, *_ = lobes.locate(breath.to_inspiration(points_mm) if breath else points_mm, scan.lungs[lung] > 1)
+    return torch.zeros_like(scan.lungs).masked_scatter_(lung, labels).numpy()
+
+
 def true_measurements(
-    prm: Labels, inspiration: PhantomScan, expiration: PhantomScan
+    prm: Labels, lobes: Labels, expiratory_lobes: Labels, voxel_l: float
 ) -> dict[str, dict[str, float]]:
-    measurements, voxel_l = {}, inspiration.lattice.grid.voxel_ml / 1000
-    for region, sides in REGIONS.items():
-        inspiratory = np.isin(inspiration.lungs.numpy(), sides, kind="sort")
-        expiratory = np.isin(expiration.lungs.numpy(), sides, kind="sort")
-        counts = np.bincount(prm[inspiratory], minlength=5)[1:]
-        percents = (100 * counts / counts.sum()).tolist()
-        measurements[region] = dict(zip(PRM_MEASURES, percents, strict=True)) | {
-            "inspiratory_volume_l": voxel_l * int(np.count_nonzero(inspiratory)),
-            "expiratory_volume_l": voxel_l * int(np.count_nonzero(expiratory)),
-        }
+    """Measure each region that the phantom has."""
+    inspiratory = np.bincount((5 * lobes + prm)[lobes > 0], minlength=30).reshape(6, 5)  # by lobe and class
+    expiratory = np.bincount(expiratory_lobes[expiratory_lobes > 0], minlength=6)
+    measurements = {}
+    for region, labels in REGIONS.items():
+        if (counts := inspiratory[labels].sum(0)).any():
+            percents = (100 * counts[1:] / counts[1:].sum()).tolist()
+            measurements[region] = dict(zip(PRM_MEASURES, percents, strict=True)) | {
+                "inspiratory_volume_l": voxel_l * int(counts.sum()),
+                "expiratory_volume_l": voxel_l * int(expiratory[labels].sum()),
+            }
     return measurements
 
 

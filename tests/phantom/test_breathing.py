@@ -4,6 +4,7 @@ import torch
 from analyzers.phantom.anatomy import shape_thorax
 from analyzers.phantom.breathing import breathe
 from analyzers.phantom.lattice import Lattice
+from analyzers.phantom.lobes import Lobes
 from analyzers.phantom.lung_tissue import choose_lobules
 
 LATTICE = Lattice.spanning((-330, -140, -190), (44, 155, 190), (5, 5, 5))
@@ -12,7 +13,7 @@ LATTICE = Lattice.spanning((-330, -140, -190), (44, 155, 190), (5, 5, 5))
 @pytest.fixture(scope="module")
 def chest():
     random = torch.Generator().manual_seed(3)
-    thorax = shape_thorax(LATTICE, random)
+    thorax = shape_thorax(LATTICE, random, Lobes())
     diseased = choose_lobules(thorax, 30, random)
     return thorax.lungs < 0, diseased > 0, breathe(thorax, diseased, diaphragm_mm=50, sliding=True)
 
