@@ -119,7 +119,6 @@ def _build_chest(
     thorax: Thorax, lattice: Lattice, diseased: Tensor, emphysema_pct: float, random: torch.Generator
 ) -> tuple[ChestModel, Tensor]:
     """Return the chest, and the mask of its heart and great vessels."""
-    trees = grow_trees(thorax, random)
     body_hu, heart = paint_body(thorax, lattice, random)
     lung = thorax.cover(thorax.lungs, lattice)
     in_lung, layers = lung > 0, torch.zeros(3, *lattice.shape)
@@ -131,7 +130,8 @@ def _build_chest(
     layers[1].masked_scatter_(in_lung, parenchyma.lerp_(torch.tensor(BLOOD), fissure))
     layers[1] *= lung
     layers[2] = lung.mul_(side)
-    return ChestModel(lattice, layers, trees), heart
+    # The trees draw their random numbers last, so that a change to them does not move the emphysema.
+    return ChestModel(lattice, layers, grow_trees(thorax, random)), heart
 
 
 def _volume(scan: PhantomScan, phase: str) -> Volume:
