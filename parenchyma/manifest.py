@@ -25,7 +25,7 @@ _IDS, _DATES = ("id", "patient", "subject", "subject_id"), ("date", "study_date"
 _SCANS = ("path", "inspiration", "expiration")
 _MASKS = {"inspiration_mask": "inspiration", "expiration_mask": "expiration", "lobes": "lobes"}
 _COLUMNS = (*_IDS, *_DATES, *_SCANS, *_MASKS)
-_DATE_FORMATS = ("%Y-%m-%d", "%Y/%m/%d", "%Y%m%d", "%d.%m.%Y", "%d/%m/%Y", "%m/%d/%Y", "%d-%b-%Y")
+_DATE_FORMATS = ("%Y-%m-%d", "%Y/%m/%d", "%Y%m%d", "%d.%m.%Y", "%d/%m/%Y", "%m/%d/%Y", "%d %b %Y")
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,9 @@ def _series_in(path: Path, study: Study) -> str:
 
 def read_manifest(csv_path: Path) -> list[ManifestRow]:
     """Raise `CsvError` for what is wrong in the file itself. A missing scan affects only its own row."""
-    folder, rows = csv_path.resolve().parent, []
+    folder = csv_path.resolve().parent
+    rows: dict[int, ManifestRow] = {}
+    readings: dict[int, dict[str, str]] = {}
     lines: dict[str, int] = {}
 
     def add_row(line: int, cells: Mapping[str, str]) -> None:
@@ -79,12 +81,14 @@ def read_manifest(csv_path: Path) -> list[ManifestRow]:
                 raise CsvError(f"{given[name]!r} is already listed on line {lines[real]}. List a scan once.")
             lines[real] = line
         uid = next((given[name].replace("\\", "/") for name in scans), f"line {line}")
-        date = next((_parse_date(given[name]) for name in _DATES if name in given), "")
+        if date := next((given[name] for name in _DATES if name in given), ""):
+            readings[line] = _readings(normalize(date))
         masks = {role: parse_path(given[name], folder) for name, role in _MASKS.items() if name in given}
-        rows.append(ManifestRow(Study(uid, patient, (), date=date), scans, masks))
+        rows[line] = ManifestRow(Study(uid, patient, ()), scans, masks)
 
     read_rows(csv_path, EXAMPLE_HEADER, _COLUMNS, _check_header, add_row)
-    return rows
+    dates = dict(_dates_by_line(readings, csv_path))
+    return [replace(row, study=replace(row.study, date=dates.get(line, ""))) for line, row in rows.items()]
 
 
 def _check_header(header: Sequence[str]) -> None:
@@ -98,14 +102,25 @@ def _check_header(header: Sequence[str]) -> None:
         log.warning("The manifest's columns %s are not used.", ", ".join(map(repr, unused)))
 
 
-def _parse_date(typed: str) -> str:
-    dates = set()
+def _readings(typed: str) -> dict[str, str]:
+    """Return the date in ISO form, by each format that fits it."""
+    readings = {}
     for date_format in _DATE_FORMATS:
         with suppress(ValueError):
-            dates.add(datetime.strptime(re.split(r"\s|T(?=\d)", typed)[0], date_format).date())
-    dates = {each for each in dates if 1900 <= each.year < 2200}  # 240331 is not in the year 2403
-    if len(dates) != 1:
-        raise CsvError(
-            f"the date {typed!r} is {'ambiguous' if dates else 'not valid'}. Write it as YYYY-MM-DD."
-        )
-    return min(dates).isoformat()
+            date = datetime.strptime(re.sub(r"[ T]\d+:.*", "", typed), date_format).date()
+            if 1900 <= date.year < 2200:  # 240331 is not in the year 2403
+                readings[date_format] = date.isoformat()
+    if not readings:
+        raise CsvError(f"the date {typed!r} is not valid. Write it as YYYY-MM-DD.")
+    return readings
+
+
+def _dates_by_line(readings: Mapping[int, Mapping[str, str]], csv_path: Path) -> Iterator[tuple[int, str]]:
+    """A spreadsheet saves all dates in one order, so 28/11/2023 in one row tells how to read 05/03/2024."""
+    certain = {date_format for each in readings.values() if len(each) == 1 for date_format in each}
+    for line, each in readings.items():
+        dates = {date for date_format, date in each.items() if date_format in certain} or set(each.values())
+        if len(dates) > 1:
+            either = " or ".join(sorted(dates))
+            raise CsvError(f"{csv_path}, line {line}: the date may be {either}. Write dates as YYYY-MM-DD.")
+        yield line, dates.pop()

@@ -48,7 +48,8 @@ def test_a_manifest_reads_the_same_however_it_was_saved(manifest, tmp_path, text
         ("id,inspiration\n1.2E+11,a.nii", "line 2: id is a number that a spreadsheet has rounded"),
         ("id,inspiration\nA,a.nii\n\nB,./a.nii", "line 4: './a.nii' is already listed on line 2"),
         ("id,path,expiration\nA,a,b", "line 2: it has both a path and a phase"),
-        ("id,date,path\nA,01/02/2024,a", "line 2: the date '01/02/2024' is ambiguous"),
+        ("id,date,path\nA,01/02/2024,a", "line 2: the date may be 2024-01-02 or 2024-02-01"),
+        ("id,date,path\nA,13/01/2024,a\nB,01/13/2024,b\nC,01/02/2024,c", "line 4: the date may be"),
         ("id,date,path\nA,45382,a", "line 2: the date '45382' is not valid"),
         ("id,date,path\nA,240331,a", "line 2: the date '240331' is not valid"),
     ],
@@ -57,6 +58,12 @@ def test_a_mistake_in_a_manifest_is_named_before_anything_is_analysed(manifest, 
     with pytest.raises(ArgumentError, match=words):
         parenchyma.analyze(manifest(text), out=tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(("other", "date"), [("28/11/2023", "2024-03-05"), ("11/28/2023", "2024-05-03")])
+def test_another_rows_date_tells_the_order_of_day_and_month(manifest, other, date):
+    rows = read_manifest(manifest(f"id,date,path\nA,05/03/2024,a\nB,{other},b"))
+    assert [row.study.date for row in rows] == [date, "2023-11-28"]
 
 
 def test_a_misspelt_column_is_reported(manifest, caplog):
