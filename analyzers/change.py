@@ -23,7 +23,8 @@ from analyzers.visits import HISTOGRAM_HU, WHOLE_LUNG, Visit
 LAA950_LIMIT_PCT, PERC15_LIMIT_HU, PERC15_LIMIT_SHARE = 3.7, 11.0, 0.15
 # Unadjusted figures are subtracted only if the larger lung volume is within this factor of the smaller.
 SAME_BREATH_RATIO = {INSPIRATORY_VOLUME: 1.05, measures.EXPIRATORY_VOLUME: 1.1}
-UNKNOWN_DRIFT_HU = 8  # allowed for, either way, if a scan shows no room air
+DRIFT_ERROR_HU, UNKNOWN_DRIFT_HU = 2, 8  # allowed for either way: the second if a scan shows no room air
+BLUR_HU_PER_MM = 20  # the most that smoothing raises Perc15, as it blurs vessels into emphysema
 DENSE_LUNG_PCT = 12  # the summary gives HAA above this
 _MAX_CODE_LENGTH = 16
 
@@ -87,12 +88,14 @@ class Change:
         """Return each figure's adjusted change, then its change under the other plausible corrections.
 
         The sponge model is only an average. Trapped lung may not inflate at all, and lung whose histogram is
-        mostly noise moves by as much as the mean density does. More noise mimics emphysema too.
+        mostly noise moves by as much as the mean density does. Noise mimics emphysema, and blur hides it.
         """
         adjusted = np.subtract(list(self.adjusted().values()), [self.values(m)[0] for m in self.limits])
         mean_shift_hu = (self.values(measures.MEAN_DENSITY)[1] - AIR_HU) * (self.volume_ratio() - 1)
-        doubt_hu = 0 if self.prior.air_hu and self.now.air_hu else UNKNOWN_DRIFT_HU
-        shifts_hu = np.sort((0, mean_shift_hu)) + np.array((-doubt_hu, doubt_hu)) - self.drift_hu
+        doubt_hu = DRIFT_ERROR_HU if self.prior.air_hu and self.now.air_hu else UNKNOWN_DRIFT_HU
+        unblur_hu = BLUR_HU_PER_MM * (self.prior.blur_mm - self.now.blur_mm)
+        ranges_hu = np.sort([(0, mean_shift_hu), (0, unblur_hu), (-doubt_hu, doubt_hu)])
+        shifts_hu = ranges_hu.sum(0) - self.drift_hu
         found = [adjusted]
         for noise_hu in (0, max(self.prior.noise_hu, self.now.noise_hu)):
             found += [
@@ -157,7 +160,9 @@ def describe_change(visits: Sequence[Visit], notes: Sequence[str]) -> Comparison
 def _trends(changes: Sequence[Change]) -> Iterator[Trend]:
     """Each of the changes is from the prior."""
     for adjusted, (measure, limit) in zip(ADJUSTED, changes[0].limits.items(), strict=True):
-        found = np.array([each.estimates[measure] for each in changes]) + changes[0].values(measure)[0]
+        found = np.array([each.estimates[measure] for each in changes])
+        found[-2] = 0  # the prior is the reference
+        found += changes[0].values(measure)[0]
         yield Trend(adjusted, tuple(map(tuple, found.tolist())), limit)
     yield Trend(INSPIRATORY_VOLUME, tuple(each.values(INSPIRATORY_VOLUME)[1:] for each in changes))
 
@@ -182,7 +187,8 @@ def _withheld_differences(change: Change, shared: Sequence[Measure]) -> tuple[li
 
 def _regions(change: Change, rows: Sequence[ComparedMeasure], withheld: set[str]) -> Iterator[Region]:
     prior, now = change.prior, change.now
-    lobes = segments.LOBES if prior.supplied_masks == now.supplied_masks else ()
+    has_one_source = prior.supplied_masks == now.supplied_masks
+    lobes = (segments.UPPER_AND_MIDDLE_LOBES, *segments.LOBES) if has_one_source else ()
     for segment in (*segments.LUNGS, *lobes):
         if (earlier := prior.figures.get(segment.key)) and (later := now.figures.get(segment.key)):
             then = earlier | {m.key: v for m, v in Change(prior, prior).adjusted(segment.key).items()}
@@ -232,6 +238,8 @@ def _notes(change: Change) -> Iterator[str]:
     prior, now = change.prior, change.now
     yield f"Adjusted figures are at the lung volume and the calibration of {prior.date}."
     yield "Only the adjusted figures of both lungs together are judged. There are no limits for the others."
+    if len(prior.figures.keys() & now.figures.keys()) > len(segments.LUNGS):
+        yield "Each scan has its own lobe boundaries, and their placement alone can alter a lobe."
     if prior.air_hu is None or now.air_hu is None:
         yield "A scan shows no air around the patient, so drift of the scanner was not corrected."
     if prior.scanner != now.scanner:

@@ -17,7 +17,7 @@ from analyzers.visits import MAX_STUDIES_PER_ID, WHOLE_LUNG, Visit, is_linkable_
 NAME = "follow_up"
 MAX_THICKNESS_RATIO = 1.3  # 1 mm is compared with 1.25 mm, but not with 1.5 mm
 MAX_VOLUME_RATIO = 1.25
-MAX_KVP_DIFFERENCE = 10
+MAX_KVP_DIFFERENCE, MAX_BLUR_DIFFERENCE_MM = 10, 0.8
 
 
 def compare(own: Sequence[Visit], others: Iterable[Visit]) -> Result | None:
@@ -91,7 +91,8 @@ def _why_another_person(first: Visit, second: Visit) -> str | None:
     if _disagree(first.birth_date, second.birth_date) or _disagree(first.sex, second.sex):
         return "the birth date or the sex differs, so it may be of another person with the same patient ID"
     if _can_match_anatomy(first, second) and not signature.is_same_chest(first.signature, second.signature):
-        return "the anatomy differs, as with another person under the same patient ID, or after surgery"
+        causes = "another person under the same patient ID, surgery, or a very different depth of breath"
+        return f"the anatomy differs, as it does with {causes}"
     return None
 
 
@@ -117,6 +118,8 @@ def _acquisition_differences(prior: Visit, now: Visit) -> Iterator[str]:
         yield f"the reconstruction kernel differs ({prior.kernel} then, {now.kernel} now)"
     elif not (prior.kernel and now.kernel) and prior.is_sharp != now.is_sharp:
         yield f"the reconstruction kernel differs ({_which(prior.is_sharp, now.is_sharp)} is sharp)"
+    elif abs(now.blur_mm - prior.blur_mm) > MAX_BLUR_DIFFERENCE_MM:
+        yield "one scan needed far more smoothing, as with a sharper kernel or a much lower dose"
     if not 1 / MAX_THICKNESS_RATIO <= now.thickness_mm / prior.thickness_mm <= MAX_THICKNESS_RATIO:
         yield f"the slice thickness differs ({prior.thickness_mm:.3g} mm then, {now.thickness_mm:.3g} mm now)"
     if prior.kvp and now.kvp and abs(prior.kvp - now.kvp) > MAX_KVP_DIFFERENCE:

@@ -50,7 +50,8 @@ class Visit:
     posture: str = ""
     has_contrast: bool = False
     air_hu: float | None = None  # of the room air, after any correction
-    noise_hu: float = 0  # after any smoothing
+    blur_mm: float = 0
+    noise_hu: float = 0  # after the blur
     cumulative_pct: tuple[float, ...] = ()  # of the lung at or below each of HISTOGRAM_HU
     # These describe the analysis.
     expiration: str = ""  # its acquisition

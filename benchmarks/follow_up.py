@@ -29,12 +29,12 @@ from analyzers.resampling import resample_labels
 from analyzers.signature import chest_signature, difference_mm, is_same_chest
 from analyzers.visits import Visit
 from analyzers.volume_files import read_labels, read_scan
-from benchmarks.scans import CT
+from benchmarks.scans import CT, awkward_scan, simulated_pair
 from tests.follow_up import rescans
 
 REAL_SCANS = ("lidc-0002", "lidc-1011-contrast", "lung1-001/ct", "kernels", "consolidation", "popi")
 EXAMPLE = ("baseline", "follow-up")
-CHANGED_MAPS = 60
+CHANGED_MAPS = 50
 
 
 def volumes_in(folder):
@@ -137,6 +137,14 @@ def signature():
     for name, each in shapes.items():
         report(f"One person, {name}", list(combinations(each, 2)))
     report("Real scans of two people", [(a[0], b[0]) for a, b in combinations(shapes.values(), 2)])
+    for name in ("copd", "severe", "healthy"):
+        pair = simulated_pair(name)
+        for phase, folder in (("inspiration", pair.inspiration), ("expiration", pair.expiration)):
+            made = rescans.signature_of(*volumes_in(folder))
+            report(f"lidc-0002 and the {phase} of the pair {name}", [(shapes["lidc-0002"][0], made)])
+    for kind in ("basal_fibrosis", "subpleural_emphysema"):
+        made = rescans.signature_of(*volumes_in(awkward_scan(kind, "lung1-001/ct")))
+        report(f"lung1-001 with and without {kind}", [(shapes["lung1-001/ct"][0], made)])
 
     maps, changed = [], defaultdict(list)
     for number, path in enumerate(sorted((CT / "lobes").glob("*.nii.gz"))):

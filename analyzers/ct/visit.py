@@ -46,6 +46,7 @@ def with_visit(result: Result, scan: ChestScan, phase: Phase, case: Case) -> Res
         posture=scan.posture,
         has_contrast=any(issue.is_contrast for issue in scan.issues),
         air_hu=None if room_air_hu is None else room_air_hu + scan.calibration.offset_hu,
+        blur_mm=phase.blur_mm,
         noise_hu=round(scan.texture.noise_hu(phase.blur_mm), 1),
         cumulative_pct=cumulative_pct(phase),
         expiration=result.inputs[EXPIRATION].acquisition if EXPIRATION in result.inputs else "",

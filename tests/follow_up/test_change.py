@@ -78,6 +78,13 @@ def test_a_difference_that_noise_or_unknown_drift_could_cause_is_left_open(cause
     ]
 
 
+def test_smoothing_that_hides_emphysema_is_no_improvement():
+    smoothed = visit(2022, emphysema_pct=45, drift_hu=14, air_hu=-1000, blur_mm=0.8)
+
+    assert compared(visit(2020, emphysema_pct=45), replace(smoothed, blur_mm=0)).changed
+    assert compared(visit(2020, emphysema_pct=45), smoothed).changed is False
+
+
 @pytest.mark.parametrize(("expiratory_l", "difference"), [(3.1, 15), (3.6, None)])
 def test_fsad_gets_no_verdict_and_a_difference_only_after_a_like_expiration(expiratory_l, difference):
     prior = visit(2020, more={"fsad_pct": 20, "expiratory_volume_l": 3}, thresholds_hu=(-950, -856))
