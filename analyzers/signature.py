@@ -20,7 +20,8 @@ DEPTHS_MM = np.arange(0, 145, 8)
 UPPER_SHARE, MIN_DEPTHS = 0.75, 8  # a signature ends above the diaphragm, and needs this many depths
 ANGLES = np.linspace(0, 2 * np.pi, 16, endpoint=False)
 MAX_DIFFERENCE_MM = {1: 2.0, 2: 2.5}  # by the number of lungs; docs/benchmarks.md has the error rates
-_OUTLIER_MM = 1.5
+MAX_STRETCH_YX = (0.12, 0.08)  # no breath that can be compared deepens or widens the chest by more
+_OUTLIER_MM, _USUAL_STRETCH = 1.5, 0.03
 _OUTWARD_YX = np.stack([np.sin(ANGLES), np.cos(ANGLES)])
 
 
@@ -62,6 +63,8 @@ def difference_mm(first: Signature, second: Signature) -> float:
             weighted @ movements.T + penalty * np.eye(len(movements)), weighted @ gap_mm
         )
         weights = 1 / (1 + ((gap_mm - amounts @ movements) / _OUTLIER_MM) ** 2)
+    if (_USUAL_STRETCH * np.abs(amounts[-2:]) > MAX_STRETCH_YX).any():
+        return np.inf
     loss = -np.log(weights).sum() + penalty * (amounts @ amounts) / _OUTLIER_MM**2
     return float(_OUTLIER_MM * np.sqrt(np.expm1(loss / len(gap_mm))))
 
@@ -74,5 +77,5 @@ def _movements(reach_mm: Array) -> Array:
     z, slope = DEPTHS_MM[: reach_mm.shape[1], None], np.gradient(reach_mm, DEPTHS_MM[1], axis=1)
     shifts = 20 * out_y, 20 * out_x, *(3 * slope * lung[:, None, None] for lung in np.eye(len(slope)))
     turns = 0.1 * z * out_y, 0.1 * y * slope, 0.05 * z * out_x, 0.05 * (x * out_y - y * out_x)
-    breath = 0.1 * z * slope, 0.03 * y * out_y, 0.03 * x * out_x
+    breath = 0.1 * z * slope, _USUAL_STRETCH * y * out_y, _USUAL_STRETCH * x * out_x
     return np.array([each.ravel() for each in np.broadcast_arrays(*shifts, *turns, *breath)])

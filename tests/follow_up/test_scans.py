@@ -15,7 +15,7 @@ from sr_templates.render import render
 from sr_templates.types import Policy
 from tests.chests import sides_of
 from tests.follow_up import rescans
-from tests.validators import validation_errors
+from tests.validators import dciodvfy, dsrdump
 
 pytestmark = pytest.mark.slow
 
@@ -88,7 +88,7 @@ def test_the_objects_are_valid_and_refer_to_the_earlier_study(patient, progressi
     assert items["CHANGE"].ConceptCodeSequence[0].CodeMeaning == "Present"
     assert float(items["D-LAA-950"].MeasuredValueSequence[0].NumericValue) == pytest.approx(6, abs=1.5)
     assert len(items) == len(whole)
-    assert validation_errors(tmp_path.iterdir()) == []
+    assert dciodvfy(tmp_path / "page-1") + dciodvfy(tmp_path / "sr") + dsrdump(tmp_path / "sr") == []
 
 
 def real_scan(shared, name):
