@@ -146,7 +146,7 @@ def describe_change(visits: Sequence[Visit], notes: Sequence[str]) -> Comparison
     parameters = (thresholds.emphysema_parameter, thresholds.trapping_parameter)
     return Comparison(
         title="Lung follow-up",
-        summary=" ".join([*_verdict(change), *_unjudged(change, shared)]),
+        summary=" ".join([*_verdict(change), *_slow_change(visits, change), *_unjudged(change, shared)]),
         regions=tuple(_regions(change, rows, {each.key for each in withheld})),
         notes=(*_notes(change), *why, *notes),
         parameters=parameters if measures.FSAD in shared else parameters[:1],
@@ -209,14 +209,24 @@ def _verdict(change: Change) -> Iterator[str]:
     figures = f"LAA-950 {laa:+z.1f} points, Perc15 {perc15:+z.0f} HU".replace(" -", " −")
     adjusted, chance = f"(adjusted for lung volume: {figures})", "what two scans differ by anyway"
     if beyond := change.beyond_limit:
-        direction = "increased" if (laa > 0 if LAA950 in beyond else perc15 < 0) else "decreased"
-        yield f"Low-attenuation lung has {direction} {since} {adjusted}."
+        yield f"Low-attenuation lung has {_direction(change)} {since} {adjusted}."
         yield f"The change in {' and '.join(each.label for each in beyond)} exceeds {chance}."
     elif change.is_in_doubt:
         yield f"A change in low-attenuation lung {since}, can be neither shown nor ruled out."
         yield "The depth of breath, noise or calibration could account for the difference between the scans."
     else:
         yield f"Low-attenuation lung shows no change {since}, beyond {chance} {adjusted}."
+
+
+def _direction(change: Change) -> str:
+    measure = change.beyond_limit[0]
+    return "increased" if (change.estimates[measure][0] > 0) == (measure == LAA950) else "decreased"
+
+
+def _slow_change(visits: Sequence[Visit], change: Change) -> Iterator[str]:
+    """Disease can progress by less than the limit between any two visits."""
+    if not change.beyond_limit and (overall := Change(visits[0], visits[-1])).beyond_limit:
+        yield f"Since the CT of {visits[0].date}, it has {_direction(overall)} beyond the limit."
 
 
 def _unjudged(change: Change, shared: Sequence[Measure]) -> Iterator[str]:

@@ -57,6 +57,13 @@ def test_less_emphysema_is_a_change_too():
     assert "has decreased" in result.content.summary
 
 
+def test_small_steps_that_add_up_to_a_change_are_mentioned():
+    result = compare([visit(2022, emphysema_pct=11)], [visit(2020), visit(2021, emphysema_pct=8)])
+
+    assert result.changed is False
+    assert "Since the CT of 2020-03-01, it has increased" in result.content.summary
+
+
 def test_a_scanners_drift_is_corrected_by_its_air():
     result = compared(visit(2020, emphysema_pct=40), visit(2022, emphysema_pct=40, drift_hu=-15))
 
