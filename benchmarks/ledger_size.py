@@ -9,12 +9,15 @@ from tempfile import TemporaryDirectory
 from pydicom.uid import generate_uid
 
 from benchmarks.runs import Scoreboard
+from node.ledger import comparisons, results
 from tests.filled_ledger import fill
 from tests.node import tiny
+from tests.priors.visits import Scan
 from tests.web.harness import WebHarness
 from tests.web.searches import PAGE, searches_for
 
 SIZES, ROUNDS, IMAGES = (1_000, 100_000), 31, 20
+SHARED_ID = "SHARED"  # a quarter of the studies have it
 UNINDEXED = {  # they stop at a full page, and otherwise read every study
     "Part of a name, common": f"/studies?PatientName=*ll*&{PAGE}",
     "Part of a name, absent": "/studies?PatientName=*nobody*",
@@ -35,6 +38,15 @@ def time_intake(web):
     return (time.perf_counter() - began) / IMAGES
 
 
+def time_finding_priors(scan, web):
+    """Time all that the ledger does to find a study's priors, and the studies that it is a prior for."""
+    with web.ledger.write() as ledger:
+        study, began = ledger.find_study(scan.uid), time.perf_counter()
+        study.compared_digest = None
+        comparisons.review(ledger, study, results.of_study(ledger, study))
+        return time.perf_counter() - began
+
+
 def compare(timed, servers, rounds=ROUNDS):
     """Alternate between the two ledgers, so that other load on the machine affects both equally."""
     small, large = map(median, zip(*([timed(web) for web in servers] for _ in range(rounds)), strict=True))
@@ -47,8 +59,13 @@ def main():
             running.enter_context(WebHarness(running.enter_context(TemporaryDirectory()))) for _ in SIZES
         ]
         for web, studies in zip(servers, SIZES, strict=True):
-            fill(web.ledger, studies)
+            fill(web.ledger, studies, SHARED_ID)
         searches = {name: partial(search, path) for name, path in searches_for(servers[0]).items()}
+        for name, patient_id in (("Finding a prior", "P1"), ("Finding none under a shared ID", SHARED_ID)):
+            for scan in (Scan(year, PatientID=patient_id) for year in (2020, 2024)):
+                for web in servers:
+                    web.analyse(scan.images)
+            searches[name] = partial(time_finding_priors, scan)
         for name, timed in (searches | {"Intake of one image": time_intake}).items():
             ratio, times = compare(timed, servers)
             board.at_most(name, ratio, 2, times)

@@ -1,16 +1,23 @@
 """What the ledger gives a worker and gets back: plain values, so that a worker needs no database."""
 
+import hashlib
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from datetime import UTC, datetime
 from typing import Any, NotRequired, Self, TypedDict
 
 from analyzers.results import Evidence, Findings, Measure, Result, Status, score_entry
+from analyzers.visits import Visit
 from node.lifecycle import Explanation, ResultState
 from node.routing.router import Route
 from node.storage import DataDirectory
 from sr_templates.score_text import format_score, score_summary
 from sr_templates.types import Predecessor, RenderedObject
+
+
+def digest_of(value: object) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()
 
 
 @dataclass(frozen=True)
@@ -138,7 +145,7 @@ class ResultContent:
 
     @classmethod
     def of(cls, result: Result, fallback_reason: str | None, filing: Sequence[str] = ()) -> Self:
-        legend = _legend_of(result.findings) if result.findings else Legend()
+        legend = _legend_of(result.content) if result.content else Legend()
         scores = {s.task: ScoreLegend(title=s.title, printed=format_score(s, s.value)) for s in result.scores}
         return cls(
             result.version,
@@ -194,6 +201,7 @@ class NewResult:
     version: int | None = None
     replaces_id: int | None = None
     objects: tuple[WrittenObject, ...] = ()
+    visit: Visit | None = None
 
 
 @dataclass(frozen=True)

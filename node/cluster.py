@@ -115,6 +115,7 @@ def settings_digests(config: Config, analyzers: Sequence[Analyzer]) -> dict[str,
         "the time zone": (time.timezone, time.altzone),  # pages print local times
         "rules": [rule.with_defaults(config) for rule in config.rules],
         "peers": sorted((name, peer.objects, peer.can_be_called) for name, peer in config.peers.items()),
+        "fetch_priors_from": config.fetch_priors_from,
         "limits": (limits.attempts, limits.replacements, limits.analysis_seconds),
         **{
             key: getattr(config, key)

@@ -213,6 +213,9 @@ class Reason(StrEnum):
     CANCELLED_BY_ADMIN = "admin_cancelled"
     NOT_ACCEPTED = "not_accepted"
     NOT_AT_PEER = "not_at_peer"
+    SOURCE_INVALID = "source_invalid"
+    SOURCE_DELETED = "source_deleted"
+    VISITS_CHANGED = "visits_changed"
 
     def explain(self, **details: object) -> "Explanation":
         return Explanation(_SENTENCES[self].format(**details), self)
@@ -252,6 +255,9 @@ _SENTENCES = {
     Reason.CANCELLED_BY_ADMIN: "An administrator cancelled it.",
     Reason.NOT_ACCEPTED: "{why} The withdrawal page tells its readers instead.",
     Reason.NOT_AT_PEER: "The peer no longer has the study under the former patient.",
+    Reason.SOURCE_INVALID: "A result that the comparison used is no longer valid, or is in doubt.",
+    Reason.SOURCE_DELETED: "A study that the comparison used was deleted from the node.",
+    Reason.VISITS_CHANGED: "The CT results that this study can be compared with have changed.",
 }
 
 

@@ -14,7 +14,7 @@ from sqlalchemy import func, select
 from analyzers.output import counted
 from node.config import Config
 from node.config.values import MB
-from node.ledger import removal, reports
+from node.ledger import comparisons, removal, reports
 from node.ledger.database import Transaction
 from node.ledger.notices import output_of
 from node.ledger.tables import InstanceRow, StudyRow
@@ -38,6 +38,7 @@ IF_SENT = (
     "If the study is sent again, it is analysed as new, and they get a second set."
 )
 ON_POSTGRESQL = "PostgreSQL keeps deleted rows in its own files and log until it reuses their space."
+IF_COMPARED = "The comparisons that later studies made with it are withdrawn, and lose their figures here."
 IF_UNSENT = "If the study is sent again, it is analysed as new."
 
 
@@ -193,6 +194,7 @@ def preview_deletion(site: Site, uid_or_accession: str, *, force: bool = False) 
             "its results and its patient's details.",
             *(f"It is not finished: {why}." for why in _unfinished_work(ledger, study, force)),
             *removal.reasons_that_apply(ledger, study, ONLY_COPY_WARNINGS),
+            *([IF_COMPARED] if comparisons.made_from(ledger, study) else []),
             IF_SENT if was_sent else IF_UNSENT,
             *([ON_POSTGRESQL] if site.config.ledger else []),
         )

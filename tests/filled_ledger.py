@@ -25,13 +25,16 @@ RESULT_CLASSES = {
 }
 
 
-def fill(ledger, studies):
-    """Add finished studies: a CT pair among every twenty, and otherwise a radiograph in two views."""
+def fill(ledger, studies, shared_id=None):
+    """Add finished studies: a CT pair among every twenty, and otherwise a radiograph in two views.
+
+    With `shared_id`, every study counts as a visit, and a quarter of them have that patient ID.
+    """
     with ledger.write() as transaction:
         connection, tables = transaction.connection(), SCHEMA.sorted_tables
         rows = _Rows({t.name: connection.scalar(select(func.max(t.c.id))) or 0 for t in tables})
         for number in reversed(range(studies)):
-            _add_study(rows, number)
+            _add_study(rows, number, shared_id)
             if number % 1000 == 0:
                 for table in tables:
                     if batch := rows.waiting.pop(table.name, None):
@@ -73,8 +76,10 @@ def _uid(draw):
     return f"2.25.{draw.getrandbits(120)}"
 
 
-def _add_study(rows, number):
+def _add_study(rows, number, shared_id):
     tags, at, is_ct = identity(number), _moment(number), number % CT_EVERY == 0
+    if shared_id and number % 4 == 0:
+        tags["PatientID"] = shared_id
     draw, name = random.Random(f"files {number}"), tags["PatientName"]
     study_id = rows.add(
         "studies", uid=tags["StudyInstanceUID"], accession_number=tags["AccessionNumber"],
@@ -92,7 +97,7 @@ def _add_study(rows, number):
         quiet_seconds=30, ready_at=at, attempts=1, revision=1, folder=f"results/filled/{study_id}",
         ended_at=at,
     )  # fmt: skip
-    _add_result(rows, draw, study_id, images, at, is_ct)
+    _add_result(rows, draw, study_id, images, at, is_ct, shared_id and tags["PatientID"])
     for message in ("Series 1 began to arrive.", "Series 2 began to arrive.", "pacs: its objects were sent."):
         rows.add("events", study_id=study_id, at=at, actor="node", message=message)
     rows.add("audit", at=at, actor="PACS", action="sent", study_uid=tags["StudyInstanceUID"], detail="")
@@ -115,14 +120,14 @@ def _add_series(rows, draw, study_id, patient_id, number, at, is_ct):
     return images
 
 
-def _add_result(rows, draw, study_id, images, at, is_ct):
+def _add_result(rows, draw, study_id, images, at, is_ct, patient_id):
     analyzer = "copd_prm" if is_ct else "cf_ild"
     result_id = rows.add(
         "results", study_id=study_id, analyzer=analyzer, analyzer_version="1", family=analyzer,
         identity=draw.randbytes(32).hex(), fingerprint=draw.randbytes(32).hex(), status="done",
         state="current", revision=1, version=1, created_at=at, offered_at=at, warnings=[], inputs={},
         passed_over={}, measurements={"whole_lung": {"laa950_pct": 9 * draw.random()}} if is_ct else {},
-        scores=[], images=images,
+        scores=[], images=images, patient_id=patient_id,
     )  # fmt: skip
     for kind in RESULT_CLASSES if is_ct else ("sr", "capture"):
         object_id = rows.add(

@@ -22,6 +22,7 @@ LEDGER_TESTS = (
     "tests/node/test_guarantees.py",
     "tests/node/test_queue.py",
     "tests/notices/",
+    "tests/priors/test_any_order.py",
     "tests/web/test_searching.py",
     "tests/web/test_showing_results.py",
 )

@@ -63,6 +63,10 @@ def may_be_radiograph(instance: Instance) -> bool:
     return not instance.is_own_result and (is_generic or is_labelled_radiograph(instance))
 
 
+def names_other_body_part(text: str) -> bool:
+    return bool(find_word(_OTHER_BODY_PARTS, text)) and not find_word(_CHEST, text)
+
+
 def read_radiograph_tags(header: Header) -> RadiographTags:
     description = header.text("SeriesDescription")
     body_part = f"{header.code('BodyPartExamined')} {_code_meaning(header, 'AnatomicRegionSequence')}"

@@ -3,6 +3,7 @@
 import logging
 import time
 
+from node.backfill import priors
 from node.backfill.source import DimseSource, FetchError, StudySource
 from node.config.peers import WebPeer
 from node.config.values import MB
@@ -51,8 +52,32 @@ class Fetcher:
         self._paused_until: dict[str, float] = {}  # by peer
 
     def fetch_or_wait(self) -> None:
-        if not self.fetch_next():
+        has_searched = self.search_for_prior()
+        if not (self.fetch_next() or has_searched):
             self._site.stopping.wait(POLL_SECONDS)
+
+    def search_for_prior(self) -> bool:
+        """Request a prior for one new study, if it still needs one. Return whether a study was due."""
+        if (peer := self._site.config.fetch_priors_from) is None or self._is_paused(peer):
+            return False
+        with self._site.ledger.read() as ledger:
+            if (study_uid := priors.next_due(ledger)) is None:
+                return False
+        with self._site.ledger.write() as ledger:
+            if (query := priors.begin(ledger, study_uid)) is None:
+                return True
+        try:
+            self._source = source_for(peer, self._site, self._intake)
+            found = query.run(self._source)
+        except (FetchError, UnreachableError) as error:
+            self._paused_until[peer] = time.monotonic() + PAUSE_SECONDS
+            with self._site.ledger.write() as ledger:
+                if (study := ledger.find_study(study_uid)) and not self._site.stopping.is_set():
+                    ledger.note_once(study, f"The search for a prior will be tried again. {error}", "node")
+        else:
+            with self._site.ledger.write() as ledger:
+                priors.request(ledger, study_uid, peer, found)
+        return True
 
     def fetch_next(self) -> bool:
         """Try to retrieve one study, unless that could delay new work. Return whether one was due."""
@@ -75,9 +100,12 @@ class Fetcher:
         if self._source:
             self._source.interrupt()
 
+    def _is_paused(self, peer: str) -> bool:
+        return time.monotonic() < self._paused_until.get(peer, 0)
+
     def _next_wanted(self) -> tuple[str, str] | None:
         peers = [name for name, peer in self._site.config.peers.items() if peer.can_be_called]
-        ready = [name for name in peers if self._paused_until.get(name, 0) <= time.monotonic()]
+        ready = [name for name in peers if not self._is_paused(name)]
         with self._site.ledger.read() as ledger:
             wanted = next(((p, uid) for p in ready if (uid := fetches.next_wanted(ledger, p))), None)
             return wanted if wanted and fetches.has_capacity(ledger) else None

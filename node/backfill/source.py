@@ -16,7 +16,14 @@ from node.dicom_status import DESTINATION_UNKNOWN, SUCCESS
 from node.dimse.client import DimseClient
 from node.errors import UnreachableError
 
-RETURN_KEYS = ("StudyInstanceUID", "AccessionNumber", "PatientID", "StudyDate", "ModalitiesInStudy")
+RETURN_KEYS = (
+    "StudyInstanceUID",
+    "AccessionNumber",
+    "PatientID",
+    "StudyDate",
+    "StudyDescription",
+    "ModalitiesInStudy",
+)
 FIND, MOVE = UID("1.2.840.10008.5.1.4.1.2.2.1"), UID("1.2.840.10008.5.1.4.1.2.2.2")
 
 
@@ -30,12 +37,13 @@ class RemoteStudy:
     accession_number: str
     patient_id: str
     date: str  # YYYYMMDD
+    description: str
     modalities: frozenset[str]  # empty where the peer does not say
 
     @classmethod
     def from_dataset(cls, response: Dataset) -> Self:
-        uid, accession_number, patient_id, date, modalities = (_text(response, key) for key in RETURN_KEYS)
-        return cls(uid, accession_number, patient_id, date, frozenset(modalities.split("\\")) - {""})
+        uid, accession, patient_id, date, description, modalities = (_text(response, k) for k in RETURN_KEYS)
+        return cls(uid, accession, patient_id, date, description, frozenset(modalities.split("\\")) - {""})
 
 
 class StudySource(Protocol):

@@ -31,6 +31,7 @@ class Config(DeliverySettings):
     peers: dict[str, Peer] = Field(
         {}, description="named peers, such as {pacs: {ae_title: PACS, host: 192.0.2.7, port: 104}}"
     )
+    fetch_priors_from: str | None = Field(None, description="a peer's name, such as pacs")
     models: Models = Field(default_factory=Models)
     rules: tuple[Rule, ...] = Field((), description="a list of rules, each starting with `- name:`")
     workers: NonNegativeInt = 1
@@ -148,6 +149,9 @@ def _check_destinations(config: Config) -> None:
             if not config.peers[name].can_be_called:
                 advice = f"Results cannot be sent to {name!r} until you give that peer a port."
                 raise SettingError((*key, "send_to"), advice)
+    callable_peers = [name for name, peer in config.peers.items() if peer.can_be_called]
+    if (source := config.fetch_priors_from) is not None and source not in callable_peers:
+        raise _unknown_name(("fetch_priors_from",), "peer with a port or a url", source, callable_peers)
 
 
 def _find_unknown_names(config: Config, analyzers: Sequence[Analyzer] | None) -> Iterator[SettingError]:

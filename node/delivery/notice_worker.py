@@ -1,4 +1,4 @@
-"""Reviews each study that has changed: makes the notices that it owes, and stores its state.
+"""Reviews each study that has changed: makes its comparison and its notices, and stores its state.
 
 It needs only the ledger, so it still works after retention has freed a study's images.
 """
@@ -12,7 +12,9 @@ from sqlalchemy import select
 from sqlalchemy.exc import OperationalError
 
 from node.assignments import WrittenObject, write_object
-from node.ledger import recording
+from node.delivery.comparing import make_comparison
+from node.ledger import comparisons, recording
+from node.ledger.comparisons import PendingComparison
 from node.ledger.database import Transaction
 from node.ledger.notices import OwedNotice, StudyOutput, output_of
 from node.ledger.study_state import state_of
@@ -69,6 +71,8 @@ class NoticeWorker:
             pending, now = self._review(ledger, study_uid), ledger.now
         if pending is None:
             return False
+        if isinstance(pending, PendingComparison):
+            return self._compare(study_uid, pending)
         rendered = render_notice(
             pending.owed.notice, read_header(BytesIO(pending.owed.header)), now, pending.number
         )
@@ -82,11 +86,26 @@ class NoticeWorker:
                 self._record(ledger, study, pending, written, now)
         return True
 
-    def _review(self, ledger: Transaction, study_uid: str) -> PendingNotice | None:
-        """Return a notice that is due. If the study owes none, store its state."""
+    def _compare(self, study_uid: str, pending: PendingComparison) -> bool:
+        with self._site.data.tentative(folder := new_name("results"), self._site.is_recorded):
+            made = make_comparison(pending, self._site, folder)
+            with self._ledger.write() as ledger:
+                study = ledger.find_study(study_uid)
+                if study is None or self._review(ledger, study_uid) != pending:
+                    return False
+                comparisons.record(ledger, study, pending, made, self._site.config)
+                output_of(
+                    ledger, study
+                ).cancel_obsolete()  # a page may wait that withdraws what is valid again
+        return True
+
+    def _review(self, ledger: Transaction, study_uid: str) -> PendingComparison | PendingNotice | None:
+        """Return what is due, or else store the state. A new comparison may make a withdrawal needless."""
         if (study := ledger.find_study(study_uid)) is None:
             return None
         output = output_of(ledger, study)
+        if comparison := comparisons.review(ledger, study, output.results):
+            return comparison
         output.cancel_obsolete()
         is_urgent = not output.has_stable_results
         if not (owed := output.owed()):

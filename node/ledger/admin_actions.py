@@ -135,6 +135,8 @@ def send_to(ledger: Transaction, study: StudyRow, actor: str, destination: str, 
         delivery.is_requested = True
         delivery.explain(None)
         obj.owner.is_held = bool(_deliveries([obj.owner], DeliveryState.HELD))
+        if obj.result:
+            obj.result.is_prior_only = False
     if objects:
         message = f"Asked for {counted(len(objects), 'object')} to be sent to {destination}."
         _record(ledger, study, actor, "released", message)

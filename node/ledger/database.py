@@ -67,6 +67,7 @@ class Transaction(Session):
             (JobRow.ready_at, JobRow.state == JobState.QUEUED),
             (FetchRow.due_at, FetchRow.state == FetchState.WANTED),
             (StudyRow.changed_at,),
+            (StudyRow.prior_search_at,),
         ):
             self.execute(update(timer.class_).where(timer > self.now, *conditions).values({timer: self.now}))
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from datetime import UTC, datetime
 
 from sqlalchemy import exists, func, select
 
@@ -37,10 +38,22 @@ def request(ledger: Transaction, study_uids: Iterable[str], peer: str, actor: st
     for uid in study_uids:
         fetch = _row(ledger, uid) or FetchRow(study_uid=uid, state=FetchState.WANTED, is_begun=False)
         ledger.apply(fetch, Event.REQUESTED)
-        fetch.peer, fetch.send = peer, send
+        fetch.peer, fetch.send, fetch.prior_for = peer, send, None
         fetch.due_at, fetch.attempts, fetch.note = ledger.now, 0, None
         ledger.add(fetch)
         ledger.audit(actor, "fetched", uid, f"From {peer}, with results to be {'sent' if send else 'held'}")
+
+
+def is_unknown(ledger: Transaction, study_uid: str) -> bool:
+    return not (_row(ledger, study_uid) or _is_known(ledger, study_uid))
+
+
+def request_prior(ledger: Transaction, study_uid: str, peer: str, later: StudyRow) -> None:
+    """A reader is waiting for the comparison, so this is due before any back-fill."""
+    fetch = FetchRow(study_uid=study_uid, peer=peer, prior_for=later.uid, send=False, is_begun=False)
+    fetch.state, fetch.due_at = FetchState.WANTED, datetime.fromtimestamp(0, UTC)
+    ledger.add(fetch)
+    ledger.audit("node", "fetched", study_uid, f"From {peer}, as a prior for study {later.uid}")
 
 
 def cancel(ledger: Transaction) -> int:

@@ -204,7 +204,7 @@ class StudyOutput:
         )
 
     def _is_overtaken_by_replacement(self, notice: NoticeRow, delivery: DeliveryRow) -> bool:
-        """Say whether an unsent page withdraws objects whose replacements are on their way after all."""
+        """Say whether an unsent page withdraws objects that are valid again, or are replaced after all."""
         if (
             notice.kind is not NoticeKind.WITHDRAWAL
             or notice.former_patient_id is not None
@@ -217,7 +217,10 @@ class StudyOutput:
             for obj in row.objects
             if obj.sop_instance_uid in notice.subjects
         )
-        return any(self._is_replaced(row, obj.task, delivery.destination) for row, obj in subjects)
+        return any(
+            row.state is ResultState.CURRENT or self._is_replaced(row, obj.task, delivery.destination)
+            for row, obj in subjects
+        )
 
     def _newest_version(self, row: ResultRow) -> ResultRow:
         later = (self._newest_version(other) for other in self.results if other.replaces_id == row.id)

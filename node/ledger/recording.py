@@ -1,6 +1,6 @@
 """Records a job's results with their objects, and addresses each object to its destinations."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 
 from sqlalchemy import delete, select
@@ -16,7 +16,7 @@ from node.assignments import (
 from node.config import Config
 from node.ledger import fetches
 from node.ledger.database import Transaction
-from node.ledger.results import invalidate, is_uploaded, of_study, superseded_ids, with_objects
+from node.ledger.results import confirm, invalidate, is_uploaded, of_study, superseded_ids, with_objects
 from node.ledger.tables import (
     DeliveryRow,
     ObjectRow,
@@ -24,7 +24,7 @@ from node.ledger.tables import (
     SeriesRow,
     StudyRow,
 )
-from node.lifecycle import DeliveryState, Event, Reason, ResultState
+from node.lifecycle import DeliveryState, Reason, ResultState
 from node.routing.router import Route, route_of
 
 UPLOAD_HOLD = "The images were uploaded, so the results wait until a person has checked whose they are."
@@ -47,15 +47,30 @@ def record(ledger: Transaction, study: StudyRow, revision: int, outcome: JobOutc
     for row, new in zip(rows, found, strict=True):
         if row.id not in superseded:
             _add_to_timeline(ledger, study, row, new.route)
+    if config.fetch_priors_from and any(row.visit for row in rows) and not fetches.of_study(ledger, study):
+        study.prior_search_at = ledger.now
+
+
+def record_comparison(
+    ledger: Transaction, study: StudyRow, new: NewResult, sources: Sequence[ResultRow], config: Config
+) -> None:
+    route = _route(ledger, study, new.route, config)
+    if any(source.is_unreleased for source in sources):
+        route = replace(route, hold=True, holds_new_versions=True)
+    row = _add(ledger, study, study.revision, replace(new, route=route), config)
+    row.is_comparison, row.patient_id, row.sources = True, sources[-1].patient_id, list(sources)
+    _add_to_timeline(ledger, study, row, route)
+    if row.objects:
+        study.purged_at = None  # so that retention frees the new files too
 
 
 def _update_earlier(ledger: Transaction, study: StudyRow, outcome: JobOutcome) -> None:
     for row in with_objects(ledger, study):
         if row.id in outcome.confirmed:
-            ledger.apply(row, Event.CONFIRMED)
-            row.revision = study.revision
-            row.explain(None)
+            confirm(ledger, row)
             if found := outcome.confirmed[row.id]:
+                if found.visit and row.visit and row.fingerprint != found.provenance.fingerprint:
+                    row.visit = found.visit.as_json()  # the corrected tags may decide what is comparable
                 row.identity, row.fingerprint = found.provenance.identity, found.provenance.fingerprint
                 row.passed_over = {**row.passed_over, **found.content.passed_over}
                 row.legend = {**row.legend, "later_fallback_reason": found.content.legend["fallback_reason"]}
@@ -72,6 +87,8 @@ def _route(ledger: Transaction, study: StudyRow, route: Route, config: Config) -
     if route.send_to and is_uploaded(ledger, study):  # an outside patient's ID may be a local patient's too
         return replace(route, hold=True, hold_reason=UPLOAD_HOLD)
     if fetch := fetches.of_study(ledger, study):
+        if fetch.prior_for:
+            return replace(route, send_to=(), hold_reason=None, is_prior_only=True)
         # `studies fetch --send` lifts the hold on an old study, but not that of `delivery: hold`.
         return replace(route, hold=route_of(config, route.rule).hold or not fetch.send)
     return route
@@ -89,6 +106,8 @@ def _add(ledger: Transaction, study: StudyRow, revision: int, new: NewResult, co
         header=new.header,
         version=new.version,
         replaces_id=new.replaces_id,
+        visit=new.visit.as_json() if new.visit and new.objects else None,
+        patient_id=new.visit.patient_id if new.visit and new.objects else None,
         objects=list(_objects(ledger, study, new, route, config)),
     )
     row.explain(new.withheld)
@@ -96,7 +115,8 @@ def _add(ledger: Transaction, study: StudyRow, revision: int, new: NewResult, co
         row.notify = [to for to in route.send_to if route.notify_declined and _accepts(config, to, "capture")]
     states = {delivery.state for delivery in row.deliveries}
     is_being_sent = DeliveryState.PENDING in states and DeliveryState.HELD not in states
-    row.is_held = route.hold and bool(row.objects or row.notify) and not is_being_sent
+    row.is_prior_only = route.is_prior_only and not states
+    row.is_held = route.hold and bool(row.objects or row.notify) and not (is_being_sent or row.is_prior_only)
     ledger.add(row)
     return row
 
@@ -110,7 +130,7 @@ def _objects(
     """
     earlier = list(_replaced_versions(ledger, new.replaces_id))
     offered = {(d.object.task, d.destination) for row in earlier for d in row.deliveries if d.offered_at}
-    is_urgent = bool(earlier) and not earlier[0].state.is_taken_back
+    is_urgent = bool(earlier) and not (earlier[0].state.is_taken_back or route.holds_new_versions)
     if is_urgent and is_uploaded(ledger, study):  # a person checked only the earlier version's patient
         is_urgent = earlier[0].identity == new.provenance.identity
     for written in new.objects:
@@ -118,7 +138,7 @@ def _objects(
         states = {
             to: _first_state(written, route, is_urgent and to in with_earlier)
             for to in (*route.send_to, *with_earlier)
-            if _accepts(config, to, written.kind)
+            if _accepts(config, to, written.kind) and to not in route.barred
         }
         yield object_row(ledger, study, written, states, config)
 
@@ -161,6 +181,8 @@ def _accepts(config: Config, destination: str, kind: str) -> bool:
 def _add_to_timeline(ledger: Transaction, study: StudyRow, row: ResultRow, route: Route) -> None:
     made = f"Version {row.version}, with {counted(len(row.objects), 'object')}."
     ledger.note(study, f"{row.analyzer}: {row.status}. {row.reason or row.note or made}")
+    if row.is_prior_only and row.objects:
+        ledger.note(study, "The study was fetched only as a prior, so this result is not sent.")
     if row.is_held and route.hold_reason:
         ledger.note(study, route.hold_reason)
     for model in dict.fromkeys(obj.research_model for obj in row.objects):

@@ -13,6 +13,7 @@ from sqlalchemy import (
     Select,
     SQLColumnExpression,
     Text,
+    and_,
     cast,
     delete,
     exists,
@@ -25,6 +26,7 @@ from sqlalchemy.orm import aliased
 
 from analyzers.results import Status
 from node.config.sections import Retention
+from node.ledger import comparisons
 from node.ledger.database import Transaction
 from node.ledger.jobs import HAS_FILES
 from node.ledger.notices import output_of
@@ -83,8 +85,9 @@ _IS_UNANALYSED = cast(SeriesRow.accepted_by, Text) == "[]"
 _LATER = aliased(JobRow)
 _IS_LAST_JOB = ~exists().where(_LATER.study_id == JobRow.study_id, _LATER.id > JobRow.id)
 _IS_CURRENT = ResultRow.state == ResultState.CURRENT
-_IS_ONLY_COPY = (
-    _IS_CURRENT & ResultRow.objects.any(~ObjectRow.is_purged) & ~ResultRow.objects.any(_has_delivery())
+_IS_ONLY_COPY = and_(
+    _IS_CURRENT & ~ResultRow.is_prior_only & ~ResultRow.is_comparison,
+    ResultRow.objects.any(~ObjectRow.is_purged) & ~ResultRow.objects.any(_has_delivery()),
 )
 _JOB_FAILED = _has(
     JobRow, _is_among(JobRow.state, JobState.FAILED), _IS_LAST_JOB, JobRow.revision == StudyRow.revision
@@ -201,7 +204,11 @@ def _is_idle(received_by: datetime) -> ColumnElement[bool]:
 def erase(ledger: Transaction, study: StudyRow, actor: str, detail: str) -> None:
     """Delete everything about a study but its audit entries. A running job loses its lease."""
     _discard_files(ledger, study)
+    comparisons.erase_figures(ledger, study)
     ledger.audit(actor, "deleted", study.uid, detail)
+    ledger.execute(delete(FetchRow).filter_by(prior_for=study.uid, is_begun=False))
+    wanted_by = select(FetchRow.prior_for).filter_by(study_uid=study.uid)  # or it would be fetched again
+    ledger.execute(update(StudyRow).where(StudyRow.uid.in_(wanted_by)).values(prior_search_at=None))
     for table in (FetchRow, RejectedImageRow):
         ledger.execute(delete(table).filter_by(study_uid=study.uid))
     ledger.execute(delete(StudyRow).filter_by(id=study.id))  # the other rows follow by cascade

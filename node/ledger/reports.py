@@ -87,7 +87,8 @@ class ResultReport(ResultContent):
     state: ResultState
     note: str | None  # why it is not current
     version: int | None  # None if it has no objects, or was cancelled so that another takes its number
-    is_confirmed: bool  # since the study last changed
+    is_comparison: bool
+    is_confirmed: bool  # since the study last changed, as are the results that it compares
     is_superseded: bool  # it is a decline that a fallback's result hides
     pages: tuple[PageReport, ...]
     held_back: tuple[str, ...]  # the models whose research scores are held back
@@ -235,7 +236,8 @@ def _result(row: ResultRow, is_superseded: bool) -> ResultReport:
         state=row.state,
         note=row.note,
         version=None if row.state is ResultState.CANCELLED else row.version,
-        is_confirmed=row.revision == row.study.revision,
+        is_confirmed=row.revision == row.study.revision and all(source.is_valid for source in row.sources),
+        is_comparison=row.is_comparison,
         is_superseded=is_superseded,
         pages=tuple(
             PageReport(o.sop_instance_uid, o.description, o.path) for o in row.objects if _is_page(o)
@@ -266,7 +268,7 @@ def _deliveries(row: ResultRow | NoticeRow) -> tuple[DeliveryReport, ...]:
 
 def describe_use(series: SeriesReport, study: StudyReport, config: Config) -> str:
     """Say what a series was used for, or why it was passed over."""
-    current = [result for result in study.results if result.state is ResultState.CURRENT]
+    current = [r for r in study.results if r.state is ResultState.CURRENT and not r.is_comparison]
     roles = [
         f"used by {result.analyzer} as {role}"
         for result in current

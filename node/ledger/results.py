@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from datetime import datetime
 from itertools import groupby
 
-from sqlalchemy import ColumnElement, bindparam, exists, false, or_, select, true
+from sqlalchemy import ColumnElement, and_, bindparam, exists, false, or_, select, true
 from sqlalchemy.orm import aliased, load_only, selectinload
 
 from analyzers.pipeline import AnalyzerStatus, superseded_declines
@@ -23,6 +23,7 @@ from node.ledger.tables import (
     ObjectRow,
     RejectedImageRow,
     ResultRow,
+    ResultSourceRow,
     SeriesRow,
     StudyRow,
 )
@@ -30,8 +31,25 @@ from node.lifecycle import DeliveryState, Event, Reason, ResultState, allows
 from node.routing.router import Route, route_of
 from sr_templates.types import NoticeKind, Predecessor
 
-# Current, and confirmed since the study last changed. No other result is sent or shown.
-IS_UP_TO_DATE = (ResultRow.state == ResultState.CURRENT) & (ResultRow.revision == StudyRow.revision)
+_SOURCE, _SOURCE_STUDY = aliased(ResultRow), aliased(StudyRow)
+_HAS_SOURCE = (
+    exists()
+    .where(ResultSourceRow.result_id == ResultRow.id, ResultSourceRow.source_id == _SOURCE.id)
+    .where(_SOURCE.study_id == _SOURCE_STUDY.id)
+    .correlate_except(ResultSourceRow, _SOURCE, _SOURCE_STUDY)
+)
+_SOURCE_IS_INVALID = or_(
+    _SOURCE.state != ResultState.CURRENT,
+    _SOURCE.revision != _SOURCE_STUDY.revision,
+    _SOURCE_STUDY.conflict.is_not(None),
+)
+# Current, and confirmed since its study last changed, as are its sources. No other result is sent or shown.
+IS_UP_TO_DATE = and_(
+    ResultRow.state == ResultState.CURRENT,
+    ResultRow.revision == StudyRow.revision,
+    ~_HAS_SOURCE.where(_SOURCE_IS_INVALID),
+)
+SOURCES_ARE_RELEASED = ~_HAS_SOURCE.where(_SOURCE.is_held, _SOURCE.offered_at.is_(None))
 
 _IS_OWN = select(exists().where(ObjectRow.sop_instance_uid == bindparam("uid")))
 
@@ -61,9 +79,12 @@ def rejected_uids(ledger: Transaction, study_uid: str) -> set[str]:
     return set(ledger.scalars(select(RejectedImageRow.sop_instance_uid).filter_by(study_uid=study_uid)))
 
 
-def earlier_results(ledger: Transaction, study: StudyRow) -> tuple[EarlierResult, ...]:
-    """Return the results that a job may confirm or replace."""
-    rows = [row for row in with_objects(ledger, study) if row.state is not ResultState.CANCELLED]
+def earlier_results(
+    ledger: Transaction, study: StudyRow, *, comparisons: bool = False
+) -> tuple[EarlierResult, ...]:
+    """Return the results that a job may confirm or replace, or else the study's comparisons."""
+    rows = [row for row in with_objects(ledger, study) if row.is_comparison == comparisons]
+    rows = [row for row in rows if row.state is not ResultState.CANCELLED]
     replaced, rejected = {row.replaces_id for row in rows}, rejected_uids(ledger, study.uid)
     return tuple(_as_earlier(row, rejected, has_successor=row.id in replaced) for row in rows)
 
@@ -99,6 +120,12 @@ def _as_earlier(row: ResultRow, rejected: set[str], *, has_successor: bool) -> E
         header=row.header,
         used_rejected_images=not images.isdisjoint(rejected),
     )
+
+
+def confirm(ledger: Transaction, row: ResultRow) -> None:
+    ledger.apply(row, Event.CONFIRMED)
+    row.revision = row.study.revision
+    row.explain(None)
 
 
 def invalidate(ledger: Transaction, row: ResultRow, reason: Reason) -> None:
@@ -144,7 +171,9 @@ def is_own_object(ledger: Transaction, sop_instance_uid: str) -> bool:
 
 
 def is_object_file(ledger: Transaction, path: str) -> bool:
-    return bool(ledger.scalar(select(exists().where(ObjectRow.path == path))))
+    """Say whether a path is an object's file, or a folder that has one."""
+    is_inside = (ObjectRow.path > f"{path}/") & (ObjectRow.path < f"{path}0")  # "0" follows "/"
+    return bool(ledger.scalar(select(exists().where((ObjectRow.path == path) | is_inside))))
 
 
 def may_be_shown(config: Config) -> ColumnElement[bool]:
@@ -154,7 +183,9 @@ def may_be_shown(config: Config) -> ColumnElement[bool]:
     rules = (None, *(rule.name for rule in config.rules))
     allowed = or_(*((ResultRow.rule == rule) & _allows_research(route_of(config, rule)) for rule in rules))
     is_released = ~ResultRow.is_held & (ObjectRow.research_model.is_(None) | (allowed & ~held_back))
-    return IS_UP_TO_DATE & ~ObjectRow.is_purged & is_released
+    return (
+        IS_UP_TO_DATE & ~ObjectRow.is_purged & is_released & SOURCES_ARE_RELEASED & ~ResultRow.is_prior_only
+    )
 
 
 def _allows_research(route: Route) -> ColumnElement[bool]:

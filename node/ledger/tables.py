@@ -51,6 +51,8 @@ class StudyRow(BaseRow):
     state: Mapped[str | None]  # the `StudyState` at its last review, for lists and counts
     changed_at: Mapped[datetime | None] = mapped_column(index=True)  # set until the notice worker reviews it
     header: Mapped[bytes | None] = mapped_column(deferred=True)  # patient and study tags, for notices
+    compared_digest: Mapped[str | None]  # of its patient's results, when its comparison was last reviewed
+    prior_search_at: Mapped[datetime | None] = mapped_column(index=True)  # when to ask a peer for a prior
 
 
 class PatientRow(BaseRow):
@@ -200,12 +202,18 @@ class ResultRow(_Outgoing, _Explained, BaseRow):
     """One analyzer's result. It refers to no image's row, so that it outlives the images."""
 
     __tablename__ = "results"
+    __table_args__ = (Index(None, "patient_id", "is_comparison", "state"),)
 
     state: Mapped[ResultState]
     rule: Mapped[str | None]  # the name of the rule that it was made under
     version: Mapped[int | None]  # None if it has no objects
     replaces_id: Mapped[int | None] = mapped_column(ForeignKey("results.id", ondelete="SET NULL"), index=True)
     notify: Mapped[list[str] | None]  # for a decline, the destinations that get a "Not analysed" page
+    visit: Mapped[dict[str, Any] | None] = mapped_column(deferred=True)  # what later CTs are compared with
+    patient_id: Mapped[str | None]  # only for a result with a visit, and for a comparison
+    is_comparison: Mapped[bool] = mapped_column(default=False, server_default=false())
+    # Its study was fetched only to be compared with, and nobody has asked for it to be sent.
+    is_prior_only: Mapped[bool] = mapped_column(default=False, server_default=false())
     # The fields of `node.assignments.Provenance`
     analyzer: Mapped[str]
     family: Mapped[str]
@@ -227,6 +235,29 @@ class ResultRow(_Outgoing, _Explained, BaseRow):
     objects: Mapped[list["ObjectRow"]] = relationship(
         back_populates="result", order_by="ObjectRow.id", passive_deletes=True
     )
+    sources: Mapped[list["ResultRow"]] = relationship(
+        secondary="result_sources",
+        primaryjoin="ResultRow.id == ResultSourceRow.result_id",
+        secondaryjoin="ResultRow.id == ResultSourceRow.source_id",
+    )
+
+    @property
+    def is_valid(self) -> bool:
+        is_confirmed = self.revision == self.study.revision and not self.study.conflict
+        return self.state is ResultState.CURRENT and is_confirmed
+
+    @property
+    def is_unreleased(self) -> bool:
+        return self.is_held and self.offered_at is None
+
+
+class ResultSourceRow(BaseRow):
+    """A result that a comparison was made from."""
+
+    __tablename__ = "result_sources"
+
+    result_id: Mapped[int] = mapped_column(ForeignKey("results.id", ondelete="CASCADE"), index=True)
+    source_id: Mapped[int] = mapped_column(ForeignKey("results.id", ondelete="CASCADE"), index=True)
 
 
 class NoticeRow(_Outgoing, BaseRow):
@@ -343,6 +374,7 @@ class FetchRow(BaseRow):
     study_uid: Mapped[str] = mapped_column(unique=True)
     peer: Mapped[str]
     send: Mapped[bool]  # otherwise its results are held
+    prior_for: Mapped[str | None] = mapped_column(index=True)  # the UID of the study that it is a prior for
     is_begun: Mapped[bool]  # from now on, any image of the study counts as back-fill
     state: Mapped[FetchState]
     attempts: Mapped[int] = mapped_column(default=0)

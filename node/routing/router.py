@@ -1,6 +1,6 @@
 """Routes an arriving image or a whole study. docs/routing.md says which rule wins."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import date
 from pathlib import Path
@@ -11,7 +11,7 @@ from analyzers.dicom.studies import Study
 from analyzers.protocol import Analyzer, families_of
 from node.config import Config
 from node.config.conditions import read_date
-from node.config.rules import DeliverySettings, Rule
+from node.config.rules import Rule
 from node.routing.matching import Attributes, ImageGroup, RuleMatch, attributes_of, group_images, match_rules
 
 NOT_SELECTED = "No routing rule selects it for analysis."
@@ -28,6 +28,9 @@ class Route:
     hold: bool
     notify_declined: bool
     hold_reason: str | None = None  # set only if the study's age or an upload caused the hold
+    holds_new_versions: bool = False  # even for a peer that has the previous one
+    barred: frozenset[str] = frozenset()  # peers that get nothing, even if they have the previous version
+    is_prior_only: bool = False  # the study was fetched only to be compared with
 
     def may_send(self, research_model: str | None) -> bool:
         """`research_model` is None for measurements and validated scores, which may always be sent."""
@@ -61,7 +64,7 @@ def plan_study(
 ) -> RoutingPlan:
     """Decide which analyzers run on a study, which images they may use, and where their results go."""
     if not config.rules:
-        route = _hold_if_old(route_of(config, None), config, study)
+        route = hold_if_old(route_of(config, None), config, _study_dates(study))
         return RoutingPlan(study, {analyzer.name: route for analyzer in analyzers}, {})
     with without_pydicom_warnings():
         groups = group_images(study, config.rules, analyzers, senders)
@@ -69,7 +72,7 @@ def plan_study(
     excluded: dict[ImageGroup, str] = {}
     for family in _families(analyzers):
         if rule := _winning_rule(config.rules, family, groups):
-            route = _hold_if_old(route_of(config, rule.name), rule.with_defaults(config), study)
+            route = hold_if_old(route_of(config, rule.name), config, _study_dates(study))
             routes |= dict.fromkeys(filter(rule.runs, family), route)
             inputs = [group for group in groups if group.accepted_by.intersection(family)]
             excluded |= {g: g.match.explain_rule(by) for g in inputs if (by := _excluded_by(rule, g.match))}
@@ -135,11 +138,15 @@ def _by_uid(groups: Sequence[ImageGroup], reasons: Mapping[ImageGroup, str]) -> 
     return {f.sop_instance_uid if f.series_uid in used else f.series_uid: reason for f, reason in firsts}
 
 
-def _hold_if_old(route: Route, settings: DeliverySettings, study: Study) -> Route:
+def _study_dates(study: Study) -> Iterator[str]:
+    for path in {instance.series_uid: instance.path for instance in study.instances}.values():
+        yield from attributes_of(path).values("StudyDate")
+
+
+def hold_if_old(route: Route, config: Config, dates: Iterable[str]) -> Route:
+    settings = next((rule.with_defaults(config) for rule in config.rules if rule.name == route.rule), config)
     if route.hold or (limit := settings.hold_older_than_days) == "never":
         return route
-    one_per_series = {instance.series_uid: instance.path for instance in study.instances}.values()
-    dates = (value for path in one_per_series for value in attributes_of(path).values("StudyDate"))
     oldest = min(filter(None, map(read_date, dates)), default=None)
     if oldest and (date.today() - oldest).days <= limit:
         return route

@@ -53,7 +53,7 @@ def run_job(assignment: Assignment, config: Config, analyzers: Sequence[Analyzer
         content = ResultContent.of(result, why_fallback, _filing(source.path) if source else ())
         provenance = provenance_of(result, study, families.get(name, name), by_name.get(name))
         header = _header_of(source.path) if source else None
-        found.append((result, NewResult(content, provenance, plan.routes[name], header)))
+        found.append((result, NewResult(content, provenance, plan.routes[name], header, visit=result.visit)))
 
     history = VersionHistory(
         [_in_current_family(earlier, families) for earlier in assignment.earlier],

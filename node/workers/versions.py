@@ -1,7 +1,5 @@
 """Decides whether a result is new, repeats an earlier one, replaces one, or must be withheld."""
 
-import hashlib
-import json
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import astuple, dataclass, field
 
@@ -9,7 +7,7 @@ from analyzers.dicom.correction_tags import tags_digest
 from analyzers.dicom.studies import Study
 from analyzers.protocol import Analyzer, correction_tags_of
 from analyzers.results import Result
-from node.assignments import EarlierResult, NewResult, Provenance, ResultContent
+from node.assignments import EarlierResult, NewResult, Provenance, ResultContent, digest_of
 from node.lifecycle import Explanation, Reason, ResultState
 from node.patients import is_clerical_change, patient_in
 
@@ -91,13 +89,9 @@ def _digests(name: str, images: Collection[str], study: Study, analyzer: Analyze
     # Only the chosen images count, so that a late dose report with fewer details changes nothing.
     chosen = [instance for instance in study.instances if instance.sop_instance_uid in images]
     patients = {astuple(instance.patient) for instance in chosen}
-    identity = _sha256(sorted(patients or [astuple(study.patient)]))
+    identity = digest_of(sorted(patients or [astuple(study.patient)]))
     tags = {tags_digest(instance, correction_tags_of(analyzer, instance)) for instance in chosen}
-    return identity, _sha256([name, identity, sorted(images), sorted(tags)])
-
-
-def _sha256(value: object) -> str:
-    return hashlib.sha256(json.dumps(value).encode()).hexdigest()
+    return identity, digest_of([name, identity, sorted(images), sorted(tags)])
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from pydicom.uid import (
 )
 
 from analyzers.ct import measures, segments
+from analyzers.dicom.facts import read_study_facts
 from analyzers.dicom.passes import MIN_SLICES
 from analyzers.dicom.stacks import find_stacks, is_axial_ct, read_volume
 from analyzers.errors import NotApplicableError, UnfitInputError
@@ -37,9 +38,12 @@ from analyzers.results import (
     Status,
     Verdict,
 )
+from analyzers.signature import chest_signature
+from analyzers.visits import HISTOGRAM_HU, ImageReference, Visit
 
 SLICES = MIN_SLICES + 1
 PATIENT = {"PatientName": "Müller^Zoë", "PatientID": "SECRET-4711"}
+VISIT = "Visit"  # a result has a visit only if its first series has this description
 
 
 def make_series(study_uid, number=2, *, hu=-900, slices=SLICES, size=16, **attributes):
@@ -166,6 +170,7 @@ class TinyPair:
                 inputs=inputs,
                 passed_over=passed_over,
                 warnings=warnings,
+                visit=_visit(case.study, findings) if chosen[0].description == VISIT else None,
             )
         ]
 
@@ -221,6 +226,31 @@ def _findings(volume):
     histogram = Histogram("Density", (HistogramAxis("HU", edges.astype(np.float32), -950),), counts)
     label_map = LabelMap("lungs", "Lungs", labels, (lungs,))
     return Findings("Tiny", "A tiny result.", volume, (region,), (label_map,), histogram)
+
+
+def _visit(study, findings):
+    facts, patient, source = read_study_facts(study), study.patient, findings.reference.source
+    (hu,) = findings.regions[0].values.values()
+    pct = 100 / (1 + np.exp((hu - HISTOGRAM_HU) / 20))
+    figures = {
+        "inspiratory_volume_l": 5.0,
+        "mean_hu": hu,
+        "haa_pct": 2.0,
+        "laa950_pct": float(np.interp(-950, HISTOGRAM_HU, pct)),
+        "perc15_hu": float(np.interp(15, pct, HISTOGRAM_HU)),
+    }
+    return Visit(
+        *(study.uid, facts.study_date, facts.study_time),
+        *(patient.id, patient.issuer, patient.birth_date, patient.sex),
+        signature=chest_signature(np.ones((20, 8, 8), np.uint8), 10.0),
+        figures={"whole_lung": figures},
+        series_uid=source.uid,
+        image=ImageReference(source.frames[0].sop_class_uid, source.frames[0].sop_instance_uid, None, 8.0),
+        acquisition="1 mm",
+        thickness_mm=1.0,
+        cumulative_pct=tuple(pct.tolist()),
+        thresholds_hu=(-950,),
+    )
 
 
 def installed(folder):

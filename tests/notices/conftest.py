@@ -18,6 +18,7 @@ def blank_pages(monkeypatch):
     blank = Image.new("RGB", (2, 2))
     monkeypatch.setattr(render, "report_pages", lambda report: (blank,))
     monkeypatch.setattr(render, "score_page", lambda report: blank)
+    monkeypatch.setattr(render, "comparison_page", lambda *arguments: blank)
     monkeypatch.setattr(render, "notice_page", lambda *arguments: blank)
     monkeypatch.setattr(captures, "axial_overlays", lambda report: ())
 

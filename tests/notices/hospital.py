@@ -27,6 +27,8 @@ WEIGHTS = {
 
 
 class Hospital:
+    weights = WEIGHTS
+
     def __init__(self, harness, seed):
         self.harness, self.random = harness, random.Random(seed)
         self.patients = {generate_uid(): f"P{number}" for number in range(2)}
@@ -38,7 +40,7 @@ class Hospital:
         self.scheduler = None
 
     def step(self):
-        (name,) = self.random.choices(list(WEIGHTS), WEIGHTS.values())
+        (name,) = self.random.choices(list(self.weights), self.weights.values())
         getattr(self, name)()
 
     def open(self):
@@ -50,7 +52,7 @@ class Hospital:
         uid = self.any_study()
         if len(self.of_study(uid)) < 3:
             self.scans += 1
-            series = tiny.make_series(uid, self.scans, PatientID=self.patients[uid])
+            series = tiny.make_series(uid, self.scans, **self.tags_of(uid))
             *images, last = tiny.with_noise(series, self.scans)
             self.series.append(images)
             self.unscanned.append((images, last))
@@ -61,7 +63,7 @@ class Hospital:
     def finish_scan(self):
         if self.unscanned:
             images, last = self.unscanned.pop()
-            shared = ("StudyInstanceUID", "SeriesInstanceUID", "PatientID", "StudyID")
+            shared = ("StudyInstanceUID", "SeriesInstanceUID", "PatientID", "StudyID", "StudyDate")
             last.update({key: images[0].get(key) for key in shared})
             images.append(last)
             self.in_transit.extend(tiny.changed([last]))
@@ -80,7 +82,7 @@ class Hospital:
 
     def move(self):
         uid = self.any_study()
-        self.change(self.random.choice(self.series), StudyInstanceUID=uid, PatientID=self.patients[uid])
+        self.change(self.random.choice(self.series), StudyInstanceUID=uid, **self.tags_of(uid))
 
     def edit_description(self):
         self.change(self.random.choice(self.series), StudyDescription=f"Chest {self.random.randrange(9)}")
@@ -228,6 +230,9 @@ class Hospital:
         while assignment := self.harness.claim(301):
             self.harness.finish(assignment)
         self.harness.review()
+
+    def tags_of(self, uid):
+        return {"PatientID": self.patients[uid]}
 
     def any_study(self):
         return self.random.choice(list(self.patients))
