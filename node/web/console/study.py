@@ -112,6 +112,8 @@ def do_not_use(result: ResultReport, study: StudyReport) -> DoNotUse | None:
         return DoNotUse("Unconfirmed", "The study’s patient is in doubt.")
     if result.is_confirmed:
         return None
+    if result.is_comparison:
+        return DoNotUse("Unconfirmed", "A study that it compares has changed, or its patient is in doubt.")
     if study.is_rerun:
         return DoNotUse("Unconfirmed", "An administrator asked for a new version, which is not ready yet.")
     return DoNotUse("Unconfirmed", "The study has changed, and no analysis has confirmed this result.")

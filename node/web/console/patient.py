@@ -1,0 +1,66 @@
+"""One patient in the console: the figures of each CT, the latest comparison, and all their studies."""
+
+from collections.abc import Sequence
+
+from fastapi import APIRouter
+from fastapi.responses import Response
+from sqlalchemy import select
+
+from analyzers.follow_up import is_same_person, key_figures
+from analyzers.visits import Visit, is_linkable_id
+from node.ledger import comparisons, identity, reports
+from node.ledger.database import Transaction
+from node.ledger.tables import PatientRow, StudyRow
+from node.ledger.worklist import WorklistEntry, worklist_entries
+from node.patients import is_same_record
+from node.web.console.pages import ConsoleDep, study_or_404
+from node.web.dependencies import PathUidsDep
+
+MAX_STUDIES = 200
+
+router = APIRouter()
+
+
+@router.get("/patients/of/{study}")
+def show_patient(console: ConsoleDep, uids: PathUidsDep) -> Response:
+    """A study's UID stands for its patient, since a URL stays in the browser's history."""
+    with console.site.ledger.read() as ledger:
+        study = study_or_404(ledger, uids.study)
+        console.audit_once("read", "Its patient's page in the console", study.uid)
+        linked = _linked_studies(ledger, study)
+        entries = sorted(worklist_entries(ledger, linked or [study]), key=_date_and_time, reverse=True)
+        rows = comparisons.visits_of(ledger, comparisons.patient_id_of(ledger, study)).rows
+        visits = {row: Visit.from_json(row.visit or {}) for row in rows if row.study in linked}
+        # Only one person's figures may share a table: this study's, or else those of the latest CT.
+        by_date = sorted(visits, key=lambda row: (visits[row].date, visits[row].time))
+        first = next((row for row in by_date if row.study is study), by_date[-1] if by_date else None)
+        same = [
+            row for row in by_date if first and (row is first or is_same_person(visits[row], visits[first]))
+        ]
+        figures = [(visits[row], key_figures(visits[row])) for row in same]
+        latest = reports.report(ledger, same[-1].study).results if same else ()
+        valid_ids = {result.id for entry in entries for result in entry.results}
+        return console.page(
+            "patient",
+            patient=next(entry for entry in entries if entry.study is study).patients[0],
+            entries=entries,
+            is_linked=bool(linked),
+            visits=figures,
+            measures=list(dict.fromkeys(measure for _, values in figures for measure in values)),
+            left_out=len(visits) - len(same),
+            comparison=next((each for each in latest if each.is_comparison and each.id in valid_ids), None),
+        )
+
+
+def _linked_studies(ledger: Transaction, study: StudyRow) -> Sequence[StudyRow]:
+    """Return the studies with this one's patient ID and issuer, or none if those name no one person."""
+    patient = identity.fullest_patient(ledger, study)
+    rows = ledger.scalars(select(PatientRow).filter_by(patient_id=patient.id).limit(MAX_STUDIES + 1)).all()
+    if study.conflict or len(rows) > MAX_STUDIES or not is_linkable_id(patient.id):
+        return ()
+    ids = {row.study_id for row in rows if is_same_record(row.details, patient)}
+    return ledger.scalars(select(StudyRow).where(StudyRow.id.in_(ids))).all()
+
+
+def _date_and_time(entry: WorklistEntry) -> tuple[str, str]:
+    return entry.study.date, entry.study.time
