@@ -225,3 +225,20 @@ def test_four_slurm_tasks_with_one_killed_and_restarted_give_the_tables_of_one_r
     assert start("2", "1").wait(120) == 0
     assert tables_in(out) == tables_in(tmp_path / "one")
     assert Counter(patient for patient, _ in instant()) == Counter([*PATIENTS, held])
+
+
+@pytest.mark.slow
+def test_a_run_that_is_told_to_stop_ends_its_worker_and_brings_result_json_up_to_date(
+    scans, out, tmp_path, instant
+):
+    (hold := tmp_path / "hold-P3").touch()
+    arguments = [PARENCHYMA, "analyze", scans, "--out", out, "--workers", "1"]
+    run = subprocess.Popen(arguments, stdout=subprocess.DEVNULL)
+    try:
+        wait_until(lambda: "P3" in dict(instant()))
+        run.terminate()
+        assert (run.wait(120), is_running(dict(instant())["P3"])) == (143, False)
+    finally:
+        hold.unlink()
+    whole = tables_in(out)[0]
+    assert (len(whole["results"]), whole["unfinished_studies"]) == (3, len(PATIENTS) - 3)
