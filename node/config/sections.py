@@ -10,6 +10,7 @@ from urllib.parse import quote
 from pydantic import AfterValidator, Field, SecretStr, ValidationInfo, field_validator, model_validator
 
 from analyzers.models.store import OFF, ModelError, default_model, find_model, require_usable_model
+from node.config.access import Role, Token, TokenSetting
 from node.config.tls import ListeningTls
 from node.config.values import (
     REFERENCE,
@@ -47,7 +48,7 @@ class DicomSettings(_ListenerSettings):
 
 class WebSettings(_ListenerSettings):
     port: Port = 8080
-    tokens: dict[str, Secret] = Field(
+    tokens: dict[str, TokenSetting] = Field(
         min_length=1, description='names and their tokens, such as {admin: "${PARENCHYMA_TOKEN}"}'
     )
     metrics_token: Secret | None = None
@@ -55,14 +56,17 @@ class WebSettings(_ListenerSettings):
     session_hours: float = Field(8, gt=0, le=720, description="a number of hours over 0, up to 720")
     viewer_url: str | None = Field(None, description=f'a URL, such as "{_VIEWER_EXAMPLE}"')
 
-    @field_validator("tokens")
-    @classmethod
-    def _check_tokens(cls, tokens: dict[str, Secret]) -> dict[str, Secret]:
-        if not all(name and name.isprintable() and ":" not in name for name in tokens):
-            raise ValueError("A name cannot be empty or contain a colon, which Basic authentication forbids.")
-        if len(set(tokens.values())) < len(tokens):
-            raise ValueError("Give each name a token of its own, so the audit trail can tell users apart.")
-        return tokens
+    @property
+    def accounts(self) -> dict[str, Token]:
+        """Each name's token with its role. A bare token is an admin."""
+        return {
+            name: each if isinstance(each, Token) else Token(token=each, role=Role.ADMIN)
+            for name, each in self.tokens.items()
+        }
+
+    @property
+    def secrets(self) -> dict[str, SecretStr]:
+        return {name: account.token for name, account in self.accounts.items()}
 
     @field_validator("viewer_url")
     @classmethod
@@ -75,8 +79,18 @@ class WebSettings(_ListenerSettings):
         return url
 
     @model_validator(mode="after")
-    def _check_metrics_token(self) -> Self:
-        if self.metrics_token in self.tokens.values():
+    def _check_tokens(self) -> Self:
+        secrets, key = self.secrets, ("tokens",)
+        if not all(name and name.isprintable() and ":" not in name for name in secrets):
+            advice = "A name cannot be empty or contain a colon, which Basic authentication forbids."
+            raise SettingError(key, advice)
+        if "role" in secrets:  # a wrong indent would make an admin whose token is the name of a role
+            raise SettingError(key, 'A role belongs with its token: NAME: {token: "…", role: ROLE}.')
+        if len(set(secrets.values())) < len(secrets):
+            raise SettingError(
+                key, "Give each name a token of its own, so the audit trail can tell users apart."
+            )
+        if self.metrics_token in secrets.values():
             raise SettingError(("metrics_token",), "It is also under tokens, and so would open every study.")
         return self
 

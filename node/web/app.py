@@ -3,7 +3,7 @@
 import logging
 
 from anyio import CapacityLimiter
-from fastapi import FastAPI, Request
+from fastapi import Depends, FastAPI, Request
 from fastapi.responses import PlainTextResponse, Response
 from sqlalchemy.exc import OperationalError
 from starlette.exceptions import HTTPException
@@ -20,7 +20,8 @@ from node.web.dependencies import DICOMWEB_ROOT, StalledError
 from node.web.dicomweb import qido, stow, wado
 from node.web.dicomweb.accept import NotAcceptableError
 from node.web.dicomweb.qido import QueryError
-from node.web.monitoring import HealthCheck, metrics
+from node.web.monitoring import HealthCheck, health, metrics
+from node.web.roles import check_role
 from node.web.sessions import Sessions
 
 log = logging.getLogger(__name__)
@@ -37,15 +38,15 @@ ERROR_STATUSES = {
 
 
 def create_app(site: Site, intake: Intake) -> FastAPI:
-    app = FastAPI(openapi_url=None, redirect_slashes=False)
+    app = FastAPI(openapi_url=None, redirect_slashes=False, dependencies=[Depends(check_role)])
     app.state.site, app.state.intake = site, intake
     app.state.uploads = CapacityLimiter(site.config.limits.associations)
     app.state.sessions, app.state.login_throttle = Sessions(site), LoginThrottle()
     app.add_middleware(AuthMiddleware, site=site)
     for error in (HTTPException, OperationalError, *ERROR_STATUSES):
         app.add_exception_handler(error, _error_response)
-    health = HealthCheck(site, intake)
-    app.add_api_route(HEALTH, health.respond, methods=["GET", "HEAD"], include_in_schema=False)
+    app.state.health = HealthCheck(site, intake)
+    app.add_api_route(HEALTH, health, methods=["GET", "HEAD"], include_in_schema=False)
     app.add_api_route(METRICS, metrics)
     for service in (stow, qido, wado):
         app.include_router(service.router, prefix=DICOMWEB_ROOT)

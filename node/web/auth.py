@@ -18,6 +18,7 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from analyzers.input_checks import printable
+from node.config.access import Role
 from node.monitoring import REJECTED
 from node.site import Site
 from node.web.dependencies import DICOMWEB_ROOT
@@ -93,7 +94,7 @@ def sign_in_url(request: Request) -> str:
 
 
 class AuthMiddleware:
-    """Sets the scope's `user` and `session`, or refuses the request before any of its body is read."""
+    """Sets the scope's `user`, `role` and `session`, or refuses the request before its body is read."""
 
     def __init__(self, app: ASGIApp, site: Site) -> None:
         self._app, self._site = app, site
@@ -113,7 +114,7 @@ class AuthMiddleware:
         if request.method not in SAFE_METHODS and is_cross_site(request.headers):
             return PlainTextResponse("Cross-site requests may not change anything.\n", 403)
         session = request.app.state.sessions.of(request) if _accepts_cookie(request) else None
-        request.scope.update(session=session, user=session and session.user)
+        request.scope.update(session=session, user=session and session.user, role=session and session.role)
         if session or request.scope["path"] in PUBLIC_PATHS or request.scope["path"].startswith(STATIC):
             return None
         if wants_html(request):
@@ -124,11 +125,13 @@ class AuthMiddleware:
         if seconds := request.app.state.login_throttle.wait_seconds(client_address(request)):
             return PlainTextResponse("Too many wrong tokens.\n", 429, {"Retry-After": str(seconds)})
         web, authorization = self._site.config.web, request.headers["authorization"]
-        request.scope["user"] = user_of_header(web.tokens if web else {}, authorization)
-        if web and web.metrics_token and request.scope["path"] == METRICS:
-            metrics_user = user_of_header({"metrics": web.metrics_token}, authorization)
-            request.scope["user"] = request.user or metrics_user
-        if request.user is not None:
+        assert web
+        if user := user_of_header(web.secrets, authorization):
+            request.scope.update(user=user, role=web.accounts[user].role)
+            return None
+        is_metrics = request.scope["path"] == METRICS
+        if is_metrics and web.metrics_token and user_of_header({"metrics": web.metrics_token}, authorization):
+            request.scope.update(user="metrics", role=Role.READ)
             return None
         record_wrong_token(request, authorization)
         return _challenge(request)

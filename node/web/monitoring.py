@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterable, Iterator, Mapping
 from tempfile import TemporaryFile
 
+from fastapi import Request
 from fastapi.responses import PlainTextResponse, Response
 from prometheus_client import CONTENT_TYPE_LATEST, REGISTRY, CollectorRegistry, generate_latest
 from prometheus_client.core import GaugeMetricFamily, InfoMetricFamily, Metric
@@ -14,6 +15,7 @@ from sqlalchemy.exc import SQLAlchemyError
 
 import node.monitoring  # noqa: F401  (registers the counters, so that they are exported from the start)
 from analyzers.product import VERSION
+from node.config.access import Role
 from node.config.values import MB
 from node.errors import NoSpaceError
 from node.intake.receiving import Intake
@@ -23,6 +25,7 @@ from node.ledger.tables import AuditRow, FetchRow, StudyRow
 from node.lifecycle import FetchState, StudyState
 from node.site import Site
 from node.web.dependencies import SiteDep
+from node.web.roles import PUBLIC, requires
 
 CACHE_SECONDS = 1.0  # so that unauthenticated callers cannot keep the ledger busy
 TIMEOUT_SECONDS = 10.0
@@ -68,6 +71,13 @@ class HealthCheck:
             ledger.delete(row)
 
 
+@requires(PUBLIC)
+async def health(request: Request) -> Response:
+    check: HealthCheck = request.app.state.health
+    return await check.respond()
+
+
+@requires(Role.READ)
 def metrics(site: SiteDep) -> Response:
     registry = CollectorRegistry()
     registry.register(_LedgerCollector(site))

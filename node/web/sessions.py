@@ -9,8 +9,8 @@ from typing import Any
 
 from fastapi import Request
 from fastapi.responses import Response
-from pydantic import SecretStr
 
+from node.config.access import Role, Token
 from node.site import Site
 
 MAX_SESSIONS = 1000
@@ -20,7 +20,8 @@ MAX_VALUES_PER_SESSION = 1000
 @dataclass
 class Session:
     user: str
-    token: SecretStr  # its value at sign-in
+    role: Role
+    token: Token  # as it was at sign-in
     ends_at: float
     _values: dict[tuple[str, ...], Any] = field(default_factory=dict, repr=False)
     _lock: threading.Lock = field(default_factory=threading.Lock, repr=False)
@@ -59,21 +60,21 @@ class Sessions:
         )
 
     def follow_reload(self) -> None:
-        """End the sessions whose token has changed, so that restoring the token does not revive them."""
+        """End the sessions whose token or role has changed, so that restoring it does not revive them."""
         if (config := self._site.config) is not self._config:
             self._config = config
             self._open = {key: each for key, each in self._open.items() if self._token_is_valid(each)}
 
     def _token_is_valid(self, session: Session) -> bool:
         web = self._config.web
-        return web is not None and web.tokens.get(session.user) == session.token
+        return web is not None and web.accounts.get(session.user) == session.token
 
-    def begin(self, request: Request, response: Response, user: str, token: SecretStr, hours: float) -> None:
+    def begin(self, request: Request, response: Response, user: str, token: Token, hours: float) -> None:
         self._open.pop(request.cookies.get(_cookie_name(request), ""), None)
         if len(self._open) >= MAX_SESSIONS:
             del self._open[next(iter(self._open))]
         key, seconds = token_urlsafe(32), hours * 3600
-        self._open[key] = Session(user, token, time.time() + seconds)
+        self._open[key] = Session(user, token.role, token, time.time() + seconds)
         # Without an expiry, the cookie is deleted when the browser closes. Lax lets a RIS link to a study.
         response.set_cookie(
             _cookie_name(request), key, secure=_is_https(request), httponly=True, samesite="lax"

@@ -4,6 +4,7 @@ import hashlib
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from http import HTTPStatus
 from importlib.resources import files
 from mimetypes import guess_type
@@ -14,12 +15,14 @@ from fastapi.responses import HTMLResponse, RedirectResponse, Response
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from analyzers.product import VERSION
+from node.config.access import Role
 from node.ledger.database import Transaction
 from node.ledger.tables import StudyRow
 from node.site import Site
 from node.web.auth import STATIC
 from node.web.console import formatting
 from node.web.dependencies import AUDIT_SECONDS, SiteDep
+from node.web.roles import PUBLIC, may, requires
 from node.web.sessions import Session
 
 MAX_FIELD_BYTES, MAX_FORM_BYTES = 4096, 2**15
@@ -47,6 +50,7 @@ def asset_url(name: str) -> str:
 
 
 @router.get(asset_url("{name}"))
+@requires(PUBLIC)
 async def fetch_asset(name: str) -> Response:
     if name not in _ASSETS:
         raise HTTPException(404)
@@ -70,6 +74,7 @@ def page(request: Request, template: str, status: int = 200, **context: object) 
     session, site = request.scope.get("session"), request.app.state.site
     shared = {
         "user": session and session.user,
+        "may": partial(may, request),
         "ae_title": site.config.ae_title,
         "is_paused": session and site.data.pause_marker.exists(),
     }
@@ -96,6 +101,9 @@ class ConsoleRequest:
 
     def page(self, template: str, **context: object) -> HTMLResponse:
         return page(self.request, template, 200, **context)
+
+    def may(self, needed: Role) -> bool:
+        return may(self.request, needed)
 
     def audit(self, action: str, detail: str, study_uid: str | None = None) -> None:
         with self.site.ledger.write() as ledger:

@@ -8,6 +8,7 @@ from sqlalchemy import select
 
 from analyzers.follow_up import is_same_person, key_figures
 from analyzers.visits import Visit, is_linkable_id
+from node.config.access import Role
 from node.ledger import comparisons, identity, reports
 from node.ledger.database import Transaction
 from node.ledger.tables import PatientRow, StudyRow
@@ -15,6 +16,7 @@ from node.ledger.worklist import WorklistEntry, worklist_entries
 from node.patients import is_same_record
 from node.web.console.pages import ConsoleDep, study_or_404
 from node.web.dependencies import PathUidsDep
+from node.web.roles import requires
 
 MAX_STUDIES = 200
 
@@ -22,6 +24,7 @@ router = APIRouter()
 
 
 @router.get("/patients/of/{study}")
+@requires(Role.READ)
 def show_patient(console: ConsoleDep, uids: PathUidsDep) -> Response:
     """A study's UID stands for its patient, since a URL stays in the browser's history."""
     with console.site.ledger.read() as ledger:

@@ -13,16 +13,19 @@ from analyzers.models.description import describe_card
 from analyzers.models.store import ModelError, is_starter, known_models, read_card, without_foreign_validation
 from analyzers.models.tasks import TASKS
 from node.config import Config, chosen_models
+from node.config.access import Role
 from node.config.peers import WebPeer
 from node.delivery.probe import probe
 from node.ledger import queues
 from node.routing.router import route_of
 from node.web.console.pages import ConsoleDep, FormDep, redirect
+from node.web.roles import requires
 
 router = APIRouter()
 
 
 @router.get("/peers")
+@requires(Role.READ)
 def show_peers(console: ConsoleDep) -> Response:
     config = console.site.config
     with console.site.ledger.read() as ledger:
@@ -40,6 +43,7 @@ def show_peers(console: ConsoleDep) -> Response:
 
 
 @router.post("/peers/echo")
+@requires(Role.OPERATE)
 def echo(console: ConsoleDep, form: FormDep) -> Response:
     config, name = console.site.config, form.get("peer", "")
     if not (peer := config.peers.get(name)):
@@ -58,6 +62,7 @@ class ModelEntry(NamedTuple):
 
 
 @router.get("/models")
+@requires(Role.READ)
 def show_models(console: ConsoleDep) -> Response:
     config, models, errors = console.site.config, [], []
     chosen = chosen_models(config)

@@ -3,14 +3,17 @@
 from fastapi import APIRouter
 from fastapi.responses import Response
 
+from node.config.access import Role
 from node.ledger import admin_actions
 from node.web.console.pages import ConsoleDep, redirect
 from node.web.console.previews import resume_consequences
+from node.web.roles import requires
 
 router = APIRouter()
 
 
 @router.get("/resume")
+@requires(Role.ADMIN)
 def confirm(console: ConsoleDep) -> Response:
     if not console.site.data.pause_marker.exists():
         return redirect("/")
@@ -19,6 +22,7 @@ def confirm(console: ConsoleDep) -> Response:
 
 
 @router.post("/resume")
+@requires(Role.ADMIN)
 def resume(console: ConsoleDep) -> Response:
     with console.site.ledger.write() as ledger:
         admin_actions.resume_delivery(ledger, console.site.data, console.session.user)

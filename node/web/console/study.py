@@ -12,6 +12,7 @@ from analyzers.dicom.part10 import PIXEL_TAGS, open_stored_file
 from analyzers.output import counted
 from analyzers.results import Status
 from node.config import Config
+from node.config.access import Role
 from node.config.sections import viewer_link
 from node.ledger import admin_actions, reports
 from node.ledger.admin_actions import Action
@@ -23,6 +24,7 @@ from node.lifecycle import ResultState, StudyState
 from node.web.console.pages import ConsoleDep, ConsoleRequest, FormDep, redirect, study_or_404
 from node.web.console.previews import UPLOAD_WARNING, perform_choice, preview
 from node.web.dependencies import STUDY, PathUidsDep
+from node.web.roles import require, requires
 from sr_templates.pages.theme import BRIGHT, TextStyle
 from sr_templates.types import RejectionReason
 
@@ -32,6 +34,7 @@ class Button(NamedTuple):
     question: str | None = None  # asked first, if the action can put something new in a PACS
     consequence: str = ""
     look: str = ""  # "primary" only for a button that moves a waiting study on
+    role: Role = Role.OPERATE
 
 
 BUTTONS = {
@@ -52,6 +55,7 @@ BUTTONS = {
         "Whose are this study’s images?",
         "Check in the PACS first. Your choice changes the images on the node, and not those in the PACS.",
         "primary",
+        Role.ADMIN,
     ),
     Action.SEND: Button(
         "Send",
@@ -120,6 +124,7 @@ def do_not_use(result: ResultReport, study: StudyReport) -> DoNotUse | None:
 
 
 @router.get(STUDY)
+@requires(Role.READ)
 def show_study(console: ConsoleDep, uids: PathUidsDep) -> Response:
     config = console.site.config
     assert config.web
@@ -139,13 +144,16 @@ def show_study(console: ConsoleDep, uids: PathUidsDep) -> Response:
             invalid=[(result, why) for result, why in shown[::-1] if why and result.status is Status.DONE],
             series=[(series, describe_use(series, report, config)) for series in report.series],
             used_series={source["uid"] for result in current for source in result.inputs.values()},
-            actions=_available_buttons(ledger, study, config),
+            actions={
+                a: b for a, b in _available_buttons(ledger, study, config).items() if console.may(b.role)
+            },
             viewer=viewer_link(config.web.viewer_url, study.uid, study.accession_number),
             message=console.session.pop("message", study.uid),
         )
 
 
 @router.get(STUDY + "/pages/{instance}")
+@requires(Role.READ)
 def show_report_page(console: ConsoleDep, uids: PathUidsDep) -> Response:
     """Return a secondary capture as PNG. If its result is invalid, it is grey under a red banner."""
     with console.site.ledger.read() as ledger:
@@ -187,8 +195,9 @@ def _available_buttons(ledger: Transaction, study: StudyRow, config: Config) -> 
 
 
 @router.get(STUDY + "/{name}")
+@requires(Role.OPERATE)
 def confirm(console: ConsoleDep, uids: PathUidsDep, name: str) -> Response:
-    action = _parse_action(name)
+    action = _parse_action(console, name)
     with console.site.ledger.read() as ledger:
         study = study_or_404(ledger, uids.study)
         if (
@@ -212,8 +221,9 @@ def confirm(console: ConsoleDep, uids: PathUidsDep, name: str) -> Response:
 
 
 @router.post(STUDY + "/{name}")
+@requires(Role.OPERATE)
 def perform_action(console: ConsoleDep, uids: PathUidsDep, name: str, form: FormDep) -> Response:
-    action, rejection = _parse_action(name), form.get("reason", RejectionReason.SAFETY)
+    action, rejection = _parse_action(console, name), form.get("reason", RejectionReason.SAFETY)
     if rejection not in REJECTION_LABELS:
         raise HTTPException(400, "The reason for the retraction is not one of the choices.")
     with console.site.ledger.write() as ledger:
@@ -233,9 +243,10 @@ def perform_action(console: ConsoleDep, uids: PathUidsDep, name: str, form: Form
     return redirect(f"/studies/{uids.study}")
 
 
-def _parse_action(name: str) -> Action:
+def _parse_action(console: ConsoleRequest, name: str) -> Action:
     if name not in BUTTONS:
         raise HTTPException(404)
+    require(console.request, BUTTONS[Action(name)].role)
     return Action(name)
 
 

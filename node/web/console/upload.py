@@ -8,12 +8,14 @@ from fastapi import APIRouter, Request
 from fastapi.responses import JSONResponse, Response
 
 from analyzers.dicom.part10 import UnreadableFileError
+from node.config.access import Role
 from node.config.values import MB
 from node.errors import NoSpaceError, RefusedError
 from node.intake.receiving import Intake, Origin
 from node.ledger import images
 from node.web.console.formatting import person
 from node.web.console.pages import ConsoleDep, ConsoleRequest
+from node.web.roles import requires
 
 log = logging.getLogger(__name__)
 
@@ -21,12 +23,14 @@ router = APIRouter()
 
 
 @router.get("/upload")
+@requires(Role.OPERATE)
 def show_upload(console: ConsoleDep) -> Response:
     config = console.site.config
     return console.page("upload", config=config, largest_bytes=config.limits.object_mb * MB)
 
 
 @router.post("/upload")
+@requires(Role.OPERATE)
 async def upload(request: Request, console: ConsoleDep) -> Response:
     return await to_thread.run_sync(_store, console, limiter=request.app.state.uploads)
 

@@ -15,6 +15,7 @@ from sqlalchemy import select
 from analyzers.input_checks import printable
 from analyzers.output import DECIMALS, as_csv, counted, region_rows
 from node.assignments import notes_of
+from node.config.access import Role
 from node.config.values import MB
 from node.ledger import queues, results, worklist
 from node.ledger.database import Ledger, Transaction
@@ -23,6 +24,7 @@ from node.ledger.worklist import IS_VALID_RESULT, PageCursor, WorklistEntry, wor
 from node.lifecycle import StudyState
 from node.site import Site
 from node.web.console.pages import ConsoleDep, FormDep, redirect
+from node.web.roles import requires
 from node.web.sessions import Session
 from sr_templates.header import format_date
 
@@ -96,6 +98,7 @@ class WorklistFilter:
 
 
 @router.get("/")
+@requires(Role.READ)
 def show_worklist(console: ConsoleDep, before: str = "") -> Response:
     try:
         selection, cursor = (
@@ -121,6 +124,7 @@ def show_worklist(console: ConsoleDep, before: str = "") -> Response:
 
 
 @router.post("/search")
+@requires(Role.READ)
 def search(console: ConsoleDep, form: FormDep) -> Response:
     return redirect(
         WorklistFilter.from_search(console.session, form.get("state", ""), form.get("text", "")).url()
@@ -168,6 +172,7 @@ class _ExportPlan:
 
 
 @router.post("/export")
+@requires(Role.READ)
 def export(console: ConsoleDep, form: FormDep) -> StreamingResponse:
     """Stream the valid results as CSV, with a row for each region, like the results.csv of `analyze`."""
     selection, plan, cursor = WorklistFilter.from_parameters(console.session, form), _ExportPlan(), None

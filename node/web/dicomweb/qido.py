@@ -17,6 +17,7 @@ from fastapi.responses import Response
 from pydicom.datadict import dictionary_VR, keyword_dict
 
 from analyzers.dicom.part10 import DamagedFileError, FileGoneError, open_stored_file
+from node.config.access import Role
 from node.dicomweb.multipart import DICOM_JSON
 from node.ledger import search
 from node.ledger.database import Transaction
@@ -27,6 +28,7 @@ from node.web.dependencies import SERIES, STUDY, PathUids, PathUidsDep, SiteDep,
 from node.web.dicomweb import dicom_json
 from node.web.dicomweb.accept import AcceptDep, choose_media_type
 from node.web.dicomweb.dicom_json import Attributes
+from node.web.roles import requires
 
 
 class QueryLevel(StrEnum):
@@ -225,6 +227,7 @@ def _parse_times(key: str, text: str) -> RangeMatch:
 @router.get(STUDY + "/series")
 @router.get(STUDY + "/instances")
 @router.get(SERIES + "/instances")
+@requires(Role.READ)
 def search_for(
     request: Request, site: SiteDep, user: UserDep, uids: PathUidsDep, accept: AcceptDep
 ) -> Response:

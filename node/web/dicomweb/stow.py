@@ -17,6 +17,7 @@ from starlette.requests import ClientDisconnect
 
 from analyzers.dicom.part10 import VALUE_ERRORS, Part10File
 from analyzers.input_checks import printable
+from node.config.access import Role
 from node.dicom_status import CANNOT_UNDERSTAND, OUT_OF_RESOURCES, PROCESSING_FAILURE, REFUSALS
 from node.dicomweb.multipart import DICOM, DICOM_JSON, MULTIPART, MediaType, MultipartError, read_parts
 from node.errors import RefusedError, WrongStudyError
@@ -25,6 +26,7 @@ from node.web.dependencies import STUDY, PathUidsDep, SiteDep, StalledError, Use
 from node.web.dicomweb import dicom_json
 from node.web.dicomweb.accept import AcceptDep, choose_media_type
 from node.web.dicomweb.dicom_json import Attributes
+from node.web.roles import requires
 
 log = logging.getLogger(__name__)
 
@@ -97,6 +99,7 @@ def _as_xml(parent: Element, attributes: Attributes) -> Element:
 
 @router.post("/studies")
 @router.post(STUDY)
+@requires(Role.STORE)
 async def store(
     request: Request, site: SiteDep, user: UserDep, uids: PathUidsDep, accept: AcceptDep
 ) -> Response:

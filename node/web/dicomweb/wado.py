@@ -15,6 +15,7 @@ from sqlalchemy import exists, select
 
 from analyzers.dicom.part10 import CHUNK_BYTES, PIXEL_TAGS, Part10File, open_stored_file, to_little_endian
 from analyzers.output import counted
+from node.config.access import Role
 from node.dicomweb.multipart import DICOM, DICOM_JSON, MULTIPART, write_parts
 from node.ledger import search
 from node.ledger.database import Transaction
@@ -34,6 +35,7 @@ from node.web.dicomweb import dicom_json, encodings
 from node.web.dicomweb.accept import AcceptDep, Representation, choose_media_type, choose_representation
 from node.web.dicomweb.decompression import find_lossless_pixels
 from node.web.dicomweb.encodings import UNCOMPRESSED, StoredFrames, locate_frames
+from node.web.roles import requires
 
 Part = tuple[Representation, Iterator[bytes]]
 
@@ -62,6 +64,7 @@ RequestedObjects = Annotated[dict[Path, StoredObject], Depends(_find_objects)]
 @router.get(STUDY)
 @router.get(SERIES)
 @router.get(INSTANCE)
+@requires(Role.READ)
 def retrieve_objects(found: RequestedObjects, target: PathUidsDep, accept: AcceptDep) -> Response:
     is_single = bool(target.instance)
     chosen = {path: choose_representation(accept, _offers(path), is_single=is_single) for path in found}
@@ -74,6 +77,7 @@ def retrieve_objects(found: RequestedObjects, target: PathUidsDep, accept: Accep
 @router.get(STUDY + "/metadata")
 @router.get(SERIES + "/metadata")
 @router.get(INSTANCE + "/metadata")
+@requires(Role.READ)
 def retrieve_metadata(request: Request, found: RequestedObjects, study: str, accept: AcceptDep) -> Response:
     def json_array() -> Iterator[bytes]:
         for number, (path, each) in enumerate(found.items()):
@@ -88,6 +92,7 @@ def retrieve_metadata(request: Request, found: RequestedObjects, study: str, acc
 
 
 @router.get(INSTANCE + "/frames/{numbers}")
+@requires(Role.READ)
 def retrieve_frames(found: RequestedObjects, numbers: str, accept: AcceptDep) -> Response:
     if not re.fullmatch(r"[1-9][0-9]{0,8}(,[1-9][0-9]{0,8})*", numbers):
         raise HTTPException(400, "Frames are numbered from 1, with commas between them.")
@@ -100,6 +105,7 @@ def retrieve_frames(found: RequestedObjects, numbers: str, accept: AcceptDep) ->
 
 
 @router.get(INSTANCE + "/bulk/{location:path}")
+@requires(Role.READ)
 def retrieve_bulk_data(found: RequestedObjects, location: str, accept: AcceptDep) -> Response:
     """`location` is a tag, preceded by TAG/ITEM/ for each sequence that contains it."""
     (path,) = found
