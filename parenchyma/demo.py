@@ -13,12 +13,14 @@ from pynetdicom import AE, AllStoragePresentationContexts, evt
 from rich.console import Console
 from rich.table import Table
 
-from analyzers.ct.measures import REPORT_ORDER
+from analyzers.ct import measures
+from analyzers.ct.segments import LOBES
 from analyzers.dicom.instances import read_instance
 from analyzers.geometry import Triple
 from analyzers.models.store import OFF, STARTERS
 from analyzers.models.tasks import TASKS
 from analyzers.phantom.files import write_radiograph, write_study
+from analyzers.results import Measure
 from node.config import Config
 from node.config.peers import DimsePeer
 from node.config.sections import DicomSettings, Limits, Models
@@ -132,7 +134,8 @@ def _show_results(ct: StudyReport, radiograph: StudyReport, planted: Figures, ou
     pages = [found for found in map(dcmread, objects) if found.get("BurnedInAnnotation") == "YES"]
     print_line("")
     print_line("The CT pair", "bold")
-    Console().print(_comparison_table(ct.results[-1].measurements, planted))
+    found = ct.results[-1].measurements
+    Console().print(_comparison_table(found, planted), _lobe_table(found, planted))
     print_line(
         f"  Report: {_save_as_png(min(pages, key=lambda page: page.SeriesNumber), out / 'report.png')}"
     )
@@ -160,12 +163,19 @@ def _save_as_png(page: Dataset, path: Path) -> Path:
 
 def _comparison_table(found: Figures, planted: Figures) -> Table:
     table = figures_table("Found (planted)", SIDES.values())
-    for measure in REPORT_ORDER:
+    for measure in measures.REPORT_ORDER:
         if measure.key in planted["whole_lung"]:
-            cells = (
-                f"{measure.format(found[region][measure.key])} "
-                f"[dim]({planted[region][measure.key]:.{measure.unit.decimals}f})"
-                for region in SIDES
-            )
-            table.add_row(measure.label, *cells)
+            table.add_row(measure.label, *(_cell(measure, found[side], planted[side]) for side in SIDES))
     return table
+
+
+def _lobe_table(found: Figures, planted: Figures) -> Table:
+    shown = (measures.FSAD, measures.EMPHYSEMA, measures.INSPIRATORY_VOLUME)
+    table = figures_table("By lobe", [measure.label for measure in shown])
+    for lobe in (each for each in LOBES if each.key in found):
+        table.add_row(lobe.label, *(_cell(measure, found[lobe.key], planted[lobe.key]) for measure in shown))
+    return table
+
+
+def _cell(measure: Measure, found: Mapping[str, float], planted: Mapping[str, float]) -> str:
+    return f"{measure.format(found[measure.key])} [dim]({planted[measure.key]:.{measure.unit.decimals}f})"

@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from zlib import crc32
 
 import pytest
 
@@ -21,7 +22,27 @@ def _without_the_developers_own_models(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def phantom():
+def _segment_each_scans_lobes_once():
+    """Many tests analyse the same voxels under other tags or options."""
+    from analyzers.ct import lobes  # torch is slow to import
+
+    segment_lobes, seen = lobes.segment_lobes, {}
+
+    def segment(volume, sides, device):
+        if sides.size > 10**7:  # a real scan, whose labels are too large to keep
+            return segment_lobes(volume, sides, device)
+        key = volume.grid, crc32(volume.hu.tobytes()), crc32(sides.tobytes()), device
+        if key not in seen:
+            seen[key] = segment_lobes(volume, sides, device)
+        return seen[key]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(lobes, "segment_lobes", segment)
+        yield
+
+
+@pytest.fixture(scope="session")
+def phantom(_segment_each_scans_lobes_once):
     """Shared by the whole run: copy an array before changing it."""
     from analyzers.phantom.pair import SMALL, make_pair  # torch is slow to import
 

@@ -11,9 +11,11 @@ from analyzers.ct.phases import Phase
 from analyzers.ct.region_measures import LungDivision
 from analyzers.ct.scans import ChestScan
 from analyzers.ct.supplied_lobes import lobes_from_mask, lobes_from_seg
+from analyzers.devices import choose_device
 from analyzers.errors import UnfitInputError
 from analyzers.geometry import Labels, Source
 from analyzers.lungs.fissures import Fissure, FoundLobes
+from analyzers.lungs.lobe_segmentation import segment_lobes
 from analyzers.lungs.segmentation import LEFT, RIGHT
 from analyzers.protocol import Case
 from analyzers.results import LabelMap, Measure, Outline, Segment
@@ -58,7 +60,9 @@ def find_lobes(case: Case, scan: ChestScan, inspiration: Phase) -> Lobes:
             except UnfitInputError as error:
                 unused = "the study's SEG was not used for the lobes"
                 issues.append(ScanIssue(Severity.WARNING, unused, str(error), in_summary=False))
-        return Lobes(issues=tuple(issues[:1]))
+        as_read = scan.calibration.remove_offset(scan.read())  # the kernel's blur would hide fissures
+        found = supported_lobes(segment_lobes(as_read, inspiration.sides, choose_device(case.options.device)))
+        return replace(found, issues=(*issues[:1], *found.issues))
 
 
 def supported_lobes(found: FoundLobes) -> Lobes:

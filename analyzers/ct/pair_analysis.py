@@ -31,7 +31,7 @@ def analyze_pair(analyzer: Analyzer, case: Case) -> Result:
         maps = pair.maps(findings.label_maps) if case.options.maps else {}
     findings = replace(findings, quality={**quality, **lobes.quality}, maps=maps)
     findings, dense_issues = with_dense_lung(findings, inspiration, case)
-    issues += [*dense_issues, *inspiration.issues, *expiration.issues, *lobes.issues]
+    issues += [*dense_issues, *lobes.issues, *inspiration.issues, *expiration.issues]
     result = build_result(analyzer, choice, (inspiration, expiration), findings, issues, lobes.inputs)
     result = with_visit(result, choice.scans[INSPIRATION], inspiration, case)
     return with_scores(result, pair_inputs(pair), case)

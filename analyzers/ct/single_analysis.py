@@ -41,7 +41,7 @@ def analyze_density(analyzer: Analyzer, case: Case) -> Result:
     inputs = ({EXPIRATION: sample.slices.volume.source} if sample.slices else {}) | dict(lobes.inputs)
     findings = replace(findings, quality=lobes.quality, notes=tuple(notes), maps=maps)
     findings, dense_issues = with_dense_lung(findings, inspiration, case)
-    issues = [*dense_issues, *inspiration.issues, *sample.issues, *lobes.issues]
+    issues = [*dense_issues, *lobes.issues, *inspiration.issues, *sample.issues]
     result = build_result(analyzer, choice, [inspiration], findings, issues, inputs)
     return with_scores(with_visit(result, scan, inspiration, case), inspiration_inputs(inspiration), case)
 
@@ -79,7 +79,7 @@ def analyze_volumes(analyzer: Analyzer, case: Case) -> Result:
     findings = replace(findings, notes=(*notes, *consolidation_note(findings.regions[0])))
     warnings = [replace(issue, severity=Severity.WARNING, in_summary=False) for issue in warnings]
     choice = replace(choice, issues=[*warnings, *choice.issues])
-    issues = [*dense_issues, *phase.issues, *lobes.issues]
+    issues = [*dense_issues, *lobes.issues, *phase.issues]
     result = build_result(analyzer, choice, [phase], findings, issues, lobes.inputs)
     return with_visit(result, scan, phase, case)
 

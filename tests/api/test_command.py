@@ -74,6 +74,12 @@ def test_a_scan_gives_figures_objects_and_pages(analyze, phantom, phantom_folder
     assert {key: float(row[key]) for key in done["measurements"]["left_lung"]} == done["measurements"][
         "left_lung"
     ]
+    (row,) = [row for row in run.rows if row["region"] == "left_upper_lobe"]
+    assert (
+        float(row["laa950_difference_pct"])
+        == done["measurements"]["left_upper_lobe"]["laa950_difference_pct"]
+    )
+    assert float(row["left_oblique_support"]) == done["quality"]["left_oblique_support"]
 
 
 def test_an_empty_folder_exits_3_with_no_study(analyze, tmp_path):

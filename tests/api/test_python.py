@@ -105,7 +105,7 @@ def test_masks_pages_and_objects_need_no_option(single, phantom):
         sitk.Resample(done.maps["lungs"], truth, interpolator=sitk.sitkNearestNeighbor)
     )
     assert dice(np.isin(lungs, (4, 5, 6)), sitk.GetArrayFromImage(truth) == 2) > 0.95
-    assert set(done.maps) == {"density", "lungs"}
+    assert set(done.maps) == {"density", "lungs", "lobes"}
     assert {page.mode for page in done.pages} == {"RGB"}
     assert {"SR", "SEG"} < {dcmread(path).Modality for path in done.objects}
     assert (dict(declined.maps), declined.pages, declined.objects) == ({}, [], [])

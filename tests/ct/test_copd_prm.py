@@ -93,8 +93,9 @@ def test_thresholds_change_the_classes_but_not_the_laa_figures_or_the_score(
 
 
 def test_each_regions_inner_voxel_lies_inside_it(phantom_result):
-    thirds = phantom_result.findings.label_maps[1].labels
-    assert all(thirds[r.inner_voxel_zyx] in r.segment.labels for r in phantom_result.findings.regions)
+    findings = phantom_result.findings
+    labels = {segment: each.labels for each in findings.label_maps for segment in each.segments}
+    assert all(labels[r.segment][r.inner_voxel_zyx] in r.segment.labels for r in findings.regions)
 
 
 @pytest.mark.slow

@@ -58,7 +58,7 @@ def test_subpleural_emphysema_is_measured(phantom, analyze_variant, parenchyma, 
     result = analyze_variant(hu)["lung_density"]
     laa_pct = result.measurements["whole_lung"]["laa950_pct"]
     assert laa_pct == pytest.approx(true_percent(phantom, hu, -2000, -950), abs=0.5)
-    assert "predominates in the upper thirds" in result.findings.summary
+    assert "predominates in the right upper lobe" in result.findings.summary
 
 
 @pytest.mark.parametrize(("thickness_mm", "description"), [(22, "HRCT INSPIRATION"), (13, "Chest")])
@@ -70,7 +70,8 @@ def test_basal_fibrosis_is_measured_and_not_called_an_expiration(
     result = analyze_variant(hu, SeriesDescription=description)["lung_density"]
     haa_pct = result.measurements["whole_lung"]["haa_pct"]
     assert haa_pct == pytest.approx(true_percent(phantom, hu, -600, -250), abs=1.5)
-    assert "High-attenuation lung predominates in the middle and lower thirds" in result.findings.summary
+    where = result.findings.summary.partition("High-attenuation lung predominates in")[2]
+    assert [lobe in where for lobe in ("right lower lobe", "left lower lobe", "upper")] == [True, True, False]
     assert "expiration" not in " ".join([result.findings.summary, *result.warnings])
 
 

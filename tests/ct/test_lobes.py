@@ -37,10 +37,6 @@ def assert_lobes_match(result, lobes):
     assert sum(volumes_l) == pytest.approx(result.measurements["whole_lung"]["inspiratory_volume_l"])
 
 
-def test_no_lobes_are_reported_without_a_lobe_segmentation(phantom_result):
-    assert not [region for region in phantom_result.measurements if "lobe" in region]
-
-
 @pytest.mark.parametrize("kind", ["BINARY", pytest.param("LABELMAP", marks=pytest.mark.slow)])
 def test_a_seg_in_the_study_gives_figures_by_lobe(phantom, folder, kind):
     lobes = lobes_of(phantom.lungs)
@@ -57,16 +53,19 @@ def test_a_seg_in_the_study_gives_figures_by_lobe(phantom, folder, kind):
     result = results_in(folder)["lung_density"]
     assert_lobes_match(result, lobes)
     assert result.inputs["lobes"].uid not in result.passed_over
+    assert "The lobes come from the study's lobe SEG." in result.findings.notes
+    assert not result.findings.quality
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("problem", ["shifted", "lacks a lobe"])
-def test_a_seg_that_does_not_fit_gives_a_result_without_lobes(phantom, folder, problem):
+def test_a_seg_that_does_not_fit_gives_way_to_the_found_lobes(phantom, folder, single_result, problem):
     lobes = lobes_of(phantom.lungs)
     add_seg(folder, np.roll(lobes, 12, 1) if problem == "shifted" else lobes * (lobes != 2), NAMES)
     result = results_in(folder)["lung_density"]
     assert result.status is Status.DONE
-    assert not set(NAMES) & set(result.measurements)
+    assert result.measurements == single_result.measurements
+    assert "lobes" not in result.inputs
     assert "SEG was not used for the lobes" in result.warnings[0]
 
 

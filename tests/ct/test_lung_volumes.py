@@ -6,9 +6,13 @@ from analyzers.volume_files import write_map
 from tests.chests import StudyOnDisk, cropped, lobes_of, painted, results_in
 
 
-def true_volumes(sides):
-    litres = {"whole_lung": sides > 0, "right_lung": sides == 1, "left_lung": sides == 2}
-    return {key: {"volume_l": pytest.approx(mask.sum() * 1e-5, rel=0.03)} for key, mask in litres.items()}
+def true_volumes(phantom, measure):
+    """A lung's volume may be 3 % off, and a lobe's by 3 % of its lung."""
+    litres = {region: figures[measure] for region, figures in phantom.truth.items()}
+    return {
+        region: {"volume_l": pytest.approx(volume_l, abs=0.03 * litres[f"{region.split('_')[0]}_lung"])}
+        for region, volume_l in litres.items()
+    }
 
 
 def done(results):
@@ -18,7 +22,8 @@ def done(results):
 def test_an_enhanced_ct_gets_its_volumes_and_one_sentence_on_what_is_withheld(phantom, analyze_variant):
     results = analyze_variant(painted(phantom.inspiration, phantom.blood, 200).hu)
     assert done(results) == ["lung_volumes"]
-    assert results["lung_volumes"].measurements == true_volumes(phantom.lungs)
+    assert results["lung_volumes"].measurements == true_volumes(phantom, "inspiratory_volume_l")
+    assert "L: upper lobe" in results["lung_volumes"].findings.summary
     withheld = results["lung_volumes"].findings.summary.split("). ", 1)[1]
     assert withheld.startswith("Emphysema and density figures are withheld because intravenous contrast")
 
@@ -36,7 +41,7 @@ def test_thick_or_lossy_images_get_their_volumes(phantom, analyze_variant, attri
 def test_a_lone_expiration_gets_its_volume_and_is_not_called_an_inspiration(phantom, phantom_folder):
     results = results_in(phantom_folder / "expiration")
     assert done(results) == ["lung_volumes"]
-    assert results["lung_volumes"].measurements == true_volumes(phantom.expiratory_lungs)
+    assert results["lung_volumes"].measurements == true_volumes(phantom, "expiratory_volume_l")
     assert list(results["lung_volumes"].inputs) == ["scan"]
     assert "may not be a full inspiration" in results["lung_volumes"].findings.summary
 

@@ -66,7 +66,9 @@ def points_lps_mm(mask, affine, every=101):
 
 
 def test_the_study_receives_an_sr_segs_and_captures(result_files):
-    assert (len(result_files["SR"]), len(result_files["SEG"])) == (1, 2)
+    assert len(result_files["SR"]) == 1
+    segs = [dcmread(path, stop_before_pixels=True).SeriesDescription for path in result_files["SEG"]]
+    assert segs[:3] == ["PRM SEG", "Lungs SEG", "Lobes SEG"]  # the tumour of one pair adds dense lung
     assert {dcmread(path).PhotometricInterpretation for path in result_files["capture"]} == {"RGB"}
     assert len(result_files["capture"]) > 40
 
@@ -86,7 +88,7 @@ def test_the_seg_matches_the_simulated_classes(result_files, pair):
 
 
 def test_left_is_the_patients_left_and_the_voxels_give_the_srs_percentages(result_files, pair):
-    (classes, affine), (lungs, lung_affine) = map(voxels_by_segment, result_files["SEG"])
+    (classes, affine), (lungs, lung_affine) = map(voxels_by_segment, result_files["SEG"][:2])
     right_x, left_x = (
         points_lps_mm(lungs[name], lung_affine)[:, 0].mean() for name in ("Right lung", "Left lung")
     )

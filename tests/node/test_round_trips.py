@@ -18,6 +18,7 @@ pytestmark = pytest.mark.slow
 MEASUREMENTS = {
     "PRM SEG",
     "Lungs SEG",
+    "Lobes SEG",
     *(f"Parametric response map {s}" for s in ("report", "overlay", "SR")),
 }
 COPD = {"Research: COPD score Grad-CAM", "Research: COPD score SR"}
@@ -127,6 +128,7 @@ def test_the_demo_shows_both_jobs_as_research_and_saves_each_page(tmp_path, caps
     assert re.search(
         r"fSAD .*COPD score \d\.\d\d .*research only.*CF-ILD score \d\.\d\d .*research only", said, re.DOTALL
     )
+    assert re.search(r"Right middle lobe .* \d\.\d\d L \(\d\.\d\d\)", said)
     pages = {path.name: Image.open(path).tobytes() for path in tmp_path.glob("*.png")}
     assert set(pages) == {"report.png", "copd-grad-cam.png", "cf_ild-grad-cam.png"}
     assert len(set(pages.values())) == 3

@@ -35,6 +35,8 @@ CODED = {  # the key in result.json, and the unit
     "PRM-UNCLASSIFIED": ("unclassified_pct", "%"),
     "118565006": ("inspiratory_volume_l", "l"),
     "VOL-EXPIRATION": ("expiratory_volume_l", "l"),
+    "VOL-COLLAPSE": ("collapse_pct", "%"),
+    "LAA-950-DIFF": ("laa950_difference_pct", "%"),
     "LAA-950": ("laa950_pct", "%"),
     "LAA-910": ("laa910_pct", "%"),
     "LAA-856": ("laa856_pct", "%"),
@@ -49,6 +51,9 @@ QUALITY = {
     "REG-DICE": ("lung_dice", "1"),
     "REG-CORRELATION": ("vessel_correlation", "1"),
     "REG-FOLDED": ("folded_pct", "%"),
+    "SUPPORT-RO": ("right_oblique_support", "1"),
+    "SUPPORT-H": ("horizontal_support", "1"),
+    "SUPPORT-LO": ("left_oblique_support", "1"),
 }
 ROUNDING = {"%": 0.0051, "l": 0.00056, HU: 0.051, "1": 0.00056}  # of the SR's value, and of result.json's
 CLASSES = ("Normal", "fSAD", "Emphysema", "Unclassified")
@@ -74,7 +79,8 @@ def entry(out):
 
 @pytest.fixture(scope="module")
 def segments(out):
-    return read_seg(*out.glob("*/*seg-prm.dcm")) | read_seg(*out.glob("*/*seg-lungs.dcm"))
+    prm, lungs, lobes = (read_seg(*out.glob(f"*/*seg-{key}.dcm")) for key in ("prm", "lungs", "lobes"))
+    return prm | lungs | lobes
 
 
 @pytest.fixture(scope="module")
@@ -119,8 +125,10 @@ def test_the_sr_has_the_numbers_of_result_json_in_their_units(groups, entry):
 
 
 def test_each_group_names_its_own_segment_and_side(groups, segments, out, entry):
-    seg = dcmread(*out.glob("*/*seg-lungs.dcm"), stop_before_pixels=True)
     for label, group in groups.items():
+        seg = dcmread(
+            *out.glob(f"*/*seg-{'lobes' if 'lobe' in label else 'lungs'}.dcm"), stop_before_pixels=True
+        )
         attributes = segments[label].attributes
         assert group["segmentationSOPInstanceUID"] == seg.SOPInstanceUID
         assert group["SourceSeriesForImageSegmentation"] == entry["inputs"]["inspiration"]
