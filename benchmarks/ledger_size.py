@@ -1,5 +1,6 @@
-"""Intake and search times with 100,000 studies, against 1,000: python -m benchmarks.ledger_size"""
+"""Intake and search with 100,000 studies, against 1,000: python -m benchmarks.ledger_size [--postgresql]"""
 
+import sys
 import time
 from contextlib import ExitStack
 from functools import partial
@@ -7,9 +8,11 @@ from statistics import median
 from tempfile import TemporaryDirectory
 
 from pydicom.uid import generate_uid
+from sqlalchemy import text
 
 from benchmarks.runs import Scoreboard
 from node.ledger import comparisons, results
+from tests.cluster.servers import Postgresql
 from tests.filled_ledger import fill
 from tests.node import tiny
 from tests.priors.visits import Scan
@@ -18,10 +21,7 @@ from tests.web.searches import PAGE, searches_for
 
 SIZES, ROUNDS, IMAGES = (1_000, 100_000), 31, 20
 SHARED_ID = "SHARED"  # a quarter of the studies have it
-UNINDEXED = {  # they stop at a full page, and otherwise read every study
-    "Part of a name, common": f"/studies?PatientName=*ll*&{PAGE}",
-    "Part of a name, absent": "/studies?PatientName=*nobody*",
-}
+COMMON_PARTS = {f"*{part}* of a name": f"/studies?PatientName=*{part}*&{PAGE}" for part in ("ll", "tanaka")}
 
 
 def search(path, web):
@@ -53,14 +53,24 @@ def compare(timed, servers, rounds=ROUNDS):
     return large / small, f"{1000 * large:.1f} ms against {1000 * small:.1f} ms"
 
 
+def filled(running, harness, shared_id=None):
+    """Start a node for each size, on PostgreSQL if the command line says so."""
+    postgresql = running.enter_context(Postgresql()) if "--postgresql" in sys.argv else None
+    nodes = []
+    for studies in SIZES:
+        settings = {"ledger": postgresql.new_ledger()} if postgresql else {}
+        nodes.append(running.enter_context(harness(running.enter_context(TemporaryDirectory()), **settings)))
+        fill(nodes[-1].ledger, studies, shared_id)
+        if postgresql:  # as its autovacuum does, in time
+            nodes[-1].do(lambda ledger: ledger.execute(text("ANALYZE")))
+    return nodes
+
+
 def main():
     with ExitStack() as running, Scoreboard() as board:
-        servers = [
-            running.enter_context(WebHarness(running.enter_context(TemporaryDirectory()))) for _ in SIZES
-        ]
-        for web, studies in zip(servers, SIZES, strict=True):
-            fill(web.ledger, studies, SHARED_ID)
-        searches = {name: partial(search, path) for name, path in searches_for(servers[0]).items()}
+        servers = filled(running, WebHarness, SHARED_ID)
+        paths = searches_for(servers[0]) | COMMON_PARTS
+        searches = {name: partial(search, path) for name, path in paths.items()}
         for name, patient_id in (("Finding a prior", "P1"), ("Finding none under a shared ID", SHARED_ID)):
             for scan in (Scan(year, PatientID=patient_id) for year in (2020, 2024)):
                 for web in servers:
@@ -69,12 +79,6 @@ def main():
         for name, timed in (searches | {"Intake of one image": time_intake}).items():
             ratio, times = compare(timed, servers)
             board.at_most(name, ratio, 2, times)
-        for name, path in UNINDEXED.items():
-            print(
-                "{}, with no index: {:.1f} times, {}".format(
-                    name, *compare(partial(search, path), servers, 5)
-                )
-            )
 
 
 if __name__ == "__main__":

@@ -1,19 +1,18 @@
-"""The console's worklist with 100,000 studies, against 1,000: python -m benchmarks.worklist"""
+"""The console's worklist with 100,000 studies, against 1,000: python -m benchmarks.worklist [--postgresql]"""
 
 import time
 from contextlib import ExitStack
 from datetime import timedelta
 from functools import partial
-from tempfile import TemporaryDirectory
 
 from sqlalchemy import update
 
-from benchmarks.ledger_size import SIZES, compare
+from benchmarks.ledger_size import SIZES, compare, filled
 from benchmarks.runs import Scoreboard
 from node.ledger.tables import StudyRow
 from node.ledger.worklist import PageCursor
 from tests.console.harness import ConsoleHarness, listed
-from tests.filled_ledger import LAST_DAY, fill, identity
+from tests.filled_ledger import LAST_DAY, identity
 
 KNOWN, HELD_EVERY = identity(40), 30
 VIEWS = {  # a search's text, and a state
@@ -30,12 +29,14 @@ VIEWS = {  # a search's text, and a state
     "The beginning of every accession number": ("A", ""),
     "A study UID": (KNOWN["StudyInstanceUID"], ""),
     "A name that nobody has": ("Nobody", ""),
+    "A family name and an initial": ("Smith, T", ""),
+    "Within names, common": ("*ll", ""),
+    "Within names, one in a hundred": ("*ith, t", ""),
+    "Within names, absent": ("*nobody", ""),
 }
-UNINDEXED = {"Within names, common": ("*ll", ""), "Within names, absent": ("*nobody", "")}
 
 
 def prepare(console, studies):
-    fill(console.ledger, studies)
     console.now = LAST_DAY
     with console.ledger.write() as ledger:
         is_held = (studies - StudyRow.id) % HELD_EVERY == 0
@@ -59,9 +60,7 @@ def timed(view, consoles):
 
 def main():
     with ExitStack() as running, Scoreboard() as board:
-        consoles = [
-            running.enter_context(ConsoleHarness(running.enter_context(TemporaryDirectory()))) for _ in SIZES
-        ]
+        consoles = filled(running, ConsoleHarness)
         for console, studies in zip(consoles, SIZES, strict=True):
             prepare(console, studies)
         for name, view in VIEWS.items():
@@ -70,8 +69,6 @@ def main():
         page = f"/?before={PageCursor(LAST_DAY - timedelta(days=8), 0)}"
         ratio, times = compare(partial(seconds_to_open, dict.fromkeys(consoles, page)), consoles)
         board.at_most("The 33rd page", ratio, 2, times)
-        for name, view in UNINDEXED.items():
-            print("{}, with no index: {:.1f} times, {}".format(name, *timed(view, consoles)))
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ from itertools import count
 from pydicom import uid
 from sqlalchemy import func, insert, select
 
+from node.ledger.search_index import terms_of
 from node.ledger.tables import SCHEMA
 from node.ledger.transfer import advance_id_sequences
 
@@ -91,6 +92,8 @@ def _add_study(rows, number, shared_id):
         "patients", study_id=study_id, patient_id=tags["PatientID"], issuer="", name=name,
         folded_name=name.casefold(), birth_date=tags["PatientBirthDate"], sex=draw.choice("FM"),
     )  # fmt: skip
+    for term in terms_of([name], [tags["PatientID"], tags["AccessionNumber"]]):
+        rows.add("search_terms", study_id=study_id, term=term)
     images = [image for n in (1, 2) for image in _add_series(rows, draw, study_id, patient_id, n, at, is_ct)]
     rows.add(
         "jobs", study_id=study_id, state="done", is_quick=not is_ct, priority=0, opened_at=at,

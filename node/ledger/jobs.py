@@ -12,7 +12,7 @@ from analyzers.output import counted
 from node.assignments import Assignment, JobOutcome
 from node.config import Config
 from node.errors import LeaseLostError
-from node.ledger import fetches, identity, queues, recording, results
+from node.ledger import fetches, identity, queues, recording, results, search_index
 from node.ledger.database import Transaction
 from node.ledger.tables import InstanceRow, JobRow, ResultRow, SeriesRow, StudyRow
 from node.lifecycle import (
@@ -95,6 +95,7 @@ def cancel(ledger: Transaction, study: StudyRow, states: Sequence[JobState] = LI
 
 def update_conflict(ledger: Transaction, study: StudyRow) -> None:
     """Block or unblock a study, after a change to its patients or to what is known of its copies."""
+    search_index.update(ledger, study)  # every change to its patients or its accession number ends here
     if identity.update_conflict(ledger, study):
         cancel(ledger, study)
 

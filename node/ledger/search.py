@@ -9,6 +9,7 @@ from sqlalchemy import Select, SQLColumnExpression, case, exists, func, select, 
 from sqlalchemy.orm import aliased
 
 from node.config import Config
+from node.ledger import search_index
 from node.ledger.database import Transaction
 from node.ledger.matching import Clause, Column, Match, NameMatch, NumberMatch, RangeMatch, WildcardMatch
 from node.ledger.results import may_be_shown
@@ -63,6 +64,7 @@ def find_studies(
     """Return studies in a stable order. Of series and instance keys, only Modality and UIDs count here."""
     columns = (getattr(StudyRow, column) for column in STUDY_COLUMNS.values())
     clauses = _study_clauses(criteria) + _series_and_instance_clauses(ledger, config, criteria)
+    clauses += [search_index.candidates_clause(ledger, each) for each in _infix_patterns(criteria).values()]
     found = select(StudyRow.id, *columns).where(*clauses)
     if criteria.keys() & PATIENT_COLUMNS:
         found = found.join(PatientRow).where(*_patient_clauses(criteria))
@@ -191,13 +193,23 @@ def _rare_modality_clauses(ledger: Transaction, modality: Match) -> list[Clause]
     return [StudyRow.id.in_(study_ids)] if len(study_ids) <= MAX_SERIES_OF_RARE_MODALITY else []
 
 
+def _infix_patterns(criteria: Criteria) -> dict[str, Sequence[str]]:
+    """Return the patterns that the column's own index cannot serve, since one begins with a wildcard."""
+    found: dict[str, Sequence[str]] = {}
+    for key in ("AccessionNumber", "PatientID", "PatientName"):
+        if isinstance(match := criteria.get(key), WildcardMatch | NameMatch):
+            found[key] = match.patterns if isinstance(match, WildcardMatch) else [match.pattern]
+    return {key: patterns for key, patterns in found.items() if any(p[:1] in "*?" for p in patterns)}
+
+
 def _order(criteria: Criteria) -> Sequence[SQLColumnExpression[Any]]:
     """Order by the index that finds the studies, so that a page costs the same however many match."""
-    if "AccessionNumber" in criteria:
+    indexed = criteria.keys() - _infix_patterns(criteria).keys()
+    if "AccessionNumber" in indexed:
         return StudyRow.accession_number, StudyRow.id
-    if "PatientID" in criteria:
+    if "PatientID" in indexed:
         return PatientRow.patient_id, PatientRow.id
-    if "PatientName" in criteria:
+    if "PatientName" in indexed:
         return PatientRow.folded_name, PatientRow.id
     return StudyRow.date.desc(), StudyRow.id.desc()
 

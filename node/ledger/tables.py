@@ -53,6 +53,8 @@ class StudyRow(BaseRow):
     header: Mapped[bytes | None] = mapped_column(deferred=True)  # patient and study tags, for notices
     compared_digest: Mapped[str | None]  # of its patient's results, when its comparison was last reviewed
     prior_search_at: Mapped[datetime | None] = mapped_column(index=True)  # when to ask a peer for a prior
+    # Whoever uploaded it asked for its images to be sent with its results.
+    sends_images: Mapped[bool] = mapped_column(default=False, server_default=false())
 
 
 class PatientRow(BaseRow):
@@ -71,6 +73,16 @@ class PatientRow(BaseRow):
     @property
     def details(self) -> Patient:
         return Patient(self.patient_id, self.issuer, self.name, self.birth_date, self.sex)
+
+
+class SearchTermRow(BaseRow):
+    """One entry of `node.ledger.search_index`."""
+
+    __tablename__ = "search_terms"
+    __table_args__ = (Index(None, "term", "study_id"), Index(None, "study_id", "term"))
+
+    study_id: Mapped[int] = mapped_column(ForeignKey("studies.id", ondelete="CASCADE"))
+    term: Mapped[str]
 
 
 class SeriesRow(BaseRow):

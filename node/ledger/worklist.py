@@ -1,4 +1,4 @@
-"""The worklist's queries: paging, filtering by state and searching, at a cost independent of ledger size."""
+"""The worklist's queries: paging, counting and filtering by state, at a cost independent of ledger size."""
 
 import re
 from collections import defaultdict
@@ -8,11 +8,11 @@ from datetime import UTC, datetime
 from itertools import islice
 from typing import NamedTuple, Self, TypeVar
 
-from sqlalchemy import and_, exists, or_, select, union_all
+from sqlalchemy import select
 
 from node.ledger import study_state
 from node.ledger.database import Transaction
-from node.ledger.matching import Clause, Column, WildcardMatch
+from node.ledger.matching import Clause
 from node.ledger.results import IS_UP_TO_DATE
 from node.ledger.tables import PatientRow, ResultRow, SeriesRow, StudyRow
 from node.lifecycle import StudyState
@@ -22,8 +22,6 @@ _NEWEST_FIRST = select(StudyRow).order_by(StudyRow.last_received_at.desc(), Stud
 # Written as a range, because SQLite would not use the index for IS NOT NULL.
 _HAS_CHANGED = StudyRow.changed_at > datetime.fromtimestamp(0, UTC)
 _STATES_LISTED_WITHOUT_REASON = (StudyState.DONE, StudyState.HELD)
-MAX_INDEXED_MATCHES = 500
-MAX_NAME_WORDS = 6
 
 # A result that is up to date, in a study whose images agree on the patient.
 IS_VALID_RESULT = ResultRow.study.has(IS_UP_TO_DATE & StudyRow.conflict.is_(None))
@@ -88,40 +86,6 @@ def _currently_in(
 
 def _newest_first(studies: Iterable[StudyRow]) -> list[StudyRow]:
     return sorted(studies, key=lambda study: (study.last_received_at, study.id), reverse=True)
-
-
-def search_clause(ledger: Transaction, text: str) -> Clause:
-    """Match the start of a patient's name or ID or of an accession number, or a whole study UID.
-
-    Indexes find a few matches fastest. When there are many, scanning the newest studies is faster.
-    """
-    of_patient = [*_starts_with(PatientRow.patient_id, text), *_name_clauses(text)]
-    of_study = [*_starts_with(StudyRow.accession_number, text), StudyRow.uid == text]
-    by_index = union_all(
-        *(select(PatientRow.study_id).where(clause) for clause in of_patient),
-        *(select(StudyRow.id).where(clause) for clause in of_study),
-    )
-    found = ledger.scalars(by_index.limit(MAX_INDEXED_MATCHES + 1)).all()
-    if len(found) <= MAX_INDEXED_MATCHES:
-        return StudyRow.id.in_(found)
-    return or_(*of_study, exists().where(PatientRow.study_id == StudyRow.id, or_(*of_patient)))
-
-
-def _starts_with(column: Column, text: str) -> list[Clause]:
-    return [
-        _matches(column, f"{spelling}*") for spelling in dict.fromkeys([text, text.upper(), text.lower()])
-    ]
-
-
-def _name_clauses(text: str) -> list[Clause]:
-    """A DICOM name starts with the family name, which may be any of the typed words."""
-    words = re.findall(r"[^\s,^]+", text.casefold())[:MAX_NAME_WORDS]
-    contains_all = [_matches(PatientRow.folded_name, f"*{word}*") for word in words]
-    return [and_(_matches(PatientRow.folded_name, f"{word}*"), *contains_all) for word in words]
-
-
-def _matches(column: Column, pattern: str) -> Clause:
-    return WildcardMatch((pattern,)).clause(column)
 
 
 @dataclass(frozen=True)

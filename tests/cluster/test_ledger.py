@@ -18,7 +18,7 @@ from sqlalchemy.exc import DatabaseError, OperationalError
 
 from node.errors import NoSpaceError, StartError
 from node.intake.receiving import Intake
-from node.ledger import jobs, worklist
+from node.ledger import jobs, search_index
 from node.ledger.database import Ledger
 from node.ledger.matching import NameMatch, WildcardMatch
 from node.ledger.tables import SCHEMA, AuditRow, InstanceRow, JobRow, PatientRow, ResultRow, StudyRow
@@ -111,7 +111,7 @@ def test_odd_characters_and_numbers_are_kept_or_searched_for_without_an_error(be
         assert math.isnan(ledger.scalar(select(ResultRow.measurements))["nul\0"])
         for typed, found in (("o'br 100%_😀", [uid]), ("o%", []), ("\0", []), ("\\", [])):
             assert (
-                ledger.scalars(select(StudyRow.uid).where(worklist.search_clause(ledger, typed))).all()
+                ledger.scalars(select(StudyRow.uid).where(search_index.typed_clause(ledger, typed))).all()
                 == found
             )
 

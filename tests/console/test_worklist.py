@@ -5,7 +5,7 @@ import pytest
 from pydicom.uid import generate_uid
 from sqlalchemy import event, update
 
-from node.ledger import worklist
+from node.ledger import search_index
 from node.ledger.tables import StudyRow
 from node.web.console import worklist as export
 from tests.console.harness import FORMULA_NAME, SCORED, ConsoleHarness, listed, text_of
@@ -46,14 +46,60 @@ def test_a_study_is_found_by_what_a_person_would_type(filled_console, text):
     assert listed(filled_console.find(text).text) == [KNOWN["StudyInstanceUID"]]
 
 
-@pytest.mark.parametrize("text", ["%", "_", "[a-z]", "^", "' OR 1=1 --", "a\0b", "z" * 3000])
+NAMES = {
+    "García López^María José": ["garcia", "lopez", "Garcia Lopez, Maria", "maria jose garcia", "*arcia*"],
+    "Mu\u0308ller^Zoe\u0308": ["muller", "Müller, Zoë", "zoe muller"],
+    "Yamada^Tarou=山田^太郎=やまだ^たろう": [
+        "山田",
+        "山田太郎",
+        "山田 太郎",
+        "やまだ",
+        "Yamada^Tarou=山田^太郎",
+    ],
+    "王^小東": ["王小東", "王", "*東"],
+    "O’Brien^Seán": ["O'Brien", "obrien, sean"],
+    "Søndergaard-Weiß^Łukasz": ["sondergaard weiss", "weiss, lukasz"],
+    "Smith^Tom": ["Smith, T", "smith t", "T. Smith"],
+    "Smith^Sarah": ["Smith, S", "smith s"],
+    "Lee^Ann": ["Lee, Ann", "ann lee"],
+    "Lee^Joanne": ["Lee, J"],
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("few", [0, 500])
+def test_a_name_is_found_however_it_is_spelt_and_by_the_start_of_its_given_name(
+    make_console, monkeypatch, few
+):
+    monkeypatch.setattr(search_index, "MAX_INDEXED_MATCHES", few)
+    console, uids = make_console(), {name: generate_uid() for name in NAMES}
+    for name, uid in uids.items():
+        console.receive([tiny.dose_screen(uid, PatientName=name, SpecificCharacterSet="ISO_IR 192")])
+
+    found = {text: listed(console.find(text).text) for texts in NAMES.values() for text in texts}
+
+    assert found == {text: [uids[name]] for name, texts in NAMES.items() for text in texts}
+
+
+def test_a_corrected_study_is_found_by_its_new_details_alone(make_console):
+    console, uid = make_console(), generate_uid()
+    console.receive(images := tiny.make_series(uid, slices=1, PatientID="Old1", AccessionNumber="First"))
+    console.receive(
+        tiny.changed(images, PatientID="AbC123", PatientName="Other^Otto", AccessionNumber="Next")
+    )
+
+    texts = ["abc123", "other", "nEXT", "old1", "müller", "first", "c123"]
+    assert [text for text in texts if listed(console.find(text).text)] == texts[:3]
+
+
+@pytest.mark.parametrize("text", ["%", "'", "_", "[a-z]", "^", "' OR 1=1 --", "a\0b", "z" * 3000])
 def test_odd_text_finds_nothing(filled_console, text):
     assert "No study matches" in filled_console.find(text).text
 
 
 @pytest.mark.parametrize("few", [0, 500])
 def test_a_common_name_gives_the_newest_first_by_index_and_by_scan(filled_console, monkeypatch, few):
-    monkeypatch.setattr(worklist, "MAX_INDEXED_MATCHES", few)
+    monkeypatch.setattr(search_index, "MAX_INDEXED_MATCHES", few)
     wanted = [tags["StudyInstanceUID"] for tags in ALL if tags["PatientName"].startswith("Müller")]
 
     assert len(wanted) > 5

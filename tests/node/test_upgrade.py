@@ -5,8 +5,8 @@ from alembic.config import Config
 from pydicom.uid import generate_uid
 from sqlalchemy import MetaData, create_engine, select, text
 
-from node.ledger import admin_actions, reports
-from node.ledger.tables import PatientRow
+from node.ledger import admin_actions, reports, search_index
+from node.ledger.tables import PatientRow, StudyRow
 from tests.node import tiny
 
 
@@ -51,6 +51,9 @@ def test_every_study_keeps_its_state_and_its_work_goes_on(make_bench):
     assert set(bench.do(lambda ledger: ledger.scalars(select(PatientRow.folded_name)).all())) == {
         "müller^zoë"
     }
+    with bench.ledger.read() as ledger:
+        found = select(StudyRow.uid).where(search_index.typed_clause(ledger, "muller, z"))
+        assert set(ledger.scalars(found)) == set(uids)
     bench.analyse()
     assert {dataset.StudyInstanceUID for dataset in bench.deliver()} == {pending, settling}
     bench.do(lambda ledger: admin_actions.release(ledger, reports.find(ledger, held), "admin"))

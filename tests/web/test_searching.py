@@ -219,5 +219,9 @@ def test_no_kind_of_search_does_more_work_in_a_ledger_ten_times_the_size(tmp_pat
     small, large = count_steps(tmp_path / "small", 400), count_steps(tmp_path / "large", 4000)
 
     without_results = [name for name, (found, _) in small.items() if not found]
-    assert without_results == ["A name that nobody has", "A modality that no study has"]
+    assert without_results == [
+        "A name that nobody has",
+        "Part of a name that nobody has",
+        "A modality that no study has",
+    ]
     assert {name: (small[name], large[name]) for name in small if large[name][1] > 2 * small[name][1]} == {}

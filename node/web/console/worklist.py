@@ -17,7 +17,7 @@ from analyzers.output import DECIMALS, as_csv, counted, region_rows
 from node.assignments import notes_of
 from node.config.access import Role
 from node.config.values import MB
-from node.ledger import queues, results, worklist
+from node.ledger import queues, results, search_index, worklist
 from node.ledger.database import Ledger, Transaction
 from node.ledger.tables import ResultRow, StudyRow
 from node.ledger.worklist import IS_VALID_RESULT, PageCursor, WorklistEntry, worklist_entries
@@ -92,7 +92,7 @@ class WorklistFilter:
         return replace(self, state=state)
 
     def studies(self, ledger: Transaction, limit: int, before: PageCursor | None) -> Sequence[StudyRow]:
-        where = [worklist.search_clause(ledger, self.text)] if self.text else []
+        where = [search_index.typed_clause(ledger, self.text)] if self.text else []
         where += [before.older()] if before else []
         return worklist.latest_studies(ledger, limit, None, FILTERS[self.state], where)
 
