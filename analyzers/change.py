@@ -24,7 +24,7 @@ LAA950_LIMIT_PCT, PERC15_LIMIT_HU, PERC15_LIMIT_SHARE = 3.7, 11.0, 0.15
 # Unadjusted figures are subtracted only if the larger lung volume is within this factor of the smaller.
 SAME_BREATH_RATIO = {INSPIRATORY_VOLUME: 1.05, measures.EXPIRATORY_VOLUME: 1.1}
 DRIFT_ERROR_HU, UNKNOWN_DRIFT_HU = 2, 8  # allowed for either way: the second if a scan shows no room air
-BLUR_HU_PER_MM = 20  # the most that smoothing raises Perc15, as it blurs vessels into emphysema
+BLUR_HU_PER_MM2 = 40  # the most that a blur raises Perc15, by its variance: it spreads vessels into emphysema
 DENSE_LUNG_PCT = 12  # the summary gives HAA above this
 _MAX_CODE_LENGTH = 16
 
@@ -93,7 +93,7 @@ class Change:
         adjusted = np.subtract(list(self.adjusted().values()), [self.values(m)[0] for m in self.limits])
         mean_shift_hu = (self.values(measures.MEAN_DENSITY)[1] - AIR_HU) * (self.volume_ratio() - 1)
         doubt_hu = DRIFT_ERROR_HU if self.prior.air_hu and self.now.air_hu else UNKNOWN_DRIFT_HU
-        unblur_hu = BLUR_HU_PER_MM * (self.prior.blur_mm - self.now.blur_mm)
+        unblur_hu = BLUR_HU_PER_MM2 * (self.prior.blur_mm**2 - self.now.blur_mm**2)
         ranges_hu = np.sort([(0, mean_shift_hu), (0, unblur_hu), (-doubt_hu, doubt_hu)])
         shifts_hu = ranges_hu.sum(0) - self.drift_hu
         found = [adjusted]

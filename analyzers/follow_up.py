@@ -17,7 +17,7 @@ from analyzers.visits import MAX_STUDIES_PER_ID, WHOLE_LUNG, Visit, is_linkable_
 NAME = "follow_up"
 MAX_THICKNESS_RATIO = 1.3  # 1 mm is compared with 1.25 mm, but not with 1.5 mm
 MAX_VOLUME_RATIO = 1.25
-MAX_KVP_DIFFERENCE, MAX_BLUR_DIFFERENCE_MM = 10, 0.8
+MAX_KVP_DIFFERENCE, MAX_BLUR_DIFFERENCE_MM = 10, 1.0
 
 
 def compare(own: Sequence[Visit], others: Iterable[Visit]) -> Result | None:

@@ -22,7 +22,7 @@ ONLY_VOLUME = {"whole_lung": {"volume_l": 5.0}}
         (visit(2020, kernel="B70"), "kernel differs (B70 then, B30 now)"),
         (visit(2020, kernel="", is_sharp=True), "kernel differs (the earlier scan is sharp)"),
         (visit(2020, thickness_mm=3), "thickness differs (3 mm then, 1 mm now)"),
-        (visit(2020, blur_mm=1), "far more smoothing"),
+        (visit(2020, blur_mm=1.2), "far more smoothing"),
         (visit(2020, kvp=100), "tube voltage differs"),
         (visit(2020, posture="P"), "another position"),
         (visit(2020, has_contrast=True, figures=ONLY_VOLUME), "the earlier scan had intravenous contrast"),
