@@ -139,6 +139,7 @@ class SecondScan:
     lungs: Labels  # above 0 in the lungs
     # Only for spaced slices, which cannot be shown coronally: each slice's matching z in the reference.
     matched_z: tuple[int, ...] = ()
+    aligned: Volume | None = None  # warped onto a box of the reference's grid, if `Options.aligned_scan`
 
 
 @dataclass(frozen=True)

@@ -202,6 +202,7 @@ class NewResult:
     replaces_id: int | None = None
     objects: tuple[WrittenObject, ...] = ()
     visit: Visit | None = None
+    slices_path: str | None = None
 
 
 @dataclass(frozen=True)

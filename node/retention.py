@@ -144,7 +144,7 @@ class RetentionWorker:
         totals, total = {}, 0
         for study in removal.freeable(ledger, self._site.config.retention, received_by):
             total += study.image_bytes
-            for path in study.object_paths:
+            for path in study.result_paths:
                 with suppress(FileNotFoundError):
                     total += (self._site.data.root / path).stat().st_size
             totals[study.uid] = total

@@ -70,4 +70,4 @@ def phantom_result(phantom_folder):
     """The phantom's response map, with its voxel maps."""
     from tests.chests import results_in
 
-    return results_in(phantom_folder, maps=True)["copd_prm"]
+    return results_in(phantom_folder, maps=True, aligned_scan=True)["copd_prm"]

@@ -29,7 +29,9 @@ def analyze_pair(analyzer: Analyzer, case: Case) -> Result:
         pair = MeasuredPair.of(inspiration, expiration, aligned, case.options.thresholds)
         findings = _findings(pair, divide_lungs(inspiration, lobes.division))
         maps = pair.maps(findings.label_maps) if case.options.maps else {}
-    findings = replace(findings, quality={**quality, **lobes.quality}, maps=maps)
+        warped = pair.aligned_expiration() if case.options.aligned_scan else None
+    second_scan = SecondScan("Expiration", expiration.volume, expiration.sides, aligned=warped)
+    findings = replace(findings, quality={**quality, **lobes.quality}, maps=maps, second_scan=second_scan)
     findings, dense_issues = with_dense_lung(findings, inspiration, case)
     issues += [*dense_issues, *lobes.issues, *inspiration.issues, *expiration.issues]
     result = build_result(analyzer, choice, (inspiration, expiration), findings, issues, lobes.inputs)
@@ -49,7 +51,6 @@ def _findings(pair: MeasuredPair, divisions: Sequence[LungDivision]) -> Findings
         label_maps=(prm_map, *(division.label_map for division in divisions)),
         histogram=_joint_histogram(pair.response),
         parameters=(thresholds.emphysema_parameter, thresholds.trapping_parameter),
-        second_scan=SecondScan("Expiration", pair.expiration.volume, pair.expiration.sides),
     )
 
 

@@ -14,7 +14,7 @@ from analyzers.ct.region_measures import Counts, LungDivision, RegionCounts, Val
 from analyzers.ct.selection import ScanChoice
 from analyzers.devices import choose_device
 from analyzers.errors import UnfitInputError
-from analyzers.geometry import Floats, Hounsfield, Labels, Mask
+from analyzers.geometry import Floats, Hounsfield, Labels, Mask, Volume
 from analyzers.lungs.parts import fill_lungs
 from analyzers.protocol import Case
 from analyzers.registration.images import ALIGNED_VOXEL_MM, AlignedPair, TissueImage
@@ -143,16 +143,19 @@ class MeasuredPair:
             **{measure.key: self._as_map(local) for measure, local in self.mechanics.items()},
         }
 
+    def aligned_expiration(self) -> Volume:
+        """Warp the expiration onto the box around the inspiratory lungs, where the registration is valid."""
+        expiration, grid = self.expiration.volume, self.inspiration.cropped.grid
+        return Volume(prm.warp_expiration(expiration, grid, self.aligned), grid, expiration.source)
+
     @cached_property
     def _coarse_lung(self) -> Mask:
         return self.aligned.in_lung.cpu().numpy()
 
     def _warped_expiration(self) -> Hounsfield:
-        """The registration is not valid beyond the box around the lungs, so fill the map with air there."""
+        """Fill the map with air beyond the box around the lungs."""
         hu = np.full(self.inspiration.sides.shape, -1024, np.int16)
-        hu[self.inspiration.box] = prm.warp_expiration(
-            self.expiration.volume, self.inspiration.cropped.grid, self.aligned
-        )
+        hu[self.inspiration.box] = self.aligned_expiration().hu
         return hu
 
     def _as_map(self, local: Floats) -> VoxelMap:

@@ -106,6 +106,7 @@ def _add(ledger: Transaction, study: StudyRow, revision: int, new: NewResult, co
         header=new.header,
         version=new.version,
         replaces_id=new.replaces_id,
+        slices_path=new.slices_path,
         visit=new.visit.as_json() if new.visit and new.objects else None,
         patient_id=new.visit.patient_id if new.visit and new.objects else None,
         objects=list(_objects(ledger, study, new, route, config)),

@@ -9,8 +9,8 @@ from datetime import datetime, timedelta
 
 from sqlalchemy import (
     ColumnElement,
+    CompoundSelect,
     Exists,
-    Select,
     SQLColumnExpression,
     Text,
     and_,
@@ -20,6 +20,7 @@ from sqlalchemy import (
     func,
     insert,
     select,
+    union_all,
     update,
 )
 from sqlalchemy.orm import aliased
@@ -149,7 +150,7 @@ def owed_notices(ledger: Transaction, study: StudyRow) -> list[str]:
 class FreeableStudy:
     uid: str
     image_bytes: int
-    object_paths: Sequence[str]
+    result_paths: Sequence[str]
 
 
 def freeable(ledger: Transaction, retention: Retention, received_by: datetime) -> Iterator[FreeableStudy]:
@@ -163,7 +164,7 @@ def freeable(ledger: Transaction, retention: Retention, received_by: datetime) -
     with ledger.execute(studies.execution_options(yield_per=20)) as rows:
         for study_id, uid in rows:
             size = ledger.scalar(select(func.sum(InstanceRow.size_bytes)).filter_by(study_id=study_id))
-            yield FreeableStudy(uid, int(size or 0), ledger.scalars(_object_paths(study_id)).all())
+            yield FreeableStudy(uid, int(size or 0), ledger.scalars(_result_paths(study_id)).all())
 
 
 def purge(ledger: Transaction, study: StudyRow, why: str) -> None:
@@ -171,6 +172,7 @@ def purge(ledger: Transaction, study: StudyRow, why: str) -> None:
     _discard_files(ledger, study)
     _cancel_held_back(ledger, study)
     ledger.execute(update(ObjectRow).where(ObjectRow.study_id == study.id).values(is_purged=True))
+    ledger.execute(update(ResultRow).where(ResultRow.study_id == study.id).values(slices_path=None))
     study.purged_at = ledger.now
     ledger.note(study, f"Retention freed its images and result objects. {why}".strip())
     ledger.audit("node", "purged", study.uid, why)
@@ -224,7 +226,7 @@ def forget_discards(ledger: Transaction, paths: Sequence[str]) -> None:
 
 def _discard_files(ledger: Transaction, study: StudyRow) -> None:
     _discard_images(ledger, InstanceRow.study_id == study.id)
-    ledger.execute(insert(DiscardRow).from_select(["path"], _object_paths(study.id)))
+    ledger.execute(insert(DiscardRow).from_select(["path"], _result_paths(study.id)))
 
 
 def _discard_images(ledger: Transaction, condition: ColumnElement[bool]) -> None:
@@ -246,5 +248,8 @@ def _cancel_held_back(ledger: Transaction, study: StudyRow) -> None:
         )
 
 
-def _object_paths(study_id: int) -> Select[str]:
-    return select(ObjectRow.path).where(ObjectRow.study_id == study_id, ~ObjectRow.is_purged)
+def _result_paths(study_id: int) -> "CompoundSelect[str]":
+    return union_all(
+        select(ObjectRow.path).where(ObjectRow.study_id == study_id, ~ObjectRow.is_purged),
+        select(ResultRow.slices_path).filter_by(study_id=study_id).where(ResultRow.slices_path.is_not(None)),
+    )

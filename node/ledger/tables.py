@@ -226,6 +226,7 @@ class ResultRow(_Outgoing, _Explained, BaseRow):
     is_comparison: Mapped[bool] = mapped_column(default=False, server_default=false())
     # Its study was fetched only to be compared with, and nobody has asked for it to be sent.
     is_prior_only: Mapped[bool] = mapped_column(default=False, server_default=false())
+    slices_path: Mapped[str | None]  # its file for the console's viewer, until retention frees that
     # The fields of `node.assignments.Provenance`
     analyzer: Mapped[str]
     family: Mapped[str]

@@ -23,6 +23,7 @@ from node.assignments import Assignment, EarlierResult, JobOutcome, NewResult, R
 from node.config import Config, chosen_models
 from node.lifecycle import ResultState
 from node.routing import router
+from node.slices import encode_slices
 from node.storage import DataDirectory
 from node.workers.versions import Known, New, VersionHistory, Withheld, provenance_of, was_corrected
 from sr_templates.header import read_header
@@ -42,6 +43,7 @@ def run_job(assignment: Assignment, config: Config, analyzers: Sequence[Analyzer
     senders = {config.data_dir / path: sender for path, sender in assignment.senders.items()}
     plan = router.plan_study(config, analyzers, study, senders)
     options = Options(device=config.device, models=chosen_models(config), thresholds=config.thresholds)
+    options = replace(options, aligned_scan=_keeps_slices(config))
     families, preferred = families_of(analyzers), preferred_analyzers(analyzers)
     analysis = analyze(plan.study, options, analyzers=analyzers, skip=families.keys() - plan.routes.keys())
 
@@ -84,6 +86,11 @@ def load_models(config: Config) -> None:
 
     for folder in filter(None, chosen_models(config).values()):
         load_model(folder, config.device)
+
+
+def _keeps_slices(config: Config) -> bool:
+    """Only the console shows slices. A cluster's workers do not read `web`, so they always keep them."""
+    return bool(config.web or config.broker)
 
 
 def _read_study(assignment: Assignment, config: Config) -> Study:
@@ -138,6 +145,7 @@ def _policy(config: Config, decision: New, assignment: Assignment) -> Policy:
 def _with_objects(new: NewResult, result: Result, policy: Policy, config: Config, folder: str) -> NewResult:
     try:
         rendering = render(result, policy)
+        slices = encode_slices(result, policy.palette) if _keeps_slices(config) else []
     except Exception as error:
         log.exception("The objects of %s could not be made", result.analyzer)
         reason = f"Rendering raised {type(error).__name__}."
@@ -145,7 +153,10 @@ def _with_objects(new: NewResult, result: Result, policy: Policy, config: Config
         return NewResult(failed, new.provenance, new.route)
     data = DataDirectory(config.data_dir)
     objects = tuple(write_object(obj, data, f"{folder}/{obj.name}.dcm") for obj in rendering.objects)
-    return replace(new, objects=objects)
+    if slices_path := f"{folder}.slices" if slices else None:
+        with data.create(slices_path) as file:
+            file.writelines(slices)
+    return replace(new, objects=objects, slices_path=slices_path)
 
 
 def _unchecked(history: VersionHistory, outcome: JobOutcome) -> list[EarlierResult]:

@@ -6,6 +6,7 @@ from scipy import ndimage
 
 from analyzers.results import Status
 from analyzers.thresholds import Thresholds
+from node.slices import encode_slices, read_index, read_slice
 from tests.chests import StudyOnDisk, cropped, dice, results_in
 
 SHARES = ("normal_pct", "fsad_pct", "emphysema_pct", "unclassified_pct")
@@ -68,6 +69,17 @@ def test_expiratory_and_dense_lung_figures_match_the_phantom(phantom, phantom_re
     assert whole["laa856_pct"] == pytest.approx(100 * np.mean(exhaled <= -856), abs=1)
     assert whole["density_ratio"] == pytest.approx(exhaled.mean() / inhaled.mean(), abs=0.01)
     assert whole["parenchymal_disease_pct"] == pytest.approx(100 * np.mean(filtered > -810), abs=1)
+
+
+def test_the_viewer_shows_the_scan_and_the_aligned_expiration_under_the_map(phantom_result, tmp_path):
+    (path := tmp_path / "slices").write_bytes(b"".join(encode_slices(phantom_result, "standard")))
+    titles = [layer["title"] for layer in read_index(path)["layers"]]
+    assert titles[:5] == ["Inspiration", "Expiration, aligned", "PRM", "Lungs", "Lobes"]
+
+    y = phantom_result.findings.reference.grid.shape_zyx[1] // 2
+    _, expiration, prm = (read_slice(path, layer, 1, y) for layer in range(3))
+    expiration_hu = expiration / 255 * 1500 - 1350
+    assert dice((expiration_hu <= -856) & (prm > 0), np.isin(prm, (2, 3))) > 0.85
 
 
 def test_the_warped_expiration_lies_on_the_inspiration(phantom, phantom_result):

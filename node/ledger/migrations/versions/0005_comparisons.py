@@ -13,7 +13,8 @@ JSON = sa.JSON().with_variant(sa.Text(collation="C"), "postgresql")
 
 def upgrade() -> None:
     op.add_column("results", sa.Column("visit", JSON))
-    op.add_column("results", sa.Column("patient_id", TEXT))
+    for column in ("patient_id", "slices_path"):
+        op.add_column("results", sa.Column(column, TEXT))
     for column in ("is_comparison", "is_prior_only"):
         op.add_column("results", sa.Column(column, sa.Boolean(), nullable=False, server_default=sa.false()))
     op.add_column("studies", sa.Column("compared_digest", TEXT))
