@@ -13,7 +13,7 @@ from node.ledger import identity, image_removal, jobs, reports, results
 from node.ledger.database import Transaction
 from node.ledger.notices import StudyOutput, explain_retraction, output_of
 from node.ledger.tables import DeliveryRow, NoticeRow, ObjectRow, ResultRow, SeriesRow, StudyRow
-from node.lifecycle import DeliveryState, Event, Reason, ResultState, StudyState, allows
+from node.lifecycle import DeliveryState, Event, JobState, Reason, ResultState, StudyState, allows
 from node.routing.router import route_of
 from node.storage import DataDirectory, sync_folder
 from sr_templates.types import NoticeKind, RejectionReason
@@ -42,7 +42,7 @@ class Retraction:
     def summary(self) -> str:
         if not self.destinations:
             return "Retracted the results before any of them was sent."
-        return f"Retracted {counted(self.objects, 'object')} from {', '.join(self.destinations)}."
+        return f"Retracted {counted(self.objects, 'object')} sent to {', '.join(self.destinations)}."
 
 
 def available_actions(ledger: Transaction, study: StudyRow, config: Config) -> list[Action]:
@@ -54,6 +54,9 @@ def available_actions(ledger: Transaction, study: StudyRow, config: Config) -> l
         d.note for d in _deliveries(rows, DeliveryState.PENDING) if d.reason_code is not Reason.PAUSED
     )
     usable = [] if report.state in _STATES_WITH_A_JOB else _usable_series(study, report)
+    was_analysed = output.latest_analysis and output.latest_analysis.state is JobState.DONE
+    # The analyzers saw every image and had no use for any, as with a radiograph of a hip.
+    is_futile = was_analysed and not output.results and not any(series.passed_over for series in usable)
     applies = {
         Action.RELEASE: any(unaddressed) or _deliveries(rows, DeliveryState.HELD),
         Action.RELEASE_RESEARCH: _allowed_research(rows, config),
@@ -61,7 +64,7 @@ def available_actions(ledger: Transaction, study: StudyRow, config: Config) -> l
         Action.CHOOSE: study.conflict,
         Action.SEND: send_choices(ledger, study, config),
         Action.CANCEL: cancel_choices(ledger, study),
-        Action.ANALYSE: usable and _needs_analysis(report, usable),
+        Action.ANALYSE: usable and not is_futile and _needs_analysis(report, usable),
         Action.RERUN: usable and output.results,
         Action.RETRACT: _retractable(output),
     }

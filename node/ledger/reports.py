@@ -30,6 +30,7 @@ from node.lifecycle import LIVE_JOB_STATES, CommitmentState, DeliveryState, Resu
 from node.routing.router import why_not_routed
 from sr_templates.types import OVERLAY_NAME_PREFIX, NoticeKind
 
+_INTERVENTIONS = ("released", "retried", "cancelled", "chose", "retracted")  # as `admin_actions` audits them
 _NOTICE_TITLES = {
     NoticeKind.WITHDRAWAL: "Withdrawal page",
     NoticeKind.DECLINED: '"Not analysed" page',
@@ -93,6 +94,7 @@ class ResultReport(ResultContent):
     pages: tuple[PageReport, ...]
     held_back: tuple[str, ...]  # the models whose research scores are held back
     folder: Path | None  # of its objects, relative to the data directory
+    slices_path: str | None
     deliveries: tuple[DeliveryReport, ...]
 
     @property
@@ -138,6 +140,7 @@ class StudyReport:
     patients: tuple[PatientReport, ...] = ()
     is_uploaded: bool = False
     is_rerun: bool = False  # an administrator asked for the analysis that is to come
+    interventions: tuple[str, ...] = ()  # what people have done about it, oldest first
 
 
 def find(ledger: Transaction, uid_or_accession: str) -> StudyRow:
@@ -164,8 +167,10 @@ def report(ledger: Transaction, study: StudyRow) -> StudyReport:
     events = ledger.scalars(select(EventRow).filter_by(study_id=study.id).order_by(EventRow.id)).all()
     patients = tuple(_patient(ledger, study, row) for row in identity.patient_rows(ledger, study))
     state, reason = study_state.state_of(ledger, study)
+    untold = None if output.has_stable_results else study_state.who_is_untold(output)  # or `reason` says it
     series_rows = identity.present_series(ledger, study)
     series, fetch = tuple(_series(ledger, row) for row in series_rows), fetches.of_study(ledger, study)
+    done = select(AuditRow.detail).where(AuditRow.study_uid == study.uid, AuditRow.action.in_(_INTERVENTIONS))
     return StudyReport(
         uid=study.uid,
         accession_number=study.accession_number,
@@ -173,7 +178,7 @@ def report(ledger: Transaction, study: StudyRow) -> StudyReport:
         patient_ids=tuple(sorted({patient.details.id for patient in patients})),
         received_at=study.last_received_at,
         state=state,
-        reason=" ".join(filter(None, [reason, _held_back_advice(found)])) or None,
+        reason=" ".join(filter(None, [untold, reason, _held_back_advice(found)])) or None,
         is_purged=bool(series) and not any(each.images for each in series) and _was_purged(ledger, study),
         fetched_from=fetch.peer if fetch else None,
         series=series,
@@ -183,6 +188,7 @@ def report(ledger: Transaction, study: StudyRow) -> StudyReport:
         patients=patients,
         is_uploaded=any(row.is_uploaded for row in series_rows),
         is_rerun=bool(output.job and output.job.rerun and output.job.state in LIVE_JOB_STATES),
+        interventions=tuple(ledger.scalars(done.order_by(AuditRow.id))),
     )
 
 
@@ -244,6 +250,7 @@ def _result(row: ResultRow, is_superseded: bool) -> ResultReport:
         ),
         held_back=tuple(sorted(filter(None, held_back))),
         folder=next((Path(obj.path).parent for obj in row.objects if not obj.is_purged), None),
+        slices_path=row.slices_path,
         deliveries=_deliveries(row),
     )
 

@@ -8,7 +8,15 @@ from node.ledger.database import Transaction
 from node.ledger.notices import StudyOutput, last_job, output_of
 from node.ledger.results import decline_reasons
 from node.ledger.tables import DeliveryRow, JobRow, ResultRow, StudyRow
-from node.lifecycle import STALLED_REASONS, DeliveryState, JobState, Reason, ResultState, StudyState
+from node.lifecycle import (
+    STALLED_REASONS,
+    UNSENT_STATES,
+    DeliveryState,
+    JobState,
+    Reason,
+    ResultState,
+    StudyState,
+)
 from sr_templates.types import NoticeKind
 
 FLAG_ADVICE = "A destination has a result that is no longer valid, and is about to be told."
@@ -38,7 +46,17 @@ def state_of(ledger: Transaction, study: StudyRow) -> Explained:
     if job and job.state in (JobState.QUEUED, JobState.RUNNING):
         return StudyState.QUEUED if job.state is JobState.QUEUED else StudyState.ANALYSING, None
     output = output_of(ledger, study)
-    return _unfinished(output) or _finished(output) or (StudyState.IGNORED, _why_ignored(ledger, study, job))
+    if unfinished := _unfinished(output):
+        return unfinished[0], " ".join(filter(None, [who_is_untold(output), unfinished[1]])) or None
+    return _finished(output) or (StudyState.IGNORED, _why_ignored(ledger, study, job))
+
+
+def who_is_untold(output: StudyOutput) -> str | None:
+    """Name the destinations that a withdrawal page has yet to reach."""
+    pages = (notice for notice in output.notices if notice.kind is NoticeKind.WITHDRAWAL)
+    untold = sorted({d.destination for page in pages for d in page.deliveries if d.state in UNSENT_STATES})
+    sentence = "{} has not been told yet, and may still show a result that is no longer valid."
+    return " ".join(map(sentence.format, untold)) or None
 
 
 def _how_to_unblock(ledger: Transaction, study: StudyRow) -> str:

@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 
 HEALTH, METRICS, SIGN_IN, STATIC = "/healthz", "/metrics", "/sign-in", "/static/"
 PUBLIC_PATHS = frozenset({HEALTH, SIGN_IN})  # and everything under STATIC
+SIGNED_OUT = "signed-out"  # in the query of an action's page: the action was sent without a session
 SAFE_METHODS = frozenset({"GET", "HEAD", "OPTIONS"})
 BASIC, BEARER = 'Basic realm="Parenchyma", charset="UTF-8"', 'Bearer realm="Parenchyma"'
 SECURITY_HEADERS = {  # added to every response, unless its route sets them
@@ -89,7 +90,10 @@ def wants_html(request: Request) -> bool:
 
 def sign_in_url(request: Request) -> str:
     query = request.scope["query_string"].decode("latin-1")
-    next_url = f"{request.scope['path']}?{query}".rstrip("?") if request.method == "GET" else "/"
+    next_url = f"{request.scope['path']}?{query}".rstrip("?")
+    if request.method != "GET":
+        is_action = request.scope["path"].startswith(("/studies/", "/resume"))
+        next_url = f"{request.scope['path']}?{SIGNED_OUT}" if is_action else "/"
     return SIGN_IN if next_url == "/" else f"{SIGN_IN}?{urlencode({'next': next_url})}"
 
 

@@ -16,12 +16,11 @@ from pydicom.uid import SegmentationStorage, generate_uid
 
 from node.config import load_config
 from node.service import Node
-from tests.chromium import TIMEOUT_MS, chromium
 from tests.console.harness import FORMULA_NAME, HTML_NAME, SCORED
 from tests.filled_ledger import fill, identity
 from tests.node import tiny
 from tests.peers import LOOPBACK, Receiver, send, wait_for, write_config
-from tests.web.harness import TOKEN, WEB
+from tests.web.harness import WEB
 
 pytestmark = pytest.mark.slow
 
@@ -43,40 +42,6 @@ WEAKEST_CONTRAST = """() => {
     return Math.max(ratio, 1 / ratio);
   }));
 }"""
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium("--disable-gpu") as running:
-        yield running
-
-
-@pytest.fixture
-def open_console(browser):
-    """Open signed-in tabs. The test fails if one makes a request to another origin, or has a script error."""
-    tabs, problems = [], []
-
-    def open_tab(origin, **options):
-        tabs.append(page := browser.new_page(base_url=origin, **options))
-        page.set_default_timeout(TIMEOUT_MS)
-        page.on(
-            "request", lambda request: request.url.startswith(f"{origin}/") or problems.append(request.url)
-        )
-        page.on("console", lambda note: "Content Security Policy" in note.text and problems.append(note.text))
-        page.on("pageerror", lambda error: problems.append(error))
-        page.on("dialog", lambda dialog: (problems.append(dialog.message), dialog.dismiss()))
-        page.goto("/")
-        expect(page.get_by_label("Name")).to_be_focused()
-        for text, key in (("admin", "Tab"), (TOKEN, "Enter")):
-            page.keyboard.type(text)
-            page.keyboard.press(key)
-        page.wait_for_url(f"{origin}/")
-        return page
-
-    yield open_tab
-    for page in tabs:
-        page.close()
-    assert problems == []
 
 
 @contextmanager
@@ -149,7 +114,7 @@ def test_the_keyboard_alone_finds_and_releases_a_study(open_console, make_consol
     page.wait_for_url(f"**/studies/{uid}")
     assert "Müller" not in page.title()
 
-    for label, path in (("Release…", "/release"), ("Release", "")):
+    for label, path in (("Release…", "/release"), ("Release", "?message=*")):
         for key in ("Tab", "Enter", "Tab"):
             page.keyboard.press(key)
         expect(focused).to_have_text(label)

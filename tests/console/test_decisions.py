@@ -21,7 +21,7 @@ def test_choosing_a_patient_says_how_many_images_it_deletes_and_unblocks_the_stu
     assert " checked" not in page
     assert "with “Choose patient”." in text_of(console.page(f"/studies/{uid}"))
     assert "none of the choices" in console.press(uid, "choose", choice="keep")
-    assert "deleted 1 image." in console.press(uid, "choose", choice=choices(console, uid, "choose")[0])
+    assert "removed 1 object." in console.press(uid, "choose", choice=choices(console, uid, "choose")[0])
     assert console.report(uid).patient_ids == (tiny.PATIENT["PatientID"],)
 
 
@@ -59,7 +59,7 @@ def test_a_delivery_can_be_cancelled_and_sent_to_another_peer(make_console):
     assert choices(console, uid, "send") == ["pacs", "archive"]
     assert "primary" not in console.page(f"/studies/{uid}")
     assert "Nothing was done" in console.press(uid, "send", choice="scanner")
-    assert "will be sent to archive" in console.press(uid, "send", choice="archive")
+    assert "objects to be sent to archive" in console.press(uid, "send", choice="archive")
     assert console.deliver() == []
     assert console.deliver("archive")
 

@@ -132,7 +132,7 @@ def test_a_destination_that_is_down_shows_on_the_worklist_and_its_study_can_be_r
     console.now += timedelta(minutes=20)
 
     assert re.search(r"pacs is \d+ min behind", console.page("/"))
-    assert "unsent objects will be tried again" in console.user.post(f"/studies/{uid}/resend").text
+    assert "unsent objects to be tried again" in console.user.post(f"/studies/{uid}/resend").text
 
 
 @pytest.mark.slow

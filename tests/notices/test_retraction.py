@@ -37,7 +37,7 @@ def test_each_destination_gets_a_note_and_a_page_for_just_what_it_got(make_harne
     got = {"pacs": first + harness.review_and_send(), "archive": harness.send("archive", most=2)}
 
     said = harness.studies("retract", uid, *options).output
-    assert f"Retracted {len(got['pacs'])} objects from archive, pacs." in said
+    assert f"Retracted {len(got['pacs'])} objects sent to archive, pacs." in said
     for destination, objects in got.items():
         note, page = sorted(harness.review_and_send(destination), key=lambda dataset: dataset.Modality)
         assert (note.ConceptNameCodeSequence[0].CodeValue, rejected_by(note)) == (code, uids(objects))
@@ -93,7 +93,7 @@ def test_it_goes_at_once_and_only_once_while_the_images_disagree_on_the_patient(
     harness.delivered_pair(uid)
     stray = tiny.dose_screen(uid)
     harness.receive(tiny.changed([stray], PatientID="OTHER"))
-    assert "Retracted 5 objects from pacs." in harness.studies("retract", uid).output
+    assert "Retracted 5 objects sent to pacs." in harness.studies("retract", uid).output
     sent = harness.review_and_send()
     assert descriptions(sent) == [WITHDRAWAL, REJECTION]
     assert {dataset.PatientID for dataset in sent} == {tiny.PATIENT["PatientID"]}

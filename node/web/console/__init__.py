@@ -2,10 +2,21 @@
 
 from fastapi import APIRouter, Depends
 
-from node.web.console import pages, patient, peers_and_models, resume, sign_in, study, upload, worklist
+from node.web.console import (
+    actions,
+    pages,
+    patient,
+    peers_and_models,
+    resume,
+    sign_in,
+    study,
+    upload,
+    viewer,
+    worklist,
+)
 
 router = APIRouter()
 for part in (pages, sign_in):
     router.include_router(part.router)
-for part in (worklist, study, patient, upload, peers_and_models, resume):
+for part in (worklist, study, viewer, actions, patient, upload, peers_and_models, resume):
     router.include_router(part.router, dependencies=[Depends(pages.require_session)])

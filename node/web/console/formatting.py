@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime
-from math import isfinite
+from math import ceil, isfinite
 from typing import Any, NamedTuple
 
 from analyzers.input_checks import printable
@@ -11,7 +11,8 @@ from analyzers.models.tasks import TASKS
 from analyzers.output import counted
 from analyzers.results import Evidence
 from node.assignments import Legend, MeasureLegend
-from node.lifecycle import StudyState
+from node.ledger.reports import ResultReport
+from node.lifecycle import ResultState, StudyState
 from sr_templates.header import SEX_LABELS, format_date, format_person_name
 
 _STATE_DESCRIPTIONS = {
@@ -26,6 +27,7 @@ _BUTTON_FOR_COMMAND = {  # messages name commands, and the console has a button 
     "`parenchyma studies release`": "“Release”",
     "`parenchyma studies release --research`": "“Release research scores”",
     "`parenchyma studies retry --rerun`": "“Rerun”",
+    "until `parenchyma studies retry`": "until you press “Resend”",  # of a parked object
     "`parenchyma studies retry`": "“Analyse”",
     "`parenchyma studies choose`": "“Choose patient”",
     "`parenchyma studies send`": "“Send”",
@@ -33,6 +35,7 @@ _BUTTON_FOR_COMMAND = {  # messages name commands, and the console has a button 
     "`parenchyma studies resume`": "“Resume”",
 }
 DEFAULT_KEY_FIGURES = 3  # if the analyzer marks no measure as a headline
+MAX_TABLE_COLUMNS = 7  # of numbers. They fit beside a study's timeline in a window of 1,280 pixels
 
 Measurements = Mapping[str, Mapping[str, float]]
 
@@ -111,17 +114,39 @@ def key_figures(measurements: Measurements, legend: Legend) -> list[KeyFigure]:
     return [KeyFigure(words["label"], words["unit"], _format_number(value, words)) for words, value in chosen]
 
 
-def table(measurements: Measurements, legend: Legend, *, is_reported: bool) -> RegionTable | None:
+def tables(measurements: Measurements, legend: Legend, *, is_reported: bool) -> list[RegionTable]:
     """Tabulate by region either the measures in the report, or the further ones for researchers."""
     known = {key: _measure_words(key, legend) for values in measurements.values() for key in values}
-    shown = {key: words for key, words in known.items() if words["is_reported"] == is_reported}
-    labels = legend.get("regions", {})
+    shown = [(key, words) for key, words in known.items() if words["is_reported"] == is_reported]
+    count = ceil(len(shown) / MAX_TABLE_COLUMNS)
+    parts = (shown[len(shown) * part // count : len(shown) * (part + 1) // count] for part in range(count))
+    return [_table(measurements, legend.get("regions", {}), dict(part)) for part in parts]
+
+
+def _table(
+    measurements: Measurements, labels: Mapping[str, str], shown: Mapping[str, MeasureLegend]
+) -> RegionTable:
     rows = [
         (labels.get(region, region), [_format_number(values.get(key), words) for key, words in shown.items()])
         for region, values in measurements.items()
         if shown.keys() & values.keys()
     ]
-    return RegionTable(list(shown.values()), rows) if rows else None
+    return RegionTable(list(shown.values()), rows)
+
+
+def heading(result: ResultReport, results: Sequence[ResultReport]) -> str:
+    """Return a result's title. If one of the study's other valid `results` has it too, add its images."""
+    title = _title(result)
+    alike = [each.id for each in results if each.state is ResultState.CURRENT and _title(each) == title]
+    if result.id not in alike or len(alike) == 1:
+        return title
+    sources = ", ".join(source["label"] for source in result.inputs.values())
+    return f"{title} ({alike.index(result.id) + 1} of {len(alike)}): {sources}".removesuffix(": ")
+
+
+def _title(result: ResultReport) -> str:
+    of_scores = ", ".join(score.title for score in scores(result.scores, result.legend))
+    return result.legend.get("title") or of_scores or result.analyzer
 
 
 def scores(entries: Sequence[Mapping[str, Any]], legend: Legend) -> list[FormattedScore]:

@@ -54,8 +54,8 @@ class Preview:
 
     @property
     def digest(self) -> str:
-        """A confirmation applies only to the images, results and choices that were shown."""
-        made = [(result.id, result.version) for result in self.report.results]
+        """A confirmation applies only to what was shown, and only if nobody has acted on the study since."""
+        made = [(r.id, r.version, r.state) for r in self.report.results], self.report.interventions
         shown = (self.revision, made, self.choices, self.copies, self.destinations, self.needs_patient_check)
         return hashlib.sha256(repr(shown).encode()).hexdigest()[:16]
 

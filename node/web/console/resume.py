@@ -5,6 +5,7 @@ from fastapi.responses import Response
 
 from node.config.access import Role
 from node.ledger import admin_actions
+from node.web.auth import SIGNED_OUT
 from node.web.console.pages import ConsoleDep, redirect
 from node.web.console.previews import resume_consequences
 from node.web.roles import requires
@@ -18,7 +19,8 @@ def confirm(console: ConsoleDep) -> Response:
     if not console.site.data.pause_marker.exists():
         return redirect("/")
     with console.site.ledger.read() as ledger:
-        return console.page("resume", consequences=resume_consequences(ledger))
+        was_signed_out = SIGNED_OUT in console.request.query_params
+        return console.page("resume", consequences=resume_consequences(ledger), was_signed_out=was_signed_out)
 
 
 @router.post("/resume")
