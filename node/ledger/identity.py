@@ -135,7 +135,8 @@ def record_pixels(
     for own, other_series, other in _same_pixels(ledger, study):
         is_copy = other_series.id < own.id
         first, series, later = (other, other_series, study) if is_copy else (study, own, other)
-        if series.copied_to is None and not other_series.has_left and _is_in_use(ledger, first, series):
+        has_left = own.has_left or other_series.has_left
+        if series.copied_to is None and not has_left and _is_in_use(ledger, first, series):
             mark_copied(first, series, later)
             in_doubt.add(first)
     return in_doubt

@@ -182,3 +182,16 @@ def test_correcting_the_old_study_to_the_copys_patient_unblocks_it(harness, uid,
     harness.receive(tiny.changed(pair, **RIGHT))
     settle(harness)
     assert (harness.report(uid).state, patients_with_results(harness)) == ("done", {"RIGHT"})
+
+
+def test_a_series_that_moved_back_is_not_put_in_doubt_by_the_study_that_it_left(harness, uid):
+    series = tiny.with_noise(tiny.make_series(uid, 3), 1)
+    other = tiny.with_noise(tiny.make_series(other_uid := generate_uid(), **RIGHT), 2)
+    for images in (series, [*other, *tiny.changed(series, StudyInstanceUID=other_uid, **RIGHT)], series):
+        harness.receive(images)
+        settle(harness)
+
+    harness.act(admin_actions.decide_on_copies, uid, belong_here=True)
+    settle(harness)
+
+    assert harness.report(uid).state == "done"
