@@ -172,4 +172,4 @@ def _measure_words(key: str, legend: Legend) -> MeasureLegend:
 def _format_number(value: float | None, words: MeasureLegend) -> str:
     if value is None or not isfinite(value):
         return "–"
-    return f"{value:.{words['decimals']}f}".replace("-", "−")
+    return f"{value:z.{words['decimals']}f}".replace("-", "−")
