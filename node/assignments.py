@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, fields
 from datetime import UTC, datetime
 from typing import Any, NotRequired, Self, TypedDict
 
-from analyzers.results import Evidence, Findings, Measure, Result, Status, score_entry
+from analyzers.results import Comparison, Evidence, Findings, Measure, Result, Status, score_entry
 from analyzers.visits import Visit
 from node.lifecycle import Explanation, ResultState
 from node.routing.router import Route
@@ -169,7 +169,7 @@ def content_fields(source: object) -> dict[str, Any]:
     return {each.name: getattr(source, each.name) for each in fields(ResultContent)}
 
 
-def _legend_of(findings: Findings) -> Legend:
+def _legend_of(findings: Findings | Comparison) -> Legend:
     return {
         "title": findings.title,
         "summary": findings.summary,

@@ -156,12 +156,12 @@ def _route(ledger: Transaction, sources: Sequence[ResultRow], config: Config) ->
     """Follow the rule of the study's own result, but send no visit's figures where its rule would not."""
     *others, own = sources
     route = hold_if_old(replace(route_of(config, own.rule), notify_declined=False), config, [own.study.date])
-    for row in (row for row in others if row.rule in {rule.name for rule in config.rules} - {own.rule}):
+    for row in others:
         theirs = route_of(config, row.rule)
-        barred = (name for name in config.peers if name not in theirs.send_to)
-        # Nobody is asked to release a fetched prior, so its rule's hold applies to the comparison instead.
-        hold = route.hold or (theirs.hold and row.is_prior_only)
-        route = replace(route, barred=route.barred.union(barred), hold=hold)
+        if row.rule in {rule.name for rule in config.rules} - {own.rule}:
+            route = replace(route, barred=route.barred | (config.peers.keys() - set(theirs.send_to)))
+        if row.is_prior_only and theirs.hold:  # nobody is asked to release the prior itself
+            route = replace(route, hold=True, holds_new_versions=True)
     if barred_here := ", ".join(name for name in route.send_to if name in route.barred):
         why = f"No comparison goes to {barred_here}, because an earlier study's rule sends nothing there."
         ledger.note_once(own.study, why, "node")

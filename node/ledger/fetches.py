@@ -50,8 +50,8 @@ def is_unknown(ledger: Transaction, study_uid: str) -> bool:
 
 def request_prior(ledger: Transaction, study_uid: str, peer: str, later: StudyRow) -> None:
     """A reader is waiting for the comparison, so this is due before any back-fill."""
-    fetch = FetchRow(study_uid=study_uid, peer=peer, prior_for=later.uid, send=False, is_begun=False)
-    fetch.state, fetch.due_at = FetchState.WANTED, datetime.fromtimestamp(0, UTC)
+    fetch = FetchRow(study_uid=study_uid, state=FetchState.WANTED, peer=peer, send=False, is_begun=False)
+    fetch.prior_for, fetch.due_at = later.uid, datetime.fromtimestamp(0, UTC)
     ledger.add(fetch)
     ledger.audit("node", "fetched", study_uid, f"From {peer}, as a prior for study {later.uid}")
 

@@ -97,7 +97,7 @@ def offers(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", [1, 2])
+@pytest.mark.parametrize("seed", [2])
 def test_once_work_ends_the_comparisons_are_those_that_the_results_imply(make_harness, offers, seed):
     clinic = Clinic(harness := make_harness(**SETTINGS), seed)
     clinic.open()

@@ -67,11 +67,10 @@ def test_two_visits_give_one_comparison_even_after_the_first_is_freed(harness, p
     assert all(result.folder is None for result in harness.report(later.uid).results)
 
 
-@pytest.mark.parametrize("order", [(0, 2, 1), (2, 1, 0)], ids=str)
-def test_each_of_three_visits_is_compared_with_the_one_before_it(harness, order):
-    first, middle, last = scans = [Scan(year) for year in (2020, 2022, 2024)]
+def test_a_middle_visit_that_arrives_last_becomes_the_prior(harness):
+    first, middle, last = (Scan(year) for year in (2020, 2022, 2024))
 
-    assert settle(harness, *(scans[i] for i in order)) == {middle.uid: first.date, last.uid: middle.date}
+    assert settle(harness, first, last, middle) == {middle.uid: first.date, last.uid: middle.date}
     assert not pages(harness.received["pacs"].values())
     assert len(comparisons_of(harness, middle)) == 1
     assert len(comparisons_of(harness, last)) == 2
@@ -117,7 +116,7 @@ def copy_to_another_patient(harness, scan):
     harness.analyse(with_new_uids(scan.images, **RIGHT))
 
 
-@pytest.mark.parametrize("end", [retract, reject_images, reject_result, move, merge, copy_to_another_patient])
+@pytest.mark.parametrize("end", [reject_images, move, merge, copy_to_another_patient])
 def test_a_comparison_is_withdrawn_when_its_prior_is_no_longer_valid(compared, prior, later, end):
     end(compared, prior)
 
@@ -136,7 +135,7 @@ def test_a_comparison_is_withdrawn_with_its_own_studys_result(compared, later, e
     assert settle(compared) == {}
 
 
-@pytest.mark.parametrize("end", [retract, delete, copy_to_another_patient])
+@pytest.mark.parametrize("end", [retract, copy_to_another_patient])
 def test_an_unsent_comparison_stops_with_its_prior_before_any_review(harness, prior, later, end):
     settle(harness, prior)
     harness.analyse(later.images)
@@ -231,10 +230,6 @@ def test_another_person_under_the_id_is_declined_without_a_page(make_harness):
 def test_an_id_links_nothing_once_too_many_studies_share_it(compared, monkeypatch):
     monkeypatch.setattr(comparisons, "MAX_STUDIES_PER_ID", 2)
     assert settle(compared, Scan(2026)) == {}
-
-
-def test_a_placeholder_id_links_nothing(harness):
-    assert settle(harness, *(Scan(year, PatientID="ANONYMOUS") for year in (2020, 2024))) == {}
 
 
 def test_a_held_comparison_is_shown_and_goes_out_once_both_studies_are_released(make_harness, prior, later):

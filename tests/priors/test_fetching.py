@@ -125,6 +125,18 @@ def test_under_hold_only_the_new_study_waits_and_its_prior_can_still_be_sent(mak
     assert {each.StudyInstanceUID for each in node.send()} == {prior.uid}
 
 
+def test_under_hold_a_new_version_does_not_carry_a_fetched_prior_past_the_person(make_node, in_pacs):
+    node, oldest, prior, later = make_node(delivery="hold"), in_pacs(2018), in_pacs(2020), in_pacs(2024)
+    settle(node, prior, later)
+    node.studies("release", "--all")
+    assert settle(node) == {later.uid: prior.date}
+
+    assert fetch_all(node) == [oldest.uid]
+
+    assert settle(node) == {}
+    assert node.report(later.uid).state == "held"
+
+
 def test_a_peer_that_is_down_is_asked_again_for_a_day(make_node, in_pacs, monkeypatch):
     monkeypatch.setattr(fetcher, "PAUSE_SECONDS", 0)
     node, later = make_node("archive"), in_pacs(2024)
