@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +23,7 @@ MAX_PARTS_NAMED = 3  # if disease is high in more lobes, the summary names the o
 DENSE_LUNG_PCT = 12  # below this, high attenuation is mostly the edges of vessels
 _LOWEST_HU, _BIN_HU = -1024.5, 5  # edges lie between whole values, so that every bin spans five of them
 
+T = TypeVar("T")
 _ValuesBySegment = Mapping[Segment, Mapping[Measure, float]]
 
 
@@ -131,24 +133,26 @@ def _predominant_lobes(values: _ValuesBySegment, measure: Measure) -> Iterator[s
     """A lung that has no lobes takes part with its thirds."""
     lobes = list(filter(segments.is_lobe, values))
     thirds = [each for each in segments.THIRDS if each.laterality not in {lobe.laterality for lobe in lobes}]
-    pct_by_part = {
-        f"the {part.label.lower()} ({measure.format(pct)})": pct
-        for part in lobes + thirds
-        if (pct := values.get(part, {}).get(measure)) is not None
-    }
-    if len(highest := _highest(pct_by_part)) > MAX_PARTS_NAMED:
-        yield f"is least in {min(pct_by_part, key=pct_by_part.__getitem__)}"
-    elif highest:
-        *others, last = highest
+    pcts = {part: values[part][measure] for part in lobes + thirds if measure in values.get(part, {})}
+    names = {part: f"the {part.label.lower()} ({measure.format(pct)})" for part, pct in pcts.items()}
+    if not (highest := _highest(pcts)):
+        return
+    is_one_lung = highest == [part for part in pcts if part.laterality == highest[0].laterality]
+    if is_one_lung and any(_side_difference(values, measure)):
+        return  # the clause on the two lungs says the same
+    if len(highest) > MAX_PARTS_NAMED:
+        yield f"is least in {names[min(pcts, key=pcts.__getitem__)]}"
+    else:
+        *others, last = (names[part] for part in highest)
         yield f"predominates in {', '.join(others)}{' and ' * bool(others)}{last}"
 
 
-def _highest(pct_by_name: Mapping[str, float]) -> list[str]:
-    """Return the names in the top third of the range, or none if the percentages are about even."""
-    low_pct, high_pct = min(pct_by_name.values(), default=0), max(pct_by_name.values(), default=0)
+def _highest(pcts: Mapping[T, float]) -> list[T]:
+    """Return the keys in the top third of the range, or none if the percentages are about even."""
+    low_pct, high_pct = min(pcts.values(), default=0), max(pcts.values(), default=0)
     if not _is_large_difference(low_pct, high_pct):
         return []
-    return [name for name, pct in pct_by_name.items() if pct > low_pct + 2 / 3 * (high_pct - low_pct)]
+    return [key for key, pct in pcts.items() if pct > low_pct + 2 / 3 * (high_pct - low_pct)]
 
 
 def _side_difference(values: _ValuesBySegment, measure: Measure) -> Iterator[str]:

@@ -55,6 +55,12 @@ def test_the_summary_names_lobes_where_a_lung_has_them(lobes_pct, expected):
     assert list(describe_distribution(found, {measures.EMPHYSEMA: "Emphysema"})) == [f"Emphysema {expected}."]
 
 
+def test_a_whole_lung_is_not_listed_lobe_by_lobe():
+    found = regions((30, 30, 30), (10, 10, 10)) + lobes(31, 30, 29, 11, 9)
+    (sentence,) = describe_distribution(found, {measures.EMPHYSEMA: "Emphysema"})
+    assert sentence == "Emphysema makes up 30.0 % of the right lung against 10.0 % of the left."
+
+
 def test_caveats_are_listed_once_each_with_the_most_severe_first():
     issues = [
         ScanIssue(Severity.NOTE, "it was smoothed", series="series 2"),
