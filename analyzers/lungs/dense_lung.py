@@ -1,9 +1,32 @@
-"""An estimate of the lung that the mask leaves out because it is consolidated, collapsed or a mass."""
+"""An estimate of the lung that the mask leaves out because it is consolidated, collapsed or a mass.
+
+A network, which `tools.dense_lung` trains, completes the shape of the aerated lungs. The scan then limits
+that shape to soft tissue and fluid, which it cannot tell apart.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
 
-from analyzers.geometry import Labels, Volume
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import avg_pool3d, interpolate
+
+from analyzers.geometry import Box, Grid, Labels, Mask, Volume
+from analyzers.lungs.coarse import dilate, label_components, opened
+from analyzers.lungs.segmentation import LEFT, RIGHT, box_on_grid
+from analyzers.networks.unet import UNet
+from analyzers.resampling import resample, resample_labels, resample_scan
+
+WEIGHTS = Path(__file__).with_name("dense_lung.safetensors")
+NETWORK_VOXEL_MM, NETWORK_SHAPE_ZYX = 6.0, (64, 48, 56)
+MIN_LIKELIHOOD = 0.3  # at 0.5, lesions that were planted in the training maps came out too small
+MIN_TOTAL_ML = 100
+MIN_COMPONENT_ML = 20  # smaller ones are mostly the vessels of a hilum
+AIR_BELOW_HU, FAT_HU, BONE_ABOVE_HU = -500, (-160, -40), 200
+_CPU = torch.device("cpu")  # the network is too small to gain from a GPU
 
 
 @dataclass(frozen=True)
@@ -14,6 +37,88 @@ class DenseLung:
     volumes_ml: Mapping[int, float]  # for each side that has any
 
 
+class CompletionNetwork(UNet):
+    """Maps the aerated share of each voxel, (n, right and left, z, y, x), to logits that the rest is lung."""
+
+    def __init__(self) -> None:
+        super().__init__(24, 16, (16, 32, 40, 48))
+
+    def forward(self, values: Tensor) -> Tensor:
+        # Each block of 2×2×2 voxels becomes 8 channels, which keeps the detail for an eighth of the work.
+        n, sides, z, y, x = values.shape
+        blocks = values.reshape(n, sides, z // 2, 2, y // 2, 2, x // 2, 2).permute(0, 1, 3, 5, 7, 2, 4, 6)
+        channels = blocks.flatten(1, 4)
+        hints = _shape_hints(channels.unflatten(1, (sides, 8)).mean(2))
+        logits = super().forward(torch.cat([channels, hints], 1)).reshape(blocks.shape)
+        return logits.permute(0, 1, 5, 2, 6, 3, 7, 4).reshape(values.shape)
+
+
+def _shape_hints(lungs: Tensor) -> Tensor:
+    """Return what convolutions are slow to learn: gaps along each axis, the mirror image, and position."""
+    hulls = [
+        torch.minimum(lungs.cummax(axis).values, lungs.flip(axis).cummax(axis).values.flip(axis))
+        for axis in (2, 3, 4)
+    ]
+    both = lungs.sum(1)
+    z, y, x = torch.meshgrid([torch.linspace(-1, 1, count) for count in both.shape[1:]], indexing="ij")
+    positions = [axis.expand_as(both) for axis in (z, y, x, x.abs())]
+    return torch.stack([*(hull.sum(1) - both for hull in hulls), both.flip(3), *positions], 1)
+
+
 def find_dense_lung(volume: Volume, sides: Labels) -> DenseLung | None:
-    """Return None unless more than 100 mL is missing from the lung mask `sides`."""
-    return None
+    """Return None unless more than `MIN_TOTAL_ML` is missing from the lung mask `sides`."""
+    aerated, grid = _centred(sides, volume.grid)
+    missing = _missing_lung(aerated, grid)
+    if not _large_components((missing > 0) & (aerated == 0), grid).any():
+        return None
+    hu = resample_scan(volume.hu, volume.grid, grid, blur_mm=1.5, limits=(-1024, 1000), device=_CPU).numpy()
+    # Partly aerated lung has the density of fat too, but is never so uniform.
+    fat = opened((hu > FAT_HU[0]) & (hu < FAT_HU[1]))
+    allowed = (missing > 0) & ~fat & (hu < BONE_ABOVE_HU)
+    if not (dense := _large_components(allowed & (aerated == 0) & (hu > AIR_BELOW_HU), grid)).any():
+        return None
+    labels = _at_full_resolution(missing * (dilate(dense) & allowed), grid, volume, sides)
+    volumes_ml = {side: np.count_nonzero(labels == side) * volume.grid.voxel_ml for side in (RIGHT, LEFT)}
+    if sum(volumes_ml.values()) <= MIN_TOTAL_ML:
+        return None
+    return DenseLung(labels, {side: ml for side, ml in volumes_ml.items() if ml})
+
+
+def _centred(sides: Labels, scan: Grid) -> tuple[Labels, Grid]:
+    """Return the mask on a grid that is centred on it, with the network's extent and half its spacing."""
+    grid = scan.with_spacing(NETWORK_VOXEL_MM / 2)
+    # The empty border is what repeats where the new grid reaches past the scan.
+    small = np.pad(resample_labels(sides, scan, grid), 1)
+    grid = grid.crop(Box(*(slice(-1, count + 1) for count in grid.shape_zyx)))
+    middles = ((span.start + span.stop) // 2 for span in Box.around(small))
+    box = Box(*(slice(at - half, at + half) for at, half in zip(middles, NETWORK_SHAPE_ZYX, strict=True)))
+    return resample_labels(small, grid, grid.crop(box)), grid.crop(box)
+
+
+def _missing_lung(aerated: Labels, grid: Grid) -> Labels:
+    """Return RIGHT or LEFT where tissue outside the mask is likely to be that lung."""
+    shares = avg_pool3d(torch.from_numpy(np.stack([aerated == RIGHT, aerated == LEFT])).float(), 2)
+    # A lung that has been removed leaves the same mask as one that has collapsed, so neither is restored.
+    likelihood = _load_network()(shares[None]).sigmoid() * (shares.sum((1, 2, 3), keepdim=True) > 0)
+    right, left = interpolate(likelihood, grid.shape_zyx, mode="trilinear")[0].numpy()
+    return np.asarray((right + left > MIN_LIKELIHOOD) * np.where(right > left, RIGHT, LEFT), np.uint8)
+
+
+def _large_components(mask: Mask, grid: Grid) -> Mask:
+    components, sizes = label_components(mask)
+    return np.asarray((sizes * grid.voxel_ml > MIN_COMPONENT_ML)[components])
+
+
+def _at_full_resolution(dense: Labels, grid: Grid, volume: Volume, lungs: Labels) -> Labels:
+    """Smooth the outline onto the scan's grid, where each voxel's density decides at the edges of air."""
+    labels = np.zeros_like(lungs)
+    for side in np.unique(dense[dense > 0]):
+        box = box_on_grid(volume.grid, grid, Box.around(dilate(dense == side)))
+        share = resample(torch.from_numpy(dense == side).float(), grid, volume.grid.crop(box), blur_mm=2)
+        labels[box][(share.numpy() > 0.5) & (lungs[box] == 0) & (volume.hu[box] > AIR_BELOW_HU)] = side
+    return labels
+
+
+@cache
+def _load_network() -> CompletionNetwork:
+    return CompletionNetwork().load(WEIGHTS, _CPU)

@@ -96,7 +96,7 @@ def sides_at_full_resolution(lungs: Lungs, volume: Volume) -> Labels:
     ceiling_hu[mask & opened(chest.hu > -600)] = DENSE_LUNG_BELOW_HU
     ceiling_hu[erode(mask)] = np.iinfo(np.int16).max
 
-    box = _box_on_grid(volume.grid, chest.grid, Box.around(dilate(mask, 2)))
+    box = box_on_grid(volume.grid, chest.grid, Box.around(dilate(mask, 2)))
     z, y, x = nearest_indices(chest.grid, volume.grid.crop(box))
     sides = np.zeros(volume.grid.shape_zyx, np.uint8)
     for plane, hu, coarse_z in zip(sides[box], volume.hu[box], z, strict=True):
@@ -105,7 +105,7 @@ def sides_at_full_resolution(lungs: Lungs, volume: Volume) -> Labels:
     return sides
 
 
-def _box_on_grid(target: Grid, source: Grid, box: Box) -> Box:
+def box_on_grid(target: Grid, source: Grid, box: Box) -> Box:
     corners = source.to_lps_mm([[span.start for span in box], [span.stop - 1 for span in box]])
     indices = np.clip(target.to_index_zyx(corners).round(), 0, np.array(target.shape_zyx) - 1)
     return Box.around_indices(indices.astype(int).T.tolist())

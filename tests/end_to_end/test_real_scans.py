@@ -39,9 +39,10 @@ def test_popi_is_declined_and_registers_when_forced(tmp_path):
     assert POPI.landmark_errors_mm(forced.map_file("copd_prm", "displacement")).mean() <= 1.6
 
 
-def test_the_lungs_match_clinical_contours(tmp_path):
+def test_the_lungs_match_clinical_contours_and_the_tumour_is_reported_as_dense(tmp_path):
     run = analyze(tmp_path, CT / "lung1-001", "--maps", "--no-dicom")
     assert contour_dice(run.map_file("lung_density", "lungs")) >= 0.96
+    assert run.results["lung_density"]["measurements"]["left_lung"]["dense_lung_ml"] > 100
 
 
 def test_a_sharp_and_a_soft_kernel_give_the_same_emphysema():
@@ -73,6 +74,7 @@ def test_a_single_scan_gives_its_volume_and_no_response_map():
     assert results["lung_density"].measurements["whole_lung"]["inspiratory_volume_l"] == pytest.approx(
         5.25, rel=0.02
     )
+    assert "dense_lung_ml" not in results["lung_density"].measurements["whole_lung"]
 
 
 @pytest.mark.parametrize("name", ["copd", "healthy", "subpleural"])
@@ -94,7 +96,8 @@ def test_contrast_without_a_tag_gets_volumes_and_no_density(tmp_path):
 def test_pneumonia_gets_its_aerated_volume_and_says_what_lies_outside_the_mask():
     result = results_in(CT / "consolidation")["lung_volumes"]
     assert result.measurements["whole_lung"]["volume_l"] == pytest.approx(2.8, abs=0.1)
-    assert "outside the mask" in " ".join(result.findings.notes)
+    assert result.measurements["right_lung"]["dense_lung_ml"] > 100
+    assert "mL on the right" in result.findings.summary
 
 
 @pytest.mark.parametrize("kind", ["subpleural_emphysema", "basal_fibrosis"])
