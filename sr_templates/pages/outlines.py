@@ -7,7 +7,7 @@ from PIL import Image, ImageChops, ImageDraw, ImageFilter
 
 from analyzers.results import Segment
 
-BOUNDARY_RGB = (0, 168, 255)  # visible on both aerated and dense lung
+BOUNDARY_RGB = (0, 224, 255)
 _BOUNDARY_OFFSET_MM = 4
 _DOT_SPACING = 6  # in pixels
 
