@@ -27,12 +27,12 @@ class Options:
     device: str = "auto"  # or "cpu", "cuda"
     force: bool = False  # lift the acquisition limits
     maps: bool = False  # keep voxel maps in the findings
-    aligned_scan: bool = False  # keep `SecondScan.aligned`, for the console's viewer
     # By role: a series' UID, number or description, or a NIfTI file's path.
     series: Mapping[str, str] = field(default_factory=dict)
     masks: Mapping[str, Path] = field(default_factory=dict)  # a role, or "lobes": the file to use
     models: Mapping[str, Path | None] = field(default_factory=dict)  # task: a folder in place of its starter
     thresholds: Thresholds = field(default_factory=Thresholds)
+    aligned_scan: bool = False  # keep `SecondScan.aligned`, for the console's viewer
 
 
 @dataclass
