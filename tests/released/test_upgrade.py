@@ -183,6 +183,7 @@ def test_the_console_exports_the_same_numbers_and_shows_every_study_with_its_ima
         pages = {name: browser.get(f"/studies/{uid}") for name, uid in site.uids.items()}
         assert {page.status_code for page in pages.values()} == {200}
         assert "Replaced: do not use this result" in pages["replaced"].text
+        assert "kept no slices of this result: it was made by version 0.1.0" in pages["replaced"].text
         image = pages["replaced"].text.split("<figure>")[1].split('"')[1]
         assert browser.get(image).content.startswith(b"\x89PNG")
 
