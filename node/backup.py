@@ -11,14 +11,14 @@ from sqlalchemy.exc import DatabaseError
 
 from node.errors import StartError
 from node.ledger.database import Ledger
-from node.ledger.tables import InstanceRow, ObjectRow, ResultRow
+from node.ledger.tables import IMAGE, InstanceRow, ObjectRow, ResultRow
 from node.ledger.transfer import copy_rows
 from node.site import Site
 from node.storage import PAUSE_MARKER, DataDirectory, sync_folder
 
 _LISTED_FILES = union(
     select(InstanceRow.path),
-    select(ObjectRow.path).where(~ObjectRow.is_purged),
+    select(ObjectRow.path).where(~ObjectRow.is_purged, ObjectRow.kind != IMAGE),
     select(ResultRow.slices_path).where(ResultRow.slices_path.is_not(None)),
 )
 

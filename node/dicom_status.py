@@ -54,10 +54,13 @@ class SendOutcome:
     is_known_absent: bool = False  # this attempt certainly stored nothing at the destination
 
 
+Images = Iterable[tuple[str, Path]]  # the SOP class and the file of each object that may be compressed
+
+
 class Sender(Protocol):
     """Sends objects to one peer, by C-STORE or STOW-RS."""
 
-    def connected(self, sop_class_uids: Iterable[str]) -> AbstractContextManager[object]:
+    def connected(self, sop_class_uids: Iterable[str], images: Images = ()) -> AbstractContextManager[object]:
         """Connect in order to send these SOP classes, or raise `UnreachableError`."""
 
     def store(self, sop_class_uid: str, sop_instance_uid: str, path: Path) -> SendOutcome:

@@ -74,6 +74,7 @@ class NoticeKind(StrEnum):
     WITHDRAWAL = "withdrawal"  # a page that lists the series not to use
     DECLINED = "declined"  # a "Not analysed" page
     REJECTION = "rejection"  # a rejection note, which asks an archive to hide objects
+    IMAGES = "images"  # an upload's own images, which are sent as they are
 
 
 class RejectionReason(StrEnum):

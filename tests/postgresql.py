@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 LEDGER_TESTS = (
+    "tests/console/test_upload.py",
     "tests/console/test_worklist.py",
     "tests/delivery/test_commitment.py",
     "tests/delivery/test_worker.py",

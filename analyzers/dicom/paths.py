@@ -47,8 +47,8 @@ class UnpackedFile(NativePath):
 class Archive:
     """A ZIP file, unpacked into a private temporary folder until it is closed or garbage collected."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, title: str = "") -> None:
+        self.path, self._title = path, title or f'Archive "{printable(path.name)}"'  # in messages
         self._remove: Callable[[], object] = lambda: None
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -116,7 +116,7 @@ class Archive:
         return files
 
     def _error(self, problem: str) -> ArchiveError:
-        return ArchiveError(f'Archive "{printable(self.path.name)}" {problem}.')
+        return ArchiveError(f"{self._title} {problem}.")
 
 
 def walk_files(paths: Iterable[Path | str], on_error: Callable[[Path, OSError], None]) -> Iterator[Path]:

@@ -12,6 +12,7 @@ from node.dicom_status import Sender, SendOutcome, SendStatus
 from node.ledger import outbox
 from node.ledger.database import Transaction
 from node.ledger.outbox import OutboxItem
+from node.ledger.tables import IMAGE
 from node.lifecycle import Explanation, Reason
 from node.site import Site
 
@@ -44,7 +45,8 @@ class SendBatch:
 
     def send(self, sender: Sender) -> None:
         """Stop early if the study or the config changes. Raise `UnreachableError` if the peer is lost."""
-        with sender.connected(item.sop_class_uid for item in self._items):
+        images = ((i.sop_class_uid, self._site.data.root / i.path) for i in self._items if i.kind == IMAGE)
+        with sender.connected((item.sop_class_uid for item in self._items), images):
             try:
                 self._send_each(sender)
             finally:

@@ -13,7 +13,7 @@ from sqlalchemy.exc import OperationalError
 
 from node.assignments import WrittenObject, write_object
 from node.delivery.comparing import make_comparison
-from node.ledger import comparisons, recording
+from node.ledger import comparisons, forwarding, recording
 from node.ledger.comparisons import PendingComparison
 from node.ledger.database import Transaction
 from node.ledger.notices import OwedNotice, StudyOutput, output_of
@@ -103,6 +103,7 @@ class NoticeWorker:
         """Return what is due, or else store the state. A new comparison may make a withdrawal needless."""
         if (study := ledger.find_study(study_uid)) is None:
             return None
+        forwarding.follow_results(ledger, study)
         output = output_of(ledger, study)
         if comparison := comparisons.review(ledger, study, output.results):
             return comparison

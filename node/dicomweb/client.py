@@ -18,7 +18,7 @@ from pydicom.uid import UID
 from node import dicom_status
 from node.config.peers import WebPeer
 from node.config.tls import Tls, tls_failure
-from node.dicom_status import SendOutcome, SendStatus, not_stored
+from node.dicom_status import Images, SendOutcome, SendStatus, not_stored
 from node.dicomweb.multipart import DICOM, DICOM_JSON, MULTIPART, write_parts
 from node.errors import PeerRejectionError, UnreachableError
 
@@ -108,7 +108,7 @@ class WebSender:
         self.is_disconnected = False
 
     @contextmanager
-    def connected(self, sop_class_uids: Iterable[str]) -> Iterator[None]:
+    def connected(self, sop_class_uids: Iterable[str], images: Images = ()) -> Iterator[None]:
         with client_for(self._peer, self._timeout_seconds) as self._client:
             self._check_reachable()
             yield

@@ -17,7 +17,8 @@ from typing import Any
 
 from pydicom import dcmread
 from pydicom.errors import InvalidDicomError
-from pydicom.uid import UID, ExplicitVRLittleEndian, ImplicitVRLittleEndian
+from pydicom.filereader import read_file_meta_info
+from pydicom.uid import UID, DeflatedExplicitVRLittleEndian, ExplicitVRLittleEndian, ImplicitVRLittleEndian
 from pynetdicom import AE, build_context, evt
 from pynetdicom.association import Association
 from pynetdicom.pdu import A_ASSOCIATE_RJ
@@ -26,12 +27,13 @@ from pynetdicom.presentation import PresentationContext
 from node import dicom_status
 from node.config.peers import DimsePeer
 from node.config.tls import Tls, tls_failure
-from node.dicom_status import SendOutcome, SendStatus
+from node.dicom_status import Images, SendOutcome, SendStatus
 from node.dimse.wire import MAX_PDU_BYTES, shut_down
 from node.errors import PeerRejectionError, UnreachableError
 
 CONNECT_SECONDS = 15.0
 MAX_RESPONSE_BYTES = 16 * 2**20
+MAX_CONTEXTS = 128
 REJECTED_PERMANENT = 1  # PS3.8 table 9-21
 OUTBOUND_SYNTAXES = (ExplicitVRLittleEndian, ImplicitVRLittleEndian)
 
@@ -199,6 +201,14 @@ def disconnect(association: Association) -> None:
         shut_down(connection)
 
 
+def _fixed_syntax(path: Path) -> UID | None:
+    """Return a file's transfer syntax, unless pynetdicom can convert it to either outbound one."""
+    with suppress(OSError, InvalidDicomError, ValueError, AttributeError):  # `store` reports these
+        syntax = UID(read_file_meta_info(path).TransferSyntaxUID)
+        return syntax if syntax.is_valid and syntax not in OUTBOUND_SYNTAXES else None
+    return None
+
+
 class DimseClient:
     """Opens associations to one peer, one at a time. Another thread can interrupt them."""
 
@@ -206,9 +216,13 @@ class DimseClient:
         self.ae_title, self.peer, self.timeout_seconds = ae_title, peer, timeout_seconds
         self._association: Association | None = None
 
-    def connected(self, sop_class_uids: Iterable[str]) -> AbstractContextManager[Association]:
+    def connected(
+        self, sop_class_uids: Iterable[str], images: Images = ()
+    ) -> AbstractContextManager[Association]:
         """Propose only these SOP classes, or raise `UnreachableError`."""
         contexts = [build_context(uid, list(OUTBOUND_SYNTAXES)) for uid in dict.fromkeys(sop_class_uids)]
+        as_stored = dict.fromkeys((uid, syntax) for uid, path in images if (syntax := _fixed_syntax(path)))
+        contexts = [*contexts, *(build_context(uid, syntax) for uid, syntax in as_stored)][:MAX_CONTEXTS]
         return associate(self.ae_title, self.peer, contexts, self.timeout_seconds, on_start=self._remember)
 
     def interrupt(self) -> None:
@@ -225,8 +239,14 @@ class DimseSender(DimseClient):
     def store(self, sop_class_uid: str, sop_instance_uid: str, path: Path) -> SendOutcome:
         association, name = self._association, UID(sop_class_uid).name
         assert association is not None
-        if all(context.abstract_syntax != sop_class_uid for context in association.accepted_contexts):
-            return dicom_status.not_stored(SendStatus.REFUSED, f"The peer does not accept {name}.")
+        accepted = {
+            c.transfer_syntax[0] for c in association.accepted_contexts if c.abstract_syntax == sop_class_uid
+        }
+        if (syntax := _fixed_syntax(path)) == DeflatedExplicitVRLittleEndian:  # it could inflate to any size
+            return dicom_status.not_stored(SendStatus.REFUSED, "The node sends no deflated image by C-STORE.")
+        if accepted.isdisjoint([syntax] if syntax else OUTBOUND_SYNTAXES):
+            refused = f"{name} in {syntax.name}" if syntax else name
+            return dicom_status.not_stored(SendStatus.REFUSED, f"The peer does not accept {refused}.")
         try:
             status = association.send_c_store(dcmread(path)).get("Status")
         except (OSError, InvalidDicomError, ValueError, AttributeError):

@@ -9,7 +9,7 @@ from sqlalchemy import exists, select, union
 from analyzers.output import counted
 from analyzers.results import Status
 from node.config import Config
-from node.ledger import identity, image_removal, jobs, reports, results
+from node.ledger import forwarding, identity, image_removal, jobs, reports, results
 from node.ledger.database import Transaction
 from node.ledger.notices import StudyOutput, explain_retraction, output_of
 from node.ledger.tables import DeliveryRow, NoticeRow, ObjectRow, ResultRow, SeriesRow, StudyRow
@@ -19,6 +19,7 @@ from node.storage import DataDirectory, sync_folder
 from sr_templates.types import NoticeKind, RejectionReason
 
 _STATES_WITH_A_JOB = (StudyState.SETTLING, StudyState.QUEUED, StudyState.ANALYSING)
+_PAGE_KINDS = (NoticeKind.WITHDRAWAL, NoticeKind.DECLINED)
 
 
 class Action(StrEnum):
@@ -93,6 +94,7 @@ def release(ledger: Transaction, study: StudyRow, actor: str) -> int:
     count += _make_due(ledger, _deliveries(rows, DeliveryState.HELD), Event.RELEASED)
     for row in rows:
         row.is_held = False
+    forwarding.follow_results(ledger, study)
     if count:
         _record(ledger, study, actor, "released", f"Released {counted(count, 'held object')}.")
     return count
@@ -140,6 +142,7 @@ def send_to(ledger: Transaction, study: StudyRow, actor: str, destination: str, 
         obj.owner.is_held = bool(_deliveries([obj.owner], DeliveryState.HELD))
         if obj.result:
             obj.result.is_prior_only = False
+    forwarding.follow_results(ledger, study, resend_to=destination)
     if objects:
         message = f"Asked for {counted(len(objects), 'object')} to be sent to {destination}."
         _record(ledger, study, actor, "released", message)
@@ -248,6 +251,7 @@ def retract(
             results.demote(ledger, row, Event.RETRACTED)
         else:
             results.cancel_unsent(ledger, row)
+    forwarding.follow_results(ledger, study)
     _record(ledger, study, actor, "retracted", f"{retraction.summary} Reason: {rejection}.")
     return retraction
 
@@ -257,7 +261,7 @@ def _retractable(output: StudyOutput) -> list[ResultRow | NoticeRow]:
     with_objects = (row for row in output.results if row.objects and row.state is not ResultState.CANCELLED)
     # A rerun turns a retracted result into a withdrawn one, which can be retracted again.
     rows = [row for row in with_objects if row.rejection is None or row.state is ResultState.WITHDRAWN]
-    pages = [row for row in output.notices if row.kind is not NoticeKind.REJECTION and row.rejection is None]
+    pages = [row for row in output.notices if row.kind in _PAGE_KINDS and row.rejection is None]
     return [*rows, *pages] if rows or any(page.kind is NoticeKind.DECLINED for page in pages) else []
 
 
@@ -279,10 +283,10 @@ def _lacking(output: StudyOutput, destination: str, config: Config) -> list[Obje
     return [
         obj
         for row in output.sendable
-        if isinstance(row, ResultRow)
+        if isinstance(row, ResultRow) or row.kind is NoticeKind.IMAGES
         for obj in row.objects
-        if not obj.is_purged and config.peers[destination].accepts_kind(obj.kind)
-        if route_of(config, row.rule).may_send(obj.research_model) and lacks(obj)
+        if not obj.is_purged and config.peers[destination].accepts_kind(obj.kind) and lacks(obj)
+        if isinstance(row, NoticeRow) or route_of(config, row.rule).may_send(obj.research_model)
     ]
 
 

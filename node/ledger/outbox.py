@@ -11,7 +11,7 @@ from analyzers.output import counted
 from node.config.peers import OBJECT_KINDS
 from node.ledger import results
 from node.ledger.database import Transaction
-from node.ledger.tables import DeliveryRow, NoticeRow, ObjectRow, ResultRow, StudyRow
+from node.ledger.tables import IMAGE, DeliveryRow, NoticeRow, ObjectRow, ResultRow, StudyRow
 from node.lifecycle import UNSENT_STATES, CommitmentState, DeliveryState, Event, Explanation, Reason, allows
 from sr_templates.types import NoticeKind
 
@@ -40,7 +40,9 @@ _HAS_EARLIER_VERSION = exists().where(
     _OLD_DELIVERY.offered_at.is_not(None),
 )
 # A withdrawal page, a rejection note, a new version of what the destination has, or what a person asked for.
-_IS_FOLLOW_UP = ObjectRow.kind.not_in(OBJECT_KINDS) | _HAS_EARLIER_VERSION | DeliveryRow.is_requested
+_IS_FOLLOW_UP = (
+    ObjectRow.kind.not_in((*OBJECT_KINDS, IMAGE)) | _HAS_EARLIER_VERSION | DeliveryRow.is_requested
+)
 # SQLite reuses the ids of a deleted study's rows, so an item is identified by its UID as well.
 _IS_ITEM = (DeliveryRow.id == bindparam("id")) & (ObjectRow.sop_instance_uid == bindparam("uid"))
 _SENDABLE_ITEM, _ITEM = SENDABLE.where(_IS_ITEM), DELIVERIES.where(_IS_ITEM)
@@ -103,7 +105,9 @@ def due_items(ledger: Transaction, deliveries: Select[DeliveryRow]) -> list[Outb
     if first is None:
         return []
     result = first.object.result
-    siblings = due.where(ObjectRow.result_id == result.id if result else ObjectRow.id == first.object_id)
+    siblings = due.where(
+        ObjectRow.result_id == result.id if result else ObjectRow.notice_id == first.object.notice_id
+    )
     rows = ledger.execute(siblings.add_columns(ObjectRow).order_by(DeliveryRow.attempts, ObjectRow.id))
     return [_as_item(delivery, obj, result.rule if result else None) for delivery, obj in rows]
 

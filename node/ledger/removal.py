@@ -33,6 +33,7 @@ from node.ledger.jobs import HAS_FILES
 from node.ledger.notices import output_of
 from node.ledger.results import IS_UP_TO_DATE
 from node.ledger.tables import (
+    IMAGE,
     AuditRow,
     DeliveryRow,
     DiscardRow,
@@ -173,7 +174,7 @@ def purge(ledger: Transaction, study: StudyRow, why: str) -> None:
     _cancel_held_back(ledger, study)
     ledger.execute(update(ObjectRow).where(ObjectRow.study_id == study.id).values(is_purged=True))
     ledger.execute(update(ResultRow).where(ResultRow.study_id == study.id).values(slices_path=None))
-    study.purged_at = ledger.now
+    study.purged_at, study.sends_images = ledger.now, False
     ledger.note(study, f"Retention freed its images and result objects. {why}".strip())
     ledger.audit("node", "purged", study.uid, why)
 
@@ -200,7 +201,8 @@ def purge_unanalysed(ledger: Transaction, study_uid: str, received_by: datetime)
 def _is_idle(received_by: datetime) -> ColumnElement[bool]:
     """A job is given all of a study's files, and a blocked study's files are for a person to choose from."""
     has_job = _has(JobRow, _is_among(JobRow.state, *LIVE_JOB_STATES))
-    return (StudyRow.last_received_at <= received_by) & StudyRow.conflict.is_(None) & ~has_job
+    is_needed = has_job | StudyRow.conflict.is_not(None) | StudyRow.sends_images
+    return (StudyRow.last_received_at <= received_by) & ~is_needed
 
 
 def erase(ledger: Transaction, study: StudyRow, actor: str, detail: str) -> None:
@@ -250,6 +252,6 @@ def _cancel_held_back(ledger: Transaction, study: StudyRow) -> None:
 
 def _result_paths(study_id: int) -> "CompoundSelect[str]":
     return union_all(
-        select(ObjectRow.path).where(ObjectRow.study_id == study_id, ~ObjectRow.is_purged),
+        select(ObjectRow.path).filter_by(study_id=study_id, is_purged=False).where(ObjectRow.kind != IMAGE),
         select(ResultRow.slices_path).filter_by(study_id=study_id).where(ResultRow.slices_path.is_not(None)),
     )

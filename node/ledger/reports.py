@@ -35,6 +35,7 @@ _NOTICE_TITLES = {
     NoticeKind.WITHDRAWAL: "Withdrawal page",
     NoticeKind.DECLINED: '"Not analysed" page',
     NoticeKind.REJECTION: "Rejection note",
+    NoticeKind.IMAGES: "Uploaded images",
 }
 
 
@@ -138,6 +139,7 @@ class StudyReport:
     notices: tuple[NoticeReport, ...]
     events: tuple[TimelineEntry, ...]
     patients: tuple[PatientReport, ...] = ()
+    sends_images: bool = False
     is_uploaded: bool = False
     is_rerun: bool = False  # an administrator asked for the analysis that is to come
     interventions: tuple[str, ...] = ()  # what people have done about it, oldest first
@@ -186,6 +188,7 @@ def report(ledger: Transaction, study: StudyRow) -> StudyReport:
         notices=tuple(map(_notice, output.notices)),
         events=tuple(TimelineEntry(event.at, event.actor, event.message) for event in events),
         patients=patients,
+        sends_images=study.sends_images,
         is_uploaded=any(row.is_uploaded for row in series_rows),
         is_rerun=bool(output.job and output.job.rerun and output.job.state in LIVE_JOB_STATES),
         interventions=tuple(ledger.scalars(done.order_by(AuditRow.id))),

@@ -18,6 +18,7 @@ from node.assignments import (
 from node.config import Config
 from node.ledger.database import Transaction
 from node.ledger.tables import (
+    IMAGE,
     DeliveryRow,
     NoticeRow,
     ObjectRow,
@@ -51,7 +52,7 @@ IS_UP_TO_DATE = and_(
 )
 SOURCES_ARE_RELEASED = ~_HAS_SOURCE.where(_SOURCE.is_held, _SOURCE.offered_at.is_(None))
 
-_IS_OWN = select(exists().where(ObjectRow.sop_instance_uid == bindparam("uid")))
+_IS_OWN = select(exists().where(ObjectRow.sop_instance_uid == bindparam("uid"), ObjectRow.kind != IMAGE))
 
 
 def of_study(ledger: Transaction, study: StudyRow) -> list[ResultRow]:

@@ -20,6 +20,8 @@ from node.lifecycle import (
 )
 from sr_templates.types import NoticeKind
 
+IMAGE = "image"  # the kind of an object that is an uploaded image
+
 
 def _one_job_per_study(name: str, where: str) -> Index:
     return Index(name, "study_id", unique=True, sqlite_where=text(where), postgresql_where=text(where))
@@ -274,7 +276,7 @@ class ResultSourceRow(BaseRow):
 
 
 class NoticeRow(_Outgoing, BaseRow):
-    """A withdrawal page, a rejection note or a "Not analysed" page. It has one object."""
+    """A withdrawal page, rejection note or "Not analysed" page, with one object; or an upload's images."""
 
     __tablename__ = "notices"
 
@@ -290,7 +292,7 @@ class NoticeRow(_Outgoing, BaseRow):
 
 
 class ObjectRow(BaseRow):
-    """A DICOM object that the node made, for either a result or a notice."""
+    """A DICOM object that the node made, for a result or a notice; or an uploaded image to be sent."""
 
     __tablename__ = "objects"
 

@@ -150,6 +150,7 @@ def check_patient(shown: "Preview", destinations: Sequence[str], *, yes: bool) -
     _print([f"Study    {shown.report.uid}"])
     _print(f"Patient  {describe_patient(patient.details)}" for patient in shown.report.patients)
     _print([f"To       {', '.join(destinations)}", UPLOAD_WARNING])
+    _print(["The uploaded images are sent with the results."] * shown.report.sends_images)
     confirm("Send the results?", yes=yes)
 
 

@@ -27,7 +27,7 @@ class FakePeer:
     def __init__(self, most, is_answered):
         self.stored, self._most, self._is_answered = [], most, is_answered
 
-    def connected(self, sop_class_uids):
+    def connected(self, sop_class_uids, images):
         return nullcontext()
 
     def store(self, sop_class_uid, sop_instance_uid, path):

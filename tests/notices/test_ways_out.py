@@ -34,7 +34,7 @@ class ScriptedPeer:
     def __init__(self, answer):
         self.answer, self.tried, self.stored = answer, [], []
 
-    def connected(self, sop_class_uids):
+    def connected(self, sop_class_uids, images):
         return nullcontext()
 
     def store(self, sop_class_uid, sop_instance_uid, path):

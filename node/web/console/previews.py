@@ -57,7 +57,7 @@ class Preview:
         """A confirmation applies only to what was shown, and only if nobody has acted on the study since."""
         made = [(r.id, r.version, r.state) for r in self.report.results], self.report.interventions
         shown = (self.revision, made, self.choices, self.copies, self.destinations, self.needs_patient_check)
-        return hashlib.sha256(repr(shown).encode()).hexdigest()[:16]
+        return hashlib.sha256(repr((shown, self.report.sends_images)).encode()).hexdigest()[:16]
 
 
 def preview(ledger: Transaction, study: StudyRow, action: Action, config: Config) -> Preview:
@@ -139,7 +139,7 @@ def _cancel_choice(peer: str, report: StudyReport) -> Choice:
     is_withdrawal_unsent = any(
         delivery.destination == peer and delivery.state in UNSENT_STATES
         for notice in report.notices
-        if notice.kind is not NoticeKind.DECLINED
+        if notice.kind in (NoticeKind.WITHDRAWAL, NoticeKind.REJECTION)
         for delivery in notice.deliveries
     )
     warning = (

@@ -1,58 +1,62 @@
 // Sends dropped or chosen files to the node, a few at a time, and lists the outcome of each.
 
+import { morph } from "./morph.js";
+
 const AT_ONCE = 3;
+const REDRAW_MS = 100;
 const SIGNED_OUT = "You were signed out. Sign in, and upload these again.";
 
 const drop = document.getElementById("drop");
 const progress = document.getElementById("progress");
 const waiting = [];
-const listEntries = new Map();
-const tally = { files: 0, stored: 0, refused: 0, bytes: 0, sentBytes: 0 };
+const uploads = new Map(); // lists, by a file's name, size and time
 let senders = 0;
+let redraw = null;
 
 const counted = (count) => `${count.toLocaleString("en")} ${count === 1 ? "file" : "files"}`;
+const isZip = (file) => /\.zip$/i.test(file.name);
+const endsWith = (path, end) => `/${path}`.endsWith(`/${end}`);
 
-function add(file, path) {
-  waiting.push({ file, path });
-  tally.files += 1;
-  tally.bytes += file.size;
+/** A file that is added again replaces its earlier attempt in the lists. */
+function add(file, path, outcomes = null) {
+  const key = [file.name, file.size, file.lastModified].join();
+  const others = (uploads.get(key) ?? []).filter((one) => !endsWith(one.path, path) && !endsWith(path, one.path));
+  const upload = { file, path, outcomes, sentBytes: 0, sendImages: document.getElementById("send-images")?.checked };
+  uploads.set(key, [...others, upload]);
+  if (!outcomes) waiting.push(upload);
   if (senders < AT_ONCE) sendAll();
-  showProgress();
+  showSoon();
 }
 
 async function sendAll() {
   senders += 1;
-  while (waiting.length) {
-    const { file, path } = waiting.shift();
-    let countedBytes = 0;
-    const advance = (bytes) => {
-      tally.sentBytes += bytes - countedBytes;
-      countedBytes = bytes;
-      showProgress();
-    };
-    const refusal = reasonToSkip(file);
-    listFile(path, refusal ? { refusal } : await send(file, advance));
-    advance(file.size);
+  for (let upload; (upload = waiting.shift()); showSoon()) {
+    const refusal = reasonToSkip(upload.file);
+    upload.outcomes = refusal ? [{ refusal }] : await send(upload);
   }
   senders -= 1;
 }
 
 function reasonToSkip(file) {
-  if (file.size > drop.dataset.largestBytes) return "The file is larger than limits.object_mb.";
+  if (isZip(file)) return file.size > drop.dataset.largestArchive && "The archive is too large. Unpack it, and drop its folder.";
+  if (file.size > drop.dataset.largestFile) return "The file is larger than limits.object_mb.";
   if (/^DICOMDIR$/i.test(file.name)) return "A DICOMDIR is only the index of a disc, and is not needed.";
-  if (/\.(zip|7z|rar|tar|tgz)$/i.test(file.name)) return "The file is an archive. Unpack it, and drop its folder.";
-  return null;
+  return /\.(7z|rar|tar|tgz)$/i.test(file.name) && "The archive is not a ZIP. Unpack it, and drop its folder.";
 }
 
-function send(file, advance) {
+function send(upload) {
   return new Promise((resolve) => {
     const request = new XMLHttpRequest(); // fetch does not report upload progress
-    request.open("POST", "/upload");
+    request.open("POST", upload.sendImages ? "/upload?send_images=true" : "/upload");
     request.setRequestHeader("Accept", "application/json, text/html");
+    request.setRequestHeader("Content-Type", isZip(upload.file) ? "application/zip" : "application/dicom");
     request.responseType = "json";
-    request.upload.onprogress = (event) => advance(event.loaded);
-    request.onloadend = () => resolve(request.response ?? { refusal: whyUnanswered(request) });
-    request.send(file);
+    request.upload.onprogress = (event) => {
+      upload.sentBytes = event.loaded;
+      showSoon();
+    };
+    request.onloadend = () => resolve(Array.isArray(request.response) ? request.response : [{ refusal: whyUnanswered(request) }]);
+    request.send(upload.file);
   });
 }
 
@@ -62,39 +66,55 @@ function whyUnanswered(request) {
   return "The node did not answer, or the file could not be read. Upload these again.";
 }
 
-function listFile(path, answer) {
-  const kind = answer.refusal ? "refused" : "stored";
-  const key = answer.refusal ?? answer.url;
-  if (!listEntries.has(key)) listEntries.set(key, { row: newRow(kind, answer), count: 0 });
-  const entry = listEntries.get(key);
-  entry.row.querySelector(".count").textContent = counted((entry.count += 1));
-  entry.row.querySelector(".files")?.append(Object.assign(document.createElement("li"), { textContent: path }));
-  tally[kind] += 1;
+function showSoon() {
+  redraw ??= setTimeout(show, REDRAW_MS);
 }
 
-function newRow(kind, answer) {
-  const row = document.getElementById(`${kind}-row`).content.firstElementChild.cloneNode(true);
-  if (answer.refusal) {
-    row.querySelector("strong").textContent = answer.refusal;
-  } else {
-    Object.assign(row.querySelector("a"), { href: answer.url, textContent: answer.patient });
-    row.querySelector(".quiet").textContent = answer.about;
-  }
-  const section = document.getElementById(kind);
-  section.hidden = false;
-  return section.querySelector("ul").appendChild(row);
-}
-
-function showProgress() {
-  const done = tally.stored + tally.refused;
+function show() {
+  redraw = null;
+  const all = [...uploads.values()].flat();
+  const finished = all.filter((upload) => upload.outcomes);
+  const outcomes = finished.flatMap(({ path, outcomes }) => outcomes.map((outcome) => ({ ...outcome, path })));
+  const stored = showList("stored", outcomes, "url");
+  const refused = showList("refused", outcomes, "refusal");
+  const bytes = (of) => all.reduce((sum, upload) => sum + of(upload), 0);
   const status = progress.querySelector("p");
   progress.hidden = false;
-  Object.assign(progress.querySelector("progress"), { max: tally.bytes || 1, value: tally.sentBytes });
-  status.ariaBusy = String(done < tally.files);
+  progress.querySelector("progress").max = bytes(({ file }) => file.size) || 1;
+  progress.querySelector("progress").value = bytes((one) => (one.outcomes ? one.file.size : one.sentBytes));
+  status.ariaBusy = String(finished.length < all.length);
   status.textContent =
-    done < tally.files
-      ? `Uploading: ${done} of ${counted(tally.files)}`
-      : `Finished: ${counted(tally.stored)} stored${tally.refused ? `, ${tally.refused} not stored` : ""}.`;
+    finished.length < all.length
+      ? `Uploading: ${finished.length} of ${counted(all.length)}`
+      : `Finished: ${counted(stored)} stored${refused ? `, ${refused} not stored` : ""}.`;
+}
+
+/** Show a row for each study or each reason, and return the number of files. */
+function showList(kind, outcomes, key) {
+  const groups = new Map();
+  const listed = outcomes.filter((outcome) => outcome[key]);
+  for (const outcome of listed) groups.get(outcome[key])?.push(outcome) ?? groups.set(outcome[key], [outcome]);
+  const list = document.createElement("ul");
+  for (const group of groups.values()) list.append(newRow(kind, group));
+  morph(document.querySelector(`#${kind} ul`), list);
+  document.getElementById(kind).hidden = !listed.length;
+  return listed.length;
+}
+
+function newRow(kind, group) {
+  const row = document.getElementById(`${kind}-row`).content.firstElementChild.cloneNode(true);
+  const { refusal, url, patient, about } = group.at(-1);
+  row.querySelector(".count").textContent = counted(group.length);
+  if (refusal) {
+    row.querySelector("strong").textContent = refusal;
+    for (const { path, member } of group) {
+      row.querySelector(".files").appendChild(document.createElement("li")).append(member ? `${path}/${member}` : path);
+    }
+  } else {
+    Object.assign(row.querySelector("a"), { href: url, textContent: patient });
+    row.querySelector(".quiet").textContent = about;
+  }
+  return row;
 }
 
 async function addEntry(entry) {
@@ -107,9 +127,7 @@ async function addEntry(entry) {
       for (const inner of batch) await addEntry(inner);
     }
   } catch {
-    tally.files += 1;
-    listFile(path, { refusal: "The browser could not read the file." });
-    showProgress();
+    add({ name: entry.name, size: 0 }, path, [{ refusal: "The browser could not read the file." }]);
   }
 }
 
