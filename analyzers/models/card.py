@@ -104,6 +104,7 @@ class Card(StrictRecord):
     input: InputSpec
     checksum: str = ""  # SHA-256 of the weights, which `write_model` fills in
     basis: str = Field(min_length=1, max_length=600)  # what it was trained on; every report prints this
+    subjects: str = Field("patients", min_length=1, max_length=60)  # what `training` and `figures` count
     caveats: tuple[str, ...] = ()  # in addition to those of the task
     credit: str = ""  # for the data and the pretrained weights
     calibration: tuple[Annotated[float, Field(gt=0)], float] = (1, 0)  # the score's logit is a × output + b

@@ -15,10 +15,13 @@ def describe_card(card: Card) -> Iterator[tuple[str, str]]:
     yield "Views", ", ".join(spec.accepted_views)
     yield "Basis", card.basis
     if training := card.training:
-        yield "Trained on", f"{_describe_patients(training.patients)}, from {training.started_from}"
+        yield (
+            "Trained on",
+            f"{_describe_counts(training.patients, card.subjects)}, from {training.started_from}",
+        )
         yield "Final model", training.final_model
     for figure in card.figures:
-        yield "Card's figure", _describe_auc(figure)
+        yield "Card's figure", _describe_auc(figure, card.subjects)
     if validation := card.validation:
         yield "Validated", f"{validation.on}. {_describe_auc(validation.figure)}"
         sensitivity = f"sensitivity {validation.sensitivity_pct:.1f} %"
@@ -35,11 +38,11 @@ def describe_card(card: Card) -> Iterator[tuple[str, str]]:
     yield "Credit", card.credit
 
 
-def _describe_auc(figure: AucFigure) -> str:
+def _describe_auc(figure: AucFigure, subjects: str = "patients") -> str:
     low, high = figure.auc_interval
-    cohort = f"{figure.measured_on}: {_describe_patients(figure.patients)}"
+    cohort = f"{figure.measured_on}: {_describe_counts(figure.patients, subjects)}"
     return f"AUC {figure.auc:.3f} ({low:.3f} to {high:.3f}) on {cohort}"
 
 
-def _describe_patients(counts: Counts) -> str:
-    return f"{counts.positive:,} patients with the finding and {counts.negative:,} without"
+def _describe_counts(counts: Counts, subjects: str) -> str:
+    return f"{counts.positive:,} {subjects} with the finding and {counts.negative:,} without"

@@ -10,7 +10,7 @@ from analyzers.models.card import Fraction, InputSpec, StrictRecord, check_task
 from analyzers.models.store import describe_field_errors
 
 RECIPES = Path(__file__).with_name("recipes")
-_NOT_INHERITED = ("public_data", "basis", "caveats", "credit")  # these describe the base's own training data
+_NOT_INHERITED = ("public_data", "basis", "subjects", "caveats", "credit")  # of the base's own data
 
 
 class TrainingError(Exception):
@@ -70,6 +70,7 @@ class Recipe(StrictRecord):
     public_data: bool = False  # leave patient IDs out of the roster, as they could match a site's own
     seed: int = Field(0, ge=0, lt=2**32)
     basis: str = Field("", max_length=600)  # for the card, in place of the counts of patients
+    subjects: str = Field("patients", min_length=1, max_length=60)  # what the card calls them
     caveats: tuple[str, ...] = ()
     credit: str = ""
 

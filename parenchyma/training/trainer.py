@@ -36,7 +36,7 @@ CACHE, CHECKPOINTS = "cache", "checkpoints"
 
 _NO_FOLD = 0  # the final fit leaves no fold out
 _FINAL_MODELS = {
-    "refit": "Trained once more from the start, on the patients of all {folds} folds.",
+    "refit": "Trained once more from the start, on the {subjects} of all {folds} folds.",
     "average": "The mean of the weights of the {folds} folds' models.",
 }
 
@@ -154,7 +154,7 @@ class Trainer:
         self, initial: InitialWeights, split: DataSplit, scores: OutOfFoldScores, seen_count: int
     ) -> Card:
         """`seen_count` is how many of the training patients the starting model was also trained on."""
-        measured_on = "the training patients, out of fold"
+        measured_on = f"the training {self.recipe.subjects}, out of fold"
         if seen_count:
             measured_on += f", optimistic because the starting model was trained on {seen_count} of them"
         figure = auc_figure(auc(scores.cases), scores.cases.patient_counts, measured_on)
@@ -168,6 +168,7 @@ class Trainer:
             task=self.recipe.task,
             input=self.recipe.input,
             basis=self.recipe.basis or default_basis,
+            subjects=self.recipe.subjects,
             caveats=self.recipe.caveats,
             credit=f"{self.recipe.credit} {initial.credit}".strip(),
             calibration=scores.calibration,
@@ -203,13 +204,15 @@ def _platt_scaling(logits: Numbers, rows: Sequence[LabelledCase]) -> tuple[float
 
 
 def _describe_training(recipe: Recipe, initial: InitialWeights, split: DataSplit) -> Training:
-    settings = recipe.model_dump(mode="json", exclude={"task", "input", "basis", "caveats", "credit"})
+    settings = recipe.model_dump(
+        mode="json", exclude={"task", "input", "basis", "subjects", "caveats", "credit"}
+    )
     return Training(
         patients=splits.patient_counts(split.training_rows),
         cases=splits.case_counts(split.training_rows),
         declined_cases=splits.case_counts([case.row for case in split.declined]),
         test_patients=splits.patient_counts(split.test),
         started_from=initial.description,
-        final_model=_FINAL_MODELS[recipe.final_model].format(folds=recipe.folds),
+        final_model=_FINAL_MODELS[recipe.final_model].format(folds=recipe.folds, subjects=recipe.subjects),
         recipe=settings | {"only": list(recipe.only)},  # its columns alone: the values can identify patients
     )
