@@ -33,6 +33,7 @@ class Probe:
     reachable: bool
     note: str
     accepts: Mapping[str, bool] = field(default_factory=dict)  # by class name; DICOMweb cannot be asked
+    warning: str = ""  # why results may not arrive, although it answers
 
 
 def probe(config: Config, peer: DimsePeer | WebPeer) -> Probe:
@@ -55,7 +56,9 @@ def _echo(ae_title: str, peer: DimsePeer, timeout_seconds: float) -> Probe:
         accepted = {context.abstract_syntax for context in association.accepted_contexts}
         echoes = VERIFICATION in accepted and _answers_echo(association)
     note = "answers C-ECHO" if echoes else "accepts an association, but no C-ECHO"
-    return Probe(True, f"{peer.location} {note}.", {one.name: one in accepted for one in classes})
+    needed = {RESULT_CLASSES[kind] for kind in peer.objects}
+    warning = f"It refuses {'some' if needed & accepted else 'all'} of the results." * bool(needed - accepted)
+    return Probe(True, f"{peer.location} {note}.", {one.name: one in accepted for one in classes}, warning)
 
 
 def _answers_echo(association: Association) -> bool:
@@ -76,7 +79,8 @@ def _search(peer: WebPeer, timeout_seconds: float) -> Probe:
     except httpx.RequestError as error:
         raise as_unreachable_error(peer, error) from error
     if status in (400, 403, 405, 501):  # it may be set up only for storing
-        return Probe(True, f"{peer.location} answers, but allows no search (HTTP {status}).")
+        warning = "It may refuse this node's credentials, or it may only accept results." * (status == 403)
+        return Probe(True, f"{peer.location} answers, but allows no search (HTTP {status}).", warning=warning)
     raise_if_unavailable(peer, response)
     if not response.is_success:
         return Probe(False, f"{peer.location} failed a search (HTTP {status}).")

@@ -1,6 +1,5 @@
 """Read-only queries on the job queue and the outbox. Their cost does not grow with the ledger."""
 
-from collections.abc import Collection
 from datetime import datetime
 from typing import NamedTuple
 
@@ -10,7 +9,7 @@ from sqlalchemy.orm import aliased
 from node.ledger.database import Transaction
 from node.ledger.outbox import SENDABLE
 from node.ledger.tables import DeliveryRow, JobRow, NoticeRow, ResultRow, StudyRow
-from node.lifecycle import JobClass, JobState, StudyState
+from node.lifecycle import DeliveryState, JobClass, JobState
 
 SUSPECT_INTERRUPTIONS = 2
 
@@ -88,11 +87,6 @@ class OutboxStats(NamedTuple):
     oldest_seconds: float = 0.0
 
 
-def count_studies(ledger: Transaction, states: Collection[StudyState], most: int) -> int:
-    found = select(StudyRow.id).where(StudyRow.state.in_(states)).limit(most).subquery()
-    return ledger.scalar(select(func.count()).select_from(found)) or 0
-
-
 def count_received(ledger: Transaction, seconds: float) -> int:
     return ledger.scalar(select(func.count()).where(StudyRow.last_received_at > ledger.after(-seconds))) or 0
 
@@ -113,6 +107,17 @@ def outbox_stats(ledger: Transaction) -> dict[str, OutboxStats]:
         to: OutboxStats(count, _seconds_since(oldest, ledger))
         for to, count, oldest in ledger.execute(pending)
     }
+
+
+def last_error(ledger: Transaction, destination: str) -> str | None:
+    """Return why the latest object that has yet to reach a destination did not."""
+    for state in (DeliveryState.PENDING, DeliveryState.PARKED):
+        failed = select(DeliveryRow.note).filter_by(state=state, destination=destination)
+        if note := ledger.scalar(
+            failed.where(DeliveryRow.note != "").order_by(DeliveryRow.due_at.desc()).limit(1)
+        ):
+            return note
+    return None
 
 
 def _seconds_since(moment: datetime | None, ledger: Transaction) -> float:

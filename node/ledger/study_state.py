@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from analyzers.results import Status
-from node.ledger import identity
+from node.ledger import fetches, identity
 from node.ledger.database import Transaction
 from node.ledger.notices import StudyOutput, last_job, output_of
-from node.ledger.results import decline_reasons
+from node.ledger.results import decline_reasons, is_uploaded
 from node.ledger.tables import DeliveryRow, JobRow, ResultRow, StudyRow
 from node.lifecycle import (
     STALLED_REASONS,
@@ -80,6 +80,8 @@ def _unfinished(output: StudyOutput) -> Explained | None:
     failures = [row.reason for row in output.results if row.status is Status.FAILED and row in up_to_date]
     if job and job.state is JobState.FAILED:
         failures.append(job.reason)
+    waiting = (d for row in output.current for d in row.deliveries if d.state is DeliveryState.PARKED)
+    parked = {d.destination: f"{d.destination}: {d.note}" for d in waiting}
     is_held = DeliveryState.HELD in notes or any(row.is_held_with_no_destination for row in output.current)
     return _first(
         (why_stalled is not None, StudyState.STALLED, why_stalled),
@@ -87,10 +89,21 @@ def _unfinished(output: StudyOutput) -> Explained | None:
         (bool(flags), StudyState.FLAGGED, why_flagged),
         (bool(owed), StudyState.SENDING, None),
         (bool(failures), StudyState.FAILED, failures[-1] if failures else None),
-        (DeliveryState.PARKED in notes, StudyState.PARKED, notes.get(DeliveryState.PARKED)),
-        (is_held, StudyState.HELD, "`parenchyma studies release` sends its results."),
-        (notes.keys() == {DeliveryState.HELD_BACK}, StudyState.HELD, None),
+        (bool(parked), StudyState.PARKED, " ".join(parked.values())),
+        (is_held, StudyState.HELD, _why_held(output) if is_held else None),
     )
+
+
+def _why_held(output: StudyOutput) -> str:
+    peers = {d.destination for row in output.current for d in row.deliveries if d.state is DeliveryState.HELD}
+    if is_uploaded(output.ledger, output.study):
+        cause = "it was uploaded, so its patient must be checked"
+    elif fetches.of_study(output.ledger, output.study):
+        cause = "it is a back-fill"
+    else:
+        cause = "the config holds results, by delivery or hold_older_than_days"
+    held = f"Held for {', '.join(sorted(peers))}" if peers else "Held"
+    return f"{held}, because {cause}. `parenchyma studies release` sends its results."
 
 
 def _why_stalled(deliveries: Sequence[DeliveryRow]) -> str | None:

@@ -8,20 +8,19 @@ from datetime import UTC, datetime
 from itertools import islice
 from typing import NamedTuple, Self, TypeVar
 
-from sqlalchemy import select
+from sqlalchemy import func, select
 
 from node.ledger import study_state
 from node.ledger.database import Transaction
 from node.ledger.matching import Clause
 from node.ledger.results import IS_UP_TO_DATE
-from node.ledger.tables import PatientRow, ResultRow, SeriesRow, StudyRow
-from node.lifecycle import StudyState
+from node.ledger.tables import DeliveryRow, ObjectRow, PatientRow, ResultRow, SeriesRow, StudyRow
+from node.lifecycle import DeliveryState, StudyState
 
 _CURSOR_TIME_FORMAT = "%Y%m%d%H%M%S%f"
-_NEWEST_FIRST = select(StudyRow).order_by(StudyRow.last_received_at.desc(), StudyRow.id.desc())
 # Written as a range, because SQLite would not use the index for IS NOT NULL.
 _HAS_CHANGED = StudyRow.changed_at > datetime.fromtimestamp(0, UTC)
-_STATES_LISTED_WITHOUT_REASON = (StudyState.DONE, StudyState.HELD)
+MAX_RECOUNTED = 100  # more studies await a review only briefly, as after an upgrade
 
 # A result that is up to date, in a study whose images agree on the patient.
 IS_VALID_RESULT = ResultRow.study.has(IS_UP_TO_DATE & StudyRow.conflict.is_(None))
@@ -52,6 +51,9 @@ class PageCursor(NamedTuple):
         at = StudyRow.last_received_at
         return (at <= self.received_at) & ((at < self.received_at) | (StudyRow.id < self.study_id))
 
+    def not_older(self) -> Clause:
+        return (StudyRow.last_received_at >= self.received_at) & ~self.older()
+
 
 def latest_studies(
     ledger: Transaction,
@@ -59,12 +61,15 @@ def latest_studies(
     patient_id: str | None = None,
     wanted: Collection[StudyState] = (),
     where: Sequence[Clause] = (),
+    *,
+    oldest_first: bool = False,
 ) -> Sequence[StudyRow]:
     """Return the newest studies in any `wanted` state, or in all states if none is given.
 
     The stored state is used, except for the few studies that have changed since it was written.
     """
-    studies = _NEWEST_FIRST.where(*where)
+    order = (column if oldest_first else column.desc() for column in (StudyRow.last_received_at, StudyRow.id))
+    studies = select(StudyRow).where(*where).order_by(*order)
     if patient_id is not None:
         of_patient = StudyRow.id.in_(select(PatientRow.study_id).filter_by(patient_id=patient_id))
         return list(
@@ -72,20 +77,32 @@ def latest_studies(
         )
     if not wanted:
         return ledger.scalars(studies.limit(limit)).all()
-    changed = _newest_first(ledger.scalars(select(StudyRow).where(_HAS_CHANGED, *where)))
+
+    def in_order(found: Iterable[StudyRow]) -> list[StudyRow]:
+        return sorted(found, key=PageCursor.of, reverse=not oldest_first)
+
+    changed = in_order(ledger.scalars(select(StudyRow).where(_HAS_CHANGED, *where)))
     reviewed = studies.where(_HAS_CHANGED.is_not(True)).limit(limit)
     unchanged = (study for state in wanted for study in ledger.scalars(reviewed.filter_by(state=state)))
-    return _newest_first({*islice(_currently_in(ledger, wanted, changed), limit), *unchanged})[:limit]
+    return in_order({*islice(_currently_in(ledger, wanted, changed), limit), *unchanged})[:limit]
+
+
+def count_studies(ledger: Transaction, groups: Iterable[Collection[StudyState]], most: int) -> Iterator[int]:
+    """Count each group of states up to `most`. As in the list, a changed study has its present state."""
+    changed = ledger.scalars(select(StudyRow).where(_HAS_CHANGED).limit(MAX_RECOUNTED)).all()
+    present = [study_state.state_of(ledger, study)[0] for study in changed]
+    for states in groups:
+        others = select(StudyRow.id).where(
+            StudyRow.state.in_(states), StudyRow.id.not_in([s.id for s in changed])
+        )
+        stored = ledger.scalar(select(func.count()).select_from(others.limit(most).subquery())) or 0
+        yield min(most, stored + sum(state in states for state in present))
 
 
 def _currently_in(
     ledger: Transaction, wanted: Collection[StudyState], studies: Iterable[StudyRow]
 ) -> Iterator[StudyRow]:
     return (study for study in studies if not wanted or study_state.state_of(ledger, study)[0] in wanted)
-
-
-def _newest_first(studies: Iterable[StudyRow]) -> list[StudyRow]:
-    return sorted(studies, key=lambda study: (study.last_received_at, study.id), reverse=True)
 
 
 @dataclass(frozen=True)
@@ -96,11 +113,14 @@ class WorklistEntry:
     state: StudyState
     reason: str | None
     results: Sequence[ResultRow]  # the valid ones, oldest first
+    has_held_back_score: bool
 
 
 def worklist_entries(ledger: Transaction, studies: Sequence[StudyRow]) -> list[WorklistEntry]:
     patients, series = _by_study(ledger, PatientRow, studies), _by_study(ledger, SeriesRow, studies)
     results = _by_study(ledger, ResultRow, studies, IS_VALID_RESULT)
+    objects = select(ObjectRow.study_id, DeliveryRow.state).join(DeliveryRow).distinct()
+    delivered = set(ledger.execute(objects.where(ObjectRow.study_id.in_([study.id for study in studies]))))
     return [
         WorklistEntry(
             study,
@@ -108,6 +128,7 @@ def worklist_entries(ledger: Transaction, studies: Sequence[StudyRow]) -> list[W
             list(dict.fromkeys(each.modality for each in series[study.id] if each.modality)),
             *_listed_state(ledger, study),
             results[study.id],
+            (study.id, DeliveryState.HELD_BACK) in delivered,
         )
         for study in studies
     ]
@@ -128,8 +149,7 @@ def _identity_length(patient: PatientRow) -> int:
 
 
 def _listed_state(ledger: Transaction, study: StudyRow) -> study_state.Explained:
-    """Use the stored state of a done or held study. Most are, and computing a state takes several queries."""
-    if study.state and not study.changed_at and study.state in _STATES_LISTED_WITHOUT_REASON:
-        return StudyState(study.state), None
-    state, reason = study_state.state_of(ledger, study)
-    return state, None if state in _STATES_LISTED_WITHOUT_REASON else reason
+    """Use the stored state of a study that is done. Most are, and computing a state takes several queries."""
+    if study.state == StudyState.DONE and not study.changed_at:
+        return StudyState.DONE, None
+    return study_state.state_of(ledger, study)

@@ -58,7 +58,7 @@ def press(page, label):
 
 
 def names(page):
-    return page.locator("#list tbody a")
+    return page.locator("#list tbody th a")
 
 
 def test_release_resend_rerun_and_retract_reach_the_pacs(open_console, tmp_path):
@@ -155,7 +155,8 @@ def test_everything_but_upload_works_without_javascript(open_console, make_conso
     page.get_by_role("button", name="Search", exact=True).click()
     expect(names(page)).to_have_text(['=HYPERLINK("x"), Eve'])
     with page.expect_download() as download:
-        page.get_by_role("button", name="Export CSV").click()
+        page.get_by_text("Export", exact=True).click()
+        page.get_by_role("button", name="Results (CSV)").click()
     names(page).click()
     press(page, "Release")
     page.get_by_role("button", name="Sign out").click()
@@ -192,7 +193,7 @@ def test_dropped_folders_and_chosen_files_are_stored_and_each_refusal_is_explain
         "notes.txt": "unreadable",
         "cut": "truncated",
         "big": "object_mb",
-        "zip": "Unpack",
+        "zip": "cut short",
         "ours": "result",
     }
     for name, reason in reasons.items():

@@ -10,6 +10,7 @@ from pydicom import Dataset
 from pydicom.uid import KeyObjectSelectionDocumentStorage, SegmentationStorage, generate_uid
 from sqlalchemy import update
 
+from analyzers.protocol import installed_analyzers
 from node.config.sections import viewer_link
 from node.errors import ConfigError
 from node.ledger.tables import ResultRow
@@ -203,14 +204,12 @@ def test_an_echo_says_what_a_peer_accepts_or_why_it_cannot_be_used(make_console)
 
 
 def test_the_models_page_gives_each_card_and_whether_it_is_in_service(make_console):
-    text = text_of(make_console(models={"cf_ild": "off"}).page("/models"))
+    text = text_of(make_console(analyzers=installed_analyzers(), models={"cf_ild": "off"}).page("/models"))
 
     assert re.search(
         r"COPD score \S+ Research Starter In service Its scores are shown here, and not sent", text
     )
-    assert re.search(
-        r"CF-ILD score \S+ Research Starter Not in service .* Trained on .* SHA-256 \w{64}", text
-    )
+    assert re.search(r"CF-ILD score \S+ Research Starter Not in use .* Trained on .* SHA-256 \w{64}", text)
 
 
 def test_an_uploaded_rejection_note_is_not_reported_as_stored(console):
@@ -221,7 +220,7 @@ def test_an_uploaded_rejection_note_is_not_reported_as_stored(console):
     )
 
     image, refused = (
-        console.user.post("/upload", content=tiny.as_bytes(one)).json()
+        console.user.post("/upload", content=tiny.as_bytes(one)).json()[0]
         for one in (tiny.dose_screen(uid), note)
     )
 

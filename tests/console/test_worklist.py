@@ -1,5 +1,7 @@
 import html
 import re
+from io import BytesIO
+from zipfile import ZipFile
 
 import pytest
 from pydicom.uid import generate_uid
@@ -7,8 +9,9 @@ from sqlalchemy import event, update
 
 from node.ledger import search_index
 from node.ledger.tables import StudyRow
-from node.web.console import worklist as export
+from node.web.console import export
 from tests.console.harness import FORMULA_NAME, SCORED, ConsoleHarness, listed, text_of
+from tests.console.situations import with_two_patients
 from tests.filled_ledger import LAST_DAY, fill, identity
 from tests.node import tiny
 
@@ -116,7 +119,6 @@ def test_a_search_leaves_no_trace_in_a_url_or_the_audit_trail_and_ends_with_its_
     )
     assert filled_console.audit("searched")
     assert other.get(response.url).url.query == b""
-    assert other.post("/export", data=dict(response.url.params)).status_code == 410
 
 
 def test_paging_gives_each_study_once_even_if_they_came_together_and_more_arrive(make_console):
@@ -182,7 +184,7 @@ def test_the_export_keeps_a_formula_as_text_and_a_negative_number_as_a_number(ma
     assert (row["patient_name"], row["patient_id"]) == (f"'{FORMULA_NAME}", "'-2+3")
     assert (row["accession_number"], row["study"], row["study_date"]) == ("'@A1", uid, "2024-01-02")
     assert (row["mean_hu"], row["tiny_score"], row["tiny_evidence"]) == ("-900.0", "0.625", "research")
-    assert console.audit("exported") == [("admin", None, "1 result, of every study")]
+    assert console.audit("exported") == [("admin", None, "1 study, of every study")]
 
 
 def test_the_export_includes_every_study_that_matches_the_filter(filled_console, monkeypatch):
@@ -190,9 +192,7 @@ def test_the_export_includes_every_study_that_matches_the_filter(filled_console,
     müllers = [tags["PatientName"] for tags in ALL if tags["PatientName"].startswith("Müller")]
 
     assert [row["study"] for row in filled_console.export()] == [tags["StudyInstanceUID"] for tags in ALL]
-    assert [
-        row["patient_name"] for row in filled_console.export(**filled_console.find("müller").url.params)
-    ] == müllers
+    assert [row["patient_name"] for row in filled_console.export(text="müller")] == müllers
     assert filled_console.export(state="attention") == []
 
 
@@ -203,4 +203,45 @@ def test_an_invalid_result_is_in_neither_the_list_nor_the_export(make_console):
 
     console.receive(tiny.make_series(uid, 4, slices=1))
 
-    assert ("−900" in console.page("/"), console.export()) == (False, [])
+    (row,) = console.export()
+    assert ("−900" in console.page("/"), row["state"], "mean_hu" in row) == (False, "settling", False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("table", ["results", "studies"])
+def test_a_study_without_a_result_is_exported_with_its_state_and_reason(make_console, table):
+    console = make_console(analyzers=(tiny.TinyPair(),))
+    uids = [console.study(), console.study(SeriesDescription="raise")]
+    uids.append(console.study(tiny.make_series))
+    uids.append(with_two_patients(console))
+
+    rows = console.export(table=table)[::-1]
+
+    assert [row["study"] for row in rows] == uids
+    assert [(row["state"], row.get("outcome") or row["status"], bool(row["reason"])) for row in rows] == [
+        ("sending", "done", False),
+        ("failed", "failed", True),
+        ("declined", "declined", True),
+        ("blocked", "not analysed", True),
+    ]
+    assert rows[-1]["patient_id"].endswith(" or OTHER")
+
+
+def test_a_workbook_keeps_ids_and_formulas_as_text_and_figures_as_numbers(make_console):
+    console = make_console()
+    console.study(PatientName="{=1+1}", PatientID="00012345", AccessionNumber="12E3")
+
+    with ZipFile(BytesIO(console.user.post("/export", data={"table": "workbook"}).content)) as workbook:
+        results, studies = (workbook.read(f"xl/worksheets/sheet{n}.xml").decode() for n in (1, 2))
+
+    for sheet in (results, studies):
+        assert {"00012345", "12E3", "{=1+1}"} <= set(re.findall('t="inlineStr"><is><t>(.*?)<', sheet))
+    assert "<v>-900</v>" in results
+
+
+def test_a_score_that_is_held_back_needs_no_attention(make_console):
+    console = make_console(analyzers=(tiny.TinyScoreAlone(),))
+    console.study()
+
+    assert listed(console.find(state="attention").text) == []
+    assert re.search("Needs attention 0 .* Done .* Research held back", text_of(console.page("/")))

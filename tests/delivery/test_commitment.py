@@ -147,7 +147,7 @@ def test_what_stays_missing_is_sent_a_few_times_and_then_parked(bench, archive):
     report = bench.report(STUDY)
     assert (report.state, report.reason) == (
         "parked",
-        "The peer did not commit to keeping the object (0x0112).",
+        "pacs: The peer did not commit to keeping the object (0x0112).",
     )
 
     assert bench.do(lambda ledger: admin_actions.resend(ledger, ledger.find_study(STUDY), "admin")) == 1

@@ -167,7 +167,9 @@ def test_an_object_that_is_too_large_is_parked_while_the_rest_is_sent(owing):
         bench = owing(pacs={"url": server.url})
         bench.delivery_worker.deliver_next()
     assert bench.deliveries("state") == {"sent", "parked"}
-    assert bench.report(STUDY).reason == "The peer refused Segmentation Storage as too large (HTTP 413)."
+    assert (
+        bench.report(STUDY).reason == "pacs: The peer refused Segmentation Storage as too large (HTTP 413)."
+    )
 
 
 def test_a_response_over_the_size_limit_is_not_read(owing):

@@ -75,7 +75,7 @@ def test_a_refused_class_is_parked_by_name_while_the_rest_is_sent(bench, port, u
         bench.delivery_worker.deliver_next()  # now it refuses all that is proposed
     assert len(pacs.stored) == total - 1
     report = bench.report(uid)
-    assert (report.state, report.reason) == ("parked", "The peer does not accept Segmentation Storage.")
+    assert (report.state, report.reason) == ("parked", "pacs: The peer does not accept Segmentation Storage.")
 
     bench.do(resend)
     with Receiver(port) as mended:

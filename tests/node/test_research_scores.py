@@ -95,7 +95,7 @@ def test_the_running_node_decides_and_not_a_config_file_edited_since(start, pacs
 
     assert (arriving(bench.delivery_worker, pacs), pacs.proposed) == (set(), [])
     report = bench.report(uid)
-    assert report.state == "held"
+    assert report.state == "done"
     assert "restart the node" in report.reason
     assert "the running node does not allow it" in report.events[-1].message
 

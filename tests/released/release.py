@@ -106,4 +106,5 @@ def _is_declined(block):
 def parse_export(text):
     """Return the rows of the console's CSV by study and region, without their empty cells."""
     rows = [row for row in csv.DictReader(io.StringIO(text)) if row["status"] == "done"]
+    rows = [row | {"state_reason": ""} for row in rows]  # the release has no such column
     return {(row["study"], row["region"]): {key: cell for key, cell in row.items() if cell} for row in rows}

@@ -4,6 +4,7 @@ from fastapi import APIRouter, Depends
 
 from node.web.console import (
     actions,
+    export,
     pages,
     patient,
     peers_and_models,
@@ -18,5 +19,5 @@ from node.web.console import (
 router = APIRouter()
 for part in (pages, sign_in):
     router.include_router(part.router)
-for part in (worklist, study, viewer, actions, patient, upload, peers_and_models, resume):
+for part in (worklist, export, study, viewer, actions, patient, upload, peers_and_models, resume):
     router.include_router(part.router, dependencies=[Depends(pages.require_session)])

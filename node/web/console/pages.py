@@ -58,6 +58,12 @@ async def fetch_asset(name: str) -> Response:
     return Response(_ASSETS[name], headers=headers, media_type=guess_type(name)[0])
 
 
+@router.get("/signed-in", status_code=204)
+@requires(Role.READ)
+async def check_sign_in() -> None:
+    """A page whose live update is off asks this, so that it is cleared when its sign-in ends."""
+
+
 _TEMPLATES = Environment(
     loader=PackageLoader("node.web.console"),
     autoescape=True,

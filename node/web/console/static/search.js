@@ -1,11 +1,13 @@
 // The worklist's search as you type, and its keyboard shortcuts.
 
 import { load } from "./live.js";
+import "./rows.js";
 
 const TYPING_MS = 200;
 
 const form = document.getElementById("search");
 const text = document.getElementById("text");
+const menu = document.getElementById("export");
 let timer;
 
 function search() {
@@ -14,6 +16,8 @@ function search() {
 }
 
 form.addEventListener("submit", (event) => {
+  menu.open = false;
+  if (menu.contains(event.submitter)) return menu.querySelector("summary").focus();
   event.preventDefault();
   search();
 });
@@ -21,6 +25,13 @@ form.addEventListener("input", () => {
   clearTimeout(timer);
   timer = setTimeout(search, TYPING_MS);
 });
+// The earlier list must not pass for the answer to a search that failed.
+for (const name of ["unanswered", "updated"]) {
+  document.addEventListener(name, () => {
+    document.getElementById("studies").hidden = name === "unanswered";
+    document.getElementById("unanswered").hidden = name === "updated";
+  });
+}
 form.querySelector("kbd").hidden = false;
 form.querySelector("button").hidden = true;
 
@@ -31,7 +42,7 @@ document.addEventListener("keydown", (event) => {
     text.focus();
     text.select();
   }
-  const stops = [text, ...document.querySelectorAll("#list tbody a")];
+  const stops = [text, ...document.querySelectorAll("#list tbody th a, #older")];
   const step = { ArrowDown: 1, ArrowUp: -1 }[event.key];
   if (step && stops.includes(event.target)) {
     event.preventDefault();
