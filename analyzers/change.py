@@ -16,7 +16,7 @@ from analyzers.ct import measures, segments
 from analyzers.ct.measures import INSPIRATORY_VOLUME, LAA950, PERC15
 from analyzers.output import counted
 from analyzers.results import PRIVATE_SCHEME, Code, ComparedMeasure, Comparison, Measure, Region, Trend
-from analyzers.thresholds import AIR_HU, EMPHYSEMA_HU, Thresholds
+from analyzers.thresholds import AIR_HU, EMPHYSEMA_HU, NOTABLE_HAA_PCT, Thresholds
 from analyzers.visits import HISTOGRAM_HU, WHOLE_LUNG, Visit
 
 # What two scans of an unchanged patient can differ by. The share is of Perc15's density above air.
@@ -25,7 +25,6 @@ LAA950_LIMIT_PCT, PERC15_LIMIT_HU, PERC15_LIMIT_SHARE = 3.7, 11.0, 0.15
 SAME_BREATH_RATIO = {INSPIRATORY_VOLUME: 1.05, measures.EXPIRATORY_VOLUME: 1.1}
 DRIFT_ERROR_HU, UNKNOWN_DRIFT_HU = 2, 8  # allowed for either way: the second if a scan shows no room air
 BLUR_HU_PER_MM2 = 40  # the most that a blur raises Perc15, by its variance: it spreads vessels into emphysema
-DENSE_LUNG_PCT = 12  # the summary gives HAA above this
 _MAX_CODE_LENGTH = 16
 
 
@@ -236,7 +235,7 @@ def _unjudged(change: Change, shared: Sequence[Measure]) -> Iterator[str]:
     if not change.has_same_breath():
         breath = "deeper" if change.volume_ratio() > 1 else "shallower"
         yield f"Lung volume {then_and_now(INSPIRATORY_VOLUME)}, which may be only a {breath} breath."
-    if max(change.values(measures.HAA)) > DENSE_LUNG_PCT:
+    if max(change.values(measures.HAA)) > NOTABLE_HAA_PCT:
         haa = f"High-attenuation lung {then_and_now(measures.HAA)}"
         yield f"{haa}; this varies with the depth of breath, and is not judged."
     if measures.FSAD in shared:

@@ -1,5 +1,6 @@
 """The `Analyzer` protocol, the input that an analyzer is given, and how the installed ones are found."""
 
+import logging
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -15,6 +16,8 @@ from analyzers.dicom.instances import Instance
 from analyzers.dicom.studies import Study
 from analyzers.results import Result
 from analyzers.thresholds import Thresholds
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -50,6 +53,15 @@ class Case:
     def note_failure(self, error: Exception) -> None:
         """Report an error that was caught. The node retries the study if a new process might avoid it."""
         self.is_worth_retrying |= isinstance(error, RETRYABLE_ERRORS)
+
+    @contextmanager
+    def optional_step(self, name: str) -> Iterator[None]:
+        """Log an error and go on after the block, for a step that a result can do without."""
+        try:
+            yield
+        except Exception as error:
+            self.note_failure(error)
+            log.exception("%s failed on study %s", name, self.study.uid)
 
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:

@@ -9,6 +9,7 @@ TRAPPING_HU = -856  # on expiration
 PARENCHYMAL_DISEASE_ABOVE_HU = -810  # on inspiration
 PRM_CEILING_HU = -500  # denser voxels are vessel or consolidation, and stay out of the map
 HIGH_ATTENUATION_HU = (-600, -250)  # both ends included
+NOTABLE_HAA_PCT = 12  # in less of the lung than this, high attenuation is mostly the edges of vessels
 # What a user may set: wider than the published values, but narrow enough to catch a lost sign or a swap.
 EMPHYSEMA_RANGE_HU, TRAPPING_RANGE_HU = (-1000, -880), (-950, -750)
 

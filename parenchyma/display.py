@@ -11,7 +11,7 @@ from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.table import Column, Table
 from rich.text import Text
 
-from analyzers.ct.measures import REPORT_ORDER, low_attenuation, report_position
+from analyzers.ct.measures import DENSE_LUNG, REPORT_ORDER, low_attenuation, report_position
 from analyzers.output import JsonObject, counted
 from analyzers.results import Evidence, Status
 from analyzers.thresholds import Thresholds
@@ -102,7 +102,7 @@ def _show_page_paths(result: JsonObject, out: Path) -> None:
 def _show_figures(measured: Mapping[str, Mapping[str, float]], thresholds: Thresholds) -> None:
     regions = {title: measured[key] for key, title in SIDES.items() if key in measured}
     keys = dict.fromkeys(key for values in regions.values() for key in values)
-    known = {each.key: each for each in (low_attenuation(thresholds.emphysema_hu), *REPORT_ORDER)}
+    known = {each.key: each for each in (low_attenuation(thresholds.emphysema_hu), DENSE_LUNG, *REPORT_ORDER)}
     reported = sorted((known[key] for key in keys if key in known and known[key].code), key=report_position)
     table = figures_table("", regions)
 

@@ -25,6 +25,17 @@ _SUPPORT_CAPTION = (
     "The quality checks give the share of each boundary that the image supports. "
     "That is not fissure integrity: do not use it to choose valves."
 )
+# A reader must not take an unsupported boundary for a finding about the fissure.
+_CAUSES = (
+    "The fissure may be incomplete, or hidden by thick slices, motion or disease; "
+    "or a lobe may have collapsed or been removed."
+)
+_FAILURE = ScanIssue(
+    Severity.WARNING,
+    "lobes are not reported, because of an error in the program",
+    "The other figures are unaffected.",
+    in_summary=False,
+)
 _SUPPORT = {
     Fissure.RIGHT_OBLIQUE: measures.RIGHT_OBLIQUE_SUPPORT,
     Fissure.HORIZONTAL: measures.HORIZONTAL_SUPPORT,
@@ -61,7 +72,9 @@ def find_lobes(case: Case, scan: ChestScan, inspiration: Phase) -> Lobes:
                 unused = "the study's SEG was not used for the lobes"
                 issues.append(ScanIssue(Severity.WARNING, unused, str(error), in_summary=False))
         as_read = scan.calibration.remove_offset(scan.read())  # the kernel's blur would hide fissures
-        found = supported_lobes(segment_lobes(as_read, inspiration.sides, choose_device(case.options.device)))
+        device, found = choose_device(case.options.device), Lobes(issues=(_FAILURE,))
+        with case.optional_step("The lobe segmenter"):
+            found = supported_lobes(segment_lobes(as_read, inspiration.sides, device))
         return replace(found, issues=(*issues[:1], *found.issues))
 
 
@@ -72,9 +85,8 @@ def supported_lobes(found: FoundLobes) -> Lobes:
         if fissure in found.supported:
             lobes_by_side[side] = _LOBES_BY_SIDE[side]
         elif fissure in found.support:
-            why = f"the {name} lung is not divided into lobes, because its oblique fissure was not found"
-            causes = "A lobe may have been removed, or thick slices, motion or disease may hide the fissure."
-            issues.append(_note(why, causes))
+            undivided = f"the {name} lung is not divided into lobes"
+            issues.append(_note(f"{undivided}, because its oblique fissure could not be traced", _CAUSES))
     table = np.zeros(len(segments.LOBES) + 1, np.uint8)
     for label in (lobe.labels[0] for lobes in lobes_by_side.values() for lobe in lobes):
         table[label] = label
@@ -83,7 +95,7 @@ def supported_lobes(found: FoundLobes) -> Lobes:
         lobes_by_side[RIGHT] = (segments.UPPER_AND_MIDDLE_LOBES, lower)
         table[[*upper.labels, *middle.labels]] = segments.UPPER_AND_MIDDLE_LOBES.labels
         together = "the right upper and middle lobes are reported together"
-        issues.append(_note(f"{together}, because no horizontal fissure was found"))
+        issues.append(_note(f"{together}, because the horizontal fissure could not be traced", _CAUSES))
     division = (
         _division(table[found.labels], lobes_by_side, _FOUND, _SUPPORT_CAPTION) if table.any() else None
     )

@@ -90,7 +90,6 @@ DENSE_LUNG = Measure(
     MILLILITRES,
     _private("VOL-DENSE", "Estimated volume of dense tissue or fluid in place of lung"),
 )
-LAA950_DIFFERENCE = lobar_difference(EMPHYSEMA_HU)
 LAA950, LAA910 = low_attenuation(EMPHYSEMA_HU), low_attenuation(MILD_EMPHYSEMA_HU)
 PERC15 = Measure(
     "perc15_hu",

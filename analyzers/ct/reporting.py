@@ -16,11 +16,11 @@ from analyzers.dicom.facts import read_acquisition
 from analyzers.geometry import Floats, Hounsfield, Source
 from analyzers.protocol import Analyzer
 from analyzers.results import Acquisition, Findings, Measure, Region, Result, Segment, Status
+from analyzers.thresholds import NOTABLE_HAA_PCT
 
 # The summary compares two percentages only if they differ by this many points and by this factor.
 LARGE_DIFFERENCE_PCT, LARGE_RATIO = 5.0, 1.5
 MAX_PARTS_NAMED = 3  # if disease is high in more lobes, the summary names the one that is spared
-DENSE_LUNG_PCT = 12  # below this, high attenuation is mostly the edges of vessels
 _LOWEST_HU, _BIN_HU = -1024.5, 5  # edges lie between whole values, so that every bin spans five of them
 
 T = TypeVar("T")
@@ -38,7 +38,9 @@ def build_result(
     """Report each issue as a note, a warning or a lifted limit, and as a caveat in the summary."""
     inputs = {role: scan.stack.source for role, scan in choice.scans.items()} | dict(more_inputs)
     used = {source.uid for source in inputs.values()}
-    choice = replace(choice, issues=[*_dense_lung_issues(findings.regions[0]), *choice.issues, *more_issues])
+    choice = replace(
+        choice, issues=[*_high_attenuation_issues(findings.regions[0]), *choice.issues, *more_issues]
+    )
     stack_notes = [note for scan in choice.scans.values() for note in scan.stack.notes]
     notes = dict.fromkeys([*findings.notes, *stack_notes, *messages(choice.issues, Severity.NOTE)])
     findings = _with_unsmoothed_laa950(findings, phases[0])
@@ -83,7 +85,7 @@ def with_caveats(summary: str, issues: Sequence[ScanIssue]) -> str:
 
 def describe_distribution(regions: Sequence[Region], names: Mapping[Measure, str]) -> Iterator[str]:
     """Yield a sentence for each named percentage that is uneven, within the lungs or between them."""
-    if regions[0].values.get(measures.HAA, 0) > DENSE_LUNG_PCT:
+    if regions[0].values.get(measures.HAA, 0) > NOTABLE_HAA_PCT:
         names = {**names, measures.HAA: "High-attenuation lung"}
     values = {region.segment: region.values for region in regions}
     predominance = _predominant_lobes if any(map(segments.is_lobe, values)) else _predominant_thirds
@@ -107,12 +109,12 @@ def consolidation_note(whole: Region) -> Iterator[str]:
         yield "Consolidated or collapsed lung at the pleura lies outside the mask, and is not measured."
 
 
-def _dense_lung_issues(whole: Region) -> Iterator[ScanIssue]:
-    if (haa_pct := whole.values.get(measures.HAA, 0)) > DENSE_LUNG_PCT:
+def _high_attenuation_issues(whole: Region) -> Iterator[ScanIssue]:
+    if (haa_pct := whole.values.get(measures.HAA, 0)) > NOTABLE_HAA_PCT:
         dense = f"{haa_pct:.0f} % of the lung is of high attenuation (−600 to −250 HU)"
         problem = f"{dense}, which can hide emphysema and air trapping"
         yield ScanIssue(Severity.WARNING, problem, " ".join(consolidation_note(whole)))
-    if (excluded_pct := whole.values.get(measures.EXCLUDED, 0)) > DENSE_LUNG_PCT:
+    if (excluded_pct := whole.values.get(measures.EXCLUDED, 0)) > NOTABLE_HAA_PCT:
         excluded = f"{excluded_pct:.0f} % of the lung is denser than −500 HU"
         yield ScanIssue(Severity.WARNING, f"{excluded}, and is left out of the response map's percentages")
 

@@ -3,7 +3,6 @@
 An input is the bounding box of the lungs, divided into equal cells that each contain the mean of its voxels.
 """
 
-import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -25,8 +24,6 @@ from analyzers.models.tasks import TASKS
 from analyzers.protocol import Case
 from analyzers.resampling import SLAB_SLICES, apply_along
 from analyzers.results import Result, VoxelMap
-
-log = logging.getLogger(__name__)
 
 T = TypeVar("T", bound=np.generic)
 Channel = Hounsfield | Labels | Floats
@@ -82,14 +79,12 @@ def pair_inputs(pair: MeasuredPair) -> dict[str, InputFactory]:
 def with_scores(result: Result, inputs: Mapping[str, InputFactory], case: Case) -> Result:
     """Add a score for each task that has a model. If one fails, add a warning and keep the rest."""
     for task, make_input in inputs.items():
-        try:
+        with case.optional_step(f"The {task} score"):
             result = _with_score(result, task, make_input, case)
-        except Exception as error:
-            case.note_failure(error)
-            log.exception("The %s score failed on study %s", task, case.study.uid)
-            # The warning goes to the PACS, so it leaves out the cause, which may name the server's folders.
-            warning = f"{TASKS[task].title}: not computed, but the measurements are unaffected."
-            result = replace(result, warnings=(*result.warnings, warning))
+            continue
+        # The warning goes to the PACS, so it leaves out the cause, which may name the server's folders.
+        warning = f"{TASKS[task].title}: not computed, but the measurements are unaffected."
+        result = replace(result, warnings=(*result.warnings, warning))
     return result
 
 

@@ -113,28 +113,38 @@ class _FieldOfView:
         pixel_mm = float(max(width_mm / width, height_mm / max_height))
         return cls(width, round(height_mm / pixel_mm), pixel_mm)
 
-    def crop(
-        self,
-        plane: Image.Image,
-        top_centre_xy: tuple[float, float],
-        spacing_xy_mm: tuple[float, float],
-        resampling: Image.Resampling = Image.Resampling.BILINEAR,
-    ) -> Image.Image:
-        """Resample the part of a plane that starts one margin above a point. Outside the scan it is black."""
-        (x, y), (x_mm, y_mm) = top_centre_xy, spacing_xy_mm
-        half_width, top = self.width * self.pixel_mm / x_mm / 2, y - _PANEL_MARGIN_MM / y_mm
-        extent = (x - half_width, top, x + half_width, top + self.height * self.pixel_mm / y_mm)
-        return plane.transform((self.width, self.height), Image.Transform.EXTENT, extent, resampling)
+
+@dataclass(frozen=True)
+class _Plane:
+    """The part of one slice that a panel shows. It starts one margin above `top_centre_xy`."""
+
+    index: tuple[int | slice, ...]
+    field: _FieldOfView
+    top_centre_xy: tuple[float, float]
+    spacing_xy_mm: tuple[float, float]
+
+    def grey(self, hu: Hounsfield, window_hu: WindowHu) -> Image.Image:
+        return self._crop(apply_window(hu[self.index], window_hu), Image.Resampling.BILINEAR)
+
+    def labels(self, labels: Labels) -> Image.Image:
+        return self._crop(Image.fromarray(labels[self.index]), Image.Resampling.NEAREST)
+
+    def _crop(self, image: Image.Image, resampling: Image.Resampling) -> Image.Image:
+        """Outside the scan, the result is black."""
+        field, (x, y), (x_mm, y_mm) = self.field, self.top_centre_xy, self.spacing_xy_mm
+        half_width, top = field.width * field.pixel_mm / x_mm / 2, y - _PANEL_MARGIN_MM / y_mm
+        extent = (x - half_width, top, x + half_width, top + field.height * field.pixel_mm / y_mm)
+        return image.transform((field.width, field.height), Image.Transform.EXTENT, extent, resampling)
 
 
 @dataclass(frozen=True)
 class _Slicer:
-    """Cuts coronal and axial images through the lungs of one scan."""
+    """Cuts images through the lungs of one scan."""
 
     volume: Volume
     labels: Labels  # above 0 in the lungs
     window_hu: WindowHu
-    contours: Sequence[LabelMap] = ()  # drawn on axial images, and on coronal ones that have an overlay
+    contours: Sequence[LabelMap] = ()  # drawn on every image but a coronal one without an overlay
 
     @cached_property
     def _lungs(self) -> Box:
@@ -148,6 +158,10 @@ class _Slicer:
     def _centre_x(self) -> float:
         return float(self._lungs.x.start + self._lungs.x.stop) / 2
 
+    @property
+    def _slices_above(self) -> int:
+        return int(len(self.labels) - self._lungs.z.stop)
+
     def size_mm(self, vertical_axis: int, horizontal_axis: int = 2) -> tuple[float, float]:
         """Return the lungs' width and height in an image with these of the axes z, y and x (0 to 2)."""
         spacing_mm = self.volume.grid.spacing_zyx_mm
@@ -158,34 +172,30 @@ class _Slicer:
         """Return a view from the front, with the lung apices at the same height for every scan."""
         y = int(np.searchsorted(self._voxels_in_front, level * self._voxels_in_front[-1]))
         z_mm, _, x_mm = self.volume.grid.spacing_zyx_mm
-        place = (self._centre_x, len(self.labels) - self._lungs.z.stop), (x_mm, z_mm)
-        grey = field.crop(apply_window(self.volume.hu[::-1, y], self.window_hu), *place)
+        plane = _Plane(np.s_[::-1, y], field, (self._centre_x, self._slices_above), (x_mm, z_mm))
+        grey = plane.grey(self.volume.hu, self.window_hu)
         if not segments:
             return grey
-        labels = field.crop(Image.fromarray(self.labels[::-1, y]), *place, Image.Resampling.NEAREST)
-        image = overlay(grey, labels, segments, STRONG_TINT)
-        for each in self.contours:
-            labels = field.crop(Image.fromarray(each.labels[::-1, y]), *place, Image.Resampling.NEAREST)
-            draw_contours(image, labels, each.segments)
-        return image
+        return self._with_contours(overlay(grey, plane.labels(self.labels), segments, STRONG_TINT), plane)
 
     def axial(self, z: int, field: _FieldOfView) -> Image.Image:
         _, y_mm, x_mm = self.volume.grid.spacing_zyx_mm
-        place = (self._centre_x, self._lungs.y.start), (x_mm, y_mm)
-        image = field.crop(apply_window(self.volume.hu[z], self.window_hu), *place).convert("RGB")
-        for each in self.contours:
-            labels = field.crop(Image.fromarray(each.labels[z]), *place, Image.Resampling.NEAREST)
-            draw_contours(image, labels, each.segments)
-        return image
+        plane = _Plane(np.s_[z, :], field, (self._centre_x, self._lungs.y.start), (x_mm, y_mm))
+        return self._with_contours(plane.grey(self.volume.hu, self.window_hu), plane)
 
     def sagittal(self, x: int, field: _FieldOfView) -> Image.Image:
         """Return a view from the patient's left, with the boundaries between the labels."""
         z_mm, y_mm, _ = self.volume.grid.spacing_zyx_mm
         centre_y = (self._lungs.y.start + self._lungs.y.stop) / 2
-        place = (centre_y, len(self.labels) - self._lungs.z.stop), (y_mm, z_mm)
-        image = field.crop(apply_window(self.volume.hu[::-1, :, x], self.window_hu), *place).convert("RGB")
-        labels = field.crop(Image.fromarray(self.labels[::-1, :, x]), *place, Image.Resampling.NEAREST)
-        draw_boundaries(image, labels, field.pixel_mm)
+        plane = _Plane(np.s_[::-1, :, x], field, (centre_y, self._slices_above), (y_mm, z_mm))
+        image = self._with_contours(plane.grey(self.volume.hu, self.window_hu), plane)
+        draw_boundaries(image, plane.labels(self.labels), field.pixel_mm)
+        return image
+
+    def _with_contours(self, image: Image.Image, plane: _Plane) -> Image.Image:
+        image = image.convert("RGB")
+        for each in self.contours:
+            draw_contours(image, plane.labels(each.labels), each.segments)
         return image
 
 
@@ -247,11 +257,12 @@ def draw_contour_slices(
     return bottom
 
 
-def draw_sagittals(canvas: Canvas, column: Column, y: int, volume: Volume, lobes: LabelMap) -> int:
-    """Draw the boundaries on a sagittal slice of each lung that has lobes."""
+def draw_sagittals(canvas: Canvas, column: Column, y: int, findings: Findings, lobes: LabelMap) -> int:
+    """Draw the boundaries on a sagittal slice of each lung that has lobes, with any contours."""
     y = canvas.heading(column, y, lobes.title, f"Narrow {_window_name(_FISSURE_WINDOW_HU)}")
     sides = {each.laterality: None for each in lobes.segments if each.laterality}
-    scan, panels = _Slicer(volume, lobes.labels, _FISSURE_WINDOW_HU), column.split((1, 1), PANEL_GAP)
+    contours, panels = outlined_maps(findings, Outline.CONTOUR), column.split((1, 1), PANEL_GAP)
+    scan = _Slicer(findings.reference, lobes.labels, _FISSURE_WINDOW_HU, contours)
     field = _FieldOfView.fit([scan.size_mm(0, 1)], panels[0].width, _MAX_SAGITTAL_HEIGHT)
     for panel, side in zip(panels, sides, strict=False):
         labels = [label for each in lobes.segments if each.laterality == side for label in each.labels]

@@ -76,7 +76,7 @@ def _draw_lobes(canvas: Canvas, top: int, lobes: LabelMap, findings: Findings) -
     width = max(charts.chart_width(findings), CONTENT.width - GAP - _MAX_SAGITTALS_WIDTH)
     chart, images = Column(CONTENT.left, width), CONTENT.indent(width + GAP)
     y = canvas.paragraph(chart, charts.draw_chart(canvas, chart, top, findings) + 14, lobes.caption, CAPTION)
-    return max(y, ct_images.draw_sagittals(canvas, images, top, findings.reference, lobes))
+    return max(y, ct_images.draw_sagittals(canvas, images, top, findings, lobes))
 
 
 def _draw_key_numbers(canvas: Canvas, column: Column, y: int, findings: Findings) -> int:

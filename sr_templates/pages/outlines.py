@@ -9,7 +9,7 @@ from analyzers.results import Segment
 
 BOUNDARY_RGB = (0, 224, 255)
 _BOUNDARY_OFFSET_MM = 4
-_DOT_SPACING = 6  # in pixels
+_DOT_RADIUS, _DOT_SPACING = 2, 7  # in pixels
 
 
 def draw_contours(image: Image.Image, labels: Image.Image, segments: Sequence[Segment]) -> None:
@@ -31,7 +31,8 @@ def draw_boundaries(image: Image.Image, labels: Image.Image, pixel_mm: float) ->
     is_free = values > 0
     for y, x in np.argwhere(np.asarray(_edge(band, 1))).tolist():
         if is_free[y, x]:
-            image.paste(BOUNDARY_RGB, (x, y, x + 2, y + 2))
+            # The black rim keeps a dot visible on dense lung, which is white.
+            ImageDraw.Draw(image).circle((x, y), _DOT_RADIUS, BOUNDARY_RGB, "black")
             is_free[
                 max(y - _DOT_SPACING, 0) : y + _DOT_SPACING, max(x - _DOT_SPACING, 0) : x + _DOT_SPACING
             ] = False

@@ -2,12 +2,13 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from PIL import Image
 from scipy import ndimage
 
 from analyzers.ct import measures, segments
 from analyzers.lungs.fissures import Fissure
 from analyzers.results import SecondScan
-from sr_templates.pages.outlines import BOUNDARY_RGB
+from sr_templates.pages.outlines import BOUNDARY_RGB, draw_boundaries
 from sr_templates.pages.sections import display_name
 from sr_templates.pages.theme import AMBER, BACKGROUND, SURFACE, printable
 from sr_templates.render import render
@@ -126,6 +127,13 @@ def test_a_boundary_is_drawn_on_both_sides_of_its_fissure_with_the_front_on_the_
     offsets_mm = (np.nonzero(has_colour(pixels[40:200], BOUNDARY_RGB))[1] - fissure) * pixel_mm
     assert (offsets_mm.min(), offsets_mm.max()) == pytest.approx((-4, 4), abs=1.2)
     assert abs(offsets_mm).min() > 2.5
+
+
+def test_a_boundary_stands_out_on_white_lung():
+    image, labels = Image.new("RGB", (60, 60), "white"), np.full((60, 60), 4, np.uint8)
+    labels[30:] = 5
+    draw_boundaries(image, Image.fromarray(labels), 0.5)
+    assert has_colour(image, (0, 0, 0)).sum() > has_colour(image, BOUNDARY_RGB).sum() > 60
 
 
 def test_the_support_of_boundaries_is_not_offered_as_fissure_integrity(result, drawn):
