@@ -63,3 +63,11 @@ def test_a_comparison_says_why_its_figures_are_gone_once_its_prior_is_deleted(co
     page = text_of(console.page(f"/studies/{later.uid}"))
     assert "its figures and pages are gone" in page
     assert prior.date not in page
+
+
+def test_a_study_without_figures_is_not_given_those_of_another_person_with_its_id(console):
+    own = analysed(console, 2020, PatientID="P3", PatientBirthDate="19500101")
+    analysed(console, 2022, PatientID="P3", PatientBirthDate="19770707")
+    without = analysed(console, 2024, PatientID="P3", PatientBirthDate="19500101", SeriesDescription="Other")
+
+    assert dates_with_figures(patient_page(console, without)) == [own.date]

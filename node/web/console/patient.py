@@ -13,7 +13,7 @@ from node.ledger import comparisons, identity, reports
 from node.ledger.database import Transaction
 from node.ledger.tables import PatientRow, StudyRow
 from node.ledger.worklist import WorklistEntry, worklist_entries
-from node.patients import is_same_record
+from node.patients import disagree, is_same_record
 from node.web.console.pages import ConsoleDep, study_or_404
 from node.web.dependencies import PathUidsDep
 from node.web.roles import requires
@@ -34,9 +34,10 @@ def show_patient(console: ConsoleDep, uids: PathUidsDep) -> Response:
         entries = sorted(worklist_entries(ledger, linked or [study]), key=_date_and_time, reverse=True)
         rows = comparisons.visits_of(ledger, comparisons.patient_id_of(ledger, study)).rows
         visits = {row: Visit.from_json(row.visit or {}) for row in rows if row.study in linked}
-        # Only one person's figures may share a table: this study's, or else those of the latest CT.
         by_date = sorted(visits, key=lambda row: (visits[row].date, visits[row].time))
-        first = next((row for row in by_date if row.study is study), by_date[-1] if by_date else None)
+        # Only one person's figures may share a table: this study's, or the latest CT's that fits it.
+        fitting = [row for row in reversed(by_date) if _has_same_details(ledger, row.study, study)]
+        first = max(fitting, key=lambda row: row.study is study, default=None)
         same = [
             row for row in by_date if first and (row is first or is_same_person(visits[row], visits[first]))
         ]
@@ -63,6 +64,11 @@ def _linked_studies(ledger: Transaction, study: StudyRow) -> Sequence[StudyRow]:
         return ()
     ids = {row.study_id for row in rows if is_same_record(row.details, patient)}
     return ledger.scalars(select(StudyRow).where(StudyRow.id.in_(ids))).all()
+
+
+def _has_same_details(ledger: Transaction, *studies: StudyRow) -> bool:
+    first, second = (identity.fullest_patient(ledger, each) for each in studies)
+    return not disagree(first, second) and len({first.sex, second.sex} - {""}) < 2
 
 
 def _date_and_time(entry: WorklistEntry) -> tuple[str, str]:
