@@ -47,7 +47,7 @@ class ManifestRow:
         with closing(open_one_study(list(self.scans.values()))) as found:
             (study,) = found.studies
             uid = self.study.uid if study.volume_files else study.uid  # patients' files often share a name
-            patient = replace(study.patient, id=self.study.patient.id)
+            patient = replace(study.patient, id=self.study.patient.id, issuer="")  # the ID is the manifest's
             series = {role: _series_in(path, study) for role, path in self.scans.items() if role != "path"}
             yield (
                 replace(study, uid=uid, patient=patient, date=self.study.date),

@@ -242,7 +242,8 @@ def masks_folder(study_folder: Path, result_index: int) -> Path:
 
 def check_unchanged(folder: Path, record: StudyRecord) -> None:
     """A later run into the same folder replaces the files, which then no longer match the record."""
-    if (saved := _read_record(folder)) is None or saved.fingerprint != record.fingerprint:
+    saved = _read_record(folder)
+    if not saved or saved.fingerprint != record.fingerprint or record.compared not in ("", saved.compared):
         raise FileNotFoundError(
             f"This result's files in {folder} have been deleted, or replaced by a later run."
         )

@@ -42,10 +42,11 @@ class Tables:
         """Return the columns and the rows of results.csv.
 
         Between the first and last columns come the measurements, scores, quality figures and inputs that any
-        result has, in the order of the fullest rows.
+        result has, in the order of the fullest rows. Those that only a follow-up has come after the others.
         """
         rows = [row for record in self.records for row in _result_rows(record)]
-        keys = dict.fromkeys(key for row in sorted(rows, key=len, reverse=True) for key in row)
+        fullest_first = sorted(rows, key=lambda row: ("prior" in row, -len(row)))
+        keys = dict.fromkeys(key for row in fullest_first for key in row)
         middle = (key for key in keys if key not in _FIRST_COLUMNS + _LAST_COLUMNS)
         return [*_FIRST_COLUMNS, *middle, *_LAST_COLUMNS], rows
 
