@@ -36,7 +36,7 @@ def _derived(measure: Measure, key: str, prefix: str, label: str) -> Measure:
 
 def _compared(now: Measure) -> ComparedMeasure:
     change = _derived(now, "change", "D", f"{now.label}, change")
-    unit = replace(now.unit, symbol="points") if now.unit == measures.PERCENT else now.unit
+    unit = measures.POINTS if now.unit == measures.PERCENT else now.unit
     prior = _derived(now, "prior", "P", f"{now.label}, earlier study")
     return ComparedMeasure(prior, now, replace(change, unit=unit, headline=now in ADJUSTED))
 
@@ -151,6 +151,7 @@ def describe_change(visits: Sequence[Visit], notes: Sequence[str]) -> Comparison
         parameters=parameters if measures.FSAD in shared else parameters[:1],
         rows=rows,
         changed=bool(change.beyond_limit),
+        is_in_doubt=change.is_in_doubt,
         visits=tuple(visits),
         trends=tuple(_trends([Change(prior, visit) for visit in visits])),
     )
@@ -225,7 +226,7 @@ def _direction(change: Change) -> str:
 def _slow_change(visits: Sequence[Visit], change: Change) -> Iterator[str]:
     """Disease can progress by less than the limit between any two visits."""
     if not change.beyond_limit and (overall := Change(visits[0], visits[-1])).beyond_limit:
-        yield f"Since the CT of {visits[0].date}, it has {_direction(overall)} beyond the limit."
+        yield f"Since the CT of {visits[0].date}, low-attenuation lung has {_direction(overall)}."
 
 
 def _unjudged(change: Change, shared: Sequence[Measure]) -> Iterator[str]:

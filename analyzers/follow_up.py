@@ -17,6 +17,7 @@ from analyzers.visits import MAX_STUDIES_PER_ID, WHOLE_LUNG, Visit, is_linkable_
 NAME = "follow_up"
 MAX_THICKNESS_RATIO = 1.3  # 1 mm is compared with 1.25 mm, but not with 1.5 mm
 MAX_VOLUME_RATIO = 1.25
+MAX_DENSE_SHARE = 0.05  # of the lung volume. Losing this much healthy lung takes LAA-950 from 50 to 52.6 %
 MAX_KVP_DIFFERENCE, MAX_BLUR_DIFFERENCE_MM = 10, 1.0
 
 
@@ -134,6 +135,9 @@ def _analysis_differences(prior: Visit, now: Visit) -> Iterator[str]:
         yield f"{_which(*lacks_density)} gave no density figures, and volume follows the depth of breath"
     elif any((lung.key in prior.figures) != (lung.key in now.figures) for lung in segments.LUNGS):
         yield "one of the lungs was found in only one of the scans"
+    elif abs(share := _new_dense_share(prior, now)) > MAX_DENSE_SHARE:
+        more = f"{_which(share < 0, share > 0)} has more dense tissue or fluid in place of lung"
+        yield f"{more}, so the two measure different parts of the lungs"
     elif not 1 / MAX_VOLUME_RATIO <= Change(prior, now).volume_ratio() <= MAX_VOLUME_RATIO:
         yield "the lung volumes differ by over a quarter, as with another depth of breath, too much to adjust"
     if prior.was_forced or now.was_forced:
@@ -143,6 +147,12 @@ def _analysis_differences(prior: Visit, now: Visit) -> Iterator[str]:
             yield f"a threshold differs (−{-then_hu} HU then, −{-now_hu} HU now)"
     if ("lungs" in prior.supplied_masks) != ("lungs" in now.supplied_masks):
         yield "only one of the scans was measured in a supplied lung mask"
+
+
+def _new_dense_share(prior: Visit, now: Visit) -> float:
+    """The lung mask leaves out consolidation, which makes any emphysema a larger share of the rest."""
+    then_ml, now_ml = (each.figures[WHOLE_LUNG].get(measures.DENSE_LUNG.key, 0) for each in (prior, now))
+    return (now_ml - then_ml) / 1000 / max(Change(prior, now).values(measures.INSPIRATORY_VOLUME))
 
 
 def _which(is_prior: bool, is_now: bool) -> str:

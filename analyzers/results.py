@@ -183,6 +183,7 @@ class Comparison:
     parameters: tuple[str, ...]
     rows: tuple[ComparedMeasure, ...]  # the measures of the regions
     changed: bool  # by more than two scans differ by anyway
+    is_in_doubt: bool  # a change can be neither shown nor ruled out
     visits: tuple[Visit, ...]  # oldest first; the last two are the prior and the study's own
     trends: tuple[Trend, ...]
 

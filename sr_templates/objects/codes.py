@@ -52,6 +52,7 @@ SENSITIVITY = Code("111088", "DCM", "Case Sensitivity")
 SPECIFICITY = Code("111090", "DCM", "Case Specificity")
 PRESENT = Code("52101004", "SCT", "Present")
 ABSENT = Code("272519000", "SCT", "Absent")
+UNDETERMINED = Code("373068000", "SCT", "Undetermined")  # with the two above, CID 240
 MODEL_BASIS = Code("MODEL-BASIS", PRIVATE_SCHEME, "Basis of the model")
 CAVEAT = Code("CAVEAT", PRIVATE_SCHEME, "Caveat")
 VISUAL_EXPLANATION = Code("130401", "DCM", "Visual explanation")

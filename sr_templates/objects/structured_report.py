@@ -83,7 +83,8 @@ def comparison_sr(series: Series, report: Report, comparison: Comparison) -> Ren
     assert now.image
     frame: Attributes = {"ReferencedFrameNumber": now.image.frame_number} if now.image.frame_number else {}
     point = content.point(codes.SOURCE_OF_MEASUREMENT, (now.image.centre,) * 2, reference(now.image, **frame))
-    verdict = content.code(CONTAINS, codes.CHANGE, codes.PRESENT if comparison.changed else codes.ABSENT)
+    otherwise = codes.UNDETERMINED if comparison.is_in_doubt else codes.ABSENT
+    verdict = content.code(CONTAINS, codes.CHANGE, codes.PRESENT if comparison.changed else otherwise)
     for region in comparison.regions:
         children = [
             content.text(CONTEXT, codes.TRACKING_ID, f"{region.segment.label}, follow-up"),

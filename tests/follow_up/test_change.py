@@ -1,15 +1,27 @@
 """The verdict, the figures and the sentences of a comparison."""
 
 from dataclasses import replace
+from io import BytesIO
 
 import pytest
+from pydicom import dcmread
 
 from analyzers.follow_up import compare
+from sr_templates.header import read_header
+from sr_templates.render import render
 from tests.follow_up.visits import visit
+from tests.node import tiny
 
 
 def compared(prior, now):
     return compare([now], [prior])
+
+
+def coded_verdict(result):
+    header = read_header(BytesIO(tiny.as_bytes(tiny.make_series("1.2", slices=1)[0])))
+    render(result, header=header).objects[0].write(sr := BytesIO())
+    whole_lung = dcmread(BytesIO(sr.getvalue())).ContentSequence[-1].ContentSequence[0]
+    return whole_lung.ContentSequence[-1].ConceptCodeSequence[0].CodeMeaning
 
 
 @pytest.mark.parametrize("emphysema_pct", [0, 12, 45])
@@ -61,7 +73,8 @@ def test_small_steps_that_add_up_to_a_change_are_mentioned():
     result = compare([visit(2022, emphysema_pct=11)], [visit(2020), visit(2021, emphysema_pct=8)])
 
     assert result.changed is False
-    assert "Since the CT of 2020-03-01, it has increased" in result.content.summary
+    assert "Since the CT of 2020-03-01, low-attenuation lung has increased" in result.content.summary
+    assert coded_verdict(result) == "Absent"
 
 
 def test_a_scanners_drift_is_corrected_by_its_air():
@@ -80,6 +93,7 @@ def test_a_difference_that_noise_or_unknown_drift_could_cause_is_left_open(cause
 
     assert result.changed is False
     assert "neither shown nor ruled out" in result.content.summary
+    assert coded_verdict(result) == "Undetermined"
     assert [key for key in result.measurements["whole_lung"] if "change" in key] == [
         "change_inspiratory_volume_l"
     ]

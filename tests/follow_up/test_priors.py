@@ -28,6 +28,7 @@ ONLY_VOLUME = {"whole_lung": {"volume_l": 5.0}}
         (visit(2020, has_contrast=True, figures=ONLY_VOLUME), "the earlier scan had intravenous contrast"),
         (visit(2020, figures=ONLY_VOLUME), "no density figures"),
         (visit(2020, breath=0.75), "depth of breath"),
+        (visit(2020, breath=0.87, more={"dense_lung_ml": 650}), "the earlier scan has more dense tissue"),
         (visit(2020, thresholds_hu=(-910,)), "threshold differs (−910 HU then, −950 HU now)"),
         (visit(2020, method=0), "release with another method"),
         (visit(2020, was_forced=True), "outside the acquisition limits"),
@@ -54,6 +55,15 @@ def test_what_cannot_be_compared_is_declined_with_the_reason(prior, reason):
 )
 def test_only_a_dated_earlier_study_of_the_same_record_is_a_prior(other):
     assert compare([replace(NOW, issuer="A")], [other]) is None
+
+
+@pytest.mark.parametrize(("then_ml", "status"), [(0, "declined"), (600, "done")])
+def test_new_consolidation_in_healthy_lung_is_not_more_emphysema(then_ml, status):
+    """The mask loses the consolidated lung, so the same emphysema is a larger share of what is left."""
+    prior = visit(2020, emphysema_pct=45, more={"dense_lung_ml": then_ml})
+    later = visit(2022, emphysema_pct=45 / 0.85, more={"inspiratory_volume_l": 4.25, "dense_lung_ml": 750})
+
+    assert compare([later], [prior]).status == status
 
 
 def test_a_study_without_a_date_is_declined():
