@@ -14,6 +14,7 @@ from analyzers.dicom.studies import find_studies
 from analyzers.geometry import Grid, Source, Volume
 from analyzers.lungs.coarse import CoarseChest, erode
 from analyzers.lungs.dense_lung import find_dense_lung
+from analyzers.lungs.parts import SIDE_OF_LOBE
 from analyzers.lungs.segmentation import LEFT, RIGHT, find_lungs, sides_at_full_resolution
 from analyzers.resampling import resample_labels
 from benchmarks.scans import CT
@@ -52,7 +53,7 @@ def map_trials(lobes, random):
     """A map has no scan, so everything around its lungs is soft tissue, which rules nothing out."""
     lobes = np.pad(lobes, 6)
     grid = Grid(lobes.shape, (2 * MAP_VOXEL_MM,) * 3, (0, 0, 0))
-    sides = np.array([0, RIGHT, RIGHT, RIGHT, LEFT, LEFT], np.uint8)[lobes]
+    sides = SIDE_OF_LOBE[lobes]
 
     def trial(lesion, kept):
         volume = Volume(np.where(kept, LUNG_HU, TISSUE_HU).astype(np.int16), grid, Source("", ""))

@@ -11,7 +11,7 @@ from analyzers.dicom.instances import Instance
 from analyzers.dicom.stacks import Stack
 from analyzers.errors import UnfitInputError
 from analyzers.geometry import Labels
-from analyzers.lungs.parts import LOBES, fill_lungs
+from analyzers.lungs.parts import LOBES, SIDE_OF_LOBE, fill_lungs
 from analyzers.lungs.segmentation import LEFT, RIGHT
 from analyzers.resampling import resample_labels
 
@@ -81,5 +81,4 @@ def _fit_to_lungs(imported: ImportedLabels, ordered: Sequence[int], inspiration:
         raise UnfitInputError(f"{name} does not lie on the lungs of the inspiration.")
     coarse = grid.crop(inspiration.box).with_spacing(3)
     nearest = fill_lungs(resample_labels(lobes, grid, coarse), coarse, LOBES, sides, grid)
-    on_its_side = np.array([0, RIGHT, RIGHT, RIGHT, LEFT, LEFT], np.uint8)[lobes] == sides
-    return np.where(on_its_side, lobes, nearest)
+    return np.where(SIDE_OF_LOBE[lobes] == sides, lobes, nearest)

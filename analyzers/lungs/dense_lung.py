@@ -17,7 +17,7 @@ from torch.nn.functional import avg_pool3d, interpolate
 from analyzers.geometry import Box, Grid, Labels, Mask, Volume
 from analyzers.lungs.coarse import dilate, label_components, opened
 from analyzers.lungs.segmentation import LEFT, RIGHT, box_on_grid
-from analyzers.networks.unet import UNet
+from analyzers.networks.unet import UNet, blocks_to_channels, channels_to_blocks
 from analyzers.resampling import resample, resample_labels, resample_scan
 
 WEIGHTS = Path(__file__).with_name("dense_lung.safetensors")
@@ -44,13 +44,8 @@ class CompletionNetwork(UNet):
         super().__init__(24, 16, (16, 32, 40, 48))
 
     def forward(self, values: Tensor) -> Tensor:
-        # Each block of 2×2×2 voxels becomes 8 channels, which keeps the detail for an eighth of the work.
-        n, sides, z, y, x = values.shape
-        blocks = values.reshape(n, sides, z // 2, 2, y // 2, 2, x // 2, 2).permute(0, 1, 3, 5, 7, 2, 4, 6)
-        channels = blocks.flatten(1, 4)
-        hints = _shape_hints(channels.unflatten(1, (sides, 8)).mean(2))
-        logits = super().forward(torch.cat([channels, hints], 1)).reshape(blocks.shape)
-        return logits.permute(0, 1, 5, 2, 6, 3, 7, 4).reshape(values.shape)
+        inputs = torch.cat([blocks_to_channels(values), _shape_hints(avg_pool3d(values, 2))], 1)
+        return channels_to_blocks(super().forward(inputs))
 
 
 def _shape_hints(lungs: Tensor) -> Tensor:

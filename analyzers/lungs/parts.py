@@ -12,6 +12,7 @@ from analyzers.resampling import resample_labels
 PartsBySide = Mapping[int, Sequence[int]]
 THIRDS: PartsBySide = {RIGHT: (1, 2, 3), LEFT: (4, 5, 6)}
 LOBES: PartsBySide = {RIGHT: (1, 2, 3), LEFT: (4, 5)}
+SIDE_OF_LOBE = np.array([0, RIGHT, RIGHT, RIGHT, LEFT, LEFT], np.uint8)  # by label
 
 
 def divide_into_thirds(sides: Labels) -> Labels:

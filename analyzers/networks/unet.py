@@ -15,6 +15,19 @@ def _convolution(inputs: int, outputs: int) -> list[nn.Module]:
     return [nn.Conv3d(inputs, outputs, 3, padding=1, bias=False), nn.BatchNorm3d(outputs), nn.ReLU(True)]
 
 
+def blocks_to_channels(values: Tensor) -> Tensor:
+    """Turn each block of 2 × 2 × 2 voxels into 8 channels, which keeps the detail at an eighth of the cost."""
+    n, channels, z, y, x = values.shape
+    blocks = values.reshape(n, channels, z // 2, 2, y // 2, 2, x // 2, 2)
+    return blocks.permute(0, 1, 3, 5, 7, 2, 4, 6).flatten(1, 4)
+
+
+def channels_to_blocks(values: Tensor) -> Tensor:
+    n, _, z, y, x = values.shape
+    blocks = values.unflatten(1, (-1, 2, 2, 2)).permute(0, 1, 5, 2, 6, 3, 7, 4)
+    return blocks.reshape(n, -1, 2 * z, 2 * y, 2 * x)
+
+
 class UNet(nn.Module):
     """Maps (n, inputs, z, y, x) to (n, outputs, z, y, x) logits. Each width after the first halves the grid.
 

@@ -50,7 +50,8 @@ def test_a_decline_followed_by_a_fallbacks_result_is_only_in_result_json(shown, 
 
 def test_the_table_names_a_custom_threshold_and_shows_a_figure_that_only_the_whole_lung_has(shown):
     side = {"haa_pct": 3.0, "laa930_pct": 7.25, "laa950_pct": 2.0, "jacobian": 1.5}
-    measurements = {"whole_lung": side | {"sample_laa856_pct": 20.0}, "right_lung": side}
+    whole = side | {"sample_laa856_pct": 20.0, "dense_lung_ml": 220.0}
+    measurements = {"whole_lung": whole, "right_lung": side}
     details = {"parameters": ["Emphysema is −930 HU."], "lifted_limits": ["The slices are thick."]}
 
     output, _ = shown(entry("lung_density", "done", measurements=measurements, **details))
@@ -58,6 +59,7 @@ def test_the_table_names_a_custom_threshold_and_shows_a_figure_that_only_the_who
     for words in (
         "LAA-930 7.2 % 7.2 %",
         "LAA-856, sample 20.0 % –",
+        "Dense, not counted 220 mL –",
         "HAA: high-attenuation area",
         "Emphysema is −930 HU.",
         "Caveat: analysed with --force, outside the usual limits. The slices are thick.",
