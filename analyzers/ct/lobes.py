@@ -95,7 +95,8 @@ def supported_lobes(found: FoundLobes) -> Lobes:
         lobes_by_side[RIGHT] = (segments.UPPER_AND_MIDDLE_LOBES, lower)
         table[[*upper.labels, *middle.labels]] = segments.UPPER_AND_MIDDLE_LOBES.labels
         together = "the right upper and middle lobes are reported together"
-        issues.append(_note(f"{together}, because the horizontal fissure could not be traced", _CAUSES))
+        advice = f"{_CAUSES} If one has, the remaining lobes may be misnamed."
+        issues.append(_note(f"{together}, because the horizontal fissure could not be traced", advice))
     division = (
         _division(table[found.labels], lobes_by_side, _FOUND, _SUPPORT_CAPTION) if table.any() else None
     )

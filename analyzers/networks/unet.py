@@ -16,7 +16,7 @@ def _convolution(inputs: int, outputs: int) -> list[nn.Module]:
 
 
 def blocks_to_channels(values: Tensor) -> Tensor:
-    """Turn each block of 2 × 2 × 2 voxels into 8 channels, which keeps the detail at an eighth of the cost."""
+    """Turn each block of 2×2×2 voxels into 8 channels, which keeps the detail at an eighth of the cost."""
     n, channels, z, y, x = values.shape
     blocks = values.reshape(n, channels, z // 2, 2, y // 2, 2, x // 2, 2)
     return blocks.permute(0, 1, 3, 5, 7, 2, 4, 6).flatten(1, 4)

@@ -22,7 +22,7 @@ def lobes_in(result):
     ("supported", "labels", "keys", "notes"),
     [
         ({RIGHT, HORIZONTAL, LEFT}, [0, 1, 2, 3, 4, 5], [RUL, RML, RLL, LUL, LLL], []),
-        ({RIGHT, LEFT}, [0, 6, 6, 3, 4, 5], [MERGED, RLL, LUL, LLL], ["reported together"]),
+        ({RIGHT, LEFT}, [0, 6, 6, 3, 4, 5], [MERGED, RLL, LUL, LLL], ["may be misnamed"]),
         ({HORIZONTAL, LEFT}, [0, 0, 0, 0, 4, 5], [LUL, LLL], [NO_RIGHT]),
         ({RIGHT, HORIZONTAL}, [0, 1, 2, 3, 0, 0], [RUL, RML, RLL], [NO_LEFT]),
         ({HORIZONTAL}, None, None, [NO_RIGHT, NO_LEFT]),
