@@ -27,12 +27,13 @@ class ShapeExamples:
         """Return the network's input, its target, and the weight of each voxel in the loss."""
         rng, is_left = self._rng, self._rng.random() < 0.35
         lung, oblique_mm, horizontal_mm = self._bent_lung(is_left)
-        marks = self._marks(oblique_mm, rng.choice([0, rng.uniform(0.1, 0.95), 0.99], p=[0.1, 0.65, 0.25]))
+        marks = self._marks(oblique_mm, rng.choice([0, rng.uniform(0.2, 0.95), 0.99], p=[0.05, 0.65, 0.3]))
         if not is_left:
-            share = rng.choice([0, rng.uniform(0.05, 0.9), 0.99], p=[0.15, 0.7, 0.15])
+            share = rng.choice([0, rng.uniform(0.1, 0.9), 0.99], p=[0.1, 0.7, 0.2])
             marks = marks.maximum(self._marks(horizontal_mm, share) * torch.sigmoid(-oblique_mm))
-        for _ in range(rng.integers(3)):  # accessory fissures, scars, and planes between segments
-            marks = marks.maximum(self._marks(self._false_fissure_mm(), rng.uniform(0.02, 0.25)))
+        for _ in range(rng.integers(4)):  # accessory fissures, scars, and planes between segments
+            false_marks = self._marks(self._false_fissure_mm(), rng.uniform(0.02, 0.3))
+            marks = marks.maximum(false_marks * rng.uniform(0.4, 1))
         marks += rng.uniform(0, 0.1) * random_regions(SHAPE_GRID, rng.uniform(1.2, 3), rng.uniform(0.02, 0.2))
         seen = lung
         if rng.random() < 0.4:  # consolidation, or a hilum that our mask draws differently
@@ -40,7 +41,8 @@ class ShapeExamples:
                 SHAPE_GRID, rng.uniform(3, 12), rng.uniform(0.75, 0.99), sharpness=10
             )
         target = torch.sigmoid(torch.stack([oblique_mm, horizontal_mm]) / SOFTNESS_MM)
-        weight = lung * torch.stack([torch.ones_like(lung), (oblique_mm < 6).float() * (not is_left)])
+        # A little weight outside the lung keeps each boundary one smooth surface up to the pleura.
+        weight = (lung + 0.03) * torch.stack([torch.ones_like(lung), (oblique_mm < 6).float() * (not is_left)])
         return shape_input(seen, marks * seen, is_left=is_left), target, weight
 
     def _bent_lung(self, is_left: bool) -> Tensor:
@@ -48,7 +50,7 @@ class ShapeExamples:
         fields = self._lungs[rng.integers(len(self._lungs))][is_left][None]
         grid = _random_grid(0.04) + 0.025 * torch.stack([smooth_noise(SHAPE_GRID, 14) for _ in "xyz"], -1)
         # Emphysema and collapse move the fissures within a lung of ordinary shape.
-        moved = grid + rng.exponential(0.03) * torch.stack([smooth_noise(SHAPE_GRID, 30) for _ in "xyz"], -1)
+        moved = grid + rng.exponential(0.045) * torch.stack([smooth_noise(SHAPE_GRID, 30) for _ in "xyz"], -1)
         lung = grid_sample(fields[:, :1], grid, align_corners=True)
         return torch.cat([lung, grid_sample(fields[:, 1:], moved, "bilinear", "border", True)], 1)[0]
 
