@@ -22,7 +22,8 @@ FISSURES = {RIGHT: (Fissure.RIGHT_OBLIQUE, Fissure.HORIZONTAL), LEFT: (Fissure.L
 MIN_LUNG_ML = 200  # a lung with less air has collapsed, and shows no fissure
 MIN_MARK = 0.1  # after `SUPPORT_BLUR_MM`; a sharp, certain mark gives 0.55
 SUPPORT_BLUR_MM = 2.0
-MIN_SUPPORT = 0.35
+# A single real lobe reaches 0.3 by chance. A horizontal fissure is often incomplete, so it needs less.
+MIN_SUPPORT = {Fissure.RIGHT_OBLIQUE: 0.6, Fissure.HORIZONTAL: 0.4, Fissure.LEFT_OBLIQUE: 0.6}
 # Each round moves a boundary to the marks within the first distance, smoothly over the second.
 FIT_ROUNDS_MM = ((4.0, 9.0), (2.5, 6.0), (1.5, 4.0))
 
@@ -42,7 +43,9 @@ def segment_lobes(volume: Volume, sides: Labels, device: torch.device) -> FoundL
         beyond = (resample(distances_mm, lung.grid, volume.grid.crop(box)) > 0).to(torch.uint8)
         lobes = 4 + beyond[0] if side == LEFT else 1 + torch.maximum(2 * beyond[0], beyond[1])
         np.copyto(labels[box], lobes.cpu().numpy(), where=in_lung[box])
-    return FoundLobes(labels, support, frozenset(each for each in support if support[each] >= MIN_SUPPORT))
+    return FoundLobes(
+        labels, support, frozenset(each for each in support if support[each] >= MIN_SUPPORT[each])
+    )
 
 
 @cache
@@ -67,6 +70,7 @@ class _Lung:
         self.marks = fissure_network(networks.fissure_input(hu, self.mask)[None])[0].sigmoid() * self.mask
 
     def expected_boundaries(self, *, is_left: bool) -> Tensor:
+        """Return the shape network's boundaries. A logit over its own slope is the distance to its zero."""
         z, y, x = np.divide(self.grid.extent_zyx_mm, np.subtract(networks.SHAPE_GRID, 1)).tolist()
         scaled = replace(self.grid, shape_zyx=networks.SHAPE_GRID, spacing_zyx_mm=(z, y, x))
         mirror = [-1] if is_left else []

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import torch
 import typer
+from safetensors.torch import load_file
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
@@ -23,12 +24,14 @@ app = typer.Typer()
 
 
 @app.command()
-def fissures(data: Path, steps: int = 8000, out: Path = FISSURE_WEIGHTS) -> None:
-    """Train the fissure network from DATA, the folder that contains ct/lobes."""
+def fissures(data: Path, steps: int = 9000, start: Path | None = None, out: Path = FISSURE_WEIGHTS) -> None:
+    """Train the fissure network from DATA/ct/lobes. --start trains weights further, on other maps."""
     torch.manual_seed(0)
     network = FissureNetwork()
     torch.nn.init.constant_(network.head.bias, -3)  # few voxels are on a fissure
-    maps = split_maps(data)[0][:-TUNING_MAPS:2]
+    if start:
+        network.load_state_dict(load_file(start))
+    maps = split_maps(data)[0][bool(start) : -TUNING_MAPS : 2]  # half of them fit in memory
     train(network, FissureExamples(maps, np.random.default_rng(0)).draw, steps, out)
 
 

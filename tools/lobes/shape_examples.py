@@ -34,15 +34,23 @@ class ShapeExamples:
         for _ in range(rng.integers(4)):  # accessory fissures, scars, and planes between segments
             false_marks = self._marks(self._false_fissure_mm(), rng.uniform(0.02, 0.3))
             marks = marks.maximum(false_marks * rng.uniform(0.4, 1))
+        if rng.random() < 0.2:  # motion or streaks in one slice
+            off_slice_mm = 5 * (torch.arange(SHAPE_GRID[0]) - rng.uniform(0, SHAPE_GRID[0]))
+            marks = marks.maximum(self._marks(off_slice_mm.view(-1, 1, 1), rng.uniform(0.05, 0.3)))
         marks += rng.uniform(0, 0.1) * random_regions(SHAPE_GRID, rng.uniform(1.2, 3), rng.uniform(0.02, 0.2))
         seen = lung
         if rng.random() < 0.4:  # consolidation, or a hilum that our mask draws differently
             seen = lung * random_regions(
                 SHAPE_GRID, rng.uniform(3, 12), rng.uniform(0.75, 0.99), sharpness=10
             )
+        if rng.random() < 0.15:  # consolidation that stops at the fissure, which becomes the mask's edge
+            lobe = torch.sigmoid(oblique_mm * rng.choice([-1, 1]))
+            seen = seen * (1 - lobe * random_regions(SHAPE_GRID, 18, rng.uniform(0.2, 0.6), sharpness=10))
         target = torch.sigmoid(torch.stack([oblique_mm, horizontal_mm]) / SOFTNESS_MM)
         # A little weight outside the lung keeps each boundary one smooth surface up to the pleura.
-        weight = (lung + 0.03) * torch.stack([torch.ones_like(lung), (oblique_mm < 6).float() * (not is_left)])
+        weight = (lung + 0.03) * torch.stack(
+            [torch.ones_like(lung), (oblique_mm < 6).float() * (not is_left)]
+        )
         return shape_input(seen, marks * seen, is_left=is_left), target, weight
 
     def _bent_lung(self, is_left: bool) -> Tensor:

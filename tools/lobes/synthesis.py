@@ -152,4 +152,10 @@ def scanned(hu: Tensor, thickness_mm: float, rng: np.random.Generator) -> tuple[
     if rng.random() < 0.4:  # streaks from the shoulders or the spine
         streaks = interpolation_matrix(torch.arange(hu.shape[2]), hu.shape[2], 6)
         noise += rng.uniform(1, 4) * torch.randn(hu.shape) @ streaks.T
+    if rng.random() < 0.5:  # motion and bone brighten parts of single slices, like a horizontal fissure
+        in_plane = [
+            interpolation_matrix(torch.arange(count), count, rng.uniform(3, 14)) for count in hu.shape[1:]
+        ]
+        bands = in_plane[0] @ torch.randn(hu.shape) @ in_plane[1].T
+        hu = hu + bands / bands.std() * _log_uniform(rng, 2, 12) * torch.randn(len(hu), 1, 1)
     return hu + noise_hu * noise, positions
