@@ -73,7 +73,9 @@ class Change:
 
         values = {ADJUSTED_PERC15: adjust(self.now.figures[region][PERC15.key])}
         if region == WHOLE_LUNG:
-            laa_pct = np.interp(EMPHYSEMA_HU, list(map(adjust, HISTOGRAM_HU)), self.now.cumulative_pct)
+            laa_pct = np.interp(
+                EMPHYSEMA_HU, [adjust(float(hu)) for hu in HISTOGRAM_HU], self.now.cumulative_pct
+            )
             return {ADJUSTED_LAA950: float(laa_pct)} | values
         return values
 
@@ -193,7 +195,8 @@ def _regions(change: Change, rows: Sequence[ComparedMeasure], withheld: set[str]
         if (earlier := prior.figures.get(segment.key)) and (later := now.figures.get(segment.key)):
             then = earlier | {m.key: v for m, v in Change(prior, prior).adjusted(segment.key).items()}
             later = later | {m.key: v for m, v in change.adjusted(segment.key).items()}
-            keys, values = then.keys() & later.keys() & (_LOBE_KEYS if segment in lobes else then.keys()), {}
+            keys = then.keys() & later.keys() & (_LOBE_KEYS if segment in lobes else then.keys())
+            values = {}
             for row in (row for row in rows if row.now.key in keys):
                 key = row.now.key
                 values |= {row.prior: then[key], row.now: later[key]}

@@ -67,7 +67,8 @@ class Visit:
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
         values: dict[str, Any] = {key: tuple(v) if isinstance(v, list) else v for key, v in stored.items()}
-        return cls(**values | {"image": values["image"] and ImageReference(*values["image"])})
+        values["image"] = values["image"] and ImageReference(*values["image"])
+        return cls(**values)
 
 
 def is_linkable_id(patient_id: str) -> bool:

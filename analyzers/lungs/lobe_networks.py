@@ -32,8 +32,12 @@ class FissureNetwork(UNet):
         # Blocks of 2 × 2 × 2 voxels become channels, which keeps all detail at an eighth of the cost.
         count, channels, depth, height, width = values.shape
         blocks = values.view(count, channels, depth // 2, 2, height // 2, 2, width // 2, 2)
-        logits = super().forward(blocks.permute(0, 1, 3, 5, 7, 2, 4, 6).flatten(1, 4)).unflatten(1, (2, 2, 2))
-        return logits.permute(0, 4, 1, 5, 2, 6, 3).reshape(count, depth, height, width)
+        logits = super().forward(blocks.permute(0, 1, 3, 5, 7, 2, 4, 6).flatten(1, 4))
+        return (
+            torch.unflatten(logits, 1, (2, 2, 2))
+            .permute(0, 4, 1, 5, 2, 6, 3)
+            .reshape(count, depth, height, width)
+        )
 
 
 def fissure_input(hu: Tensor, lung: Tensor) -> Tensor:

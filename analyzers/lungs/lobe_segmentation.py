@@ -22,14 +22,15 @@ FISSURES = {RIGHT: (Fissure.RIGHT_OBLIQUE, Fissure.HORIZONTAL), LEFT: (Fissure.L
 MIN_LUNG_ML = 200  # a lung with less air has collapsed, and shows no fissure
 MIN_MARK = 0.1  # after `SUPPORT_BLUR_MM`; a sharp, certain mark gives 0.55
 SUPPORT_BLUR_MM = 2.0
-# A single real lobe reaches 0.3 by chance. A horizontal fissure is often incomplete, so it needs less.
+# A single real lobe reaches about 0.3 by chance. A horizontal fissure is often incomplete, so it needs less.
 MIN_SUPPORT = {Fissure.RIGHT_OBLIQUE: 0.6, Fissure.HORIZONTAL: 0.4, Fissure.LEFT_OBLIQUE: 0.6}
 # Each round moves a boundary to the marks within the first distance, smoothly over the second.
 FIT_ROUNDS_MM = ((4.0, 9.0), (2.5, 6.0), (1.5, 4.0))
 
 
 def segment_lobes(volume: Volume, sides: Labels, device: torch.device) -> FoundLobes:
-    labels, support = np.zeros_like(sides), {}
+    labels = np.zeros_like(sides)
+    support: dict[Fissure, float] = {}
     for side, fissures in FISSURES.items():
         in_lung = sides == side
         if (volume_ml := np.count_nonzero(in_lung) * volume.grid.voxel_ml) < MIN_LUNG_ML:

@@ -28,6 +28,7 @@ def fissures(data: Path, steps: int = 9000, start: Path | None = None, out: Path
     """Train the fissure network from DATA/ct/lobes. --start trains weights further, on other maps."""
     torch.manual_seed(0)
     network = FissureNetwork()
+    assert network.head.bias is not None
     torch.nn.init.constant_(network.head.bias, -3)  # few voxels are on a fissure
     if start:
         network.load_state_dict(load_file(start))
@@ -36,8 +37,8 @@ def fissures(data: Path, steps: int = 9000, start: Path | None = None, out: Path
 
 
 @app.command()
-def shape(data: Path, steps: int = 4000, out: Path = SHAPE_WEIGHTS) -> None:
-    """Train the shape network from DATA, the folder that contains ct/lobes."""
+def shape(data: Path, steps: int = 2750, out: Path = SHAPE_WEIGHTS) -> None:
+    """Train the shape network from DATA/ct/lobes."""
     torch.manual_seed(0)
     maps = split_maps(data)[0][:-TUNING_MAPS]
     train(ShapeNetwork(), ShapeExamples(maps, np.random.default_rng(0)).draw, steps, out)
@@ -46,7 +47,7 @@ def shape(data: Path, steps: int = 4000, out: Path = SHAPE_WEIGHTS) -> None:
 def train(network: UNet, draw: Callable[[], tuple[Tensor, Tensor, Tensor]], steps: int, out: Path) -> None:
     # Muon learns in fewer steps than Adam, but takes only matrices, so it gets flat views of the kernels.
     kernels = {each: each.detach().flatten(1) for each in network.parameters() if each.shape[2:] == (3, 3, 3)}
-    optimizers = (
+    optimizers: tuple[torch.optim.Optimizer, ...] = (
         torch.optim.Muon(kernels.values(), LEARNING_RATE, weight_decay=0.03, adjust_lr_fn="match_rms_adamw"),
         torch.optim.Adam([each for each in network.parameters() if each not in kernels], LEARNING_RATE),
     )

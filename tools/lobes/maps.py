@@ -21,4 +21,4 @@ def split_maps(data: Path) -> tuple[list[Path], list[Path]]:
 
 def read_map(path: Path) -> Labels:
     """Return labels 1 to 5, with the axes of a `Grid`: towards the head, the back and the patient's left."""
-    return sitk.GetArrayFromImage(sitk.DICOMOrient(sitk.ReadImage(path), "LPS")).astype(np.uint8)
+    return np.asarray(sitk.GetArrayFromImage(sitk.DICOMOrient(sitk.ReadImage(path), "LPS")), np.uint8)

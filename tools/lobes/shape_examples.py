@@ -1,6 +1,7 @@
 """Draws training lungs for the shape network: real shapes, bent at random, with imperfect fissure marks."""
 
 from collections.abc import Sequence
+from math import hypot
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import affine_grid, grid_sample
 
-from analyzers.geometry import Box
+from analyzers.geometry import Box, Labels
 from analyzers.lungs.lobe_networks import MARK_SIGMA_MM, SHAPE_BLUR_MM, SHAPE_GRID, shape_input
 from analyzers.resampling import blur
 from tools.lobes.maps import MAP_VOXEL_MM, read_map
@@ -72,14 +73,14 @@ class ShapeExamples:
         if not share:
             return torch.zeros(SHAPE_GRID)
         doubt = random_regions(SHAPE_GRID, 8, rng.uniform(0.02, 0.98))
-        sigma_mm = np.hypot(MARK_SIGMA_MM, SHAPE_BLUR_MM) + rng.uniform(0, 1.5) * doubt
+        sigma_mm = hypot(MARK_SIGMA_MM, SHAPE_BLUR_MM) + rng.uniform(0, 1.5) * doubt
         offset_mm = 1.3 * doubt * smooth_noise(SHAPE_GRID, 5)
         ridge = MARK_SIGMA_MM / sigma_mm * torch.exp(-0.5 * ((distance_mm + offset_mm) / sigma_mm).square())
         strength = (1 - rng.uniform(0.2, 0.8) * doubt) * rng.uniform(0.5, 1)
         return ridge * strength * random_regions(SHAPE_GRID, rng.uniform(3, 14), share)
 
 
-def _fields(labels: np.ndarray, lobes: tuple[int, ...]) -> Tensor:
+def _fields(labels: Labels, lobes: tuple[int, ...]) -> Tensor:
     """Return a lung in its box, and the signed distances to its oblique and its horizontal fissure."""
     labels = labels[Box.around(np.isin(labels, lobes))]
     masks, voxel_mm = [torch.from_numpy(labels == lobe) for lobe in lobes], 2 * MAP_VOXEL_MM

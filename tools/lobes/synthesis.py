@@ -47,7 +47,7 @@ def signed_distance_mm(inside: Tensor, outside: Tensor, voxel_mm: float, sigma_m
     masks = torch.stack([inside, outside]).float()
     near = blur(masks, sigma_mm / voxel_mm) + 1e-3 * blur(masks, 25 / voxel_mm) + 1e-20
     # A flat boundary, blurred by a Gaussian, has the profile of the normal distribution function.
-    return (sigma_mm * torch.special.ndtri(near[0] / near.sum(0))).clamp(-FAR_MM, FAR_MM)
+    return torch.clamp(sigma_mm * torch.special.ndtri(near[0] / near.sum(0)), -FAR_MM, FAR_MM)
 
 
 def make_anatomy(labels: Labels, lobes: tuple[int, ...], rng: np.random.Generator) -> Anatomy:
