@@ -6,7 +6,7 @@ from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from sqlalchemy import select, union
+from sqlalchemy import CompoundSelect, select, union
 from sqlalchemy.exc import DatabaseError
 
 from node.errors import StartError
@@ -16,7 +16,7 @@ from node.ledger.transfer import copy_rows
 from node.site import Site
 from node.storage import PAUSE_MARKER, DataDirectory, sync_folder
 
-_LISTED_FILES = union(
+_LISTED_FILES: "CompoundSelect[str]" = union(
     select(InstanceRow.path),
     select(ObjectRow.path).where(~ObjectRow.is_purged, ObjectRow.kind != IMAGE),
     select(ResultRow.slices_path).where(ResultRow.slices_path.is_not(None)),
