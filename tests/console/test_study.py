@@ -197,7 +197,8 @@ def test_an_echo_says_what_a_peer_accepts_or_why_it_cannot_be_used(make_console)
 
     with Receiver(free_port(), refuse=[SegmentationStorage]) as pacs:
         console = make_console(pacs_port=pacs.port)
-        assert re.search("Answers .* Accepts Comprehensive SR Storage Refuses Segmentation Storage", echo())
+        classes = "Accepts Comprehensive SR Storage Refuses Segmentation Storage"
+        assert re.search(f"Answers, with a warning .* refuses some of the results. {classes}", echo())
 
     assert "Cannot be used" in echo()
     assert console.user.post("/peers/echo", data={"peer": "other"}).status_code == 404

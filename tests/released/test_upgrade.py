@@ -173,6 +173,13 @@ def test_the_running_node_sends_what_was_owed_once(site):
     assert [len(site.shown_once_idle[name]["notices"]) for name in UNFINISHED] == [1, 1, 2, 1, 0, 0]
 
 
+def test_the_console_finds_each_study_by_the_start_of_its_patient_id(site):
+    with signed_in(site.node.web_port) as browser:
+        for name in ("sent", "freed"):
+            typed = {"text": site.images(name)[0].PatientID[:-1].swapcase(), "table": "studies"}
+            assert site.uids[name] in browser.post("/export", data=typed).text
+
+
 def test_the_console_exports_the_same_numbers_and_shows_every_study_with_its_images(site):
     exported, before = parse_export(site.export_once_idle), parse_export(site.reported["export"])
     before[site.uids["result-owed"], "whole_lung"]["state"] = "done"
