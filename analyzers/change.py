@@ -196,7 +196,7 @@ def _regions(change: Change, rows: Sequence[ComparedMeasure], withheld: set[str]
             then = earlier | {m.key: v for m, v in Change(prior, prior).adjusted(segment.key).items()}
             later = later | {m.key: v for m, v in change.adjusted(segment.key).items()}
             keys = then.keys() & later.keys() & (_LOBE_KEYS if segment in lobes else then.keys())
-            values = {}
+            values: dict[Measure, float] = {}
             for row in (row for row in rows if row.now.key in keys):
                 key = row.now.key
                 values |= {row.prior: then[key], row.now: later[key]}

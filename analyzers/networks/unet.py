@@ -24,7 +24,7 @@ def blocks_to_channels(values: Tensor) -> Tensor:
 
 def channels_to_blocks(values: Tensor) -> Tensor:
     n, _, z, y, x = values.shape
-    blocks = values.unflatten(1, (-1, 2, 2, 2)).permute(0, 1, 5, 2, 6, 3, 7, 4)
+    blocks = torch.unflatten(values, 1, (-1, 2, 2, 2)).permute(0, 1, 5, 2, 6, 3, 7, 4)
     return blocks.reshape(n, -1, 2 * z, 2 * y, 2 * x)
 
 
