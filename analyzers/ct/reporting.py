@@ -106,7 +106,7 @@ def histogram(highest_hu: int, *voxels_hu: Hounsfield | Floats) -> tuple[Floats,
 def consolidation_note(whole: Region) -> Iterator[str]:
     """Small or unrecognised lesions get no estimate of dense lung, so say that the mask leaves them out."""
     if measures.DENSE_LUNG not in whole.values:
-        yield "Consolidated or collapsed lung at the pleura lies outside the mask, and is not measured."
+        yield "Any consolidation or collapse at the pleura would lie outside the mask, and not be measured."
 
 
 def _high_attenuation_issues(whole: Region) -> Iterator[ScanIssue]:

@@ -49,7 +49,7 @@ def _draw_first_page(
         y = ct_images.draw_contour_slices(canvas, CONTENT, y, report, outlined)
     if lobes := outlined_maps(findings, Outline.BOUNDARIES):
         y = _draw_lobes(canvas, y + 34, lobes[0], findings)
-        quality_top = y + 22
+        quality_top = y + 30  # level with the remarks, if nothing comes before them
         y = max(y, charts.draw_table_and_histogram(canvas, column, quality_top, findings)) + 14
     else:
         y = quality_top = charts.draw_charts(canvas, y + 34, findings, _QUALITY.width) + 14
