@@ -139,6 +139,7 @@ def loss(logits: Tensor, aerated: Tensor, missing: Tensor) -> Tensor:
 def train(maps: list[Tensor], steps: int) -> CompletionNetwork:
     network = CompletionNetwork()
     network.to(memory_format=torch.channels_last_3d)  # type: ignore[call-overload]
+    assert network.head.bias is not None
     torch.nn.init.constant_(network.head.bias, -4)  # few voxels are missing lung
     for layer in network.modules():
         if isinstance(layer, torch.nn.BatchNorm3d):

@@ -80,7 +80,7 @@ def score_sr(series: Series, report: ScoreReport, grad_cam: RenderedObject) -> R
 def comparison_sr(series: Series, report: Report, comparison: Comparison) -> RenderedObject:
     """Write one measurement group (TID 1501) for each region, and refer to an image of the earlier study."""
     prior, now = comparison.visits[-2:]
-    groups: list[Attributes] = []
+    groups: list[bytes] = []
     assert now.image
     frame: Attributes = {"ReferencedFrameNumber": now.image.frame_number} if now.image.frame_number else {}
     point = content.point(codes.SOURCE_OF_MEASUREMENT, (now.image.centre,) * 2, reference(now.image, **frame))
