@@ -11,7 +11,13 @@ web:
   tls: {certificate: secrets/node.pem}
   tokens:
     admin: "${PARENCHYMA_TOKEN}"
-    orthanc: "${file:secrets/orthanc-token}"
+    orthanc: {token: "${file:secrets/orthanc-token}", role: store}
+  oidc:
+    issuer: https://login.example.org/realms/staff
+    client_id: parenchyma
+    client_secret: "${file:secrets/oidc-secret}"
+    console_url: https://parenchyma.example.org:8443
+    roles: {radiologists: operate, pacs-admins: admin}
 peers:
   pacs:
     ae_title: PACS
@@ -23,3 +29,6 @@ peers:
     username: parenchyma
     password: "${file:secrets/archive-password}"
 send_to: [pacs]
+alerts:
+  to: {mail: "mailtos://smtp.example.org?from=parenchyma@example.org&to=pacs-team@example.org"}
+audit_syslog: /dev/log

@@ -16,8 +16,9 @@ def log_to_stderr(level: int) -> None:
     warnings.simplefilter("ignore")
     for library in ("pydicom", "pynetdicom", "highdicom", "python_multipart"):
         logging.getLogger(library).setLevel(logging.CRITICAL)
+    logging.getLogger("apprise").setLevel(logging.CRITICAL)  # its errors quote URLs, which hold passwords
     # At lower levels these log URLs, and the query of a search names a patient.
-    for library in ("httpx", "httpcore", "uvicorn"):
+    for library in ("httpx", "httpx2", "httpcore", "uvicorn"):
         logging.getLogger(library).setLevel(logging.ERROR)
 
 

@@ -8,6 +8,8 @@ from functools import partial
 from typing import TYPE_CHECKING, Self
 
 from analyzers.protocol import Analyzer, installed_analyzers
+from node.alerts import AlertWorker
+from node.audit_syslog import SyslogWorker
 from node.backfill.fetcher import Fetcher, may_have_study
 from node.config import Config, merge_reloaded_config
 from node.delivery.commitment import record_report
@@ -120,6 +122,8 @@ class Node:
         Scheduler(self.site, warm_up=self._warm_up).start(self._threads)
         self._threads.repeat("notice worker", NoticeWorker(self.site).review_or_wait)
         self._threads.repeat("retention worker", RetentionWorker(self.site).free_and_wait)
+        self._threads.repeat("alert worker", AlertWorker(self.site).alert_and_wait)
+        self._threads.repeat("syslog worker", SyslogWorker(self.site).forward_and_wait)
         fetcher = Fetcher(self.site, intake)
         self._threads.repeat("fetcher", fetcher.fetch_or_wait, fetcher.interrupt)
         self._start_delivery_workers()

@@ -1,15 +1,16 @@
 """The data directory. Names in it are generated, relative to it, and never built from received values."""
 
 import fcntl
+import json
 import os
 import shutil
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from secrets import token_hex
-from typing import BinaryIO
+from typing import Any, BinaryIO
 from urllib.parse import quote, unquote
 
 from node.errors import StartError
@@ -89,6 +90,20 @@ class DataDirectory:
         while self._unresolved:
             self._resolve(*self._unresolved[0])
             self._unresolved.popleft()
+
+    def load_state(self, name: str) -> dict[str, Any]:
+        """Return what `save_state` wrote, or nothing if the file is missing or damaged."""
+        try:
+            return dict(json.loads((self.root / name).read_bytes()))
+        except (OSError, ValueError):
+            return {}
+
+    def save_state(self, name: str, state: dict[str, Any]) -> None:
+        """Save which messages were sent. Losing this only repeats some, so a full disk is ignored."""
+        with suppress(OSError):
+            with open(draft := self.root / f"{name}.new", "w", opener=_private) as file:
+                json.dump(state, file)
+            draft.replace(self.root / name)
 
     def free_bytes(self) -> int:
         return shutil.disk_usage(self.root).free

@@ -9,6 +9,7 @@ from pydantic import Field, field_validator, model_validator
 from analyzers.models.store import OFF, known_models, read_card
 from analyzers.protocol import Analyzer, installed_analyzers
 from analyzers.thresholds import EMPHYSEMA_HU, TRAPPING_HU, Thresholds
+from node.config.alerts import AlertSettings, SyslogAddress
 from node.config.file import read_settings
 from node.config.peers import Peer
 from node.config.rules import DeliverySettings, Rule
@@ -41,6 +42,8 @@ class Config(DeliverySettings):
     trapping_hu: int = Field(TRAPPING_HU, description="a whole number of HU, such as -856")
     limits: Limits = Limits()
     retention: Retention = Retention()
+    alerts: AlertSettings | None = None
+    audit_syslog: SyslogAddress | None = None
 
     @property
     def destinations(self) -> tuple[str, ...]:
@@ -92,13 +95,15 @@ def load_config_to_serve(path: Path) -> Config:
 
 def load_config_for_ledger(path: Path | str) -> Config:
     """Read the file for a command that only uses the ledger: no model, analyzer or other secret is needed."""
-    unused = {"models": dict.fromkeys(Models.model_fields, OFF), "web": None, "broker": None, "workers": 1}
+    unused = {"models": dict.fromkeys(Models.model_fields, OFF), "workers": 1}
+    unused |= dict.fromkeys(("web", "broker", "alerts"))
     return read_settings(Path(path), Config, overrides=unused, needs_secrets=False)
 
 
 def load_config_for_worker(path: Path) -> Config:
     """Read the file without the secrets of the listeners and peers, which a remote worker does not use."""
-    config = read_settings(path, Config, overrides={"dicom": {}, "web": None}, needs_secrets=False)
+    unused: dict[str, object] = {"dicom": {}, "web": None, "alerts": None}
+    config = read_settings(path, Config, overrides=unused, needs_secrets=False)
     if config.broker is None:
         raise ConfigError(f"{path} names no broker. A worker needs the node's `ledger` and `broker`.")
     return config

@@ -10,7 +10,7 @@ from urllib.parse import quote
 from pydantic import AfterValidator, Field, SecretStr, ValidationInfo, field_validator, model_validator
 
 from analyzers.models.store import OFF, ModelError, default_model, find_model, require_usable_model
-from node.config.access import Role, Token, TokenSetting
+from node.config.access import OidcSettings, Role, Token, TokenSetting
 from node.config.tls import ListeningTls
 from node.config.values import (
     REFERENCE,
@@ -52,6 +52,7 @@ class WebSettings(_ListenerSettings):
         min_length=1, description='names and their tokens, such as {admin: "${PARENCHYMA_TOKEN}"}'
     )
     metrics_token: Secret | None = None
+    oidc: OidcSettings | None = None
     connections: PositiveInt = 128
     session_hours: float = Field(8, gt=0, le=720, description="a number of hours over 0, up to 720")
     viewer_url: str | None = Field(None, description=f'a URL, such as "{_VIEWER_EXAMPLE}"')

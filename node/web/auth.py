@@ -18,7 +18,7 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from analyzers.input_checks import printable
-from node.config.access import Role
+from node.config.access import OIDC_CALLBACK, Role
 from node.monitoring import REJECTED
 from node.site import Site
 from node.web.dependencies import DICOMWEB_ROOT
@@ -26,8 +26,9 @@ from node.web.dependencies import DICOMWEB_ROOT
 log = logging.getLogger(__name__)
 
 HEALTH, METRICS, SIGN_IN, STATIC = "/healthz", "/metrics", "/sign-in", "/static/"
-PUBLIC_PATHS = frozenset({HEALTH, SIGN_IN})  # and everything under STATIC
 SIGNED_OUT = "signed-out"  # in the query of an action's page: the action was sent without a session
+OIDC_START = "/sign-in/oidc"
+PUBLIC_PATHS = frozenset({HEALTH, SIGN_IN, OIDC_START, OIDC_CALLBACK})  # and everything under STATIC
 SAFE_METHODS = frozenset({"GET", "HEAD", "OPTIONS"})
 BASIC, BEARER = 'Basic realm="Parenchyma", charset="UTF-8"', 'Bearer realm="Parenchyma"'
 SECURITY_HEADERS = {  # added to every response, unless its route sets them

@@ -48,4 +48,4 @@ async def _user(request: Request) -> str:
 
 PathUidsDep = Annotated[PathUids, Depends(_path_uids)]
 SiteDep = Annotated[Site, Depends(_site)]
-UserDep = Annotated[str, Depends(_user)]  # a name from web.tokens
+UserDep = Annotated[str, Depends(_user)]  # a name from web.tokens, or from single sign-on

@@ -10,7 +10,7 @@ from typing import Any
 from fastapi import Request
 from fastapi.responses import Response
 
-from node.config.access import Role, Token
+from node.config.access import OidcSettings, Role, Token
 from node.site import Site
 
 MAX_SESSIONS = 1000
@@ -21,7 +21,7 @@ MAX_VALUES_PER_SESSION = 1000
 class Session:
     user: str
     role: Role
-    token: Token  # as it was at sign-in
+    grant: Token | OidcSettings  # the setting that allowed the sign-in, as it was then
     ends_at: float
     _values: dict[tuple[str, ...], Any] = field(default_factory=dict, repr=False)
     _lock: threading.Lock = field(default_factory=threading.Lock, repr=False)
@@ -55,30 +55,30 @@ class Sessions:
     def of(self, request: Request) -> Session | None:
         self.follow_reload()
         session = self._open.get(request.cookies.get(_cookie_name(request), ""))
-        return (
-            session if session and time.time() < session.ends_at and self._token_is_valid(session) else None
-        )
+        return session if session and time.time() < session.ends_at and self._is_granted(session) else None
 
     def follow_reload(self) -> None:
-        """End the sessions whose token or role has changed, so that restoring it does not revive them."""
+        """End the sessions whose grant has changed, so that restoring it does not revive them."""
         if (config := self._site.config) is not self._config:
             self._config = config
-            self._open = {key: each for key, each in self._open.items() if self._token_is_valid(each)}
+            self._open = {key: each for key, each in self._open.items() if self._is_granted(each)}
 
-    def _token_is_valid(self, session: Session) -> bool:
+    def _is_granted(self, session: Session) -> bool:
         web = self._config.web
-        return web is not None and web.accounts.get(session.user) == session.token
+        return web is not None and session.grant in (web.accounts.get(session.user), web.oidc)
 
-    def begin(self, request: Request, response: Response, user: str, token: Token, hours: float) -> None:
+    def begin(
+        self, request: Request, response: Response, user: str, role: Role, grant: Token | OidcSettings
+    ) -> None:
         self._open.pop(request.cookies.get(_cookie_name(request), ""), None)
         if len(self._open) >= MAX_SESSIONS:
             del self._open[next(iter(self._open))]
-        key, seconds = token_urlsafe(32), hours * 3600
-        self._open[key] = Session(user, token.role, token, time.time() + seconds)
+        assert self._config.web
+        key, seconds = token_urlsafe(32), self._config.web.session_hours * 3600
+        self._open[key] = Session(user, role, grant, time.time() + seconds)
+        is_secure = grant.is_https if isinstance(grant, OidcSettings) else _is_https(request)
         # Without an expiry, the cookie is deleted when the browser closes. Lax lets a RIS link to a study.
-        response.set_cookie(
-            _cookie_name(request), key, secure=_is_https(request), httponly=True, samesite="lax"
-        )
+        response.set_cookie(_cookie_name(request), key, secure=is_secure, httponly=True, samesite="lax")
 
     def end(self, request: Request, response: Response) -> None:
         self._open.pop(request.cookies.get(_cookie_name(request), ""), None)

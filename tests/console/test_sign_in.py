@@ -33,6 +33,8 @@ def test_every_other_page_redirects_an_anonymous_user_to_the_sign_in(console):
     } == {
         ("get", "/sign-in"),
         ("post", "/sign-in"),
+        ("get", "/sign-in/oidc"),
+        ("get", "/sign-in/oidc/callback"),
     }
 
 

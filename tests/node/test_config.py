@@ -77,7 +77,7 @@ def test_each_example_loads(load, tmp_path, path):
     authority.issue_cert("node.example.org").private_key_and_cert_chain_pem.write_to_path(
         tmp_path / "secrets/node.pem"
     )
-    for name in ("orthanc-token", "archive-password"):
+    for name in ("orthanc-token", "archive-password", "oidc-secret"):
         (tmp_path / "secrets" / name).write_text(name)
     assert load(path.read_text(encoding="utf-8")).send_to == ("pacs",)
 
@@ -115,14 +115,14 @@ def keys_under(schema, prefix=""):
         yield prefix + name
         yield from keys_under(schema.child(name), "tls." if name == "tls" else f"{prefix}{name}.")
     if schema.item.keys:
-        yield from keys_under(schema.item, "peers.NAME." if prefix == "peers." else f"{prefix[:-1]}[].")
+        yield from keys_under(schema.item, f"{prefix[:-1]}[]." if prefix == "rules." else f"{prefix}NAME.")
 
 
 def test_the_reference_has_a_row_for_every_key_and_for_no_other_key():
     manual = (ROOT / "docs/config.md").read_text(encoding="utf-8")
     first_cells = re.findall(r"^\| (`.+?`) \|", manual.partition("## Keys")[2], re.MULTILINE)
     schema = KeySchema((Config,))
-    groups = {"dicom", "limits", "retention", "models"}
+    groups = {"dicom", "limits", "retention", "models", "alerts"}
     assert set(re.findall("`(.+?)`", " ".join(first_cells))) | groups == set(keys_under(schema))
 
 

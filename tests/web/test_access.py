@@ -36,7 +36,8 @@ def test_every_route_but_healthz_and_the_sign_in_needs_a_token(web):
     }
 
     assert len(routes) > 15
-    assert {path for path in opened if not path.startswith("/static/")} == {"/healthz", "/sign-in"}
+    public = {"/healthz", "/sign-in", "/sign-in/oidc", "/sign-in/oidc/callback"}
+    assert {path for path in opened if not path.startswith("/static/")} == public
     assert [web.http.get(web.origin + path).status_code for path in ("/docs", "/openapi.json")] == [404, 404]
 
 
