@@ -76,11 +76,13 @@ def test_every_route_declares_a_role_and_only_reading_needs_no_more_than_read(no
 def test_each_role_opens_exactly_its_routes_by_token_and_by_cookie(node, role):
     routes = routes_of(create_app(node.site, node.intake))
     assert len(routes) > 30
-    for name, (method, route) in routes.items():
+    browser = node.signed_in(*credentials(role)) if role != "store" else None
+    for name in sorted(routes, key=lambda name: name == "POST /sign-out"):  # it ends the session
+        method, route = routes[name]
         needs, path = NEEDS.get(name, "read"), re.sub("{.*?}", "1", route.path_format)
         replies = [node.http.request(method, node.origin + path, auth=credentials(role))]
-        if role != "store" and needs != "store":
-            replies.append(node.signed_in(*credentials(role)).request(method, path))
+        if browser and needs != "store":
+            replies.append(browser.request(method, path))
         for reply in replies:
             is_refused = reply.status_code == 403 and f"needs the role {needs}" in reply.text
             assert is_refused == (role not in ALLOWED[needs]), name
