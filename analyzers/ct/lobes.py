@@ -16,10 +16,12 @@ from analyzers.errors import UnfitInputError
 from analyzers.geometry import Labels, Source
 from analyzers.lungs.fissures import Fissure, FoundLobes
 from analyzers.lungs.lobe_segmentation import segment_lobes
+from analyzers.lungs.parts import SIDE_OF_LOBE
 from analyzers.lungs.segmentation import LEFT, RIGHT
 from analyzers.protocol import Case
 from analyzers.results import LabelMap, Measure, Outline, Segment
 
+MIN_LOBE_SHARE = 0.05  # of its lung
 _FOUND, _SUPPLIED = "Found automatically", "Supplied by another program"
 _SUPPORT_CAPTION = (
     "The quality checks give the share of each boundary that the image supports. "
@@ -40,6 +42,11 @@ _SUPPORT = {
     Fissure.RIGHT_OBLIQUE: measures.RIGHT_OBLIQUE_SUPPORT,
     Fissure.HORIZONTAL: measures.HORIZONTAL_SUPPORT,
     Fissure.LEFT_OBLIQUE: measures.LEFT_OBLIQUE_SUPPORT,
+}
+_LABELS_ON_EITHER_SIDE = {
+    Fissure.RIGHT_OBLIQUE: ([1, 2], [3]),
+    Fissure.HORIZONTAL: ([1], [2]),
+    Fissure.LEFT_OBLIQUE: ([4], [5]),
 }
 _LOBES_BY_SIDE = {RIGHT: segments.LOBES[:3], LEFT: segments.LOBES[3:]}
 _OBLIQUE_FISSURES = ((RIGHT, "right", Fissure.RIGHT_OBLIQUE), (LEFT, "left", Fissure.LEFT_OBLIQUE))
@@ -80,9 +87,9 @@ def find_lobes(case: Case, scan: ChestScan, inspiration: Phase) -> Lobes:
 
 def supported_lobes(found: FoundLobes) -> Lobes:
     """Keep only the boundaries that the image supports, and say what is left out."""
-    lobes_by_side, issues = {}, []
+    supported, lobes_by_side, issues = found.supported - _at_lung_surface(found), {}, []
     for side, name, fissure in _OBLIQUE_FISSURES:
-        if fissure in found.supported:
+        if fissure in supported:
             lobes_by_side[side] = _LOBES_BY_SIDE[side]
         elif fissure in found.support:
             undivided = f"the {name} lung is not divided into lobes"
@@ -90,7 +97,7 @@ def supported_lobes(found: FoundLobes) -> Lobes:
     table = np.zeros(len(segments.LOBES) + 1, np.uint8)
     for label in (lobe.labels[0] for lobes in lobes_by_side.values() for lobe in lobes):
         table[label] = label
-    if RIGHT in lobes_by_side and Fissure.HORIZONTAL not in found.supported:
+    if RIGHT in lobes_by_side and Fissure.HORIZONTAL not in supported:
         upper, middle, lower = lobes_by_side[RIGHT]
         lobes_by_side[RIGHT] = (segments.UPPER_AND_MIDDLE_LOBES, lower)
         table[[*upper.labels, *middle.labels]] = segments.UPPER_AND_MIDDLE_LOBES.labels
@@ -102,6 +109,20 @@ def supported_lobes(found: FoundLobes) -> Lobes:
     )
     quality = {m: found.support[each] for each, m in _SUPPORT.items() if each in found.support}
     return Lobes(division, issues=tuple(issues), quality=quality)
+
+
+def _at_lung_surface(found: FoundLobes) -> set[Fissure]:
+    """Return the boundaries that cut off almost nothing.
+
+    If a whole lobe is dense, its fissure is the mask's surface, and the strip along it is another lobe's.
+    """
+    counts = np.bincount(found.labels[found.labels > 0], minlength=len(SIDE_OF_LOBE))
+    shares = counts / np.bincount(SIDE_OF_LOBE, counts)[SIDE_OF_LOBE].clip(min=1)
+    return {
+        fissure
+        for fissure, parts in _LABELS_ON_EITHER_SIDE.items()
+        if min(shares[labels].sum() for labels in parts) < MIN_LOBE_SHARE
+    }
 
 
 def _supplied(labels: Labels, source: Source, name: str) -> Lobes:

@@ -39,6 +39,21 @@ def test_only_supported_boundaries_are_kept(supported, labels, keys, notes):
     assert len(kept.quality) == 3
 
 
+@pytest.mark.parametrize(
+    ("volumes_ml", "keys"),
+    [
+        ([1055, 491, 1256, 1290, 46], [RUL, RML, RLL]),
+        ([1050, 457, 34, 1336, 1138], [LUL, LLL]),
+        ([1052, 7, 1249, 1336, 1138], [MERGED, RLL, LUL, LLL]),
+        ([630, 450, 210, 1060, 450], [RUL, RML, RLL, LUL, LLL]),
+    ],
+)
+def test_a_strip_beside_a_consolidated_lobe_is_not_reported_as_that_lobe(volumes_ml, keys):
+    labels = np.repeat(np.uint8([1, 2, 3, 4, 5]), volumes_ml)
+    kept = lobes.supported_lobes(FoundLobes(labels, dict.fromkeys(Fissure, 0.7), frozenset(Fissure)))
+    assert [segment.key for segment in kept.division.label_map.segments] == keys
+
+
 def test_nothing_is_said_about_the_fissures_of_a_missing_lung():
     kept = lobes.supported_lobes(FoundLobes(np.uint8([0, 4, 5]), {LEFT: 0.9}, frozenset({LEFT})))
     assert (kept.issues, [measure.key for measure in kept.quality]) == ((), ["left_oblique_support"])
