@@ -106,4 +106,6 @@ def test_a_real_scan_is_told_from_its_rescans_and_from_another_person(shared, tm
     assert worse.changed
     assert worse.measurements["whole_lung"]["change_adjusted_laa950_pct"] == pytest.approx(6, abs=1.5)
     assert patient.returns_with(deeper).changed is False
-    assert not is_same_chest(patient.first.signature, rescans.signature_of(real_scan(shared, "lung1-001/ct")))
+    sharp = patient.returns_with(rescans.sharpened(patient.scan), ConvolutionKernel="BONE")
+    assert "kernel differs" in sharp.reason
+    assert "another person" in patient.returns_with(real_scan(shared, "lung1-001/ct")).reason
