@@ -17,7 +17,8 @@ from analyzers.geometry import Grid, Source, Volume
 from analyzers.lungs.coarse import CoarseChest
 from analyzers.lungs.fissures import Fissure
 from analyzers.lungs.lobe_segmentation import segment_lobes
-from analyzers.lungs.segmentation import LEFT, RIGHT, find_lungs, sides_at_full_resolution
+from analyzers.lungs.parts import SIDE_OF_LOBE
+from analyzers.lungs.segmentation import find_lungs, sides_at_full_resolution
 from benchmarks.runs import Scoreboard
 from benchmarks.scans import CT, SHARED
 from tools.lobes import synthesis
@@ -25,7 +26,6 @@ from tools.lobes.maps import MAP_VOXEL_MM, TUNING_MAPS, read_map, split_maps
 
 CPU = torch.device("cpu")
 LOBES = ("right upper", "right middle", "right lower", "left upper", "left lower")
-SIDE_OF_LOBE = np.array([0, RIGHT, RIGHT, RIGHT, LEFT, LEFT], np.uint8)
 DICE_TARGETS = {1.25: (0.96, 0.92, 0.96, 0.96, 0.96), 2.5: (0.94, 0.85, 0.94, 0.94, 0.94)}
 # The lobes on either side of each fissure.
 NEIGHBOURS = {
@@ -113,27 +113,26 @@ def describe_support(found):
 
 def check_synthesised(board, maps):
     torch.manual_seed(0)
-    rng, dice, supported = np.random.default_rng(0), defaultdict(list), defaultdict(list)
+    rng, dice, is_reported = np.random.default_rng(0), defaultdict(list), defaultdict(list)
     for path in maps:
         for volume, truth in synthesised_scans(read_map(path), rng):
-            found, thickness_mm = (
-                segment_lobes(volume, SIDE_OF_LOBE[truth], CPU),
-                volume.grid.spacing_zyx_mm[0],
-            )
+            found = segment_lobes(volume, SIDE_OF_LOBE[truth], CPU)
+            thickness_mm = volume.grid.spacing_zyx_mm[0]
+            right, horizontal, left = (fissure in found.supported for fissure in NEIGHBOURS)
             dice[thickness_mm].append(dice_by_lobe(found.labels, truth))
-            supported[thickness_mm] += found.supported
+            is_reported[thickness_mm].append([right and horizontal, right and horizontal, right, left, left])
     for thickness_mm, targets in DICE_TARGETS.items():
-        for lobe, values, target in zip(LOBES, np.transpose(dice[thickness_mm]), targets, strict=True):
-            board.at_least(
-                f"Dice, {lobe}, synthesised at {thickness_mm} mm",
-                values.mean(),
-                target,
-                f"lowest {values.min():.2f}",
-            )
-        print(
-            f"Supported, of {len(maps)}:",
-            {each.value: supported[thickness_mm].count(each) for each in Fissure},
+        by_lobe = zip(
+            LOBES,
+            np.transpose(dice[thickness_mm]),
+            np.transpose(is_reported[thickness_mm]),
+            targets,
+            strict=True,
         )
+        for lobe, values, reported, target in by_lobe:
+            kept, withheld = (np.sort(values[each])[:3].round(2) for each in (reported, ~reported))
+            details = f"{reported.sum()} supported, the lowest {kept}; unsupported {withheld}"
+            board.at_least(f"Dice, {lobe}, synthesised at {thickness_mm} mm", values.mean(), target, details)
 
 
 def check_real(board):

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from analyzers.networks.unet import UNet
+from analyzers.networks.unet import UNet, blocks_to_channels, channels_to_blocks
 from analyzers.resampling import blur
 
 FISSURE_WEIGHTS = Path(__file__).with_name("fissure_network.safetensors")
@@ -29,15 +29,7 @@ class FissureNetwork(UNet):
         super().__init__(16, 8, (32, 48, 64))
 
     def forward(self, values: Tensor) -> Tensor:
-        # Blocks of 2 × 2 × 2 voxels become channels, which keeps all detail at an eighth of the cost.
-        count, channels, depth, height, width = values.shape
-        blocks = values.view(count, channels, depth // 2, 2, height // 2, 2, width // 2, 2)
-        logits = super().forward(blocks.permute(0, 1, 3, 5, 7, 2, 4, 6).flatten(1, 4))
-        return (
-            torch.unflatten(logits, 1, (2, 2, 2))
-            .permute(0, 4, 1, 5, 2, 6, 3)
-            .reshape(count, depth, height, width)
-        )
+        return channels_to_blocks(super().forward(blocks_to_channels(values)))[:, 0]
 
 
 def fissure_input(hu: Tensor, lung: Tensor) -> Tensor:
