@@ -230,6 +230,7 @@ def test_a_study_without_a_result_is_exported_with_its_state_and_reason(make_con
 def test_a_workbook_keeps_ids_and_formulas_as_text_and_figures_as_numbers(make_console):
     console = make_console()
     console.study(PatientName="{=1+1}", PatientID="00012345", AccessionNumber="12E3")
+    console.study(PatientName="<r></r></is></c><c><f>1+1</f></c><c><is><r></r>")
 
     with ZipFile(BytesIO(console.user.post("/export", data={"table": "workbook"}).content)) as workbook:
         results, studies = (workbook.read(f"xl/worksheets/sheet{n}.xml").decode() for n in (1, 2))
@@ -237,6 +238,7 @@ def test_a_workbook_keeps_ids_and_formulas_as_text_and_figures_as_numbers(make_c
     for sheet in (results, studies):
         assert {"00012345", "12E3", "{=1+1}"} <= set(re.findall('t="inlineStr"><is><t>(.*?)<', sheet))
     assert "<v>-900</v>" in results
+    assert "<f>" not in results + studies
 
 
 def test_a_score_that_is_held_back_needs_no_attention(make_console):
