@@ -30,7 +30,7 @@ from node.lifecycle import LIVE_JOB_STATES, CommitmentState, DeliveryState, Resu
 from node.routing.router import why_not_routed
 from sr_templates.types import OVERLAY_NAME_PREFIX, NoticeKind
 
-_INTERVENTIONS = ("released", "retried", "cancelled", "chose", "retracted")  # as `admin_actions` audits them
+_ADMIN_ACTIONS = ("released", "retried", "cancelled", "chose", "retracted")  # as `admin_actions` audits them
 _NOTICE_TITLES = {
     NoticeKind.WITHDRAWAL: "Withdrawal page",
     NoticeKind.DECLINED: '"Not analysed" page',
@@ -142,7 +142,7 @@ class StudyReport:
     sends_images: bool = False
     is_uploaded: bool = False
     is_rerun: bool = False  # an administrator asked for the analysis that is to come
-    interventions: tuple[str, ...] = ()  # what people have done about it, oldest first
+    admin_actions: tuple[str, ...] = ()  # what people have done about it, oldest first
 
 
 def find(ledger: Transaction, uid_or_accession: str) -> StudyRow:
@@ -172,7 +172,7 @@ def report(ledger: Transaction, study: StudyRow) -> StudyReport:
     untold = None if output.has_stable_results else study_state.who_is_untold(output)  # or `reason` says it
     series_rows = identity.present_series(ledger, study)
     series, fetch = tuple(_series(ledger, row) for row in series_rows), fetches.of_study(ledger, study)
-    done = select(AuditRow.detail).where(AuditRow.study_uid == study.uid, AuditRow.action.in_(_INTERVENTIONS))
+    done = select(AuditRow.detail).where(AuditRow.study_uid == study.uid, AuditRow.action.in_(_ADMIN_ACTIONS))
     return StudyReport(
         uid=study.uid,
         accession_number=study.accession_number,
@@ -191,7 +191,7 @@ def report(ledger: Transaction, study: StudyRow) -> StudyReport:
         sends_images=study.sends_images,
         is_uploaded=any(row.is_uploaded for row in series_rows),
         is_rerun=bool(output.job and output.job.rerun and output.job.state in LIVE_JOB_STATES),
-        interventions=tuple(ledger.scalars(done.order_by(AuditRow.id))),
+        admin_actions=tuple(ledger.scalars(done.order_by(AuditRow.id))),
     )
 
 

@@ -101,7 +101,7 @@ def _why_held(output: StudyOutput) -> str:
     elif fetches.of_study(output.ledger, output.study):
         cause = "it is a back-fill"
     else:
-        cause = "the config holds results, by delivery or hold_older_than_days"
+        cause = "the config sets delivery: hold, or hold_older_than_days"
     held = f"Held for {', '.join(sorted(peers))}" if peers else "Held"
     return f"{held}, because {cause}. `parenchyma studies release` sends its results."
 

@@ -95,7 +95,7 @@ class Message(NamedTuple):
     text: str
     is_done: bool
     at: datetime
-    interventions: int  # the study's count at the time. A later one makes the message obsolete
+    action_count: int  # of the study's admin actions at the time. A later action makes the message obsolete
 
 
 def available_buttons(console: ConsoleRequest, ledger: Transaction, study: StudyRow) -> dict[Action, Button]:
@@ -105,7 +105,7 @@ def available_buttons(console: ConsoleRequest, ledger: Transaction, study: Study
 
 def current_message(console: ConsoleRequest, report: StudyReport, key: str) -> Message | None:
     message: Message | None = console.session.get("message", report.uid, key)
-    return message if message and message.interventions == len(report.interventions) else None
+    return message if message and message.action_count == len(report.admin_actions) else None
 
 
 def _show(console: ConsoleRequest, study_uid: str, key: str, message: Message) -> Response:
@@ -115,7 +115,7 @@ def _show(console: ConsoleRequest, study_uid: str, key: str, message: Message) -
 
 
 def _refusal(ledger: Transaction, report: StudyReport, why: str) -> Message:
-    return Message(f"Nothing was done: {why}.", False, ledger.now, len(report.interventions))
+    return Message(f"Nothing was done: {why}.", False, ledger.now, len(report.admin_actions))
 
 
 @router.get(STUDY + "/{name}")
@@ -166,7 +166,7 @@ def perform_action(console: ConsoleDep, uids: PathUidsDep, name: str, form: Form
                 message = _refusal(ledger, shown.report, "none of the choices was selected")
             else:
                 _perform(action, ledger, study, console.session.user, form, config)
-                done = reports.report(ledger, study).interventions
+                done = reports.report(ledger, study).admin_actions
                 message = Message(done[-1], True, ledger.now, len(done))
         return _show(console, str(uids.study), key, message)
 

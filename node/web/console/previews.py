@@ -55,7 +55,7 @@ class Preview:
     @property
     def digest(self) -> str:
         """A confirmation applies only to what was shown, and only if nobody has acted on the study since."""
-        made = [(r.id, r.version, r.state) for r in self.report.results], self.report.interventions
+        made = [(r.id, r.version, r.state) for r in self.report.results], self.report.admin_actions
         shown = (self.revision, made, self.choices, self.copies, self.destinations, self.needs_patient_check)
         return hashlib.sha256(repr((shown, self.report.sends_images)).encode()).hexdigest()[:16]
 

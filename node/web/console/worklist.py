@@ -37,7 +37,7 @@ LATE_SECONDS = 300  # a job or a delivery that has waited longer is highlighted
 DAY_SECONDS = 86_400
 # A row links to these actions. Working out exactly which apply would take many queries for each row.
 _OF_A_DELIVERY = (Action.SEND, Action.CANCEL)
-WAYS_OUT = {
+ROW_ACTIONS = {
     StudyState.HELD: (Action.RELEASE, *_OF_A_DELIVERY),
     StudyState.PARKED: (Action.RESEND, *_OF_A_DELIVERY),
     StudyState.STALLED: (Action.RESEND, *_OF_A_DELIVERY),
@@ -103,7 +103,7 @@ def show_worklist(console: ConsoleDep, state: str = "", search: str = "", before
             selection=selection,
             entries=worklist_entries(ledger, studies[:PAGE_SIZE]),
             newer=cursor and selection.newer_url(ledger, cursor),
-            ways_out={state: _ways_out(console, state) for state in WAYS_OUT},
+            row_buttons={state: _row_buttons(console, state) for state in ROW_ACTIONS},
             older=selection.url(PageCursor.of(studies[PAGE_SIZE - 1])) if len(studies) > PAGE_SIZE else None,
             health=_health_figures(ledger, console.site),
             dicom=console.site.config.dicom,
@@ -127,7 +127,7 @@ def _parse_cursor(before: str) -> PageCursor | None:
         raise HTTPException(400, "The link to this worklist page is malformed.") from None
 
 
-def _ways_out(console: ConsoleRequest, state: StudyState) -> dict[Action, Button]:
+def _row_buttons(console: ConsoleRequest, state: StudyState) -> dict[Action, Button]:
     config = console.site.config
     peers = sum(peer.can_be_called for peer in config.peers.values())
     is_possible = {
@@ -135,7 +135,7 @@ def _ways_out(console: ConsoleRequest, state: StudyState) -> dict[Action, Button
         Action.CANCEL: state is not StudyState.HELD or bool(config.destinations),
         Action.RESEND: not console.site.data.pause_marker.exists(),
     }
-    buttons = {action: BUTTONS[action] for action in WAYS_OUT[state] if is_possible.get(action, True)}
+    buttons = {action: BUTTONS[action] for action in ROW_ACTIONS[state] if is_possible.get(action, True)}
     return {action: button for action, button in buttons.items() if console.may(button.role)}
 
 

@@ -26,7 +26,7 @@ document.addEventListener("beforeupdate", ({ detail: { fresh, isSearch } }) => {
     restore = () => {
       document.getElementById("list").classList.toggle("has-new", hasNew);
       old.forEach((each, index) => (each.style.height = `${heights[index]}px`)); // a minimum
-      scrollByAnyway(row.getBoundingClientRect().top - top);
+      extendAndScroll(row.getBoundingClientRect().top - top);
     };
   } else if (focused && !fresh.getElementById(focused.id)) {
     const next = old.slice(old.indexOf(focused)).map((row) => fresh.getElementById(row.id)).find(Boolean);
@@ -54,7 +54,8 @@ function listIn(fresh) {
   return fresh.querySelector("#list tbody");
 }
 
-function scrollByAnyway(pixels) {
+/** Scroll, and lengthen the page first, since it may be too short to scroll that far. */
+function extendAndScroll(pixels) {
   if (Math.abs(pixels) < 1) return;
   document.body.style.minHeight = `${scrollY + innerHeight + pixels}px`;
   scrollBy(0, pixels);
