@@ -47,8 +47,9 @@ class UnpackedFile(NativePath):
 class Archive:
     """A ZIP file, unpacked into a private temporary folder until it is closed or garbage collected."""
 
-    def __init__(self, path: Path, title: str = "") -> None:
+    def __init__(self, path: Path, title: str = "", unpack_in: Path | None = None) -> None:
         self.path, self._title = path, title or f'Archive "{printable(path.name)}"'  # in messages
+        self._unpack_in = unpack_in  # or else in the system's temporary folder
         self._remove: Callable[[], object] = lambda: None
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -59,7 +60,7 @@ class Archive:
         try:
             with zipfile.ZipFile(self.path) as archive:
                 members = self._checked_members(archive.infolist())
-                folder = Path(tempfile.mkdtemp(prefix="parenchyma-"))
+                folder = Path(tempfile.mkdtemp(prefix="parenchyma-", dir=self._unpack_in))
                 self._remove = weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
                 return self._copy(archive, members, folder)
         except BaseException as error:
@@ -89,9 +90,11 @@ class Archive:
             raise self._error("is encrypted. Unpack it with its password, and give the folder")
         if any(member.compress_type not in _SUPPORTED_METHODS for member in members):
             raise self._error("is compressed by a method other than Deflate. Unpack it, and give the folder")
-        if size_bytes + _SPARE_DISK_BYTES > shutil.disk_usage(tempfile.gettempdir()).free:
-            advice = "Give fewer archives at a time, or set TMPDIR to a larger disk"
-            raise self._error(f"{unpacks}, and the temporary folder has no room for that. {advice}")
+        if size_bytes + _SPARE_DISK_BYTES > shutil.disk_usage(self._unpack_in or tempfile.gettempdir()).free:
+            advice = (
+                "" if self._unpack_in else ". Give fewer archives at a time, or set TMPDIR to a larger disk"
+            )
+            raise self._error(f"{unpacks}, and the temporary folder has no room for that{advice}")
         return members
 
     def _copy(

@@ -20,6 +20,7 @@ def codes_in(value):
 
 USED = codes_in(tuple(value for module in (measures, segments, codes) for value in vars(module).values()))
 USED |= codes_in((segments.prm_classes(STANDARD_THRESHOLDS), segments.density_classes(STANDARD_THRESHOLDS)))
+USED |= codes_in(measures.lobar_difference(STANDARD_THRESHOLDS.emphysema_hu))
 # The tasks' SNOMED CT diseases are not in DICOM's subset of SNOMED CT, which is all that pydicom has.
 USED |= {task.finding for task in TASKS.values() if task.finding.scheme == PRIVATE_SCHEME}
 

@@ -51,8 +51,11 @@ async def upload(request: Request, console: ConsoleDep, send_images: bool = Fals
 
 
 def _store_archive(console: ConsoleRequest, chunks: Iterable[bytes], send_images: bool) -> list[Outcome]:
-    data, name, outcomes = console.site.data, new_name("images", ".zip"), []
-    with data.tentative(name, lambda _: False), closing(Archive(data.root / name, "The archive")) as archive:
+    """Unpack in the data directory, where the node removes what a crash has left."""
+    data, folder, outcomes = console.site.data, new_name("images"), []
+    name = f"{folder}/upload.zip"
+    archive = Archive(data.root / name, "The archive", unpack_in=data.root / folder)
+    with data.tentative(folder, lambda _: False), closing(archive):
         try:
             with data.create(name) as copy:
                 for chunk in chunks:
