@@ -15,6 +15,7 @@ JAVA_OPTIONS = [
     *(f"-Djdk.xml.xpath{limit}Limit=0" for limit in ("ExprOp", "ExprGrp", "TotalOp")),
     "-XX:TieredStopAtLevel=1",
     "-XX:+UseSerialGC",
+    "-XX:MaxRAMPercentage=60",  # a report with lobes and dense lung needs over 6 GB
 ]
 # Their exit codes are unreliable, and dciodvfy may put an element's name before "Error".
 ERROR_LINE = re.compile(r"^(Error|Abort|Exception|[EF]: )| - Error - ")

@@ -19,6 +19,7 @@ MAX_TRACHEA_HU = -920  # scatter raises it 15 to 50 HU above room air, and more 
 CLIPPED_FLOOR_HU, CLIPPED_CEILING_HU = -990, 120  # below this ceiling, contrast could not be detected
 MAX_STEP_HU = 20
 MIN_ROOM_AIR_ML = 100
+MIN_TRACHEA_SAMPLES = 10  # the median of fewer is mostly noise
 _MAX_SAMPLES = 50_000
 
 
@@ -42,7 +43,7 @@ class Calibration:
         has_room_air = room.size and np.ptp(np.percentile(room, (10, 90)))  # uniform air is erased or clipped
         return cls(
             room_air_hu=float(np.median(room)) if has_room_air else None,
-            trachea_hu=float(np.median(trachea)) if trachea.size else None,
+            trachea_hu=float(np.median(trachea)) if trachea.size >= MIN_TRACHEA_SAMPLES else None,
             lowest_hu=int(sample[sample > PADDING_HU].min()),
             highest_hu=int(sample.max()),
             step_hu=float(np.median(steps_hu)) if steps_hu.size else 1.0,

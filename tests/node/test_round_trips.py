@@ -110,7 +110,7 @@ def test_without_it_only_measurements_arrive_and_the_ledger_says_how_to_send_sco
         listed = node.studies("list")
     assert (set(gained(orthanc, radiograph)), set(gained(orthanc, pair))) == (set(), MEASUREMENTS)
     assert re.search(f"done .*{pair} .*held back.*release --research", listed)
-    (advised,) = re.findall(rf"held .*{radiograph} .*research_scores to true or (\[.+?\])", listed)
+    (advised,) = re.findall(rf"done .*{radiograph} .*research_scores to true or (\[.+?\])", listed)
 
     edit(config_file, "research_scores: false", f"research_scores: {advised}")
     with serving(config_file, orthanc) as node:
