@@ -15,7 +15,7 @@ from analyzers.dicom.stacks import find_stacks, read_volume
 from analyzers.dicom.studies import find_studies
 from analyzers.geometry import Grid, Source, Volume
 from analyzers.lungs.coarse import CoarseChest
-from analyzers.lungs.fissures import Fissure
+from analyzers.lungs.fissures import LOBES_ON_EITHER_SIDE
 from analyzers.lungs.lobe_segmentation import segment_lobes
 from analyzers.lungs.parts import SIDE_OF_LOBE
 from analyzers.lungs.segmentation import find_lungs, sides_at_full_resolution
@@ -27,12 +27,6 @@ from tools.lobes.maps import MAP_VOXEL_MM, TUNING_MAPS, read_map, split_maps
 CPU = torch.device("cpu")
 LOBES = ("right upper", "right middle", "right lower", "left upper", "left lower")
 DICE_TARGETS = {1.25: (0.96, 0.92, 0.96, 0.96, 0.96), 2.5: (0.94, 0.85, 0.94, 0.94, 0.94)}
-# The lobes on either side of each fissure.
-NEIGHBOURS = {
-    Fissure.RIGHT_OBLIQUE: ([1, 2], [3]),
-    Fissure.HORIZONTAL: ([1], [2]),
-    Fissure.LEFT_OBLIQUE: ([4], [5]),
-}
 MARKED_SCANS = ("lidc-0002", "consolidation", "lidc-1011-contrast", "lung1-001")
 
 
@@ -80,7 +74,7 @@ def marked_distances_mm(name, labels, grid):
     with Path(__file__).with_name("fissure_points.csv").open() as file:
         rows = [row for row in csv.DictReader(file) if row["scan"] == name]
     distances_mm = {}
-    for fissure, (first, second) in NEIGHBOURS.items():
+    for fissure, (first, second) in LOBES_ON_EITHER_SIDE.items():
         points = [
             [float(row[f"{axis}_mm"]) for axis in "xyz"]
             for row in rows
@@ -118,7 +112,7 @@ def check_synthesised(board, maps):
         for volume, truth in synthesised_scans(read_map(path), rng):
             found = segment_lobes(volume, SIDE_OF_LOBE[truth], CPU)
             thickness_mm = volume.grid.spacing_zyx_mm[0]
-            right, horizontal, left = (fissure in found.supported for fissure in NEIGHBOURS)
+            right, horizontal, left = (fissure in found.supported for fissure in LOBES_ON_EITHER_SIDE)
             dice[thickness_mm].append(dice_by_lobe(found.labels, truth))
             is_reported[thickness_mm].append([right and horizontal, right and horizontal, right, left, left])
     for thickness_mm, targets in DICE_TARGETS.items():

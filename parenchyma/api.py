@@ -104,7 +104,15 @@ def analyze(
         series = {role: files.series(role, value) for role, value in named.items()}
         supplied = _given(inspiration_mask=inspiration_mask, expiration_mask=expiration_mask, lobes=lobes)
         masks = {name.removesuffix("_mask"): files.mask(name, value) for name, value in supplied.items()}
-        options = Options(chosen_device, force, maps, series, masks, chosen_models(site), thresholds)
+        options = Options(
+            device=chosen_device,
+            force=force,
+            maps=maps,
+            series=series,
+            masks=masks,
+            models=chosen_models(site),
+            thresholds=thresholds,
+        )
         paths = files.scans(scans)
         rows = arguments.manifest_rows(paths, named | supplied)
         with closing(FoundStudies([], {}) if rows else _find(paths, series, verbose)) as found:

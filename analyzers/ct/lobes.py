@@ -14,7 +14,7 @@ from analyzers.ct.supplied_lobes import lobes_from_mask, lobes_from_seg
 from analyzers.devices import choose_device
 from analyzers.errors import UnfitInputError
 from analyzers.geometry import Labels, Source
-from analyzers.lungs.fissures import Fissure, FoundLobes
+from analyzers.lungs.fissures import LOBES_ON_EITHER_SIDE, Fissure, FoundLobes
 from analyzers.lungs.lobe_segmentation import segment_lobes
 from analyzers.lungs.parts import SIDE_OF_LOBE
 from analyzers.lungs.segmentation import LEFT, RIGHT
@@ -42,11 +42,6 @@ _SUPPORT = {
     Fissure.RIGHT_OBLIQUE: measures.RIGHT_OBLIQUE_SUPPORT,
     Fissure.HORIZONTAL: measures.HORIZONTAL_SUPPORT,
     Fissure.LEFT_OBLIQUE: measures.LEFT_OBLIQUE_SUPPORT,
-}
-_LABELS_ON_EITHER_SIDE = {
-    Fissure.RIGHT_OBLIQUE: ([1, 2], [3]),
-    Fissure.HORIZONTAL: ([1], [2]),
-    Fissure.LEFT_OBLIQUE: ([4], [5]),
 }
 _LOBES_BY_SIDE = {RIGHT: segments.LOBES[:3], LEFT: segments.LOBES[3:]}
 _OBLIQUE_FISSURES = ((RIGHT, "right", Fissure.RIGHT_OBLIQUE), (LEFT, "left", Fissure.LEFT_OBLIQUE))
@@ -120,7 +115,7 @@ def _at_lung_surface(found: FoundLobes) -> set[Fissure]:
     shares = counts / np.bincount(SIDE_OF_LOBE, counts)[SIDE_OF_LOBE].clip(min=1)
     return {
         fissure
-        for fissure, parts in _LABELS_ON_EITHER_SIDE.items()
+        for fissure, parts in LOBES_ON_EITHER_SIDE.items()
         if min(shares[labels].sum() for labels in parts) < MIN_LOBE_SHARE
     }
 

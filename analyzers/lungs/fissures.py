@@ -13,6 +13,13 @@ class Fissure(Enum):
     LEFT_OBLIQUE = "left oblique fissure"
 
 
+LOBES_ON_EITHER_SIDE = {
+    Fissure.RIGHT_OBLIQUE: ([1, 2], [3]),
+    Fissure.HORIZONTAL: ([1], [2]),
+    Fissure.LEFT_OBLIQUE: ([4], [5]),
+}
+
+
 @dataclass(frozen=True)
 class FoundLobes:
     """The segmenter's best estimate of the lobes. Only a boundary in `supported` may be reported."""

@@ -22,10 +22,11 @@ FISSURES = {RIGHT: (Fissure.RIGHT_OBLIQUE, Fissure.HORIZONTAL), LEFT: (Fissure.L
 MIN_LUNG_ML = 200  # a lung with less air has collapsed, and shows no fissure
 MIN_MARK = 0.1  # after `SUPPORT_BLUR_MM`; a sharp, certain mark gives 0.55
 SUPPORT_BLUR_MM = 2.0
-# A single real lobe reaches about 0.3 by chance. A horizontal fissure is often incomplete, so it needs less.
+# A boundary that is drawn through real lung with no fissure gets up to about 0.3 from false marks.
+# A horizontal fissure is often incomplete, so it needs less than an oblique one.
 MIN_SUPPORT = {Fissure.RIGHT_OBLIQUE: 0.6, Fissure.HORIZONTAL: 0.4, Fissure.LEFT_OBLIQUE: 0.6}
 # Each round moves a boundary to the marks within the first distance, smoothly over the second.
-FIT_ROUNDS_MM = ((4.0, 9.0), (2.5, 6.0), (1.5, 4.0))
+FIT_ROUNDS_MM = ((8.0, 9.0), (5.0, 6.0), (3.0, 4.0))
 
 
 def segment_lobes(volume: Volume, sides: Labels, device: torch.device) -> FoundLobes:
@@ -84,7 +85,7 @@ class _Lung:
     def fit_to_marks(self, distances_mm: Tensor) -> Tensor:
         coarse, strength = self.grid.with_spacing(3 * networks.VOXEL_MM), self.marks.square()
         for band_mm, smoothing_mm in FIT_ROUNDS_MM:
-            weights = strength * (1 - (distances_mm / (2 * band_mm)).square()).clamp(min=0).square()
+            weights = strength * (1 - (distances_mm / band_mm).square()).clamp(min=0).square()
             if len(distances_mm) == 2:  # where the two meet, each takes only the marks that are nearer to it
                 oblique_mm, horizontal_mm = distances_mm
                 is_horizontal = -oblique_mm > horizontal_mm.abs()
