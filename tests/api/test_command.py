@@ -253,7 +253,9 @@ def test_a_nodes_config_is_read_for_its_models_without_its_secrets(analyze, tmp_
 def thresholds_used(tmp_path, monkeypatch):
     """Return the command's outcome, and the thresholds that it would have analysed with."""
     used = []
-    monkeypatch.setattr("parenchyma.api.Options", lambda *given: used.append(given[-1]) or Options(*given))
+    monkeypatch.setattr(
+        "parenchyma.api.Options", lambda **given: used.append(given["thresholds"]) or Options(**given)
+    )
     (config := tmp_path / "node.yaml").write_text("emphysema_hu: -960\ntrapping_hu: -900\n")
 
     def run(flags):
