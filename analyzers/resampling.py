@@ -1,6 +1,8 @@
 """Resampling between grids that share their axes, as one matrix product per axis."""
 
 from collections.abc import Sequence
+from functools import lru_cache
+from math import ceil, floor
 
 import numpy as np
 import torch
@@ -10,6 +12,8 @@ from torch import Tensor
 from analyzers.geometry import Box, Grid, Labels
 
 SLAB_SLICES = 8  # scans are processed in slabs that fit the CPU cache, so none is copied whole as floats
+_BLUR_REACH = 4  # in sigmas; a Gaussian's denormal tails are slow
+_BLOCK_PLANES = 24
 
 
 def apply_along(values: Tensor, matrix: Tensor, axis: int) -> Tensor:
@@ -38,18 +42,19 @@ def positions_in(source: Grid, target: Grid) -> list[Tensor]:
 
 def interpolation_matrix(positions: Tensor, count: int, blur: float = 0.0) -> Tensor:
     """Return weights that blur `count` samples, with a sigma of `blur` samples, and interpolate linearly."""
-    samples = torch.arange(count, dtype=torch.float32)
+    samples = torch.arange(count, dtype=torch.float32, device=positions.device)
     weights = (1 - (positions.clamp(0, count - 1)[:, None] - samples).abs()).clamp(min=0)
     if blur == 0:
         return weights
-    distance = (samples[:, None] - samples) / blur
-    gaussian = torch.exp(-0.5 * distance.square()) * (distance.abs() < 4)  # denormal tails are slow
+    distance = ((samples[:, None] - samples) / blur).abs().clamp(max=_BLUR_REACH)
+    gaussian = torch.exp(-0.5 * distance.square()) * (distance < _BLUR_REACH)
     return weights @ (gaussian / gaussian.sum(1, keepdim=True))
 
 
 def blur(values: Tensor, sigma_voxels: float) -> Tensor:
-    matrices = [interpolation_matrix(torch.arange(count), count, sigma_voxels) for count in values.shape[-3:]]
-    return apply_per_axis(values, [matrix.to(values.device) for matrix in matrices])
+    for axis, count in enumerate(values.shape[-3:]):
+        values = _axis_resampler(0, 1, count, count, sigma_voxels, values.device)(values, axis)
+    return values
 
 
 def resampling_matrices(source: Grid, target: Grid, blur_mm: float, device: torch.device) -> list[Tensor]:
@@ -61,9 +66,60 @@ def resampling_matrices(source: Grid, target: Grid, blur_mm: float, device: torc
     ]
 
 
+class _AxisResampler:
+    """An interpolation matrix, kept as blocks along its diagonal: skipping its zeros is much faster."""
+
+    def __init__(
+        self, first: float, step: float, outputs: int, inputs: int, blur: float, device: torch.device
+    ) -> None:
+        def span(low: int, high: int) -> slice:
+            start, stop = (min(max(first + step * each, 0), inputs - 1) for each in (low, high - 1))
+            reach = ceil(_BLUR_REACH * blur)
+            return slice(max(floor(start) - reach, 0), min(ceil(stop) + reach + 1, inputs))
+
+        self.used, self.growth = span(0, outputs), outputs / inputs
+        start, count = self.used.start, self.used.stop - self.used.start
+        positions = (first - start + step * torch.arange(outputs, dtype=torch.float64, device=device)).float()
+        matrix = interpolation_matrix(positions, count, blur)
+        rows = _BLOCK_PLANES if step * _BLOCK_PLANES + 2 * _BLUR_REACH * blur < count / 2 else outputs
+        self._blocks = []
+        for row in range(0, outputs, rows):
+            columns = span(row, min(row + rows, outputs))
+            block = matrix[row : row + rows, columns.start - start : columns.stop - start].contiguous()
+            self._blocks.append((columns.start, block))
+
+    def __call__(self, values: Tensor, axis: int, first_plane: int = 0) -> Tensor:
+        """`values` may leave out the planes before `first_plane`, if none of those is used."""
+        parts = [
+            apply_along(values.narrow(axis - 3, start - first_plane, block.shape[1]), block, axis)
+            for start, block in self._blocks
+        ]
+        return torch.cat(parts, axis - 3) if len(parts) > 1 else parts[0]
+
+
+_axis_resampler = lru_cache(64)(_AxisResampler)
+
+
+def _axis_resamplers(
+    source: Grid, target: Grid, blur_mm: float, device: torch.device
+) -> list[_AxisResampler]:
+    axes = zip(
+        source.to_index_zyx(target.origin_lps_mm).round(6).tolist(),
+        *(source.spacing_zyx_mm, target.spacing_zyx_mm, source.shape_zyx, target.shape_zyx),
+        strict=True,
+    )
+    return [
+        _axis_resampler(first, to_mm / from_mm, outputs, inputs, blur_mm / from_mm, device)
+        for first, from_mm, to_mm, inputs, outputs in axes
+    ]
+
+
 def resample(values: Tensor, source: Grid, target: Grid, blur_mm: float = 0.0) -> Tensor:
     """Resample (..., z, y, x) floats. Beyond the source's edge, its last value repeats."""
-    return apply_per_axis(values, resampling_matrices(source, target, blur_mm, values.device))
+    resamplers = _axis_resamplers(source, target, blur_mm, values.device)
+    for axis in sorted((2, 1, 0), key=lambda axis: resamplers[axis].growth):
+        values = resamplers[axis](values, axis)
+    return values
 
 
 def resample_scan(
@@ -76,16 +132,14 @@ def resample_scan(
     device: torch.device,
 ) -> Tensor:
     """Resample a full-size array of any type, clipped to `limits` first."""
-    matrices = resampling_matrices(source, target, blur_mm, device)
-    used = Box.around_indices([matrix.any(0).nonzero().flatten().tolist() for matrix in matrices])
-    along_z, along_y, along_x = (
-        matrix[:, span].contiguous() for matrix, span in zip(matrices, used, strict=True)
-    )
-    slabs = torch.from_numpy(values[used]).split(SLAB_SLICES)
-    planes = torch.cat(
-        [along_y @ slab.to(device, torch.float32, copy=True).clamp_(*limits) @ along_x.T for slab in slabs]
-    )
-    return apply_along(planes, along_z, 0)
+    along_z, along_y, along_x = _axis_resamplers(source, target, blur_mm, device)
+    used = Box(along_z.used, along_y.used, along_x.used)
+    scan = torch.from_numpy(values[used]).to(device)
+    planes = torch.empty(len(scan), *target.shape_zyx[1:], device=device)
+    for slab, resampled in zip(scan.split(SLAB_SLICES), planes.split(SLAB_SLICES), strict=True):
+        clipped = slab.to(torch.float32, copy=True).clamp_(*limits)
+        resampled.copy_(along_x(along_y(clipped, 1, used.y.start), 2, used.x.start))
+    return along_z(planes, 0, used.z.start)
 
 
 def nearest_indices(source: Grid, target: Grid) -> list[NDArray[np.int64]]:
