@@ -8,17 +8,15 @@ import torch
 import typer
 from safetensors.torch import load_file
 from torch import Tensor
-from torch.nn.functional import binary_cross_entropy_with_logits
 
 from analyzers.lungs.lobe_networks import FISSURE_WEIGHTS, SHAPE_WEIGHTS, FissureNetwork, ShapeNetwork
 from analyzers.networks.unet import UNet
 from tools.lobes.fissure_examples import FissureExamples
 from tools.lobes.maps import CREDIT, TUNING_MAPS, split_maps
 from tools.lobes.shape_examples import ShapeExamples
+from tools.unet_training import Batch, train_unet
 
 BATCH_SIZE = 4
-LEARNING_RATE = 3e-3
-REPORT_STEPS = 250
 
 app = typer.Typer()
 
@@ -45,32 +43,10 @@ def shape(data: Path, steps: int = 2750, out: Path = SHAPE_WEIGHTS) -> None:
 
 
 def train(network: UNet, draw: Callable[[], tuple[Tensor, Tensor, Tensor]], steps: int, out: Path) -> None:
-    # Muon learns in fewer steps than Adam, but takes only matrices, so it gets flat views of the kernels.
-    kernels = {each: each.detach().flatten(1) for each in network.parameters() if each.shape[2:] == (3, 3, 3)}
-    optimizers: tuple[torch.optim.Optimizer, ...] = (
-        torch.optim.Muon(kernels.values(), LEARNING_RATE, weight_decay=0.03, adjust_lr_fn="match_rms_adamw"),
-        torch.optim.Adam([each for each in network.parameters() if each not in kernels], LEARNING_RATE),
-    )
-    losses = []
-    for step in range(1, steps + 1):
-        inputs, targets, weights = map(torch.stack, zip(*(draw() for _ in range(BATCH_SIZE)), strict=True))
-        with torch.autocast("cpu", torch.bfloat16):
-            logits = network(inputs)
-        loss = (
-            binary_cross_entropy_with_logits(logits.float(), targets, weights, reduction="sum")
-            / weights.sum()
-        )
-        network.zero_grad()
-        loss.backward()
-        for kernel, matrix in kernels.items():
-            matrix.grad = None if kernel.grad is None else kernel.grad.flatten(1)
-        for optimizer in optimizers:
-            optimizer.param_groups[0]["lr"] = LEARNING_RATE * min(step / 50, 1, 1.5 * (1 - step / steps))
-            optimizer.step()
-        losses.append(loss.item())
-        if step % REPORT_STEPS == 0 or step == steps:
-            typer.echo(f"Step {step} of {steps}: loss {np.mean(losses[-REPORT_STEPS:]):.4f}")
-            network.save(out, CREDIT)
+    def draw_batch() -> Batch:
+        return map(torch.stack, zip(*(draw() for _ in range(BATCH_SIZE)), strict=True))
+
+    train_unet(network, draw_batch, steps, out, CREDIT)
 
 
 if __name__ == "__main__":
