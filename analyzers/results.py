@@ -205,12 +205,21 @@ class Verdict:
 
 
 @dataclass(frozen=True)
+class Outline:
+    """An area of a radiograph, which the page draws as a line and names in its legend."""
+
+    label: str
+    inside: Floats  # over 0.5 in the area; covers the whole picture, at any resolution
+
+
+@dataclass(frozen=True)
 class Attention2d:
     """A radiograph and its Grad-CAM heat map."""
 
     picture: Floats  # (rows, columns) of the upright radiograph, from 0 for black to 1 for white
     heat: Floats  # from 0 to 1 on an absolute scale; covers the whole picture, at any resolution
     pixel_aspect: float = 1.0  # a pixel's height over its width
+    outline: Outline | None = None
 
 
 @dataclass(frozen=True)

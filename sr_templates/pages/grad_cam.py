@@ -35,6 +35,7 @@ _EXPLANATION = (
 )
 _MAX_RADIOGRAPH_HEIGHT, _MAX_CT_HEIGHT = 760, 480
 _RADIOGRAPH_BRIGHTNESS = 0.75  # under the heat map, so that its colours stay close to the legend's
+_OUTLINE_RGB = (64, 224, 208)  # turquoise, which the heat map never is
 _CT_MARGIN_MM = 12
 
 
@@ -73,7 +74,18 @@ def _draw_radiograph(canvas: Canvas, column: Column, y: int, attention: Attentio
     dimmed = grey.point(lambda level: round(level * _RADIOGRAPH_BRIGHTNESS))
     heat = Image.fromarray(attention.heat).resize(size, Image.Resampling.BICUBIC)
     canvas.panel(left, y, "Radiograph", grey)
-    return canvas.panel(right, y, "Grad-CAM", _with_heat(dimmed, heat))
+    coloured = _with_heat(dimmed, heat)
+    if not (outline := attention.outline):
+        return canvas.panel(right, y, "Grad-CAM", coloured)
+    inside = Image.fromarray(outline.inside).resize(size, Image.Resampling.BICUBIC)
+    y = canvas.panel(right, y, "Grad-CAM", _with_outline(coloured, inside))
+    return canvas.legend(right, y + 10, [(outline.label, _OUTLINE_RGB)], theme.CAPTION)
+
+
+def _with_outline(image: Image.Image, inside: Image.Image) -> Image.Image:
+    blurred = _to_8_bits(inside).point(lambda level: 255 * (level > 127)).filter(ImageFilter.BoxBlur(1))
+    image.paste(_OUTLINE_RGB, mask=blurred.point(lambda level: min(4 * level, 4 * (255 - level), 255)))
+    return image
 
 
 class _CtView(NamedTuple):
