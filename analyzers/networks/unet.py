@@ -1,4 +1,4 @@
-"""A small 3D U-Net, for the segmenters whose weights ship with the product."""
+"""A small U-Net in 2D or 3D, for the segmenters whose weights ship with the product."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -8,11 +8,7 @@ from typing import Self
 import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
-from torch.nn.functional import avg_pool3d, interpolate
-
-
-def _convolution(inputs: int, outputs: int) -> list[nn.Module]:
-    return [nn.Conv3d(inputs, outputs, 3, padding=1, bias=False), nn.BatchNorm3d(outputs), nn.ReLU(True)]
+from torch.nn.functional import avg_pool2d, avg_pool3d, interpolate
 
 
 def blocks_to_channels(values: Tensor) -> Tensor:
@@ -29,24 +25,31 @@ def channels_to_blocks(values: Tensor) -> Tensor:
 
 
 class UNet(nn.Module):
-    """Maps (n, inputs, z, y, x) to (n, outputs, z, y, x) logits. Each width after the first halves the grid.
+    """Maps (n, inputs, *grid) to (n, outputs, *grid) logits. Each width after the first halves the grid.
 
     Skip connections are added, not concatenated, which halves the decoder's work.
     """
 
-    def __init__(self, inputs: int, outputs: int, widths: Sequence[int]) -> None:
+    def __init__(self, inputs: int, outputs: int, widths: Sequence[int], *, is_2d: bool = False) -> None:
         super().__init__()
+        convolution, norm = (nn.Conv2d, nn.BatchNorm2d) if is_2d else (nn.Conv3d, nn.BatchNorm3d)
+        self.pool = avg_pool2d if is_2d else avg_pool3d
+        self.layout = torch.channels_last if is_2d else torch.channels_last_3d
+
+        def layers(a: int, b: int) -> list[nn.Module]:
+            return [convolution(a, b, 3, padding=1, bias=False), norm(b), nn.ReLU(True)]
+
         self.encoder = nn.ModuleList(
-            nn.Sequential(*_convolution(a, b), *_convolution(b, b)) for a, b in pairwise([inputs, *widths])
+            nn.Sequential(*layers(a, b), *layers(b, b)) for a, b in pairwise([inputs, *widths])
         )
-        self.narrow = nn.ModuleList(nn.Conv3d(b, a, 1) for a, b in pairwise(widths))
-        self.decoder = nn.ModuleList(nn.Sequential(*_convolution(width, width)) for width in widths[:-1])
-        self.head = nn.Conv3d(widths[0], outputs, 1)
+        self.narrow = nn.ModuleList(convolution(b, a, 1) for a, b in pairwise(widths))
+        self.decoder = nn.ModuleList(nn.Sequential(*layers(width, width)) for width in widths[:-1])
+        self.head = convolution(widths[0], outputs, 1)
 
     def forward(self, values: Tensor) -> Tensor:
-        values, skips = values.contiguous(memory_format=torch.channels_last_3d), []
+        values, skips = values.contiguous(memory_format=self.layout), []
         for level, block in enumerate(self.encoder):
-            values = block(avg_pool3d(values.float(), 2, ceil_mode=True) if level else values)
+            values = block(self.pool(values.float(), 2, ceil_mode=True) if level else values)
             skips.append(values)
         for level in reversed(range(len(self.decoder))):
             skip = skips[level]

@@ -14,9 +14,9 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file
 from torch import Tensor, nn
-from torch.nn.functional import avg_pool2d
 
 from analyzers.geometry import Floats
+from analyzers.networks.contrast import contrast_channels
 
 WEIGHTS = Path(__file__).with_name("frontal_check.safetensors")
 INPUT_SIDE_PX = 64
@@ -55,7 +55,7 @@ class FrontalCheckNetwork(nn.Sequential):
         super().__init__(*layers, *head, nn.Linear(64, len(ImageContent)))
 
     def forward(self, input: Tensor) -> Tensor:
-        values = _contrast_channels(input).contiguous(memory_format=torch.channels_last)
+        values = contrast_channels(input).contiguous(memory_format=torch.channels_last)
         for layer in self:
             values = layer(values)
         return values
@@ -88,22 +88,8 @@ def thumbnail(picture: Floats, side_px: int) -> Tensor:
     return torch.from_numpy(_resize(small, side_px))
 
 
-def box_blur(pictures: Tensor, radius_px: int) -> Tensor:
-    width = 2 * radius_px + 1
-    for size, padding in (((width, 1), (radius_px, 0)), ((1, width), (0, radius_px))):
-        pictures = avg_pool2d(pictures, size, 1, padding, count_include_pad=False)
-    return pictures
-
-
 def _resize(picture: Floats, side: int) -> Floats:
     return np.array(Image.fromarray(picture).resize((side, side), Image.Resampling.BILINEAR, reducing_gap=2))
-
-
-def _contrast_channels(pictures: Tensor) -> Tensor:
-    """Normalise overall and local contrast separately, because vendors process the two very differently."""
-    overall = (pictures - pictures.mean((2, 3), keepdim=True)) / (pictures.std((2, 3), keepdim=True) + 1e-3)
-    local = overall - box_blur(overall, 3)
-    return torch.cat([overall, (local / (2 * local.abs().mean((2, 3), keepdim=True) + 1e-3)).tanh()], 1)
 
 
 @cache

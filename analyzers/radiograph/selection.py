@@ -15,6 +15,7 @@ from analyzers.dicom.studies import Study
 from analyzers.errors import NotApplicableError, UnfitInputError
 from analyzers.geometry import Floats, Source
 from analyzers.radiograph.frontal_check import ImageClassification, ImageContent
+from analyzers.radiograph.lung_fields import why_no_fields
 from analyzers.radiograph.reading import Radiograph, describe_pixel_size, read_radiograph
 from analyzers.radiograph.tags import (
     RadiographTags,
@@ -57,17 +58,24 @@ class RadiographSelection:
         return {f.sop_instance_uid if f.series_uid in used else f.series_uid: why for f, why in files.items()}
 
 
-def choose_chests(study: Study, views: Collection[str], *, force: bool = False) -> RadiographSelection:
-    """Select at least one chest in an accepted view, or raise `UnfitInputError` or `NotApplicableError`."""
+def choose_chests(
+    study: Study, views: Collection[str], *, force: bool = False, needs_fields: bool = False
+) -> RadiographSelection:
+    """Select at least one chest in an accepted view, or raise `UnfitInputError` or `NotApplicableError`.
+
+    `needs_fields` also rejects a chest whose lung fields cannot be found.
+    """
     with without_pydicom_warnings():
-        examined = [_examine(copies, views, force) for copies in _copies_by_instance(study)]
+        examined = [_examine(copies, views, force, needs_fields) for copies in _copies_by_instance(study)]
     chests = [each for each in examined if isinstance(each, ChestRadiograph)]
     selection = RadiographSelection(chests, [e for e in examined if isinstance(e, RejectedRadiograph)])
     if not chests:
         raise _no_chest_error(selection)
     # If some image is within the limits, `force` is not needed and must not add the others.
     forced = [chest for chest in chests if chest.lifted_limits]
-    return choose_chests(study, views) if 0 < len(forced) < len(chests) else selection
+    if 0 < len(forced) < len(chests):
+        return choose_chests(study, views, needs_fields=needs_fields)
+    return selection
 
 
 def _copies_by_instance(study: Study) -> list[list[Instance]]:
@@ -85,7 +93,7 @@ def _copies_by_instance(study: Study) -> list[list[Instance]]:
 
 
 def _examine(
-    copies: Sequence[Instance], views: Collection[str], force: bool
+    copies: Sequence[Instance], views: Collection[str], force: bool, needs_fields: bool
 ) -> ChestRadiograph | RejectedRadiograph:
     instance, header = copies[0], _read_header(copies[0])
     tags = read_radiograph_tags(header)
@@ -104,6 +112,8 @@ def _examine(
     limits = tuple(_exceeded_limits(tags, radiograph, views))
     if limits and not force:
         return RejectedRadiograph(instance, source.label, " ".join(limits), may_be_chest=True)
+    if needs_fields and (reason := why_no_fields(radiograph.picture)):
+        return RejectedRadiograph(instance, source.label, reason, may_be_chest=True)
     return ChestRadiograph(radiograph.picture, source, tuple(_warnings(tags, radiograph, views)), limits)
 
 
