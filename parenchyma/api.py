@@ -65,7 +65,7 @@ def analyze(
     Args:
         scans: DICOM files, folders or ZIP archives, with any number of studies. Or one or two CT volumes
             of one patient: NIfTI, NRRD or MetaImage files, or SimpleITK or nibabel images.
-            Or a CSV manifest, with the columns id, inspiration and expiration.
+            Or a CSV or XLSX manifest, with the columns id, inspiration and expiration.
         inspiration: A CT volume, or the number, description or UID of a series in `scans`.
         expiration: The same for the expiration. Without these two, the phases are found from the images.
         inspiration_mask: A lung mask to use in place of ours, as a file or an image.

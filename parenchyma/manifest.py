@@ -1,9 +1,9 @@
-"""A manifest: a CSV file with a row for each study, which names its patient, its scans and its masks."""
+"""A manifest: a table with a row for each study, which names its patient, its scans and its masks."""
 
 import logging
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
@@ -15,11 +15,19 @@ from analyzers.dicom.stacks import is_axial_ct
 from analyzers.dicom.studies import Study, is_volume_file, open_one_study
 from analyzers.errors import UnfitInputError
 from analyzers.protocol import Options
-from parenchyma.csv_input import CsvError, is_placeholder, normalize, parse_path, parse_patient, read_rows
+from parenchyma.csv_input import (
+    WORKBOOK_SUFFIXES,
+    CsvError,
+    is_placeholder,
+    normalize,
+    parse_path,
+    parse_patient,
+    read_rows,
+)
 
 log = logging.getLogger(__name__)
 
-SUFFIXES = (".csv", ".tsv")
+SUFFIXES = (".csv", ".tsv", *WORKBOOK_SUFFIXES)
 EXAMPLE_HEADER = "id,inspiration,expiration"
 _IDS, _DATES = ("id", "patient", "subject", "subject_id"), ("date", "study_date", "scan_date")
 _SCANS = ("path", "inspiration", "expiration")
@@ -91,14 +99,11 @@ def read_manifest(csv_path: Path) -> list[ManifestRow]:
     return [replace(row, study=replace(row.study, date=dates.get(line, ""))) for line, row in rows.items()]
 
 
-def _check_header(header: Sequence[str]) -> None:
+def _check_header(header: Collection[str]) -> None:
     ids = [name for name in _IDS if name in header]
     if len(ids) != 1 or not {"path", "inspiration"}.intersection(header):
-        raise CsvError(
-            "the header needs one column id, for the patient, and a column inspiration or path. "
-            f"It has {', '.join(map(repr, header))}."
-        )
-    if unused := [name for name in header if name and name not in _COLUMNS]:
+        raise CsvError("the header needs one column id, for the patient, and a column inspiration or path.")
+    if unused := [name for name in header if name not in _COLUMNS]:
         log.warning("The manifest's columns %s are not used.", ", ".join(map(repr, unused)))
 
 

@@ -36,8 +36,8 @@ def analyze(
             metavar="PATH",
             exists=True,
             help="DICOM files, folders and ZIP archives; one or two NIfTI, NRRD or MetaImage files; or a CSV "
-            "manifest with the columns id, inspiration, expiration, and optionally date, inspiration_mask, "
-            "expiration_mask and lobes.",
+            "or XLSX manifest with the columns id, inspiration, expiration, and optionally date, "
+            "inspiration_mask, expiration_mask and lobes.",
         ),
     ] = None,
     maps: Annotated[

@@ -1,8 +1,8 @@
-"""Reads and writes the CSV files of labelled cases. Error messages name lines, never patients."""
+"""Reads and writes the files of labelled cases. Error messages name lines, never patients."""
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -32,12 +32,15 @@ class LabelledCase:
     extra: Mapping[str, str] = field(default_factory=dict)  # the other columns, by `column_name`
 
 
-def read_labels(csv_path: Path | str) -> list[LabelledCase]:
-    """Return the cases, or raise `LabelsError` with each bad row's line, value and fix."""
+def read_labels(csv_path: Path | str, titles: Mapping[str, str] | None = None) -> list[LabelledCase]:
+    """Return the cases, or raise `LabelsError` with each bad row's line, value and fix.
+
+    `titles` has the file's own titles for columns, such as {"label": "ILD"}.
+    """
     csv_path = Path(csv_path)
     parser = _RowParser(csv_path.absolute().parent)
     try:
-        read_rows(csv_path, "path,patient,label", _STANDARD_COLUMNS, _check_header, parser.add)
+        read_rows(csv_path, "path,patient,label", _STANDARD_COLUMNS, _check_header, parser.add, titles)
     except CsvError as error:
         raise LabelsError(str(error)) from error
     return parser.rows
@@ -56,14 +59,12 @@ def patient_key(patient: str) -> str:
     return number[1] if number else normalize(patient).casefold()
 
 
-def _check_header(header: Sequence[str]) -> None:
+def _check_header(header: Collection[str]) -> None:
     is_pair = any(name in header for name in PAIR_COLUMNS) and "path" not in header
-    for name in (*(PAIR_COLUMNS if is_pair else ["path"]), "patient", "label"):
-        if name not in header:
-            raise LabelsError(
-                f"the header has no column {name}. It needs path (or inspiration and expiration), "
-                f"patient and label, and has {', '.join(map(repr, header))}."
-            )
+    needed = (*(PAIR_COLUMNS if is_pair else ["path"]), "patient", "label")
+    if missing := [name for name in needed if name not in header]:
+        flags = " ".join(f"--column {name}=TITLE" for name in missing)
+        raise LabelsError(f"the header has no column {' or '.join(missing)}. Name yours with {flags}.")
 
 
 @dataclass
@@ -79,7 +80,7 @@ class _RowParser:
     def add(self, line: int, named: Mapping[str, str]) -> None:
         typed = _path_cells(named)
         named = {name: normalize(value) for name, value in named.items()}
-        extra = {name: value for name, value in named.items() if name and name not in _STANDARD_COLUMNS}
+        extra = {name: value for name, value in named.items() if name not in _STANDARD_COLUMNS}
         paths = tuple(map(self._resolve, typed))
         row = LabelledCase(line, paths, parse_patient(named["patient"]), _parse_label(named["label"]), extra)
         row = replace(row, patient=self.spellings.setdefault(patient_key(row.patient), row.patient))

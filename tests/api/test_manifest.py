@@ -1,12 +1,16 @@
 """Manifests: how they are read, and what becomes of each row."""
 
+from datetime import date
+
 import pytest
+import xlsxwriter
 from typer.testing import CliRunner
 
 import parenchyma
 from analyzers.results import VoxelMap
 from analyzers.volume_files import write_map
 from parenchyma import ArgumentError
+from parenchyma.arguments import manifest_rows
 from parenchyma.cli import app
 from parenchyma.manifest import read_manifest
 from tests.api.cohorts import rows_in, write_studies
@@ -43,6 +47,7 @@ def test_a_manifest_reads_the_same_however_it_was_saved(manifest, tmp_path, text
         ("A,a.nii", "no header. Make its first line: id,inspiration,expiration"),
         ("inspiration,expiration\na,b", "line 1: the header needs one column id"),
         ("id,patient,path\n1,A,a", "line 1: the header needs one column id"),
+        ("MRN,Scan\nA,a.nii", "Its columns are 'MRN', 'Scan'"),
         ("id,inspiration", "has no cases"),
         ("id,inspiration\n,a.nii", "line 2: id is ''"),
         ("id,inspiration\n1.2E+11,a.nii", "line 2: id is a number that a spreadsheet has rounded"),
@@ -64,6 +69,15 @@ def test_a_mistake_in_a_manifest_is_named_before_anything_is_analysed(manifest, 
 def test_another_rows_date_tells_the_order_of_day_and_month(manifest, other, date):
     rows = read_manifest(manifest(f"id,date,path\nA,05/03/2024,a\nB,{other},b"))
     assert [row.study.date for row in rows] == [date, "2023-11-28"]
+
+
+def test_a_manifest_may_be_a_workbook_whose_dates_are_never_ambiguous(tmp_path):
+    with xlsxwriter.Workbook(tmp_path / "cohort.xlsx", {"default_date_format": "dd/mm/yyyy"}) as workbook:
+        sheet = workbook.add_worksheet()
+        sheet.write_row(0, 0, ["ID", "Date", "Path"])
+        sheet.write_row(1, 0, [4711, date(2024, 3, 5), "a"])
+    (row,) = manifest_rows([tmp_path / "cohort.xlsx"], ())
+    assert (row.study.patient.id, row.study.date) == ("4711", "2024-03-05")
 
 
 def test_a_misspelt_column_is_reported(manifest, caplog):
