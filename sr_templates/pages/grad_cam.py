@@ -15,11 +15,15 @@ from analyzers.results import Attention2d, LabelMap, VoxelMap
 from sr_templates.pages import theme
 from sr_templates.pages.canvas import PANEL_GAP, Canvas, Column
 from sr_templates.pages.ct_images import STRONG_TINT, WindowHu, apply_window, labelled_box, overlay
+from sr_templates.pages.outlines import draw_dots
 from sr_templates.report import ScoreReport, apply_palette
 
 _Voxel = TypeVar("_Voxel", bound=np.generic)
 
 _CONTOURS = (0.25, 0.5, 0.75)
+# The strokes of the upper two contours, as colours and widths. Black and white together show on any colour.
+_SOLID_LINES = (((theme.BLACK, 3), (theme.BRIGHT, 1)), ((theme.BRIGHT, 5), (theme.BLACK, 3)))
+_CONTOUR_SAMPLE_SIZE = (56, 20)
 _RAMP_RGBA = np.array(  # from 0 to 1. Lightness rises throughout, so it can be read without colour vision
     [(40, 30, 150, 0), (84, 44, 190, 105), (204, 52, 132, 140), (252, 134, 36, 160), (255, 236, 110, 170)]
 )
@@ -173,9 +177,20 @@ def _draw_ct(canvas: Canvas, column: Column, y: int, crop: _CtCrop, window_hu: W
     panels = column.split(widths_mm, PANEL_GAP)
     over_labels, over_ct = zip(*(crop.images(view, pixel_mm, window_hu) for view in _VIEWS), strict=True)
     entries = [(segment.label, segment.colour_rgb) for segment in crop.label_map.segments]
-    entries.append((f"Heat map contours at {', '.join(map(str, _CONTOURS))}", theme.BRIGHT))
     y = canvas.legend(column, _draw_ct_row(canvas, panels, y, over_labels) + 10, entries, theme.CAPTION)
-    return _draw_ct_row(canvas, panels, y + 18, over_ct)
+    return _draw_ct_row(canvas, panels, _draw_contour_legend(canvas, column, y + 4) + 18, over_ct)
+
+
+def _draw_contour_legend(canvas: Canvas, column: Column, y: int) -> int:
+    title, (width, height) = "Heat map contours", _CONTOUR_SAMPLE_SIZE
+    canvas.text(column.left, y, title, theme.CAPTION)
+    for index, contour in enumerate(_CONTOURS):
+        left = column.left + round(theme.CAPTION.width(title)) + 20 + index * (width + 70)
+        sample = Image.new("RGB", (width, height), theme.MUTED)
+        _draw_contour(sample, Image.linear_gradient("L").resize(sample.size), 0.5, index)
+        canvas.paste(left, y + 3, sample)
+        bottom = canvas.text(left + width + 8, y, f"{contour:g}", theme.CAPTION)
+    return bottom
 
 
 def _draw_ct_row(canvas: Canvas, panels: list[Column], y: int, images: tuple[Image.Image, ...]) -> int:
@@ -198,11 +213,21 @@ def _with_heat(grey: Image.Image, heat: Image.Image) -> Image.Image:
 
 def _with_contours(image: Image.Image, heat: Image.Image) -> Image.Image:
     """Draw `heat` as contour lines, so that a label map's colours stay visible."""
-    bands = _to_8_bits(heat).point(lambda level: 60 * sum(level >= 255 * contour for contour in _CONTOURS))
-    edges = ImageChops.difference(bands, bands.filter(ImageFilter.BoxBlur(1)))
     lined = image.copy()
-    lined.paste(theme.BRIGHT, mask=edges.point(lambda step: min(12 * step, 255)))
+    for index, contour in enumerate(_CONTOURS):
+        _draw_contour(lined, _to_8_bits(heat), contour, index)
     return lined
+
+
+def _draw_contour(image: Image.Image, heat: Image.Image, level: float, style: int) -> None:
+    """Draw a dotted, a thin or a thick line. They differ in form, so that they also differ in grey."""
+    inside = heat.point(lambda value: 255 * (value >= 255 * level))
+    line = ImageChops.subtract(inside, inside.filter(ImageFilter.MinFilter(3)))
+    if style == 0:
+        draw_dots(image, np.asarray(line) > 0, theme.BRIGHT)
+        return
+    for colour, width in _SOLID_LINES[style - 1]:
+        image.paste(colour, mask=line.filter(ImageFilter.MaxFilter(width)) if width > 1 else line)
 
 
 def _to_8_bits(fractions: Image.Image) -> Image.Image:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image, ImageChops, ImageDraw, ImageFilter
 
 from analyzers.results import Segment
@@ -28,11 +29,15 @@ def draw_boundaries(image: Image.Image, labels: Image.Image, pixel_mm: float) ->
     meets = (values > 0) & (np.asarray(labels.filter(ImageFilter.MaxFilter(3))) > values)
     for y, x in np.argwhere(meets).tolist():
         ImageDraw.Draw(band).circle((x, y), _BOUNDARY_OFFSET_MM / pixel_mm, 255)
-    is_free = values > 0
-    for y, x in np.argwhere(np.asarray(_edge(band, 1))).tolist():
+    draw_dots(image, (np.asarray(_edge(band, 1)) > 0) & (values > 0), BOUNDARY_RGB)
+
+
+def draw_dots(image: Image.Image, line: NDArray[np.bool_], colour: tuple[int, int, int]) -> None:
+    is_free = line.copy()
+    for y, x in np.argwhere(line).tolist():
         if is_free[y, x]:
             # The black rim keeps a dot visible on dense lung, which is white.
-            ImageDraw.Draw(image).circle((x, y), _DOT_RADIUS, BOUNDARY_RGB, "black")
+            ImageDraw.Draw(image).circle((x, y), _DOT_RADIUS, colour, "black")
             is_free[
                 max(y - _DOT_SPACING, 0) : y + _DOT_SPACING, max(x - _DOT_SPACING, 0) : x + _DOT_SPACING
             ] = False
