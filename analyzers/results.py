@@ -234,6 +234,7 @@ class Score:
     attention: Attention2d | VoxelMap  # Grad-CAM; a VoxelMap's axes are parallel to the reference scan's
     caveats: tuple[str, ...] = ()
     verdict: Verdict | None = None
+    has_failed_validation: bool = False  # the model's latest one at this site; a caveat says why
 
 
 @dataclass(frozen=True)

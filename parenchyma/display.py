@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from datetime import timedelta
 from pathlib import Path
 
 from rich import box
 from rich.console import Console
 from rich.padding import Padding
-from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+from rich.progress import MofNCompleteColumn, Progress, SpinnerColumn, TaskID, TextColumn, TimeElapsedColumn
 from rich.table import Column, Table
 from rich.text import Text
 
@@ -18,6 +19,7 @@ from analyzers.thresholds import Thresholds
 from parenchyma.output_folder import StudyRecord
 
 MAX_FILES_NAMED = 5
+MAX_SECONDS_BETWEEN_LINES = 300
 SIDES = {"whole_lung": "Both lungs", "right_lung": "Right", "left_lung": "Left"}
 _STYLES = {Status.DONE: "bold green", Status.DECLINED: "bold yellow", Status.FAILED: "bold red"}
 
@@ -35,6 +37,34 @@ def spinner(title: str, is_shown: bool = True) -> Iterator[Callable[[str], None]
         yield lambda detail: progress.update(task, description=f"{title}: {detail}")
 
 
+@contextmanager
+def progress_bars() -> Iterator[Callable[[str, int, int], None]]:
+    """Show each part's progress and time left: as a bar, or without a terminal as occasional lines."""
+    console, bars, due = Console(stderr=True), dict[str, TaskID](), dict[str, float]()
+    columns = *Progress.get_default_columns(), MofNCompleteColumn()
+    # By default rich measures the speed over 30 s, which is less than one CT may take.
+    with Progress(
+        *columns,
+        console=console,
+        disable=not console.is_terminal,
+        refresh_per_second=2,
+        speed_estimate_period=3600,
+    ) as shown:
+
+        def advance(part: str, done: int, total: int) -> None:
+            if part not in bars:
+                bars[part] = shown.add_task(part, total=total, completed=done)
+            shown.update(bars[part], completed=done)
+            task = shown.tasks[bars[part]]
+            elapsed, left = task.elapsed or 0, task.time_remaining
+            if shown.disable and (part not in due or done == total or (left and elapsed >= due[part])):
+                estimate = f", about {timedelta(seconds=left)} left" if left else ""
+                console.out(f"{part}: {done} of {total}{estimate}", highlight=False)
+                due[part] = elapsed + min(1 + 2 * elapsed, MAX_SECONDS_BETWEEN_LINES)
+
+        yield advance
+
+
 def literal_text(text: str, style: str = "") -> Text:
     return Text("".join(each if each.isprintable() else " " for each in text), style)
 
@@ -44,6 +74,10 @@ def print_line(text: str, style: str = "", indent: int = 0) -> None:
         Console().print(Padding.indent(literal_text(text, style), indent))
     else:
         Console().print(literal_text(text, style), soft_wrap=True)
+
+
+def print_warning(text: str) -> None:
+    print_line(text, "yellow")
 
 
 def figures_table(corner: str, titles: Iterable[str]) -> Table:

@@ -27,7 +27,7 @@ from analyzers.dicom.facts import read_study_facts
 from analyzers.dicom.paths import display_path, walk_files
 from analyzers.dicom.studies import Study
 from analyzers.errors import UnfitInputError
-from analyzers.models.store import chosen_model_folder, read_card
+from analyzers.models.store import chosen_model_folder, failed_validation, read_card
 from analyzers.models.tasks import TASKS
 from analyzers.output import DECIMALS, JsonObject, as_json, write_atomically
 from analyzers.pipeline import AnalyzerStatus, analyze, superseded_declines
@@ -189,9 +189,10 @@ class StudyFolder:
         paths += walk_files([*row.scans.values(), *row.masks.values()] if row else (), lambda *error: None)
         files = sorted(_name_size_and_time(file) for path in paths for file in with_data_file(path))
         cards = [read_card(folder) for task in TASKS if (folder := chosen_model_folder(task, options.models))]
+        models = [*cards, *filter(None, map(failed_validation, cards))]
         settings = replace(options, device="auto", models={})
         analyzers = [(analyzer.name, analyzer.version) for analyzer in installed_analyzers()]
-        return _digest([VERSION, analyzers, settings, cards, self.policy, files, study.damaged, row])
+        return _digest([VERSION, analyzers, settings, models, self.policy, files, study.damaged, row])
 
     def _write_result(self, record: StudyRecord, result: Result, stem: str, index: int) -> JsonObject:
         start = time.perf_counter()

@@ -7,6 +7,7 @@ from analyzers.models.tasks import TASKS
 from analyzers.results import Score, Verdict
 
 _RESEARCH_ONLY = "For research only: the model is not validated at this site, and gives no diagnosis."
+_FAILED_VALIDATION = "The model failed its latest validation at this site."
 
 
 def score_title(score: Score) -> str:
@@ -46,6 +47,8 @@ def score_summary(score: Score) -> str:
     text = f"{score.title} {value} on a scale of 0 to 1, computed by the model {score.model}."
     if name := full_name(score):
         text += f" {score.title.removesuffix(' score')} stands for {name}."
+    if score.has_failed_validation:
+        text += f" {_FAILED_VALIDATION}"
     if (verdict := score.verdict) is None:
         return f"{text} {_RESEARCH_ONLY}"
     return (

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from analyzers.models.card import AucFigure, Card, Counts
+from analyzers.models.store import failed_validation
 from analyzers.models.tasks import TASKS
 
 
@@ -11,19 +12,20 @@ def describe_card(card: Card) -> Iterator[tuple[str, str]]:
     title = f"{task.title} ({task.definition})" if task.definition else task.title
     yield "Task", f"{task.name}: {title}, from {task.takes}"
     yield "Evidence", card.evidence
+    yield "Failed", failed_validation(card)
     yield "Network", f"{card.network}, on {spec.kind} at {' × '.join(map(str, spec.shape))}"
     yield "Views", ", ".join(spec.accepted_views)
     yield "Basis", card.basis
     if training := card.training:
         yield (
             "Trained on",
-            f"{_describe_counts(training.patients, card.subjects)}, from {training.started_from}",
+            f"{describe_counts(training.patients, card.subjects)}, from {training.started_from}",
         )
         yield "Final model", training.final_model
     for figure in card.figures:
-        yield "Card's figure", _describe_auc(figure, card.subjects)
+        yield "Card's figure", describe_auc(figure, card.subjects)
     if validation := card.validation:
-        yield "Validated", f"{validation.on}. {_describe_auc(validation.figure)}"
+        yield "Validated", f"{validation.on}. {describe_auc(validation.figure)}"
         sensitivity = f"sensitivity {validation.sensitivity_pct:.1f} %"
         specificity = f"specificity {validation.specificity_pct:.1f} %"
         yield "Cut-off", f"{validation.cutoff:.3f}, with {sensitivity} and {specificity}"
@@ -38,11 +40,15 @@ def describe_card(card: Card) -> Iterator[tuple[str, str]]:
     yield "Credit", card.credit
 
 
-def _describe_auc(figure: AucFigure, subjects: str = "patients") -> str:
+def describe_evidence(card: Card) -> str:
+    return f"{card.evidence} (failed its latest validation)" if failed_validation(card) else card.evidence
+
+
+def describe_auc(figure: AucFigure, subjects: str = "patients") -> str:
     low, high = figure.auc_interval
-    cohort = f"{figure.measured_on}: {_describe_counts(figure.patients, subjects)}"
+    cohort = f"{figure.measured_on}: {describe_counts(figure.patients, subjects)}"
     return f"AUC {figure.auc:.3f} ({low:.3f} to {high:.3f}) on {cohort}"
 
 
-def _describe_counts(counts: Counts, subjects: str) -> str:
+def describe_counts(counts: Counts, subjects: str = "patients") -> str:
     return f"{counts.positive:,} {subjects} with the finding and {counts.negative:,} without"

@@ -12,7 +12,14 @@ from torch import Tensor
 from analyzers.devices import choose_device
 from analyzers.geometry import Floats
 from analyzers.models.card import Card, InputSpec
-from analyzers.models.store import WEIGHTS, ModelError, read_card, read_weights, without_foreign_validation
+from analyzers.models.store import (
+    WEIGHTS,
+    ModelError,
+    failed_validation,
+    read_card,
+    read_weights,
+    without_foreign_validation,
+)
 from analyzers.models.tasks import TASKS
 from analyzers.networks.classifiers import Classifier, Cprm, VoxResNet
 from analyzers.networks.forward_pass import compute_features, grad_cam, heat_map, is_mixed_precision_safe
@@ -39,7 +46,7 @@ class Model:
         return score, heat_map(activations[0], score, self.card.input.shape).cpu().numpy()
 
     def as_score(self, probability: float, attention: Attention2d | VoxelMap) -> Score:
-        card, task = self.card, TASKS[self.card.task]
+        card, task, failure = self.card, TASKS[self.card.task], failed_validation(self.card)
         return Score(
             task=task.name,
             title=task.title,
@@ -49,7 +56,8 @@ class Model:
             evidence=card.evidence,
             basis=card.basis,
             attention=attention,
-            caveats=(*card.caveats, *task.caveats),
+            caveats=(*filter(None, [failure]), *card.caveats, *task.caveats),
+            has_failed_validation=bool(failure),
             verdict=self._verdict(probability),
         )
 

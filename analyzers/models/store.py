@@ -132,9 +132,26 @@ def require_usable_model(folder: Path, task: str) -> Path:
 
 def validation_record(card: Card) -> Path:
     """Return the path of a folder that exists only if this site validated this exact model and cut-off."""
-    fields = {"task", "input", "checksum", "calibration", "validation"}
-    digest = hashlib.sha256(card.model_dump_json(include=fields, exclude_defaults=True).encode())
-    return store_folder() / ".validations" / digest.hexdigest()
+    return store_folder() / ".validations" / _digest(card, "validation")
+
+
+def failure_record(card: Card) -> Path:
+    """Return the path of a file that exists only if this model failed its latest validation at this site.
+
+    It is kept apart from the card, so that it also applies to a starter and to every copy of the model.
+    """
+    return store_folder() / ".validations" / f"{_digest(card)}.failed"
+
+
+def failed_validation(card: Card) -> str:
+    """Return when and why the model failed its latest validation at this site, or ""."""
+    path = failure_record(card)
+    return path.read_text("utf-8") if os.path.isfile(path) else ""  # noqa: PTH113  (never raises)
+
+
+def _digest(card: Card, *more_fields: str) -> str:
+    fields = {"task", "input", "checksum", "calibration", *more_fields}
+    return hashlib.sha256(card.model_dump_json(include=fields, exclude_defaults=True).encode()).hexdigest()
 
 
 def without_foreign_validation(card: Card) -> Card:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 from analyzers.models.card import Card
-from analyzers.models.store import read_card
+from analyzers.models.store import failed_validation, read_card
 from analyzers.models.tasks import TASKS
 from analyzers.output import counted
 from analyzers.protocol import Analyzer, preferred_analyzers
@@ -89,6 +89,7 @@ def _cards_used(analyzers: Sequence[Analyzer], cards: Mapping[str, Card]) -> lis
 
 def _describe_score(card: Card, route: Route) -> str:
     score = f"{TASKS[card.task].title}, by the {card.evidence} model {card.name}."
+    score = f"{score} {failed_validation(card)}".rstrip()
     return f"no score is sent. Held back: {score}" if _is_held_back(card, route) else score
 
 

@@ -7,7 +7,7 @@ import typer
 
 from parenchyma.cli.common import Device
 from parenchyma.cli.models import ModelArgument, exit_on_model_error, how_to_serve
-from parenchyma.cli.train import progress_bars
+from parenchyma.cli.train import CacheOption, ColumnsOption, LabelsArgument, column_titles
 
 if TYPE_CHECKING:
     from parenchyma.evaluation.report import ReportTable
@@ -17,9 +17,7 @@ if TYPE_CHECKING:
 
 def evaluate(
     model: ModelArgument,
-    labels: Annotated[
-        Path, typer.Argument(metavar="LABELS", help="A CSV of path, patient and label, as for `train`.")
-    ],
+    labels: LabelsArgument,
     out: Annotated[
         Path, typer.Option(metavar="DIR", file_okay=False, help="The folder for the report and predictions.")
     ] = Path("evaluation"),
@@ -36,15 +34,8 @@ def evaluate(
     new_cutoff: Annotated[
         bool, typer.Option("--new-cutoff", help="Choose the cut-off on a third of these patients.")
     ] = False,
-    cache: Annotated[
-        Path | None,
-        typer.Option(
-            metavar="DIR",
-            file_okay=False,
-            help="The folder for preprocessed cases.",
-            show_default="OUT/cache",
-        ),
-    ] = None,
+    columns: ColumnsOption = None,
+    cache: CacheOption = None,
     force: Annotated[
         bool, typer.Option("--force", help="Lift the CT acquisition limits. This rules out validation.")
     ] = False,
@@ -60,17 +51,17 @@ def evaluate(
     from analyzers.devices import NoGpuError
     from analyzers.models.store import find_model
     from analyzers.protocol import Options
-    from parenchyma.display import print_line
+    from parenchyma.display import print_line, print_warning, progress_bars
     from parenchyma.evaluation.run import evaluate_model
     from parenchyma.evaluation.summary import TooFewCasesError
     from parenchyma.training.labels import read_labels
 
     try:
-        with exit_on_model_error(), progress_bars(log=False) as on_progress:
+        with exit_on_model_error(), progress_bars() as on_progress:
             folder = find_model(model)
             summary, outcome = evaluate_model(
                 folder,
-                read_labels(labels),
+                read_labels(labels, column_titles(columns)),
                 out,
                 Options(device.value, force),
                 cache=cache,
@@ -79,6 +70,7 @@ def evaluate(
                 validate=validate,
                 attested_unseen=attest_unseen,
                 on_progress=on_progress,
+                on_warning=print_warning,
             )
     except NoGpuError as error:
         raise typer.BadParameter(str(error)) from error
@@ -103,7 +95,7 @@ def _print_evaluation(
         _print_table(table)
         print_line(table.note, "dim", indent=1)
     print_line("")
-    for warning in report.warnings(summary):
+    for warning in report.warnings(summary, outcome):
         print_line(warning, "yellow")
     style = "bold green" if outcome.validated else "bold red" if outcome.requested else "bold"
     print_line(". ".join(report.conclusion(summary, outcome)), style)

@@ -79,7 +79,7 @@ def add(
 
     Nothing is overwritten. Add @REVISION to a repository for a branch, tag or commit.
     """
-    from analyzers.models.store import read_card
+    from analyzers.models.store import failed_validation, read_card
     from parenchyma.display import print_line
     from parenchyma.models import add_model
 
@@ -87,6 +87,8 @@ def add(
         folder, dropped_validation = add_model(source, name)
         card = read_card(folder)
     print_line(f"Installed {card.name}, a {card.evidence} {card.task} model, in {folder}.")
+    if failure := failed_validation(card):
+        print_line(failure, "yellow")
     if dropped_validation:
         print_line(
             "Its card claimed a validation that this site did not make, so that was removed.", "yellow"
@@ -129,10 +131,11 @@ def _defaults() -> Iterator[Path | None]:
 
 
 def _task_and_evidence(folder: Path) -> tuple[str, str]:
+    from analyzers.models.description import describe_evidence
     from analyzers.models.store import ModelError, read_card, without_foreign_validation
 
     try:
         card = without_foreign_validation(read_card(folder))
     except ModelError:
         return "unreadable", ""
-    return card.task, card.evidence
+    return card.task, describe_evidence(card)

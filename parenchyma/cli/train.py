@@ -1,8 +1,7 @@
 """`parenchyma train`: its options, and what it prints. The work is in `parenchyma.training`."""
 
 import shlex
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -10,16 +9,41 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from parenchyma.cli.common import Device
+from parenchyma.cli.models import exit_on_model_error
 
 if TYPE_CHECKING:
-    from analyzers.models.card import Card, Counts
-    from parenchyma.training.preprocessing import DeclinedCase
+    from analyzers.models.card import Card
 
-MAX_REASONS_SHOWN = 5
 PUBLIC_DATA_WARNING = (
     "This recipe sets public_data: the roster will list no patient IDs, and reports will give the recipe's "
     "own description of the training data. To train on your own patients, stop and use a recipe without it."
 )
+LabelsArgument = Annotated[
+    Path,
+    typer.Argument(
+        metavar="LABELS",
+        help="A CSV or XLSX file of path (or inspiration and expiration), patient and label.",
+    ),
+]
+ColumnsOption = Annotated[
+    list[str] | None,
+    typer.Option("--column", metavar="NAME=TITLE", help="Your title for a column: label=ILD. Repeatable."),
+]
+CacheOption = Annotated[
+    Path | None,
+    typer.Option(
+        metavar="DIR", file_okay=False, help="Keep preprocessed cases here.", show_default="OUT/cache"
+    ),
+]
+
+
+def column_titles(pairs: list[str] | None) -> dict[str, str]:
+    titles = {name.strip(): title.strip() for name, _, title in (pair.partition("=") for pair in pairs or ())}
+    if len(titles) != len(pairs or ()) or not all([*titles, *titles.values()]):
+        raise typer.BadParameter(
+            "Give each name once, with its title, as in label=ILD.", param_hint="--column"
+        )
+    return titles
 
 
 def _recipe_option(metavar: str, text: str, *names: str, **limits: Any) -> Any:
@@ -27,12 +51,7 @@ def _recipe_option(metavar: str, text: str, *names: str, **limits: Any) -> Any:
 
 
 def train(
-    labels: Annotated[
-        Path,
-        typer.Argument(
-            metavar="LABELS.csv", help="Columns: path (or inspiration and expiration), patient and label."
-        ),
-    ],
+    labels: LabelsArgument,
     recipe: Annotated[
         str,
         typer.Option(
@@ -47,10 +66,8 @@ def train(
     source: Annotated[
         str | None, typer.Option("--from", metavar="MODEL", help="Start from this model: a name or a folder.")
     ] = None,
-    cache: Annotated[
-        Path | None,
-        typer.Option(metavar="DIR", file_okay=False, help="A shared folder of preprocessed cases."),
-    ] = None,
+    columns: ColumnsOption = None,
+    cache: CacheOption = None,
     device: Annotated[Device, typer.Option(help="Where to compute.")] = Device.AUTO,
     kind: Annotated[
         str | None,
@@ -69,22 +86,23 @@ def train(
     """
     from analyzers.models.store import find_model
     from analyzers.protocol import Options
+    from parenchyma.display import print_warning, progress_bars
     from parenchyma.training.labels import read_labels
     from parenchyma.training.recipe import read_recipe
 
     changes = {"input": kind and {"kind": kind}, "folds": folds, "test_share": test_share}
-    with _exit_on_training_error():
+    with exit_on_model_error(), _exit_on_training_error():
         chosen = read_recipe(recipe, **{key: value for key, value in changes.items() if value is not None})
         if steps is not None:
             chosen = chosen.with_steps(steps)
         if chosen.public_data:
             typer.echo(PUBLIC_DATA_WARNING, err=True)
-        rows, start = read_labels(labels), find_model(source) if source else None
+        rows, start = read_labels(labels, column_titles(columns)), find_model(source) if source else None
         from parenchyma.training.trainer import CACHE, Trainer  # slow to import, so after the quick checks
 
         name, cache, options = name or out.resolve().name, cache or out / CACHE, Options(device.value)
-        with progress_bars(log=True) as on_progress:
-            card = Trainer(chosen, out, name, start, options, cache, on_progress, _print_declined).train(rows)
+        with progress_bars() as on_progress:
+            card = Trainer(chosen, out, name, start, options, cache, on_progress, print_warning).train(rows)
     _print_card(card, out)
     _print_next_step(out, cache)
 
@@ -94,13 +112,11 @@ def _exit_on_training_error() -> Iterator[None]:
     import torch
 
     from analyzers.devices import NoGpuError
-    from analyzers.models.store import ModelError
-    from parenchyma.training.labels import LabelsError
     from parenchyma.training.recipe import TrainingError
 
     try:
         yield
-    except (LabelsError, ModelError, NoGpuError, TrainingError) as error:
+    except (NoGpuError, TrainingError) as error:
         raise _exit_with(str(error), 2) from error
     except torch.OutOfMemoryError as error:
         raise _exit_with(
@@ -117,50 +133,18 @@ def _exit_with(message: str, code: int) -> typer.Exit:
     return typer.Exit(code)
 
 
-@contextmanager
-def progress_bars(*, log: bool) -> Iterator[Callable[[str, int, int], None]]:
-    """Show a bar for each part of the work. Without a terminal, print a line for each if `log` is set."""
-    from rich.console import Console
-    from rich.progress import MofNCompleteColumn, Progress, TaskID
-
-    console, bars = Console(stderr=True), dict[str, TaskID]()
-    columns = *Progress.get_default_columns(), MofNCompleteColumn()
-    with Progress(*columns, console=console, disable=not console.is_terminal, refresh_per_second=2) as shown:
-
-        def advance(part: str, done: int, total: int) -> None:
-            if part not in bars:
-                bars[part] = shown.add_task(part, total=total, completed=done)
-                if shown.disable and log:
-                    typer.echo(f"{part}: {done} of {total}", err=True)
-            shown.update(bars[part], completed=done)
-
-        yield advance
-
-
-def _print_declined(declined: Sequence["DeclinedCase"]) -> None:
-    from parenchyma.display import print_line
-    from parenchyma.training.splits import case_counts
-    from parenchyma.training.trainer import DECLINED
-
-    if declined:
-        counts = _describe_counts(case_counts([case.row for case in declined]))
-        print_line(f"Cases declined: {counts}. {DECLINED} lists them.", "yellow")
-    for reason, count in Counter(case.reason for case in declined).most_common(MAX_REASONS_SHOWN):
-        print_line(f"{count} × {reason}", indent=2)
-
-
 def _print_card(card: "Card", out: Path) -> None:
+    from analyzers.models.description import describe_auc, describe_counts
     from parenchyma.display import print_line
     from parenchyma.training.trainer import MODEL, OUT_OF_FOLD
 
     assert card.training
     print_line(f"{card.name}, a research model for {card.task}, is in {out / MODEL}", "bold green")
-    print_line(f"Training patients: {_describe_counts(card.training.patients)}.")
-    print_line(f"Test patients, set aside: {_describe_counts(card.training.test_patients)}.")
+    print_line(f"Trained on {describe_counts(card.training.patients)}.")
+    print_line(f"Set aside for testing: {describe_counts(card.training.test_patients)}.")
     print_line(f"Final model: {card.training.final_model}")
     for figure in card.figures:
-        low, high = figure.auc_interval
-        print_line(f"AUC {figure.auc:.3f} (95 % CI {low:.3f} to {high:.3f}) on {figure.measured_on}.")
+        print_line(f"{describe_auc(figure, card.subjects)}.")
     print_line(f"Youden cut-off {card.cutoff:.3f}, from the predictions in {out / OUT_OF_FOLD}")
 
 
@@ -175,7 +159,3 @@ def _print_next_step(out: Path, cache: Path) -> None:
     labels = out / TEST if has_test else "OTHER_PATIENTS.csv"
     words = ["parenchyma", "evaluate", out / MODEL, labels, "--out", out / "evaluation", "--cache", cache]
     print_line(f"  {shlex.join(map(str, words))}", "bold")
-
-
-def _describe_counts(counts: "Counts") -> str:
-    return f"{counts.positive} with the finding, {counts.negative} without"

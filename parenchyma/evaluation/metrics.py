@@ -6,7 +6,7 @@ The field names of these classes are the keys of figures.json.
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from itertools import pairwise
 
 import numpy as np
@@ -17,7 +17,6 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from parenchyma.training.auc import (
-    MIN_PATIENTS_FOR_INTERVAL,
     ClassCounts,
     Estimate,
     Flags,
@@ -33,6 +32,7 @@ CASES_PER_CALIBRATION_BIN = 10
 BASELINE_FEATURES = ("fsad_pct", "emphysema_pct")
 BASELINE_FOLDS = 5
 MAX_SUBGROUPS = 12
+PREVALENCES = (0.01, 0.05, 0.1, 0.25, 0.5)
 
 _NUMBER = re.compile(r"[-+]?\d{1,15}([.,]\d+)?([eE][-+]?\d\d?)?")
 
@@ -50,7 +50,15 @@ class CutoffMetrics:
     sensitivity: Estimate | None
     specificity: Estimate | None
     precision: Estimate | None  # the positive predictive value, shown as PPV
+    npv: Estimate | None
     f1: Estimate | None
+
+
+@dataclass(frozen=True)
+class PredictiveValues:
+    prevalence: float
+    ppv: Estimate | None
+    npv: Estimate | None
 
 
 @dataclass(frozen=True)
@@ -94,35 +102,63 @@ def at_cutoff(cases: ScoredCases, cutoff: float) -> CutoffMetrics | None:
     patients = cases.patient_counts
 
     def proportion(
-        part: Numbers, total: Numbers, patient_count: int = patients.smaller_class_count
+        part: Numbers, total: Numbers, patient_count: int, among: Flags | None = None
     ) -> Estimate | None:
+        """`among` marks the cases that `total` counts."""
         if not total[0]:
             return None
         values = divide_or_nan(part, total)
         estimate = Estimate.from_bootstrap(values[0], values[1:], patient_count)
-        # At 0 or 100 % all bootstrap samples agree, and an interval of zero width would claim certainty.
-        return Estimate(estimate.value) if estimate.low == estimate.high else estimate
+        if estimate.low is None or estimate.low != estimate.high:
+            return estimate
+        # At 0 or 100 % all bootstrap samples agree, so use the exact interval, counting each patient once.
+        if among is None or estimate.value not in (0, 1):
+            return Estimate(estimate.value)
+        bound = 0.025 ** (1 / len(set(cases.patients[among])))
+        return Estimate(1.0, bound, 1.0) if estimate.value else Estimate(0.0, 0.0, 1 - bound)
 
+    fewest = patients.smaller_class_count
     return CutoffMetrics(
         patients,
         true_positives=int(tp[0]),
         false_negatives=int(fn[0]),
         false_positives=int(fp[0]),
         true_negatives=int(tn[0]),
-        accuracy=proportion(tp + tn, tp + fn + fp + tn),
-        sensitivity=_exact_at_extremes(proportion(tp, tp + fn, patients.present), patients.present),
-        specificity=_exact_at_extremes(proportion(tn, tn + fp, patients.absent), patients.absent),
-        precision=proportion(tp, tp + fp),
-        f1=proportion(2 * tp, 2 * tp + fp + fn),
+        accuracy=proportion(tp + tn, tp + fn + fp + tn, fewest),
+        sensitivity=proportion(tp, tp + fn, patients.present, cases.labels),
+        specificity=proportion(tn, tn + fp, patients.absent, ~cases.labels),
+        precision=proportion(tp, tp + fp, fewest, predicted),
+        npv=proportion(tn, tn + fn, fewest, ~predicted),
+        f1=proportion(2 * tp, 2 * tp + fp + fn, fewest),
     )
 
 
-def _exact_at_extremes(proportion: Estimate | None, patients: int) -> Estimate | None:
-    """Give a proportion of 0 or 1 its exact binomial interval, counting each patient once."""
-    if proportion is None or proportion.value not in (0, 1) or patients < MIN_PATIENTS_FOR_INTERVAL:
-        return proportion
-    bound = 0.025 ** (1 / patients)
-    return Estimate(1.0, bound, 1.0) if proportion.value else Estimate(0.0, 0.0, 1 - bound)
+def predictive_values(found: CutoffMetrics | None) -> list[PredictiveValues]:
+    """Apply Bayes' rule at several prevalences.
+
+    The intervals join the limits of the sensitivity and the specificity. That is conservative, and unlike a
+    bootstrap it still gives an interval where either is 100 %.
+    """
+    if not (found and found.sensitivity and found.specificity):
+        return []
+    sensitivity, specificity = (
+        np.array(astuple(each), float) for each in (found.sensitivity, found.specificity)
+    )
+
+    def share(right: Numbers, wrong: Numbers) -> Estimate | None:
+        values = divide_or_nan(right, right + wrong)
+        return (
+            None if np.isnan(values[0]) else Estimate(*values[: 1 if np.isnan(values).any() else 3].tolist())
+        )
+
+    return [
+        PredictiveValues(
+            prevalence,
+            ppv=share(prevalence * sensitivity, (1 - prevalence) * (1 - specificity)),
+            npv=share((1 - prevalence) * specificity, prevalence * (1 - sensitivity)),
+        )
+        for prevalence in PREVALENCES
+    ]
 
 
 def roc(cases: ScoredCases) -> RocCurve:

@@ -7,9 +7,10 @@ from datetime import date
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from analyzers.models.store import failed_validation
 from analyzers.models.tasks import TASKS
 from analyzers.product import VERSION
-from parenchyma.evaluation.metrics import BASELINE_FOLDS, Baseline, CutoffMetrics, Subgroup
+from parenchyma.evaluation.metrics import BASELINE_FOLDS, Baseline, CutoffMetrics, PredictiveValues, Subgroup
 from parenchyma.evaluation.summary import Cutoff, CutoffSource, EvaluationSummary
 from parenchyma.evaluation.validation import ValidationOutcome
 from parenchyma.training.auc import MIN_PATIENTS_FOR_INTERVAL, RESAMPLES, ClassCounts, Estimate
@@ -53,7 +54,7 @@ def as_html(summary: EvaluationSummary, outcome: ValidationOutcome) -> str:
         card=card,
         task=TASKS[card.task],
         conclusion=conclusion(summary, outcome),
-        warnings=warnings(summary),
+        warnings=warnings(summary, outcome),
         tables=tables(summary),
         estimate_cell=_estimate_cell,
         percent_cell=_percent_cell,
@@ -75,6 +76,8 @@ def as_json(summary: EvaluationSummary, outcome: ValidationOutcome) -> str:
 def conclusion(summary: EvaluationSummary, outcome: ValidationOutcome) -> tuple[str, str]:
     """Return a heading that says whether the model was validated, and an explanation."""
     unchanged = f"The model's evidence level stays {summary.card.evidence}."
+    if outcome.requested:
+        unchanged += " Its pages and reports now say that it failed validation."
     if outcome.validated and outcome.is_copy:
         name = outcome.validated.name
         return "Validated", f"A starter is never changed, so a validated copy is installed as {name}."
@@ -89,7 +92,9 @@ def conclusion(summary: EvaluationSummary, outcome: ValidationOutcome) -> tuple[
     return "Meets the criteria for validation", f"Use --validate to record that on its card. {unchanged}"
 
 
-def warnings(summary: EvaluationSummary) -> Iterator[str]:
+def warnings(summary: EvaluationSummary, outcome: ValidationOutcome) -> Iterator[str]:
+    if not outcome.requested and (failure := failed_validation(summary.card)):
+        yield failure
     if summary.lacks_roster:
         yield (
             "This model, or one that it was fine-tuned from, came without a roster, "
@@ -116,6 +121,8 @@ def tables(summary: EvaluationSummary) -> Iterator[ReportTable]:
     if summary.cutoff and summary.decisions:
         yield _cutoff_table(summary.cutoff, summary.decisions)
         yield _confusion_table(summary.decisions)
+    if summary.predictive_values:
+        yield _prevalence_table(summary.predictive_values)
     for column, groups in summary.groups.items():
         yield _subgroup_table(column, groups, summary.cutoff)
     if summary.refusals:
@@ -159,6 +166,7 @@ def _cutoff_table(cutoff: Cutoff, metrics: CutoffMetrics) -> ReportTable:
         "Sensitivity": metrics.sensitivity,
         "Specificity": metrics.specificity,
         "PPV": metrics.precision,
+        "NPV": metrics.npv,
         "F1": metrics.f1,
     }
     note = (
@@ -170,15 +178,26 @@ def _cutoff_table(cutoff: Cutoff, metrics: CutoffMetrics) -> ReportTable:
 
 
 def _confusion_table(metrics: CutoffMetrics) -> ReportTable:
-    rows = [
-        (
-            "At or above the cut-off",
-            _count_cells(ClassCounts(metrics.true_positives, metrics.false_positives)),
-        ),
-        ("Below the cut-off", _count_cells(ClassCounts(metrics.false_negatives, metrics.true_negatives))),
-    ]
-    note = "Accuracy, PPV and F1 depend on prevalence, and apply only where it is the same as here."
+    above = ClassCounts(metrics.true_positives, metrics.false_positives)
+    below = ClassCounts(metrics.false_negatives, metrics.true_negatives)
+    rows = [("At or above the cut-off", _count_cells(above)), ("Below the cut-off", _count_cells(below))]
+    prevalence = (above.present + below.present) / (
+        above.present + below.present + above.absent + below.absent
+    )
+    note = f"Accuracy, PPV, NPV and F1 apply only at the prevalence in these cases, {100 * prevalence:.1f} %."
     return ReportTable("Confusion matrix", _CLASS_COLUMNS, rows, note)
+
+
+def _prevalence_table(values: list[PredictiveValues]) -> ReportTable:
+    rows = [
+        (f"{100 * each.prevalence:g} %", [_percent_cell(each.ppv), _percent_cell(each.npv)])
+        for each in values
+    ]
+    note = (
+        "PPV is the share of cases at or above the cut-off that have the finding, and NPV the share of those "
+        "below it that do not. These assume the same sensitivity and specificity, and span their intervals."
+    )
+    return ReportTable("At other prevalences", ("PPV", "NPV"), rows, note)
 
 
 def _subgroup_table(column: str, groups: list[Subgroup], cutoff: Cutoff | None) -> ReportTable:

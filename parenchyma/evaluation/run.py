@@ -13,6 +13,7 @@ from parenchyma.evaluation.validation import ValidationOutcome, check_validation
 from parenchyma.training.labels import LabelledCase, LabelsError, describe_lines, write_cases
 from parenchyma.training.model_folder import trained_on
 from parenchyma.training.preprocessing import DeclinedCase, cached_samples
+from parenchyma.training.splits import refuse_copies, validation_obstacle
 
 REPORT, FIGURES, PREDICTIONS = "report.html", "figures.json", "predictions.csv"
 
@@ -29,9 +30,12 @@ def evaluate_model(
     validate: bool = False,
     attested_unseen: bool = False,
     on_progress: Callable[[str, int, int], None] = lambda part, done, total: None,
+    on_warning: Callable[[str], None] = lambda text: None,
 ) -> tuple[EvaluationSummary, ValidationOutcome]:
     """Evaluate the model in `folder`, and write the report to `out`. See `parenchyma evaluate --help`."""
     _check_labels(rows, by)
+    if validate and (obstacle := validation_obstacle(rows, read_card(folder).input)):
+        on_warning(f"These cases cannot validate the model. {obstacle} Scoring goes on.")
     predictions: list[Prediction] = []
     for prediction in predict_cases(folder, rows, options, cache or out / "cache"):
         predictions.append(prediction)
@@ -41,7 +45,8 @@ def evaluate_model(
         (out / name).unlink(missing_ok=True)
     _write_predictions(out, predictions, tuning_lines=())
     summary = summarize(folder, predictions, by=by, new_cutoff=new_cutoff, is_forced=options.force)
-    outcome = check_validation(folder, summary, validate=validate, attested_unseen=attested_unseen)
+    scored = [each.row for each in predictions if each.score is not None]
+    outcome = check_validation(folder, summary, scored, validate=validate, attested_unseen=attested_unseen)
     if summary.cutoff:
         _write_predictions(out, predictions, {row.line for row in summary.cutoff.tuning_cases})
     (out / REPORT).write_text(as_html(summary, outcome), encoding="utf-8", errors="backslashreplace")
@@ -59,12 +64,10 @@ def predict_cases(
             "patients, going by their IDs or their files, so the metrics would be optimistic. "
             f"Remove {describe_lines(seen)}, or use the test patients that `train` set aside."
         )
-    model, rows_by_content = load_model(folder, options.device), dict[Path, LabelledCase]()
-    for case in cached_samples(rows, model.card.input, options, cache):
+    model = load_model(folder, options.device)
+    for case in refuse_copies(cached_samples(rows, model.card.input, options, cache)):
         if isinstance(case, DeclinedCase):
             yield Prediction(case.row, None, case.reason)
-        elif (first := rows_by_content.setdefault(case.file, case.row)) is not case.row:
-            raise LabelsError(f"Line {case.row.line} is a copy of the images on line {first.line}. Keep one.")
         else:
             yield Prediction(case.row, float(model.predict(case.load()[None])[0]), "", case.measurements)
 

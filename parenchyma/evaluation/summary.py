@@ -69,6 +69,7 @@ class EvaluationSummary:
     auc: Estimate
     cutoff: Cutoff | None  # None if there are too few patients to choose one
     decisions: metrics.CutoffMetrics | None  # on the patients who were not used to choose the cut-off
+    predictive_values: list[metrics.PredictiveValues]  # of that cut-off, at other prevalences
     baseline: metrics.Baseline | None
     groups: dict[str, list[metrics.Subgroup]]  # by column
     brier_score: float
@@ -89,6 +90,7 @@ def summarize(
     cutoff = (None if new_cutoff else _existing_cutoff(folder, card, rows)) or _choose_cutoff(cases, rows)
     independent = ~np.isin(cases.patients, [row.patient for row in cutoff.tuning_cases] if cutoff else [])
     cutoff_value = cutoff.value if cutoff else None
+    decisions = metrics.at_cutoff(cases.where(independent), cutoff.value) if cutoff else None
     return EvaluationSummary(
         card=card,
         lacks_roster=lacks_roster(folder),
@@ -101,7 +103,8 @@ def summarize(
         refusals=_count_reasons(declined),
         auc=auc_estimate,
         cutoff=cutoff,
-        decisions=metrics.at_cutoff(cases.where(independent), cutoff.value) if cutoff else None,
+        decisions=decisions,
+        predictive_values=metrics.predictive_values(decisions),
         baseline=metrics.compare_with_baseline(cases, measurements) if card.task == "copd" else None,
         groups={
             name: metrics.by_subgroup([row.extra[name] for row in rows], cases, cutoff_value, independent)

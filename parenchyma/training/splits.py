@@ -1,17 +1,20 @@
 """Splits the cases by patient into a test set and cross-validation folds, stratified by class."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from math import ceil
 from pathlib import Path
 
 from sklearn.model_selection import StratifiedKFold, train_test_split
 
-from analyzers.models.card import Counts
+from analyzers.models.card import Counts, InputSpec
 from parenchyma.csv_input import column_name
-from parenchyma.training.labels import LabelledCase
-from parenchyma.training.preprocessing import CachedCase, DeclinedCase
+from parenchyma.training.labels import LabelledCase, LabelsError
+from parenchyma.training.preprocessing import CachedCase, DeclinedCase, is_prm_file
 from parenchyma.training.recipe import Recipe, TrainingError
+
+MIN_VALIDATION_PATIENTS = 50  # in each class
+_TEST_SHARES = [percent / 100 for percent in range(5, 55, 5)]  # that may be suggested
 
 
 @dataclass(frozen=True)
@@ -66,18 +69,49 @@ def choose_test_patients(
     return set(train_test_split(patients, test_size=wanted, stratify=strata, random_state=recipe.seed)[1])
 
 
+def validation_obstacle(rows: Sequence[LabelledCase], spec: InputSpec) -> str:
+    """Return why these cases cannot validate a model, whatever their scores, or "" if they can."""
+    if count := sum(is_prm_file(row.paths, spec) for row in rows):
+        return f"The node scores CT pairs, but the cases include precomputed response maps ({count:,})."
+    counts = patient_counts(rows)
+    if min(counts.positive, counts.negative) < MIN_VALIDATION_PATIENTS:
+        needed = f"Validation needs {MIN_VALIDATION_PATIENTS} scored patients in each class"
+        return f"{needed}, and there are {counts.positive} with the finding and {counts.negative} without."
+    return ""
+
+
+def split_warning(
+    rows: Sequence[LabelledCase], usable: Sequence[LabelledCase], recipe: Recipe, seen: Collection[str]
+) -> str:
+    """Return why the `usable` rows of the test patients cannot validate the model, and the fix, or ""."""
+
+    def obstacle(share: float) -> str:
+        patients = choose_test_patients(rows, recipe.model_copy(update={"test_share": share}), seen)
+        return validation_obstacle([row for row in usable if row.patient in patients], recipe.input)
+
+    if not (problem := obstacle(recipe.test_share)):
+        return ""
+    share = next((each for each in _TEST_SHARES if not obstacle(each)), None)
+    fix = f"stop and use --test-share {share}" if share else "you will need other patients"
+    return f"The test patients cannot validate this model. {problem} To validate it, {fix}. Training goes on."
+
+
 def training_cases(
     cases: Iterable[CachedCase | DeclinedCase], test_patients: Collection[str]
 ) -> list[CachedCase]:
     """Return the cases to train on, in an order that does not depend on the order of the labels file."""
-    by_content: dict[Path, CachedCase] = {}
-    for case in cases:
-        if isinstance(case, CachedCase) and (first := by_content.setdefault(case.file, case)) is not case:
-            raise TrainingError(
-                f"Line {case.row.line} is a copy of the images on line {first.row.line}. Keep one."
-            )
-    kept = [case for case in by_content.values() if case.row.patient not in test_patients]
+    kept = [case for case in cases if isinstance(case, CachedCase) and case.row.patient not in test_patients]
     return sorted(kept, key=lambda case: (case.row.patient, case.row.paths))
+
+
+def refuse_copies(cases: Iterable[CachedCase | DeclinedCase]) -> Iterator[CachedCase | DeclinedCase]:
+    """Pass the cases on, until one has the same images as an earlier one."""
+    lines: dict[Path, int] = {}
+    for case in cases:
+        line = case.row.line
+        if isinstance(case, CachedCase) and (first := lines.setdefault(case.file, line)) != line:
+            raise LabelsError(f"Line {line} is a copy of the images on line {first}. Keep one.")
+        yield case
 
 
 def assign_folds(rows: Sequence[LabelledCase], recipe: Recipe) -> dict[str, int]:

@@ -2,10 +2,10 @@
 
 import hashlib
 import shutil
+from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +15,7 @@ from sklearn.linear_model import LogisticRegression
 
 from analyzers.devices import choose_device
 from analyzers.models.card import Card, Training
-from analyzers.models.store import CARD
+from analyzers.models.store import CARD, read_card
 from analyzers.networks.classifiers import Classifier
 from analyzers.output import write_atomically
 from analyzers.protocol import Options
@@ -33,6 +33,8 @@ from parenchyma.training.splits import DataSplit
 # The contents of a run's folder. The CSV files name patients, so they are kept out of the model's folder.
 MODEL, TEST, OUT_OF_FOLD, DECLINED = "model", "test.csv", "out_of_fold.csv", "declined.csv"
 CACHE, CHECKPOINTS = "cache", "checkpoints"
+
+MAX_REASONS_SHOWN = 5
 
 _NO_FOLD = 0  # the final fit leaves no fold out
 _FINAL_MODELS = {
@@ -60,7 +62,7 @@ class Trainer:
     options: Options = field(default_factory=Options)
     cache: Path | None = None  # `out`/cache by default
     on_progress: Callable[[str, int, int], None] = lambda part, done, total: None
-    on_declined: Callable[[Sequence[DeclinedCase]], None] = lambda declined: None
+    on_warning: Callable[[str], None] = lambda text: None
 
     def train(self, rows: Sequence[LabelledCase]) -> Card:
         initial = self._checked_initial_weights()
@@ -93,20 +95,34 @@ class Trainer:
         test_patients = splits.choose_test_patients(rows, self.recipe, seen)
         # This raises before any preprocessing if there are too few patients for the folds.
         splits.assign_folds([row for row in used if row.patient not in test_patients], self.recipe)
+        if warning := splits.split_warning(rows, used, self.recipe, seen):
+            self.on_warning(warning)
         cases = self._preprocess(used)
         declined = [case for case in cases if isinstance(case, DeclinedCase)]
-        write_cases(self.out / DECLINED, [(case.row, {"reason": case.reason}) for case in declined])
-        self.on_declined(declined)
+        self._report_declined(declined)
+        usable = [case.row for case in cases if isinstance(case, CachedCase)]
+        if (after_declines := splits.split_warning(rows, usable, self.recipe, seen)) not in ("", warning):
+            self.on_warning(after_declines)
         training = splits.training_cases(cases, test_patients)
         folds = splits.assign_folds([case.row for case in training], self.recipe)
         return DataSplit(training, folds, [row for row in used if row.patient in test_patients], declined)
 
     def _preprocess(self, rows: Sequence[LabelledCase]) -> list[CachedCase | DeclinedCase]:
         cases: list[CachedCase | DeclinedCase] = []
-        for case in cached_samples(rows, self.recipe.input, self.options, self.cache or self.out / CACHE):
+        samples = cached_samples(rows, self.recipe.input, self.options, self.cache or self.out / CACHE)
+        for case in splits.refuse_copies(samples):
             cases.append(case)
             self.on_progress("Preprocessing", len(cases), len(rows))
         return cases
+
+    def _report_declined(self, declined: Sequence[DeclinedCase]) -> None:
+        write_cases(self.out / DECLINED, [(case.row, {"reason": case.reason}) for case in declined])
+        if declined:
+            counts = splits.case_counts([case.row for case in declined])
+            by_class = f"{counts.positive} with the finding, {counts.negative} without"
+            self.on_warning(f"Cases declined: {by_class}. {DECLINED} lists them.")
+        for reason, count in Counter(case.reason for case in declined).most_common(MAX_REASONS_SHOWN):
+            self.on_warning(f"  {count} × {reason}")
 
     def _check_resumable(self, initial: InitialWeights, split: DataSplit) -> None:
         """Record a hash of this run's cases and settings, and refuse checkpoints that have another."""
@@ -125,7 +141,7 @@ class Trainer:
     def _cross_validate(self, initial: InitialWeights, split: DataSplit) -> OutOfFoldScores:
         rows, outputs = list[LabelledCase](), list[float]()
         for fold in range(1, self.recipe.folds + 1):
-            network = self._fit(initial, split, fold, f"Fold {fold} of {self.recipe.folds}")
+            network = self._fit(initial, split, fold)
             rows += [case.row for case in split.in_fold(fold)]
             outputs += [self._logit(network, case) for case in split.in_fold(fold)]
         logits = np.array(outputs)
@@ -138,17 +154,26 @@ class Trainer:
 
     def _final_network(self, initial: InitialWeights, split: DataSplit) -> Classifier:
         if self.recipe.final_model == "refit":
-            return self._fit(initial, split, _NO_FOLD, "Final model")
+            return self._fit(initial, split, _NO_FOLD)
         network, folds = deepcopy(initial.network).to(self._device), range(1, self.recipe.folds + 1)
         network.load_state_dict(average_checkpoints([self._checkpoint_path(fold) for fold in folds]))
         recompute_batch_norms(network, Batches(split.training, self.recipe, _NO_FOLD, self._device))
         return network
 
-    def _fit(self, initial: InitialWeights, split: DataSplit, fold: int, title: str) -> Classifier:
+    def _fit(self, initial: InitialWeights, split: DataSplit, fold: int) -> Classifier:
         network = deepcopy(initial.network).to(self._device)
         batches = Batches(split.outside_fold(fold), self.recipe, fold, self._device)
-        fit(network, batches, self._checkpoint_path(fold), partial(self.on_progress, title))
+        steps = self._steps_by_fold(split)
+        earlier, total = sum(list(steps.values())[: list(steps).index(fold)]), sum(steps.values())
+        path = self._checkpoint_path(fold)
+        fit(network, batches, path, lambda done, _: self.on_progress("Training", earlier + done, total))
         return network.eval()
+
+    def _steps_by_fold(self, split: DataSplit) -> dict[int, int]:
+        """Count the steps of every fit, in order, so that the time left is that of the whole run."""
+        folds = [*range(1, self.recipe.folds + 1), *[_NO_FOLD] * (self.recipe.final_model == "refit")]
+        fits = (Batches(split.outside_fold(fold), self.recipe, fold, self._device) for fold in folds)
+        return {each.fold: sum(s.steps_for(each.per_epoch) for s in self.recipe.stages) for each in fits}
 
     def _make_card(
         self, initial: InitialWeights, split: DataSplit, scores: OutOfFoldScores, seen_count: int
@@ -169,7 +194,7 @@ class Trainer:
             input=self.recipe.input,
             basis=self.recipe.basis or default_basis,
             subjects=self.recipe.subjects,
-            caveats=self.recipe.caveats,
+            caveats=(*self.recipe.caveats, *_inherited_caveats(self.source)),
             credit=f"{self.recipe.credit} {initial.credit}".strip(),
             calibration=scores.calibration,
             cutoff=youden_cutoff(scores.cases),
@@ -201,6 +226,15 @@ def _platt_scaling(logits: Numbers, rows: Sequence[LabelledCase]) -> tuple[float
     scaled = logits[:, None] / (spread := logits.std() or 1)
     line = LogisticRegression(class_weight="balanced").fit(scaled, [row.label for row in rows])
     return (float(line.coef_.item() / spread), line.intercept_.item()) if line.coef_.item() > 0 else (1, 0)
+
+
+def _inherited_caveats(source: Path | None) -> tuple[str, ...]:
+    """Quote the basis too, as a starter gives its chief limit there."""
+    if source is None:
+        return ()
+    card = read_card(source)
+    limits = " ".join((card.basis, *card.caveats))
+    return (f"It was fine-tuned from {card.name}, whose card says: “{limits}”",)
 
 
 def _describe_training(recipe: Recipe, initial: InitialWeights, split: DataSplit) -> Training:

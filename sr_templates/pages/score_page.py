@@ -33,6 +33,8 @@ def score_page(report: ScoreReport) -> Image:
 
 def _draw_score(canvas: Canvas, column: Column, y: int, score: Score) -> int:
     badge = ("VALIDATED AT THIS SITE", theme.BLUE) if score.verdict else ("RESEARCH ONLY", theme.AMBER)
+    if score.has_failed_validation:
+        y = _draw_badge(canvas, column, y, "FAILED LATEST VALIDATION", theme.AMBER) + 8
     y = canvas.paragraph(column, _draw_badge(canvas, column, y, *badge) + 20, score.title, theme.KEY_LABEL)
     if name := score_text.full_name(score):
         y = canvas.paragraph(column, y, f"({name})", CAPTION) + 4

@@ -69,6 +69,7 @@ def test_the_terminal_the_report_and_the_json_give_the_known_metrics(model):
     assert float(predictions()[3]["score"]) == pytest.approx(0.7311, abs=1e-3)
     for shown in (result.output, ReportPage().text):
         assert all(text in shown for text in ("0.880", "80.0 %", "Baseline", "By sex", "The lungs are cut"))
+        assert all(text in shown for text in ("NPV", "in these cases, 50.0 %", "30.8 %", "97.3 %"))  # at 10 %
         assert "MRN" not in shown
 
 
@@ -162,9 +163,7 @@ def test_meeting_the_criteria_changes_nothing_without_validate(model):
         (50, 4, [], "No roster shows that these patients are new"),
     ],
 )
-def test_a_failed_validation_says_why_and_leaves_the_model_unchanged(
-    model, store, present, separation, more, why
-):
+def test_a_failed_validation_says_why_and_leaves_the_card_unchanged(model, present, separation, more, why):
     before = (model / "card.json").read_bytes()
 
     result = run("evaluate", model, two_classes("test", present, 50, separation), "--validate", *more)
@@ -174,7 +173,32 @@ def test_a_failed_validation_says_why_and_leaves_the_model_unchanged(
     assert why in result.output
     assert why in ReportPage().text
     assert (model / "card.json").read_bytes() == before
-    assert not store.exists()
+    assert why in load_model(model, "cpu").as_score(0.5, None).caveats[0]
+    assert ("cannot validate" in result.output.partition("Scoring:")[0]) == (present < 50)
+
+
+@pytest.mark.slow
+def test_a_failed_validation_is_stated_for_every_copy_until_one_succeeds(model):
+    mark_as_trained_here(model)
+    weak = two_classes("weak", 6, 6, 0)
+    before = load_model(model, "cpu").as_score(0.5, None)
+    run("evaluate", model, weak)
+    assert "failed validation" not in run("models", "show", model).output
+
+    run("evaluate", model, weak, "--validate")
+
+    after = load_model(model, "cpu").as_score(0.5, None)
+    assert (before.has_failed_validation, after.has_failed_validation) == (False, True)
+    assert f"AUC {figures()['auc']['value']:.3f}" in after.caveats[0]
+    for command in (
+        ["models", "add", model, "--name", "copy"],
+        ["models", "show", "copy"],
+        ["evaluate", "copy", weak],
+    ):
+        assert "This model failed validation at this site" in run(*command).output
+    assert "research (failed its latest validation)" in run("models", "list").output
+    assert run("evaluate", "copy", two_classes("test", 50, 50, 4), "--validate").exit_code == 0
+    assert not load_model(model, "cpu").as_score(0.5, None).has_failed_validation
 
 
 def test_many_cases_of_few_patients_do_not_validate(model):

@@ -11,6 +11,7 @@ from parenchyma.evaluation.metrics import (
     calibration,
     compare_with_baseline,
     group_values,
+    predictive_values,
 )
 from parenchyma.training.auc import ClassCounts, Estimate, ScoredCases, auc, resampled_aucs, youden_cutoff
 
@@ -68,6 +69,7 @@ def test_the_metrics_at_a_cutoff_match_scikit_learn():
         (found.sensitivity, metrics.recall_score(labels, called)),
         (found.specificity, metrics.recall_score(~labels, ~called)),
         (found.precision, metrics.precision_score(labels, called)),
+        (found.npv, metrics.precision_score(~labels, ~called)),
         (found.f1, metrics.f1_score(labels, called)),
     ]:
         assert estimate.value == pytest.approx(expected)
@@ -140,3 +142,13 @@ def test_many_numbers_are_grouped_by_quartile_and_many_words_by_the_commonest():
     ages = [*map(str, range(41, 80)), "80,5", "n/a"]
     assert sizes(ages) == {"41 to 50": 10, "51 to 60": 10, "61 to 70": 10, "71 to 80.5": 10, "(others)": 1}
     assert sizes(["z", *"abcdefghijklmnopqrstuvwxyz"]).items() >= {"z": 2, "(others)": 14}.items()
+
+
+def test_predictive_values_follow_prevalence_and_keep_an_interval_at_100_percent():
+    found = at_cutoff(scored_cases([1] * 20 + [0] * 20, [1] * 25 + [0] * 15), 0.5)
+    rare, *_, even = predictive_values(found)
+
+    assert (found.npv.value, found.npv.low) == pytest.approx((1, binomtest(15, 15).proportion_ci().low))
+    assert (even.ppv.value, rare.ppv.value) == pytest.approx((found.precision.value, 1 / (1 + 99 * 0.25)))
+    assert even.npv.low < found.npv.low < rare.npv.low < rare.npv.value == 1
+    assert rare.ppv.low < rare.ppv.value < rare.ppv.high

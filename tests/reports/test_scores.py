@@ -4,6 +4,7 @@ from datetime import datetime
 
 import numpy as np
 import pytest
+from PIL import Image
 from pydicom.uid import (
     ComputedRadiographyImageStorage,
     DigitalXRayImageStorageForPresentation,
@@ -12,6 +13,7 @@ from pydicom.uid import (
 from scipy import ndimage
 
 from analyzers.models.tasks import TASKS
+from sr_templates.pages.grad_cam import _with_contours
 from sr_templates.render import render
 from sr_templates.score_text import score_summary
 from sr_templates.types import Policy, Predecessor
@@ -122,6 +124,16 @@ def test_a_validated_score_adds_the_finding_cut_off_sensitivity_and_specificity(
     assert "research" not in (page_text(drawn) + values_in(datasets(rendering)[1])).lower()
 
 
+@pytest.mark.parametrize("is_validated", [False, True])
+def test_a_failed_validation_is_stated_wherever_the_score_is_read(radiograph, drawn, is_validated):
+    failed = replace(radiograph, scores=(replace(radiograph.scores[0], has_failed_validation=True),))
+    capture, sr = datasets(render(all_validated(failed) if is_validated else failed))
+
+    assert "FAILED LATEST VALIDATION" in page_text(drawn)
+    for text in (page_text(drawn), capture.ImageComments, values_in(sr)):
+        assert "The model failed its latest validation at this site." in text
+
+
 def test_cf_ild_is_spelt_out_wherever_its_score_is_read(radiograph, drawn):
     capture, sr = datasets(render(radiograph))
 
@@ -207,6 +219,26 @@ def test_ct_views_pass_through_the_peak_with_correct_aspect_ratio_and_side_marke
         hot = is_hot(page[left[1] - 9 : bottom, left[0] - 11 : right[2] + 11])
         assert np.divide(ndimage.center_of_mass(hot), hot.shape) - 0.5 == pytest.approx(wanted, abs=0.04)
         assert hot.any(axis=0).sum() == pytest.approx(hot.any(axis=1).sum(), rel=0.05)  # a ball stays round
+
+
+def test_the_three_contours_differ_in_grey_and_match_their_legend(drawn):
+    volume, sides, _ = block_chest()
+    heat = heat_ball(volume.grid, volume.grid.origin_lps_mm + np.array([25, 12, 20]), 4, 1)
+    page = page_of(replace(density_result(volume, sides), scores=(score("copd_ct", heat),))).mean(axis=2)
+    _, top, _, bottom = dict(drawn)["Heat map contours"]
+    keys = {text: box[0] for text, box in drawn if text.startswith("0.") and top - 5 < box[1] < bottom}
+    ramp = Image.fromarray(np.tile(np.linspace(1, 0, 200, dtype=np.float32)[:, None], (1, 80)))
+    lines = np.asarray(_with_contours(Image.new("RGB", ramp.size, "grey"), ramp).convert("L"))
+
+    def form(grey):
+        """Return the rows that a horizontal line covers in white, and whether it is unbroken."""
+        is_white = grey > 220
+        return int(is_white.any(axis=1).sum()), bool(is_white.all(axis=1).any())
+
+    in_legend = [form(page[top - 4 : bottom + 4, left - 60 : left - 12]) for left in keys.values()]
+    assert list(keys) == ["0.25", "0.5", "0.75"]
+    assert in_legend == [form(lines[y - 10 : y + 10]) for y in (150, 100, 50)]
+    assert len(set(in_legend)) == 3
 
 
 def test_no_heat_is_drawn_outside_the_lungs(drawn):

@@ -13,9 +13,10 @@ from parenchyma.training import fitting
 from parenchyma.training.batches import Batches
 from parenchyma.training.fitting import read_checkpoint
 from parenchyma.training.initial_weights import initial_weights
-from parenchyma.training.labels import read_labels
+from parenchyma.training.labels import LabelsError, read_labels
 from parenchyma.training.model_folder import trained_on
 from parenchyma.training.recipe import TrainingError
+from parenchyma.training.splits import split_warning
 from parenchyma.training.trainer import Trainer
 from tests.training.lesions import TINY, quick_recipe, write_cohort
 
@@ -95,18 +96,18 @@ def test_an_interrupted_run_resumes_to_the_same_weights(tmp_path, rows, monkeypa
     whole = trainer(tmp_path / "whole", **settings).train(rows)
     monkeypatch.setattr(fitting, "CHECKPOINT_SECONDS", 0)
     run, steps = trainer(tmp_path / "broken", **settings), []
-    train_until_interrupted(run, rows, "Fold 2 of 2", 2)
-    train_until_interrupted(run, rows, "Final model", 5)
+    train_until_interrupted(run, rows, "Training", 8)
+    train_until_interrupted(run, rows, "Training", 17)
 
     resumed = replace(run, on_progress=lambda part, done, total: steps.append((part, done))).train(rows[::-1])
 
-    assert [step for step in steps if step[0] != "Preprocessing"] == [("Final model", 5), ("Final model", 6)]
+    assert [step for step in steps if step[0] != "Preprocessing"] == [("Training", 17), ("Training", 18)]
     assert (resumed.checksum, resumed.cutoff) == (whole.checksum, whole.cutoff)
 
 
 def test_a_run_is_not_resumed_with_other_labels_nor_from_a_damaged_checkpoint(tmp_path, rows):
     run = trainer(tmp_path / "run")
-    train_until_interrupted(run, rows, "Fold 2 of 2", 1)
+    train_until_interrupted(run, rows, "Training", 3)
 
     with pytest.raises(TrainingError, match="unfinished run with other cases"):
         run.train([replace(row, label=not row.label) for row in rows])
@@ -117,13 +118,14 @@ def test_a_run_is_not_resumed_with_other_labels_nor_from_a_damaged_checkpoint(tm
 
 def test_fine_tuning_keeps_frozen_layers_and_tests_on_patients_that_neither_model_saw(tmp_path, rows):
     first, second = tmp_path / "first/model", tmp_path / "second/model"
-    source = trainer(first.parent).train(rows)
+    source = trainer(first.parent, basis="Only phantoms.", caveats=["It is weak."]).train(rows)
     stages = [{"trains": "head", "steps": 2, "learning_rate": 1e-3}]
 
     card = trainer(second.parent, source=first, stages=stages, seed=5).train(rows[2:])
 
     before, after = (load_file(folder / "weights.safetensors") for folder in (first, second))
     assert {name.split(".")[0] for name in before if not torch.equal(before[name], after[name])} == {"head"}
+    assert card.caveats == ("It was fine-tuned from first, whose card says: “Only phantoms. It is weak.”",)
     assert source.checksum[:12] in card.training.started_from
     assert not trained_on(second, read_labels(second.parent / "test.csv"))
     assert trained_on(second, rows[:2]) == trained_on(first, rows[:2]) != []
@@ -169,7 +171,7 @@ def test_declined_cases_are_counted_by_class_and_listed(tmp_path, rows):
 def test_one_image_under_two_patients_is_refused(tmp_path, rows):
     shutil.copyfile(rows[0].paths[0], rows[5].paths[0])
 
-    with pytest.raises(TrainingError, match="Line 7 is a copy of the images on line 2"):
+    with pytest.raises(LabelsError, match="Line 7 is a copy of the images on line 2"):
         trainer(tmp_path / "run").train(rows)
 
 
@@ -196,3 +198,30 @@ def test_mistakes_are_found_before_any_preprocessing(tmp_path, rows, changes, me
     with pytest.raises(TrainingError, match=message):
         trainer(tmp_path / "run", **changes).train(rows)
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("positives", "share", "ending"),
+    [
+        (250, 0.2, None),
+        (150, 0.2, "30 with the finding and 80 without. To validate it, stop and use --test-share 0.35."),
+        (60, 0.2, "12 with the finding and 80 without. To validate it, you will need other patients."),
+    ],
+)
+def test_a_split_that_cannot_validate_gets_a_share_that_can(rows, positives, share, ending):
+    many = [replace(rows[0], patient=str(n), label=n < positives) for n in range(positives + 400)]
+    warning = split_warning(many, many, quick_recipe(test_share=share), ())
+    assert ending in warning if ending else not warning
+
+
+def test_declined_test_patients_are_warned_of_before_training(tmp_path, rows, monkeypatch):
+    monkeypatch.setattr("parenchyma.training.splits.MIN_VALIDATION_PATIENTS", 1)
+    warnings = []
+    train_until_interrupted(replace(trainer(tmp_path / "a"), on_warning=warnings.append), rows, "Training", 1)
+    assert warnings == []
+    for row in read_labels(tmp_path / "a/test.csv"):
+        row.paths[0].write_text("unfit")
+
+    train_until_interrupted(replace(trainer(tmp_path / "b"), on_warning=warnings.append), rows, "Training", 1)
+
+    assert "there are 0 with the finding and 0 without" in warnings[-1]
