@@ -205,7 +205,7 @@ class Verdict:
 
 
 @dataclass(frozen=True)
-class Outline:
+class OutlinedArea:
     """An area of a radiograph, which the page draws as a line and names in its legend."""
 
     label: str
@@ -219,7 +219,7 @@ class Attention2d:
     picture: Floats  # (rows, columns) of the upright radiograph, from 0 for black to 1 for white
     heat: Floats  # from 0 to 1 on an absolute scale; covers the whole picture, at any resolution
     pixel_aspect: float = 1.0  # a pixel's height over its width
-    outline: Outline | None = None
+    outline: OutlinedArea | None = None
 
 
 @dataclass(frozen=True)
