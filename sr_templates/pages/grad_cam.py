@@ -20,9 +20,8 @@ from sr_templates.report import ScoreReport, apply_palette
 
 _Voxel = TypeVar("_Voxel", bound=np.generic)
 
-_CONTOURS = (0.25, 0.5, 0.75)
-# The strokes of the upper two contours, as colours and widths. Black and white together show on any colour.
-_SOLID_LINES = (((theme.BLACK, 3), (theme.BRIGHT, 1)), ((theme.BRIGHT, 5), (theme.BLACK, 3)))
+# The width of each level's line in pixels, or 0 for dots. They differ in form, so they also differ in grey.
+_CONTOURS = {0.25: 0, 0.5: 1, 0.75: 5}
 _CONTOUR_SAMPLE_SIZE = (56, 20)
 _RAMP_RGBA = np.array(  # from 0 to 1. Lightness rises throughout, so it can be read without colour vision
     [(40, 30, 150, 0), (84, 44, 190, 105), (204, 52, 132, 140), (252, 134, 36, 160), (255, 236, 110, 170)]
@@ -184,10 +183,10 @@ def _draw_ct(canvas: Canvas, column: Column, y: int, crop: _CtCrop, window_hu: W
 def _draw_contour_legend(canvas: Canvas, column: Column, y: int) -> int:
     title, (width, height) = "Heat map contours", _CONTOUR_SAMPLE_SIZE
     canvas.text(column.left, y, title, theme.CAPTION)
-    for index, contour in enumerate(_CONTOURS):
+    for index, (contour, line_width) in enumerate(_CONTOURS.items()):
         left = column.left + round(theme.CAPTION.width(title)) + 20 + index * (width + 70)
-        sample = Image.new("RGB", (width, height), theme.MUTED)
-        _draw_contour(sample, Image.linear_gradient("L").resize(sample.size), 0.5, index)
+        sample = Image.new("RGB", (width, height), theme.RULE)
+        _draw_contour(sample, Image.linear_gradient("L").resize(sample.size), 0.5, line_width)
         canvas.paste(left, y + 3, sample)
         bottom = canvas.text(left + width + 8, y, f"{contour:g}", theme.CAPTION)
     return bottom
@@ -214,20 +213,21 @@ def _with_heat(grey: Image.Image, heat: Image.Image) -> Image.Image:
 def _with_contours(image: Image.Image, heat: Image.Image) -> Image.Image:
     """Draw `heat` as contour lines, so that a label map's colours stay visible."""
     lined = image.copy()
-    for index, contour in enumerate(_CONTOURS):
-        _draw_contour(lined, _to_8_bits(heat), contour, index)
+    for contour, width in _CONTOURS.items():
+        _draw_contour(lined, _to_8_bits(heat), contour, width)
     return lined
 
 
-def _draw_contour(image: Image.Image, heat: Image.Image, level: float, style: int) -> None:
-    """Draw a dotted, a thin or a thick line. They differ in form, so that they also differ in grey."""
+def _draw_contour(image: Image.Image, heat: Image.Image, level: float, width: int) -> None:
+    """A white line with a black rim shows on any colour."""
     inside = heat.point(lambda value: 255 * (value >= 255 * level))
     line = ImageChops.subtract(inside, inside.filter(ImageFilter.MinFilter(3)))
-    if style == 0:
+    if not width:
         draw_dots(image, np.asarray(line) > 0, theme.BRIGHT)
         return
-    for colour, width in _SOLID_LINES[style - 1]:
-        image.paste(colour, mask=line.filter(ImageFilter.MaxFilter(width)) if width > 1 else line)
+    stroke = line.filter(ImageFilter.MaxFilter(width)) if width > 1 else line
+    image.paste(theme.BLACK, mask=stroke.filter(ImageFilter.MaxFilter(3)))
+    image.paste(theme.BRIGHT, mask=stroke)
 
 
 def _to_8_bits(fractions: Image.Image) -> Image.Image:
