@@ -12,7 +12,7 @@ def describe_card(card: Card) -> Iterator[tuple[str, str]]:
     title = f"{task.title} ({task.definition})" if task.definition else task.title
     yield "Task", f"{task.name}: {title}, from {task.takes}"
     yield "Evidence", card.evidence
-    yield "Failed", failed_validation(card)
+    yield "Validation", failed_validation(card)
     yield "Network", f"{card.network}, on {spec.kind} at {' × '.join(map(str, spec.shape))}"
     yield "Views", ", ".join(spec.accepted_views)
     yield "Basis", card.basis

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from parenchyma.cli.common import Device
+from parenchyma.cli.common import Device, fail
 from parenchyma.cli.models import ModelArgument, exit_on_model_error, how_to_serve
 from parenchyma.cli.train import CacheOption, ColumnsOption, LabelsArgument, column_titles
 
@@ -51,7 +51,7 @@ def evaluate(
     from analyzers.devices import NoGpuError
     from analyzers.models.store import find_model
     from analyzers.protocol import Options
-    from parenchyma.display import print_line, print_warning, progress_bars
+    from parenchyma.display import print_warning, progress_bars
     from parenchyma.evaluation.run import evaluate_model
     from parenchyma.evaluation.summary import TooFewCasesError
     from parenchyma.training.labels import read_labels
@@ -72,11 +72,8 @@ def evaluate(
                 on_progress=on_progress,
                 on_warning=print_warning,
             )
-    except NoGpuError as error:
-        raise typer.BadParameter(str(error)) from error
-    except TooFewCasesError as error:
-        print_line(str(error))
-        raise typer.Exit(3) from error
+    except (NoGpuError, TooFewCasesError) as error:
+        fail(str(error), 2 if isinstance(error, NoGpuError) else 3)
     _print_evaluation(folder, summary, outcome, out)
     raise typer.Exit(1 if validate and not outcome.validated else 0)
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from parenchyma.cli.common import Device
+from parenchyma.cli.common import Device, fail
 from parenchyma.cli.models import exit_on_model_error
 
 if TYPE_CHECKING:
@@ -18,31 +18,20 @@ PUBLIC_DATA_WARNING = (
     "This recipe sets public_data: the roster will list no patient IDs, and reports will give the recipe's "
     "own description of the training data. To train on your own patients, stop and use a recipe without it."
 )
-LabelsArgument = Annotated[
-    Path,
-    typer.Argument(
-        metavar="LABELS",
-        help="A CSV or XLSX file of path (or inspiration and expiration), patient and label.",
-    ),
-]
+_LABELS_HELP = "A CSV or XLSX file of path (or inspiration and expiration), patient and label."
+LabelsArgument = Annotated[Path, typer.Argument(metavar="LABELS", help=_LABELS_HELP)]
 ColumnsOption = Annotated[
     list[str] | None,
     typer.Option("--column", metavar="NAME=TITLE", help="Your title for a column: label=ILD. Repeatable."),
 ]
-CacheOption = Annotated[
-    Path | None,
-    typer.Option(
-        metavar="DIR", file_okay=False, help="Keep preprocessed cases here.", show_default="OUT/cache"
-    ),
-]
+_CACHE_HELP = "The folder for preprocessed cases. By default, cache in --out."
+CacheOption = Annotated[Path | None, typer.Option(metavar="DIR", file_okay=False, help=_CACHE_HELP)]
 
 
 def column_titles(pairs: list[str] | None) -> dict[str, str]:
     titles = {name.strip(): title.strip() for name, _, title in (pair.partition("=") for pair in pairs or ())}
     if len(titles) != len(pairs or ()) or not all([*titles, *titles.values()]):
-        raise typer.BadParameter(
-            "Give each name once, with its title, as in label=ILD.", param_hint="--column"
-        )
+        fail("Give each --column once, as a name and your title for it: --column label=ILD.", 2)
     return titles
 
 
@@ -103,8 +92,7 @@ def train(
         name, cache, options = name or out.resolve().name, cache or out / CACHE, Options(device.value)
         with progress_bars() as on_progress:
             card = Trainer(chosen, out, name, start, options, cache, on_progress, print_warning).train(rows)
-    _print_card(card, out)
-    _print_next_step(out, cache)
+    _print_result(card, out, cache)
 
 
 @contextmanager
@@ -117,26 +105,19 @@ def _exit_on_training_error() -> Iterator[None]:
     try:
         yield
     except (NoGpuError, TrainingError) as error:
-        raise _exit_with(str(error), 2) from error
-    except torch.OutOfMemoryError as error:
-        raise _exit_with(
-            "The GPU is out of memory. Lower batch_size or input.shape in a recipe.", 1
-        ) from error
+        fail(str(error), 2)
+    except torch.OutOfMemoryError:
+        fail("The GPU is out of memory. Lower batch_size or input.shape in a recipe.")
     except OSError as error:
-        raise _exit_with(f"Stopped: {error}. Fix that, then run the same command to resume.", 1) from error
-    except KeyboardInterrupt as error:
-        raise _exit_with("Interrupted. Run the same command to resume.", 130) from error
+        fail(f"Stopped: {error}. Fix that, then run the same command to resume.")
+    except KeyboardInterrupt:
+        fail("Interrupted. Run the same command to resume.", 130)
 
 
-def _exit_with(message: str, code: int) -> typer.Exit:
-    typer.echo(message, err=True)
-    return typer.Exit(code)
-
-
-def _print_card(card: "Card", out: Path) -> None:
+def _print_result(card: "Card", out: Path, cache: Path) -> None:
     from analyzers.models.description import describe_auc, describe_counts
     from parenchyma.display import print_line
-    from parenchyma.training.trainer import MODEL, OUT_OF_FOLD
+    from parenchyma.training.trainer import MODEL, OUT_OF_FOLD, TEST
 
     assert card.training
     print_line(f"{card.name}, a research model for {card.task}, is in {out / MODEL}", "bold green")
@@ -146,16 +127,7 @@ def _print_card(card: "Card", out: Path) -> None:
     for figure in card.figures:
         print_line(f"{describe_auc(figure, card.subjects)}.")
     print_line(f"Youden cut-off {card.cutoff:.3f}, from the predictions in {out / OUT_OF_FOLD}")
-
-
-def _print_next_step(out: Path, cache: Path) -> None:
-    from parenchyma.display import print_line
-    from parenchyma.training.trainer import MODEL, TEST
-
-    has_test = (out / TEST).exists()
-    print_line(
-        f"Next, measure it on {'the test patients' if has_test else 'patients that it was not trained on'}:"
-    )
-    labels = out / TEST if has_test else "OTHER_PATIENTS.csv"
+    labels = out / TEST if (out / TEST).exists() else "OTHER_PATIENTS.csv"
+    print_line("Next, measure it on patients that it was not trained on:")
     words = ["parenchyma", "evaluate", out / MODEL, labels, "--out", out / "evaluation", "--cache", cache]
     print_line(f"  {shlex.join(map(str, words))}", "bold")

@@ -7,11 +7,11 @@ import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass, replace
-from itertools import pairwise
+from itertools import chain, pairwise
 
 import numpy as np
 from sklearn.linear_model import LogisticRegression
-from sklearn.metrics import confusion_matrix, roc_auc_score, roc_curve
+from sklearn.metrics import roc_auc_score, roc_curve
 from sklearn.model_selection import PredefinedSplit, cross_val_predict
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -95,10 +95,9 @@ def at_cutoff(cases: ScoredCases, cutoff: float) -> CutoffMetrics | None:
     if not len(cases.labels):
         return None
     predicted = cases.scores >= cutoff
-    observed = confusion_matrix(cases.labels, predicted, labels=[True, False]).ravel()
     cells = 2 * ~cases.labels + ~predicted
     # Element 0 of each array is the observed count, and the others are the bootstrap samples' counts.
-    tp, fn, fp, tn = np.array([observed, *(np.bincount(cells, drawn, 4) for drawn in cases.resamples())]).T
+    tp, fn, fp, tn = np.array([np.bincount(cells, drawn, 4) for drawn in chain([None], cases.resamples())]).T
     patients = cases.patient_counts
 
     def proportion(

@@ -82,10 +82,7 @@ def conclusion(summary: EvaluationSummary, outcome: ValidationOutcome) -> tuple[
         name = outcome.validated.name
         return "Validated", f"A starter is never changed, so a validated copy is installed as {name}."
     if outcome.validated:
-        return (
-            "Validated",
-            "Its reports now state the finding, with this cut-off, sensitivity and specificity.",
-        )
+        return "Validated", "Its reports now state the finding, cut-off, sensitivity and specificity."
     if outcome.unmet_criteria:
         heading = "Validation failed" if outcome.requested else "Does not meet the criteria for validation"
         return heading, " ".join([*outcome.unmet_criteria, unchanged])

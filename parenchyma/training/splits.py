@@ -92,8 +92,12 @@ def split_warning(
     if not (problem := obstacle(recipe.test_share)):
         return ""
     share = next((each for each in _TEST_SHARES if not obstacle(each)), None)
-    fix = f"stop and use --test-share {share}" if share else "you will need other patients"
-    return f"The test patients cannot validate this model. {problem} To validate it, {fix}. Training goes on."
+    fix = (
+        f"start again with --test-share {share} and another --out"
+        if share
+        else "you will need other patients"
+    )
+    return f"Training goes on, but its test patients cannot validate the model. {problem} To validate, {fix}."
 
 
 def training_cases(

@@ -36,19 +36,12 @@ CACHE, CHECKPOINTS = "cache", "checkpoints"
 
 MAX_REASONS_SHOWN = 5
 
+_Line = tuple[float, float]  # the calibration's slope and offset
 _NO_FOLD = 0  # the final fit leaves no fold out
 _FINAL_MODELS = {
     "refit": "Trained once more from the start, on the {subjects} of all {folds} folds.",
     "average": "The mean of the weights of the {folds} folds' models.",
 }
-
-
-@dataclass(frozen=True)
-class OutOfFoldScores:
-    """Each training case's score, from the cross-validation network that was not trained on its patient."""
-
-    cases: ScoredCases
-    calibration: tuple[float, float]
 
 
 @dataclass(frozen=True)
@@ -70,8 +63,8 @@ class Trainer:
         split = self._split(rows, seen)
         self._check_resumable(initial, split)
         write_cases(self.out / TEST, [(row, {}) for row in split.test])
-        scores = self._cross_validate(initial, split)
-        card = self._make_card(initial, split, scores, seen_count=len(seen & split.folds.keys()))
+        scores, calibration = self._cross_validate(initial, split)
+        card = self._make_card(initial, split, scores, calibration, len(seen & split.folds.keys()))
         network = self._final_network(initial, split)
         training_rows = [row for row in rows if row.patient in split.folds]
         entry = roster_entry(training_rows, with_patients=not self.recipe.public_data)
@@ -138,7 +131,8 @@ class Trainer:
             )
         write_atomically(path, digest)
 
-    def _cross_validate(self, initial: InitialWeights, split: DataSplit) -> OutOfFoldScores:
+    def _cross_validate(self, initial: InitialWeights, split: DataSplit) -> tuple[ScoredCases, _Line]:
+        """Score each case with the network that was not trained on its patient, and fit the calibration."""
         rows, outputs = list[LabelledCase](), list[float]()
         for fold in range(1, self.recipe.folds + 1):
             network = self._fit(initial, split, fold)
@@ -150,7 +144,7 @@ class Trainer:
         scored = zip(rows, scores, strict=True)
         table = [(row, {"fold": split.folds[row.patient], "score": score}) for row, score in scored]
         write_cases(self.out / OUT_OF_FOLD, table)
-        return OutOfFoldScores(ScoredCases.of(rows, scores), (slope, offset))
+        return ScoredCases.of(rows, scores), (slope, offset)
 
     def _final_network(self, initial: InitialWeights, split: DataSplit) -> Classifier:
         if self.recipe.final_model == "refit":
@@ -176,13 +170,13 @@ class Trainer:
         return {each.fold: sum(s.steps_for(each.per_epoch) for s in self.recipe.stages) for each in fits}
 
     def _make_card(
-        self, initial: InitialWeights, split: DataSplit, scores: OutOfFoldScores, seen_count: int
+        self, initial: InitialWeights, split: DataSplit, scores: ScoredCases, line: _Line, seen_count: int
     ) -> Card:
         """`seen_count` is how many of the training patients the starting model was also trained on."""
         measured_on = f"the training {self.recipe.subjects}, out of fold"
         if seen_count:
             measured_on += f", optimistic because the starting model was trained on {seen_count} of them"
-        figure = auc_figure(auc(scores.cases), scores.cases.patient_counts, measured_on)
+        figure = auc_figure(auc(scores), scores.patient_counts, measured_on)
         training = _describe_training(self.recipe, initial, split)
         default_basis = (
             f"Trained on {training.patients.positive} patients with the finding and "
@@ -196,8 +190,8 @@ class Trainer:
             subjects=self.recipe.subjects,
             caveats=(*self.recipe.caveats, *_inherited_caveats(self.source)),
             credit=f"{self.recipe.credit} {initial.credit}".strip(),
-            calibration=scores.calibration,
-            cutoff=youden_cutoff(scores.cases),
+            calibration=line,
+            cutoff=youden_cutoff(scores),
             training=training,
             figures=(figure,) if figure else (),
         )
@@ -221,7 +215,7 @@ class Trainer:
         return choose_device(self.options.device)
 
 
-def _platt_scaling(logits: Numbers, rows: Sequence[LabelledCase]) -> tuple[float, float]:
+def _platt_scaling(logits: Numbers, rows: Sequence[LabelledCase]) -> _Line:
     """Fit a slope and an offset as if both classes were equally common. Never reverse the ranking."""
     scaled = logits[:, None] / (spread := logits.std() or 1)
     line = LogisticRegression(class_weight="balanced").fit(scaled, [row.label for row in rows])

@@ -47,7 +47,7 @@ def write_studies(folder):
 
 def test_the_tutorials_recipe_is_valid():
     Path("recipe.toml").write_text(blocks("toml")[0])
-    assert read_recipe("recipe.toml").input.shape == (448, 448)
+    assert read_recipe("recipe.toml").stages == read_recipe("cf-ild-starter").stages
 
 
 @pytest.mark.slow
@@ -62,7 +62,7 @@ def test_the_tutorial_ends_with_a_validated_finding_in_the_pacs(tmp_path, store,
         assert result.exit_code == 0, result.output
     figures = json.loads(Path("evaluation/figures.json").read_text())
     assert (figures["evidence"], len(figures["groups"]["scanner"])) == ("validated", 3)
-    assert run("evaluate", "our-ild", "studies/labels.csv").exit_code == 2
+    assert run("evaluate", "our-ild", "run/out_of_fold.csv").exit_code == 2
 
     with Receiver() as pacs:
         config = write_config(tmp_path, pacs.port, **yaml.safe_load(blocks("yaml")[0]))

@@ -30,7 +30,7 @@ def test_train_ends_with_the_command_that_evaluates_its_test_patients(tmp_path, 
 
     assert trained.exit_code == 0, trained.output
     assert "Cases declined: 1 with the finding, 0 without" in trained.output
-    assert trained.output.index("cannot validate this model") < trained.output.index("Preprocessing")
+    assert trained.output.index("cannot validate the model") < trained.output.index("Preprocessing")
     assert "Training: 6 of 6" in trained.output
     assert "MRN" not in trained.output
     card = json.loads((tmp_path / "my runs/first/model/card.json").read_text())
@@ -47,7 +47,7 @@ def test_train_ends_with_the_command_that_evaluates_its_test_patients(tmp_path, 
         (["--input", "ct"], "the input of copd must be prm or"),
         (["--name", "a b"], "cannot be named 'a b'"),
         (["--name", "off"], "cannot be named 'off'"),
-        (["--column", "label"], "Give each name once"),
+        (["--column", "label"], "Give each --column once"),
         (["--column", "label=ILD"], "from 'ILD', and no columns have that title"),
         (["--from", "nowhere"], "No model is named 'nowhere'"),
     ],

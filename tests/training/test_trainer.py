@@ -204,8 +204,8 @@ def test_mistakes_are_found_before_any_preprocessing(tmp_path, rows, changes, me
     ("positives", "share", "ending"),
     [
         (250, 0.2, None),
-        (150, 0.2, "30 with the finding and 80 without. To validate it, stop and use --test-share 0.35."),
-        (60, 0.2, "12 with the finding and 80 without. To validate it, you will need other patients."),
+        (150, 0.2, "30 with the finding and 80 without. To validate, start again with --test-share 0.35 "),
+        (60, 0.2, "12 with the finding and 80 without. To validate, you will need other patients."),
     ],
 )
 def test_a_split_that_cannot_validate_gets_a_share_that_can(rows, positives, share, ending):
