@@ -23,7 +23,8 @@ from pydicom.datadict import dictionary_VR
 from pydicom.dataelem import RawDataElement
 from pydicom.errors import BytesLengthException
 from pydicom.filereader import data_element_generator, read_dataset
-from pydicom.valuerep import BYTES_VR
+from pydicom.tag import BaseTag
+from pydicom.valuerep import BYTES_VR, EXPLICIT_VR_LENGTH_16
 
 from analyzers.dicom.codestreams import describe_codestream
 from analyzers.dicom.headers import PARSING_ERRORS, Element, Header, interned
@@ -40,6 +41,9 @@ _PIXEL_DATA, _FIRST_PIXEL_TAG = PIXEL_TAGS[0], min(PIXEL_TAGS)
 _BITS_ALLOCATED, _END_OF_IMAGE_GROUP, _EVIDENCE = 0x00280100, 0x0028FFFF, 0x0040A375
 _ITEM, _SEQUENCE_END = b"\xfe\xff\x00\xe0", b"\xfe\xff\xdd\xe0"
 _BIG_ENDIAN_ITEM = b"\xff\xfe\xe0\x00"
+_CHARACTER_SET = 0x00080005  # pydicom must see it, to decode the text of sequences
+_ELEMENT_START = struct.Struct("<HHL")  # a tag, then a length, or an explicit VR and a short length
+_SHORT_VRS = {int.from_bytes(vr.encode(), "little"): vr.value for vr in EXPLICIT_VR_LENGTH_16}
 _MAX_HEADER_ITEMS = 500_000  # an empty item takes 8 bytes in a file, but about 700 once it is parsed
 _UNDEFINED_LENGTH = 0xFFFFFFFF
 _PREAMBLE_BYTES = 128
@@ -51,6 +55,8 @@ _WORD_BYTES_BY_VR = {
     **dict.fromkeys(("UL", "SL", "FL", "OF", "OL"), 4),
     **dict.fromkeys(("FD", "OD", "OV", "SV", "UV"), 8),
 }
+
+StopWhen = Callable[[int, str | None, int], bool]  # takes an element's tag, VR and length
 
 
 class UnreadableFileError(Exception):
@@ -276,10 +282,7 @@ def _has_dicom_suffix(path: Path) -> bool:
 
 
 def _parse_elements(
-    stream: io.BytesIO,
-    elements: dict[int, Element],
-    is_little_endian: bool,
-    stop_when: Callable[[int, str | None, int], bool],
+    stream: io.BytesIO, elements: dict[int, Element], is_little_endian: bool, stop_when: StopWhen
 ) -> None:
     """Add complete elements to `elements` until `stop_when`, the end of the bytes, or a parsing error."""
     # The transfer syntax is often wrong about whether VRs are explicit, so look at the first element.
@@ -288,6 +291,28 @@ def _parse_elements(
         for element in data_element_generator(stream, is_implicit, is_little_endian, stop_when):
             if not isinstance(element, RawDataElement) or len(element.value or b"") == element.length:
                 elements[int(element.tag)] = element
+            if is_little_endian:
+                _parse_plain_elements(stream, elements, is_implicit, stop_when)
+
+
+def _parse_plain_elements(
+    stream: io.BytesIO, elements: dict[int, Element], is_implicit: bool, stop_when: StopWhen
+) -> None:
+    """Parse as pydicom does, but faster, up to an element that is empty, long, nested or damaged."""
+    data, at, vr = stream.getvalue(), stream.tell(), None
+    while (start := at + 8) <= len(data):
+        group, number, length = _ELEMENT_START.unpack_from(data, at)
+        if not is_implicit:
+            vr, length = _SHORT_VRS.get(length & 0xFFFF), length >> 16
+        tag, end = group << 16 | number, start + length
+        is_plain = (
+            (vr or is_implicit) and start < end <= len(data) and _CHARACTER_SET < tag < _FIRST_PIXEL_TAG
+        )
+        if not is_plain or stop_when(tag, vr, length):
+            break
+        elements[tag] = RawDataElement(BaseTag(tag), vr, length, data[start:end], start, is_implicit, True)
+        at = end
+    stream.seek(at)
 
 
 class _HeaderParser:
