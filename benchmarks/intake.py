@@ -13,6 +13,7 @@ from tests.peers import LOOPBACK, Orthanc, Serve, write_config
 
 DURABLE = {"SyncStorageArea": True, "DicomModalities": {"pacs": ["PACS", LOOPBACK, 1]}}
 NEVER_ANALYSE = {"quiet_seconds": 3600, "max_wait_seconds": 3600}
+TARGET_RATIOS = {1: 0.8, 8: 0.9}  # by the number of associations
 STUDY_IMAGES = 1000
 WARM_UP_IMAGES = 2000  # the caches are full after this many
 
@@ -43,7 +44,7 @@ def compare_speed(board, node, scratch, arguments):
             orthanc.ae_title: (orthanc.dicom_port, orthanc._process.pid),
         }
         one_round(receivers, scratch, 1, arguments.images)  # while the worker loads its models
-        for associations in (1, 8):
+        for associations in TARGET_RATIOS:
             orders = [dict(sorted(receivers.items(), reverse=n % 2)) for n in range(arguments.rounds)]
             rounds = [one_round(order, scratch, associations, arguments.images) for order in orders]
             report(board, associations, *([each[title] for each in rounds] for title in receivers))
@@ -69,8 +70,8 @@ def report(board, associations, ours, theirs):
     board.check(
         f"Speed, ratio to Orthanc, {associations} at once",
         f"{median(ratios):.2f}",
-        "≥ 0.8" if associations == 1 else "",
-        associations > 1 or median(ratios) >= 0.8,
+        f"≥ {TARGET_RATIOS[associations]}",
+        median(ratios) >= TARGET_RATIOS[associations],
         f"From {ratios[0]:.2f} to {ratios[-1]:.2f}. Images per second: {speed:.0f} and {their_speed:.0f}. "
         f"CPU per image: {cpu_ms:.1f} and {their_cpu_ms:.1f} ms",
     )

@@ -2,12 +2,14 @@
 
 import errno
 import logging
+import os
 import socket
 import ssl
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from io import BytesIO
 from itertools import chain
@@ -121,6 +123,7 @@ class Listener:
     def _serve(self, connection: socket.socket, address: str) -> None:
         seconds = min(REQUEST_SECONDS, self.site.config.limits.idle_seconds)
         try:
+            _share_one_core()
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             # TLS takes over the socket that it wraps, and other threads must still be able to shut it down.
             with connection.dup() as duplicate:
@@ -307,6 +310,18 @@ class _OpenConnections:
             for connection in self._open:
                 wire.shut_down(connection)
             self._changed.wait_for(lambda: not self._open, timeout_seconds)
+
+
+def _share_one_core() -> None:
+    """Keep this thread on the same core as the other callers' threads.
+
+    Only one of them can run Python at a time. Passing Python's lock between cores, as happens at each
+    system call, added half to the CPU time of an image.
+    """
+    if sys.platform == "linux":
+        with suppress(OSError):
+            cores = sorted(os.sched_getaffinity(0))
+            os.sched_setaffinity(0, [cores[os.getpid() % len(cores)]])  # nodes on one machine mostly differ
 
 
 def _tls_handshake(context: ssl.SSLContext, connection: socket.socket) -> ssl.SSLSocket:

@@ -2,7 +2,9 @@
 
 import logging
 import multiprocessing
+import os
 import signal
+import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -51,6 +53,9 @@ def _start() -> tuple[multiprocessing.process.BaseProcess, Connection]:
 
 def _serve(pipe: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # a terminal signals the whole group
+    if sys.platform == "linux":  # the thread that started this process may be limited to one core
+        with suppress(OSError):
+            os.sched_setaffinity(0, os.sched_getaffinity(os.getppid()))
     log_to_stderr(logging.WARNING)
     with suppress(EOFError, ConnectionError):
         while True:

@@ -19,7 +19,8 @@ from node.config.values import MB
 from node.dicom_status import check_uid
 from node.errors import NoSpaceError, RefusedError, UnreadableObjectError, WrongStudyError
 from node.intake import duplicates
-from node.ledger import fast_path, image_removal, images, results
+from node.intake.group_commit import GroupCommit
+from node.ledger import image_removal, images, results
 from node.ledger.images import DuplicateKind, ReceivedImage, StoredCopy
 from node.monitoring import RECEIVED, REFUSED
 from node.routing.router import priority_of
@@ -67,6 +68,7 @@ def _named_objects(note: Header) -> Iterator[tuple[str, list[str]]]:
 class Intake:
     def __init__(self, site: Site) -> None:
         self._site, self._analyzers, self._ledger, self._data = site, site.analyzers, site.ledger, site.data
+        self._group_commit = GroupCommit(site)
 
     def receive(
         self,
@@ -161,9 +163,8 @@ class Intake:
 
     def _record(self, image: ReceivedImage) -> bool:
         """Say whether the file was kept."""
-        with self._ledger.write() as ledger:
-            if fast_path.record(ledger, image, self._site.config.max_wait_seconds):
-                return True
+        if self._group_commit.record(image):
+            return True
         while True:
             with suppress(images.CopiesChangedError):
                 return self._compare_and_record(image)

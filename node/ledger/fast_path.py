@@ -3,6 +3,7 @@
 It writes what `images.record` would, but its statements are built once and load no ORM objects.
 """
 
+from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -27,23 +28,18 @@ _NEEDS_FULL_PATH = or_(
     SeriesRow.has_left,
     IS_REJECTED,
 )
-_STUDY = select(StudyRow.id).filter_by(uid=bindparam("study"), conflict=None)
+_STUDY = select(StudyRow.id).filter_by(uid=bindparam("study_uid"), conflict=None).scalar_subquery()
 _KNOWN_ROWS = (
     select(
         *(PatientRow.patient_id, PatientRow.issuer, PatientRow.name, PatientRow.birth_date, PatientRow.sex),
         *(PatientRow.id.label("patient"), SeriesRow.id.label("series"), JobRow.id.label("settling_job")),
-        *(
-            SeriesRow.accepted_by,
-            SeriesRow.priority,
-            SeriesRow.is_uploaded,
-            JobRow.opened_at,
-            JobRow.quiet_seconds,
-        ),
+        *(SeriesRow.study_id, SeriesRow.accepted_by, SeriesRow.priority, SeriesRow.is_uploaded),
+        *(JobRow.opened_at, JobRow.quiet_seconds),
         exists().where(_ANY_JOB.study_id == SeriesRow.study_id).label("has_had_a_job"),
     )
     .join_from(SeriesRow, PatientRow, PatientRow.study_id == SeriesRow.study_id)
     .outerjoin(JobRow, and_(JobRow.study_id == SeriesRow.study_id, JobRow.state == JobState.SETTLING))
-    .where(SeriesRow.study_id == bindparam("study"), SeriesRow.uid == bindparam("series"), ~_NEEDS_FULL_PATH)
+    .where(SeriesRow.study_id == _STUDY, SeriesRow.uid == bindparam("series"), ~_NEEDS_FULL_PATH)
 )
 _NEW_INSTANCE = insert(InstanceRow)
 _TOUCH_STUDY = (
@@ -54,24 +50,33 @@ _TOUCH_STUDY = (
 _RESTART_TIMER = update(JobRow).filter_by(id=bindparam("job"))
 
 
-def record(ledger: Transaction, image: ReceivedImage, max_wait_seconds: float) -> bool:
-    """Record an image if it is the common case. Otherwise write nothing, and return False."""
-    instance, execute, now = image.instance, ledger.connection().execute, ledger.now
-    if (study := execute(_STUDY, {"study": instance.study_uid}).scalar()) is None:
-        return False
-    keys = {"study": study, "series": instance.series_uid, "image": instance.sop_instance_uid}
-    keys["study_uid"] = instance.study_uid
-    known = next((row for row in execute(_KNOWN_ROWS, keys).all() if _changes_no_known_row(image, row)), None)
-    if known is None:
-        return False
-    execute(_NEW_INSTANCE, image.as_row(study, known.series, known.patient, now))
-    changes = 1 if image.accepted_by else 0
-    execute(_TOUCH_STUDY, {"study": study, "changes": changes, "last_received_at": now})
-    if image.accepted_by and known.settling_job:
-        deadline = known.opened_at + timedelta(seconds=max_wait_seconds)
-        ready_at = min(ledger.after(known.quiet_seconds), deadline)
-        execute(_RESTART_TIMER, {"job": known.settling_job, "ready_at": ready_at})
-    return True
+def record(ledger: Transaction, images: Sequence[ReceivedImage], max_wait_seconds: float) -> list[bool]:
+    """Record the images that are the common case, and say which those were. Write nothing of the others."""
+    execute, now = ledger.connection().execute, ledger.now
+    files, studies, timers, outcomes = {}, [], [], []
+    for image in images:
+        uid = image.instance.sop_instance_uid
+        keys = {"study_uid": image.instance.study_uid, "series": image.instance.series_uid, "image": uid}
+        rows = () if uid in files else execute(_KNOWN_ROWS, keys).all()
+        known = next((row for row in rows if _changes_no_known_row(image, row)), None)
+        outcomes.append(known is not None)
+        if known is None:
+            continue
+        files[uid] = image.as_row(known.study_id, known.series, known.patient, now)
+        changes = 1 if image.accepted_by else 0
+        studies.append({"study": known.study_id, "changes": changes, "last_received_at": now})
+        if image.accepted_by and known.settling_job:
+            deadline = known.opened_at + timedelta(seconds=max_wait_seconds)
+            ready_at = min(ledger.after(known.quiet_seconds), deadline)
+            timers.append({"job": known.settling_job, "ready_at": ready_at})
+    for statement, values in (
+        (_NEW_INSTANCE, [*files.values()]),
+        (_TOUCH_STUDY, studies),
+        (_RESTART_TIMER, timers),
+    ):
+        if values:
+            execute(statement, values)
+    return outcomes
 
 
 def _changes_no_known_row(image: ReceivedImage, known: Row[*tuple[Any, ...]]) -> bool:

@@ -42,7 +42,7 @@ def test_the_fast_path_leaves_the_ledger_as_the_full_path_does(tmp_path, monkeyp
     files = [as_bytes(image) for images in series for image in images]
     random.Random(seed).shuffle(files)
     record_fast, taken, ledgers, start = fast_path.record, [], [], None
-    for path in (lambda *a: taken.append(record_fast(*a)) or taken[-1], lambda *a: False):
+    for path in (lambda *a: taken.append(record_fast(*a)) or taken[-1], lambda *a: [False]):
         (folder := tmp_path / str(len(ledgers))).mkdir()
         bench, chance, names = Bench(folder, rules=rules, max_wait_seconds=350), random.Random(seed), count()
         bench.now = start = start or bench.now
@@ -57,7 +57,7 @@ def test_the_fast_path_leaves_the_ledger_as_the_full_path_does(tmp_path, monkeyp
             ledgers[-1].append(rows_of(bench))
         bench.ledger.close()
     assert ledgers[0] == ledgers[1]
-    assert sum(taken) > len(files) / 2
+    assert taken.count([True]) > len(files) / 2
 
 
 def test_no_result_is_made_from_a_series_that_has_partly_moved_away(bench, uid):
