@@ -1,19 +1,38 @@
 """Resampling between grids that share their axes, as one matrix product per axis."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 from math import ceil, floor
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from analyzers.geometry import Box, Grid, Labels
+from analyzers.geometry import Box, Grid, Source, Volume
 
 SLAB_SLICES = 8  # scans are processed in slabs that fit the CPU cache, so none is copied whole as floats
 _BLUR_REACH = 4  # in sigmas; a Gaussian's denormal tails are slow
 _BLOCK_PLANES = 24
+
+
+@dataclass(frozen=True)
+class DeviceVolume:
+    """A `Volume` on the device that analyses it. On the CPU, the two share their memory."""
+
+    hu: Tensor  # int16
+    grid: Grid
+    source: Source
+
+    @classmethod
+    def of(cls, volume: Volume, device: torch.device) -> "DeviceVolume":
+        return cls(torch.from_numpy(volume.hu).to(device), volume.grid, volume.source)
+
+    def crop(self, box: Box) -> "DeviceVolume":
+        return DeviceVolume(self.hu[box], self.grid.crop(box), self.source)
+
+    def on_host(self) -> Volume:
+        return Volume(self.hu.cpu().numpy(), self.grid, self.source)
 
 
 def apply_along(values: Tensor, matrix: Tensor, axis: int) -> Tensor:
@@ -30,12 +49,12 @@ def apply_per_axis(values: Tensor, matrices_zyx: Sequence[Tensor]) -> Tensor:
     return values
 
 
-def positions_in(source: Grid, target: Grid) -> list[Tensor]:
+def positions_in(source: Grid, target: Grid, device: torch.device | None = None) -> list[Tensor]:
     """Return, for each axis, the fractional source index of every target plane."""
     first = source.to_index_zyx(target.origin_lps_mm)
     steps = np.divide(target.spacing_zyx_mm, source.spacing_zyx_mm)
     return [
-        (start + step * torch.arange(count, dtype=torch.float64)).float()
+        (start + step * torch.arange(count, dtype=torch.float64, device=device)).float()
         for start, step, count in zip(first, steps, target.shape_zyx, strict=True)
     ]
 
@@ -51,17 +70,19 @@ def interpolation_matrix(positions: Tensor, count: int, blur: float = 0.0) -> Te
     return weights @ (gaussian / gaussian.sum(1, keepdim=True))
 
 
-def blur(values: Tensor, sigma_voxels: float) -> Tensor:
-    for axis, count in enumerate(values.shape[-3:]):
-        values = _axis_resampler(0, 1, count, count, sigma_voxels, values.device)(values, axis)
+def blur(values: Tensor, sigma_voxels: float | Sequence[float]) -> Tensor:
+    """Apply a Gaussian to (..., z, y, x) floats, with one sigma or with one for each axis."""
+    sigmas = np.broadcast_to(sigma_voxels, 3).tolist()
+    for axis, (count, sigma) in enumerate(zip(values.shape[-3:], sigmas, strict=True)):
+        values = _axis_resampler(0, 1, count, count, sigma, values.device)(values, axis)
     return values
 
 
 def resampling_matrices(source: Grid, target: Grid, blur_mm: float, device: torch.device) -> list[Tensor]:
     return [
-        interpolation_matrix(positions, count, blur_mm / spacing_mm).to(device)
+        interpolation_matrix(positions, count, blur_mm / spacing_mm)
         for positions, count, spacing_mm in zip(
-            positions_in(source, target), source.shape_zyx, source.spacing_zyx_mm, strict=True
+            positions_in(source, target, device), source.shape_zyx, source.spacing_zyx_mm, strict=True
         )
     ]
 
@@ -123,33 +144,30 @@ def resample(values: Tensor, source: Grid, target: Grid, blur_mm: float = 0.0) -
 
 
 def resample_scan(
-    values: NDArray[np.generic],
-    source: Grid,
-    target: Grid,
-    *,
-    blur_mm: float,
-    limits: tuple[float, float],
-    device: torch.device,
+    values: Tensor, source: Grid, target: Grid, *, blur_mm: float, limits: tuple[float, float]
 ) -> Tensor:
-    """Resample a full-size array of any type, clipped to `limits` first."""
-    along_z, along_y, along_x = _axis_resamplers(source, target, blur_mm, device)
+    """Resample a full-size volume of any type, clipped to `limits` first."""
+    along_z, along_y, along_x = _axis_resamplers(source, target, blur_mm, values.device)
     used = Box(along_z.used, along_y.used, along_x.used)
-    scan = torch.from_numpy(values[used]).to(device)
-    planes = torch.empty(len(scan), *target.shape_zyx[1:], device=device)
+    scan = values[used]
+    planes = torch.empty(len(scan), *target.shape_zyx[1:], device=values.device)
     for slab, resampled in zip(scan.split(SLAB_SLICES), planes.split(SLAB_SLICES), strict=True):
         clipped = slab.to(torch.float32, copy=True).clamp_(*limits)
         resampled.copy_(along_x(along_y(clipped, 1, used.y.start), 2, used.x.start))
     return along_z(planes, 0, used.z.start)
 
 
-def nearest_indices(source: Grid, target: Grid) -> list[NDArray[np.int64]]:
+def nearest_indices(source: Grid, target: Grid, device: torch.device | None = None) -> list[Tensor]:
     """Return, for each axis, the source plane nearest to every target plane."""
     return [
-        positions.round().clamp(0, count - 1).long().numpy()
-        for positions, count in zip(positions_in(source, target), source.shape_zyx, strict=True)
+        positions.round().clamp(0, count - 1).long()
+        for positions, count in zip(positions_in(source, target, device), source.shape_zyx, strict=True)
     ]
 
 
-def resample_labels(labels: Labels, source: Grid, target: Grid) -> Labels:
-    z, y, x = nearest_indices(source, target)
-    return labels.take(x, 2).take(y, 1).take(z, 0)
+def resample_labels(labels: Tensor, source: Grid, target: Grid) -> Tensor:
+    indices = nearest_indices(source, target, labels.device)
+    # Picking along x is by far the slowest, so do it while the volume is smallest.
+    for axis in (2, 1, 0) if len(indices[2]) > labels.shape[2] else (0, 1, 2):
+        labels = labels.index_select(axis, indices[axis])
+    return labels

@@ -8,16 +8,16 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+from scipy.ndimage import binary_dilation
 
 from analyzers.dicom.stacks import find_stacks, read_volume
 from analyzers.dicom.studies import find_studies
 from analyzers.geometry import Grid, Source, Volume
-from analyzers.lungs.coarse import CoarseChest, erode
-from analyzers.lungs.dense_lung import find_dense_lung
 from analyzers.lungs.parts import SIDE_OF_LOBE
-from analyzers.lungs.segmentation import LEFT, RIGHT, find_lungs, sides_at_full_resolution
+from analyzers.lungs.segmentation import LEFT, RIGHT
 from analyzers.resampling import resample_labels
 from benchmarks.scans import CT
+from tests.chests import dense_lung_of, sides_of
 from tools.lobes.maps import MAP_VOXEL_MM, read_map, split_maps
 
 HEALTHY = ("lidc-0002", "lidc-1011-contrast")
@@ -33,7 +33,7 @@ def planted_lesions(sides, grid, random):
         if len(voxels) * grid.voxel_ml < 2 * volume_ml:
             continue
         if kind == "mass":
-            centre = random.choice(np.argwhere(lung & ~erode(lung)))
+            centre = random.choice(np.argwhere(lung & binary_dilation(~lung)))
             order = np.square((voxels - centre) * grid.spacing_zyx_mm).sum(1)
         else:
             order = voxels * grid.spacing_zyx_mm @ (0.2, -1, 0)  # from the back, and thicker at the base
@@ -57,7 +57,7 @@ def map_trials(lobes, random):
 
     def trial(lesion, kept):
         volume = Volume(np.where(kept, LUNG_HU, TISSUE_HU).astype(np.int16), grid, Source("", ""))
-        return compare(find_dense_lung(volume, kept), lesion, grid)
+        return compare(dense_lung_of(volume, kept), lesion, grid)
 
     yield "none", trial(np.zeros(sides.shape, bool), sides)
     yield (
@@ -68,21 +68,19 @@ def map_trials(lobes, random):
         yield name, trial(lesion, sides * ~lesion)
 
 
-def segmented(volume):
-    return sides_at_full_resolution(find_lungs(CoarseChest.of(volume, torch.device("cpu"))), volume)
-
-
 def scan_trials(volume, random):
     grid = volume.grid.with_spacing(2)
-    volume = Volume(resample_labels(volume.hu, volume.grid, grid), grid, volume.source)
-    sides = segmented(volume)
+    volume = Volume(
+        resample_labels(torch.from_numpy(volume.hu), volume.grid, grid).numpy(), grid, volume.source
+    )
+    sides = sides_of(volume)
     for _ in range(2):
         for name, lesion in planted_lesions(sides, grid, random):
             changed = replace(volume, hu=volume.hu.copy())
             # Blur darkens the tissue next to a lung, which would leave a line around the lesion.
-            painted = lesion | ~erode(~lesion) & (sides == 0) & (volume.hu < TISSUE_HU)
+            painted = lesion | binary_dilation(lesion) & (sides == 0) & (volume.hu < TISSUE_HU)
             changed.hu[painted] = random.normal(TISSUE_HU, 15, np.count_nonzero(painted))
-            yield name, compare(find_dense_lung(changed, segmented(changed)), lesion, grid)
+            yield name, compare(dense_lung_of(changed, sides_of(changed)), lesion, grid)
 
 
 def summarize(title, trials):
@@ -108,7 +106,7 @@ def read_scan(name):
 def real_scans():
     for name in (*HEALTHY, *OTHERS):
         volume = read_scan(name)
-        dense = find_dense_lung(volume, segmented(volume))
+        dense = dense_lung_of(volume, sides_of(volume))
         print(name, {side: round(ml) for side, ml in dense.volumes_ml.items()} if dense else "no remark")
 
 

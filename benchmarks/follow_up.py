@@ -10,26 +10,25 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 import SimpleITK as sitk
-import torch
 from scipy import ndimage
 
 from analyzers.change import Change, describe_change
 from analyzers.ct import measures
-from analyzers.ct.phases import Phase
 from analyzers.ct.region_measures import hu_counts, inspiratory_measures
 from analyzers.ct.segments import LUNGS
 from analyzers.ct.visit import cumulative_pct
 from analyzers.dicom.stacks import find_stacks, read_volume
 from analyzers.dicom.studies import find_studies
 from analyzers.follow_up import MAX_VOLUME_RATIO, compare
-from analyzers.lungs.coarse import VOXEL_MM, CoarseChest
-from analyzers.lungs.segmentation import find_lungs, sides_at_full_resolution
+from analyzers.lungs.coarse import VOXEL_MM
+from analyzers.lungs.segmentation import find_lungs
 from analyzers.phantom.pair import SMALL, make_pair
 from analyzers.resampling import resample_labels
 from analyzers.signature import chest_signature, difference_mm, is_same_chest
 from analyzers.visits import Visit
 from analyzers.volume_files import read_labels, read_scan
 from benchmarks.scans import CT, awkward_scan, simulated_pair
+from tests.chests import chest_of, phase_of, sides_of
 from tests.follow_up import rescans
 
 REAL_SCANS = ("lidc-0002", "lidc-1011-contrast", "lung1-001/ct", "kernels", "consolidation", "popi")
@@ -42,7 +41,7 @@ def volumes_in(folder):
 
 
 def lungs_of(volume):
-    return find_lungs(CoarseChest.of(volume, torch.device("cpu")))
+    return find_lungs(chest_of(volume))
 
 
 def verdicts():
@@ -52,7 +51,7 @@ def verdicts():
         ("Phantom", make_pair(SMALL).inspiration),
         ("lidc-0002", *volumes_in(CT / "lidc-0002")),
     ):
-        lungs = sides_at_full_resolution(lungs_of(scan), scan) > 0
+        lungs = sides_of(scan) > 0
         cases = {
             "first": (lambda s, _: s, None),
             "10 HU more noise": (lambda s, _: rescans.with_noise(s, 10), False),
@@ -86,10 +85,14 @@ def describe(change):
 def example_visit(name, date):
     """These scans are cropped to one lung, which the analyzers decline, so use their own masks."""
     scan = read_scan(CT / "follow-up" / f"{name}.nii.gz")
-    phase = Phase(scan, (read_labels(CT / "follow-up" / f"{name}-lung.nii.gz", scan.grid) > 0).view(np.uint8))
-    values = inspiratory_measures(hu_counts(phase, phase.sides)[LUNGS[0]], scan.grid.voxel_ml)
+    phase = phase_of(
+        scan, (read_labels(CT / "follow-up" / f"{name}-lung.nii.gz", scan.grid) > 0).view(np.uint8)
+    )
+    values = inspiratory_measures(
+        hu_counts(phase, phase.lung_voxels(phase.lungs))[LUNGS[0]], scan.grid.voxel_ml
+    )
     shape = chest_signature(
-        resample_labels(phase.sides, scan.grid, scan.grid.with_spacing(VOXEL_MM)), VOXEL_MM
+        resample_labels(phase.lungs, scan.grid, scan.grid.with_spacing(VOXEL_MM)).numpy(), VOXEL_MM
     )
     figures = {"whole_lung": {measure.key: float(value) for measure, value in values.items() if measure.code}}
     visit = Visit(name, date, "", "example", "", "", "", shape, figures)
@@ -129,7 +132,7 @@ def changed_masks(sides):
 
 
 def signature():
-    people = {name: [lungs_of(each).sides for each in volumes_in(CT / name)] for name in REAL_SCANS}
+    people = {name: [lungs_of(each).sides.numpy() for each in volumes_in(CT / name)] for name in REAL_SCANS}
     start = time.process_time()
     shapes = {name: [chest_signature(each, VOXEL_MM) for each in masks] for name, masks in people.items()}
     print(f"{(time.process_time() - start) / sum(map(len, shapes.values())):.3f} s for each signature")

@@ -14,17 +14,14 @@ from scipy.spatial import KDTree
 from analyzers.dicom.stacks import find_stacks, read_volume
 from analyzers.dicom.studies import find_studies
 from analyzers.geometry import Grid, Source, Volume
-from analyzers.lungs.coarse import CoarseChest
 from analyzers.lungs.fissures import LOBES_ON_EITHER_SIDE
-from analyzers.lungs.lobe_segmentation import segment_lobes
 from analyzers.lungs.parts import SIDE_OF_LOBE
-from analyzers.lungs.segmentation import find_lungs, sides_at_full_resolution
 from benchmarks.runs import Scoreboard
 from benchmarks.scans import CT, SHARED
+from tests.chests import lobes_found, sides_of
 from tools.lobes import synthesis
 from tools.lobes.maps import MAP_VOXEL_MM, TUNING_MAPS, read_map, split_maps
 
-CPU = torch.device("cpu")
 LOBES = ("right upper", "right middle", "right lower", "left upper", "left lower")
 DICE_TARGETS = {1.25: (0.96, 0.92, 0.96, 0.96, 0.96), 2.5: (0.94, 0.85, 0.94, 0.94, 0.94)}
 MARKED_SCANS = ("lidc-0002", "consolidation", "lidc-1011-contrast", "lung1-001")
@@ -55,7 +52,7 @@ def real_scans(name):
 
 
 def with_lungs(volume):
-    return volume, sides_at_full_resolution(find_lungs(CoarseChest.of(volume, CPU)), volume)
+    return volume, sides_of(volume)
 
 
 def thick_copy(volume):
@@ -110,7 +107,7 @@ def check_synthesised(board, maps):
     rng, dice, is_reported = np.random.default_rng(0), defaultdict(list), defaultdict(list)
     for path in maps:
         for volume, truth in synthesised_scans(read_map(path), rng):
-            found = segment_lobes(volume, SIDE_OF_LOBE[truth], CPU)
+            found = lobes_found(volume, SIDE_OF_LOBE[truth])
             thickness_mm = volume.grid.spacing_zyx_mm[0]
             right, horizontal, left = (fissure in found.supported for fissure in LOBES_ON_EITHER_SIDE)
             dice[thickness_mm].append(dice_by_lobe(found.labels, truth))
@@ -132,7 +129,7 @@ def check_synthesised(board, maps):
 def check_real(board):
     for name in MARKED_SCANS:
         ((volume, sides),) = real_scans(name)
-        found = segment_lobes(volume, sides, CPU)
+        found = lobes_found(volume, sides)
         print(f"{name}: {describe_support(found)}")
         distances_mm = np.concatenate(list(marked_distances_mm(name, found.labels, volume.grid).values()))
         spread = f"{len(distances_mm)} points; 90 % within {np.percentile(distances_mm, 90):.1f} mm"
@@ -143,11 +140,11 @@ def check_real(board):
         "1.25 and 2.5 mm": [(volume, sides), with_lungs(thick_copy(volume))],
     }
     for name, scans in pairs.items():
-        results = [(segment_lobes(*scan, CPU), scan[0].grid) for scan in scans]
+        results = [(lobes_found(*scan), scan[0].grid) for scan in scans]
         print(f"{name}:", "; ".join(describe_support(found) for found, _ in results))
         board.at_most(f"Lobe volumes, {name}, % of the lung", largest_volume_difference_pct(*results), 3)
     started = time.perf_counter()
-    segment_lobes(volume, sides, CPU)
+    lobes_found(volume, sides)
     board.at_most("Seconds for lidc-0002", time.perf_counter() - started, 3)
 
 

@@ -9,13 +9,13 @@ from typing import TypeVar
 
 import torch
 
-from analyzers.ct.phases import Phase
 from analyzers.ct.scores import volume_input
 from analyzers.models.card import Card
 from analyzers.models.inference import Model, build_network, load_model
 from analyzers.phantom.pair import SMALL, make_pair
 from parenchyma.training.model_folder import write_model
 from parenchyma.training.recipe import read_recipe
+from tests.chests import phase_of
 
 T = TypeVar("T")
 
@@ -40,7 +40,7 @@ def timed(title: str, work: Callable[[], T]) -> T:
 def main() -> None:
     torch.manual_seed(0)
     model, phantom = untrained_model(), make_pair(SMALL)
-    spec, inspiration = model.card.input, Phase(phantom.inspiration, phantom.lungs)
+    spec, inspiration = model.card.input, phase_of(phantom.inspiration, phantom.lungs)
     print(f"VoxResNet on {' × '.join(map(str, spec.shape))} voxels; CPU threads: {torch.get_num_threads()}")
     values = timed("Input", lambda: volume_input(inspiration, spec)).values
     score, heat = timed("Score and Grad-CAM", lambda: model.explain(values))

@@ -6,13 +6,17 @@ import numpy as np
 import torch
 from pydicom.uid import generate_uid
 
+from analyzers.ct.phases import Phase
 from analyzers.dicom.studies import find_studies
 from analyzers.geometry import Box
 from analyzers.lungs.coarse import CoarseChest
+from analyzers.lungs.dense_lung import find_dense_lung
+from analyzers.lungs.lobe_segmentation import segment_lobes
 from analyzers.lungs.segmentation import find_lungs, sides_at_full_resolution
 from analyzers.phantom.files import write_series
 from analyzers.pipeline import analyze
 from analyzers.protocol import Options
+from analyzers.resampling import DeviceVolume
 
 CPU = torch.device("cpu")
 
@@ -40,8 +44,30 @@ def ball(volume, centre_zyx, radius_mm):
     return sum((axis - at) ** 2 for axis, at in zip(axes_mm(volume), centre_mm, strict=True)) < radius_mm**2
 
 
+def on_device(volume, device=CPU):
+    return DeviceVolume.of(volume, torch.device(device))
+
+
+def chest_of(volume):
+    return CoarseChest.of(on_device(volume))
+
+
 def sides_of(volume):
-    return sides_at_full_resolution(find_lungs(CoarseChest.of(volume, CPU)), volume)
+    return sides_at_full_resolution(find_lungs(chest_of(volume)), on_device(volume)).numpy()
+
+
+def phase_of(volume, sides, device=CPU):
+    return Phase(on_device(volume, device), torch.from_numpy(sides).to(device))
+
+
+def lobes_found(volume, sides):
+    """Return the segmenter's result, with its labels as a numpy array."""
+    found = segment_lobes(on_device(volume), torch.from_numpy(sides))
+    return replace(found, labels=found.labels.numpy())
+
+
+def dense_lung_of(volume, sides):
+    return find_dense_lung(on_device(volume), torch.from_numpy(sides))
 
 
 def dice(one, other):

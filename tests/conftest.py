@@ -28,12 +28,17 @@ def _segment_each_scans_lobes_once():
 
     segment_lobes, seen = lobes.segment_lobes, {}
 
-    def segment(volume, sides, device):
-        if sides.size > 10**7:  # a real scan, whose labels are too large to keep
-            return segment_lobes(volume, sides, device)
-        key = volume.grid, crc32(volume.hu.tobytes()), crc32(sides.tobytes()), device
+    def segment(volume, sides):
+        if sides.numel() > 10**7:  # a real scan, whose labels are too large to keep
+            return segment_lobes(volume, sides)
+        key = (
+            volume.grid,
+            crc32(volume.hu.cpu().numpy().tobytes()),
+            crc32(sides.cpu().numpy().tobytes()),
+            sides.device,
+        )
         if key not in seen:
-            seen[key] = segment_lobes(volume, sides, device)
+            seen[key] = segment_lobes(volume, sides)
         return seen[key]
 
     with pytest.MonkeyPatch.context() as patch:

@@ -9,12 +9,25 @@ from functools import cached_property
 from itertools import permutations, product
 
 import numpy as np
+import torch
 from numpy.typing import ArrayLike, NDArray
+from torch import Tensor
 
-from analyzers.geometry import Box, Floats, Grid, Mask
-from analyzers.lungs import coarse
-from analyzers.lungs.coarse import AIR_BELOW_HU, VOXEL_MM, CoarseChest, dilate, erode, label_components
+from analyzers.geometry import Grid
+from analyzers.lungs.coarse import AIR_BELOW_HU, VOXEL_MM, CoarseChest
+from analyzers.lungs.components import Components, fill_holes_by_slice
 from analyzers.lungs.segmentation import LEFT, RIGHT, Lungs
+from analyzers.masks import (
+    box_around,
+    count,
+    dilate,
+    erode,
+    flanked,
+    is_empty,
+    percentile,
+    plane_counts,
+    values_in,
+)
 from analyzers.resampling import resample_labels
 
 Vector = NDArray[np.float64]
@@ -44,24 +57,27 @@ class _Thorax:
     """A subsampled copy of the chest, segmented without any assumption about its orientation."""
 
     chest: CoarseChest  # at its full resolution
-    hu: Floats
-    tissue: Mask
-    air: Mask
-    lungs: Mask
+    hu: Tensor
+    tissue: Tensor
+    air: Tensor
+    lungs: Tensor
 
     @classmethod
     def of(cls, whole: CoarseChest) -> "_Thorax":
-        chest = whole.crop(Box.around(whole.body))
-        hu = chest.hu[SPARSE].copy()
+        chest = whole.crop(box_around(whole.body))
+        hu = chest.hu[SPARSE].contiguous()
         tissue = chest.body[SPARSE] & (hu > AIR_BELOW_HU)
-        enclosed = [coarse.fill_holes_by_slice(tissue.swapaxes(0, i)).swapaxes(0, i) for i in range(3)]
-        air = np.any(enclosed, 0) & ~tissue
+        z, y, x = (fill_holes_by_slice(tissue.swapaxes(0, i)).swapaxes(0, i) for i in range(3))
+        air = ((z | y | x) & ~tissue).contiguous()
         # Every second voxel alone would miss the thin wall between a lung and the stomach.
-        spaces, sizes = label_components(erode(air & erode(chest.hu < WALL_FROM_HU)[SPARSE]))
-        for label in np.flatnonzero(sizes > 0.1 * sizes.max()):
-            median_hu, bright_hu = np.percentile(hu[spaces == label], (50, 95))
-            sizes[label] *= bright_hu - median_hu > 40  # gas in the gut has no vessels
-        return cls(chest, hu, tissue, air, dilate((sizes > 0.1 * sizes.max())[spaces], 3) & air)
+        spaces = Components(erode(air & erode(chest.hu < WALL_FROM_HU)[SPARSE]))
+        if not len(sizes := spaces.sizes.clone()):
+            return cls(chest, hu, tissue, air, torch.zeros_like(air))
+        for number in spaces.largest_first(sizes > 0.1 * sizes.max()):
+            inside_hu = values_in(hu, spaces.mask(number))
+            if percentile(inside_hu, 95) - percentile(inside_hu, 50) <= 40:  # gas in the gut has no vessels
+                sizes[number].zero_()
+        return cls(chest, hu, tissue, air, dilate(spaces.mask(sizes > 0.1 * sizes.max()), 3) & air)
 
     def with_lungs(self, found: Lungs | None) -> "_Thorax":
         """Prefer what `find_lungs` found, which has more dense lung and less gut, unless it lost a lung."""
@@ -72,13 +88,13 @@ class _Thorax:
 
     @cached_property
     def has_whole_lungs(self) -> bool:
-        areas = [self.lungs.sum(others) for others in ((1, 2), (0, 2), (0, 1))]
-        is_cut = any(max(each[0], each[-1]) > MAX_CUT_FRACTION * each.max() for each in areas)
+        areas = [plane_counts(self.lungs, axis).tolist() for axis in range(3)]
+        is_cut = any(max(each[0], each[-1]) > MAX_CUT_FRACTION * max(each) for each in areas)
         return len(self.lung_voxels) * SPARSE_ML > MIN_LUNG_ML and not is_cut
 
     @cached_property
     def lung_voxels(self) -> NDArray[np.intp]:
-        return np.argwhere(self.lungs)
+        return _voxels(self.lungs)
 
     @cached_property
     def lung_points(self) -> Vector:
@@ -96,7 +112,7 @@ class _Thorax:
 def why_header_is_wrong(chest: CoarseChest, lungs: Lungs | None, grid: Grid) -> str | None:
     """Return why the header contradicts the anatomy, or None if it does not or the scan cannot show it."""
     error = None
-    if chest.body.any():
+    if not is_empty(chest.body):
         thorax = _Thorax.of(chest)
         segmented = thorax.with_lungs(lungs)
         if turn := _orientation_error(thorax if thorax.has_whole_lungs else segmented):
@@ -110,16 +126,17 @@ def why_header_is_wrong(chest: CoarseChest, lungs: Lungs | None, grid: Grid) -> 
 
 def looks_mirrored(lungs: Lungs) -> bool:
     """Whether both the heart and the descending aorta lie on the right."""
-    sides = lungs.sides[Box.around(lungs.sides)]
+    sides = lungs.sides[lungs.box]
     right, left = sides == RIGHT, sides == LEFT
     # In a mirrored scan the right lung is slightly the smaller. A much smaller one pulls the heart across.
-    if not 0.38 < np.count_nonzero(right) / np.count_nonzero(sides) < 0.52:
+    if not 0.38 < count(right) / count(sides) < 0.52:
         return False
     # Along each row, how far the middle of the mediastinum lies to the left of the middle of the chest.
-    offsets_mm = (_row_widths(right) - _row_widths(left)) * VOXEL_MM / 2
+    right_mm, left_mm = (flanked(lung, 2).sum(2).cpu().numpy() * VOXEL_MM for lung in (right, left))
+    offsets_mm = (right_mm - left_mm) / 2
     z, y = np.ogrid[0 : 1 : len(sides) * 1j, 0 : 1 : sides.shape[1] * 1j]
     heart, aorta = (
-        offsets_mm[right.any(2) & left.any(2) & level]
+        offsets_mm[(right_mm > 0) & (left_mm > 0) & level]
         for level in (
             (z > 0.2) & (z < 0.55) & (y > 0.1) & (y < 0.45),
             (z > 0.3) & (z < 0.8) & (y > 0.6) & (y < 0.8),
@@ -128,9 +145,8 @@ def looks_mirrored(lungs: Lungs) -> bool:
     return bool(heart.size and aorta.size and np.median(heart) <= -4 and np.median(aorta) <= -2)
 
 
-def _row_widths(lung: Mask) -> NDArray[np.intp]:
-    """Return a lung's width in voxels along each row, from its first voxel to its last."""
-    return np.asarray(lung.shape[2] - lung[..., ::-1].argmax(2) - lung.argmax(2))
+def _voxels(mask: Tensor) -> NDArray[np.intp]:
+    return mask.nonzero().cpu().numpy()
 
 
 def _orientation_error(thorax: _Thorax) -> str | None:
@@ -156,7 +172,7 @@ def _agreement_by_orientation(thorax: _Thorax) -> dict[Orientation, Vector]:
     points, kurtosis = thorax.lung_points, thorax.kurtosis
     moments = points.T @ points**2 / len(points)  # [a, b] is the mean of a × b²
     trachea, direction = _trachea(thorax)
-    bone = thorax.standardized(np.argwhere(thorax.tissue & (thorax.hu > BONE_FROM_HU)))
+    bone = thorax.standardized(_voxels(thorax.tissue & (thorax.hu > BONE_FROM_HU)))
     bony_end = [_bony_end(bone, axis) for axis in range(3)]
     agreement = {}
     for up, back, across in permutations(range(3)):
@@ -185,11 +201,11 @@ def _agreement_by_orientation(thorax: _Thorax) -> dict[Orientation, Vector]:
 
 def _trachea(thorax: _Thorax) -> tuple[Vector, Vector]:
     """Return the centre and direction of the largest narrow air space that opens into the lungs, or zeros."""
-    spaces, sizes = label_components(thorax.air)
-    connected = (np.bincount(spaces[thorax.lungs & thorax.air], minlength=len(sizes)) > 0)[spaces]
-    narrow, sizes = label_components(connected & (thorax.hu < LUMEN_BELOW_HU) & ~dilate(thorax.lungs, 2))
-    for label in sorted(np.flatnonzero(sizes * SPARSE_ML > MIN_AIRWAY_ML), key=lambda label: -sizes[label]):
-        points = thorax.standardized(np.argwhere(narrow == label))
+    spaces = Components(thorax.air)
+    connected = spaces.mask(spaces.voxels_in(thorax.lungs) > 0)
+    narrow = Components(connected & (thorax.hu < LUMEN_BELOW_HU) & ~dilate(thorax.lungs, 2))
+    for number in narrow.largest_first(narrow.sizes * SPARSE_ML > MIN_AIRWAY_ML):
+        points = thorax.standardized(_voxels(narrow.mask(number)))
         centre, direction = points.mean(0), np.linalg.eigh(np.cov(points.T)).eigenvectors[:, -1]
         # Unlike a loop of gut, the trachea lies near an axis and points at the middle of the lungs.
         is_near_axis = np.all(np.sort(np.abs(centre))[:2] < (0.5, 1.3))
@@ -252,8 +268,10 @@ def _header_error(grid: Grid) -> str | None:
 def _rib_spacing_mm(chest: CoarseChest, low: Vector, high: Vector) -> float:
     """Return the main period along z of the bone behind the lungs, given their corners. NaN if none."""
     z, y, x = (low + (high - low) * np.array([(0, 0.65, 0.25), (1, 1, 0.75)])).astype(int).T
-    edges = np.diff(chest.hu[z[0] : z[1], y[0] :: 2, x[0] : x[1] : 2].clip(50, 300), axis=0)
-    cycles = int(np.square(np.abs(np.fft.rfft(edges, 512, axis=0))).sum((1, 2)).argmax())
+    edges = chest.hu[z[0] : z[1], y[0] :: 2, x[0] : x[1] : 2].clamp(50, 300).diff(dim=0)
+    if not edges.numel():
+        return np.nan
+    cycles = int(torch.view_as_real(torch.fft.rfft(edges, 512, 0)).square().sum((1, 2, 3)).argmax())
     return 512 * VOXEL_MM / cycles if cycles >= 8 else np.nan
 
 

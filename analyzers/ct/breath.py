@@ -5,12 +5,21 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy import ndimage
+import torch
+from torch import Tensor
 
-from analyzers.geometry import Mask
-from analyzers.lungs.coarse import VOXEL_MM, erode
-from analyzers.lungs.parts import divide_into_thirds
+from analyzers.lungs.coarse import VOXEL_MM
+from analyzers.lungs.components import Components
+from analyzers.lungs.parts import thirds_of
 from analyzers.lungs.segmentation import LEFT, RIGHT, Lungs
+from analyzers.masks import (
+    erode,
+    has_label,
+    is_empty,
+    percentile,
+    plane_counts,
+    values_in,
+)
 
 # Densities are upper quartiles unless they are named as medians. Spreads are interquartile ranges.
 DENSE_HU = -780
@@ -33,8 +42,9 @@ class _Quartiles(NamedTuple):
     upper_hu: float
 
     @classmethod
-    def of(cls, lungs: Lungs, region: Mask) -> "_Quartiles":
-        return cls(*np.percentile(lungs.chest.hu[region], [25, 50, 75]).tolist())
+    def of(cls, lungs: Lungs, region: Tensor) -> "_Quartiles":
+        hu = values_in(lungs.chest.hu, region)
+        return cls(*(percentile(hu, pct) for pct in (25, 50, 75)))
 
     @property
     def spread_hu(self) -> float:
@@ -65,12 +75,14 @@ def upper_quartile_hu(lungs: Lungs) -> float:
 
 def sign_of_expiration(lungs: Lungs, description: str = "") -> str | None:
     """Describe what in the pixels suggests an expiration, if anything does that disease cannot explain."""
-    interior, thirds = _interior(lungs), divide_into_thirds(lungs.sides)
+    interior, thirds = _interior(lungs), thirds_of(lungs.sides)
     zones = [
-        _Quartiles.of(lungs, zone) for label in range(1, 7) if (zone := interior & (thirds == label)).any()
+        _Quartiles.of(lungs, zone)
+        for label in range(1, 7)
+        if not is_empty(zone := interior & (thirds == label))
     ]
     sign = _sign_in_density(_Quartiles.of(lungs, interior), zones)
-    if sign and not _is_disease(lungs, zones, interior & ~np.isin(thirds, _UPPER_THIRDS), description):
+    if sign and not _is_disease(lungs, zones, interior & ~has_label(thirds, _UPPER_THIRDS), description):
         return sign
     # Obstructed lungs stay dark on expiration, so only a flat trachea shows it. Tracheomalacia flattens the
     # trachea too, so a description that says inspiration overrules it if the lungs show no sign.
@@ -90,7 +102,7 @@ def _sign_in_density(whole: _Quartiles, zones: Sequence[_Quartiles]) -> str | No
     return None
 
 
-def _is_disease(lungs: Lungs, zones: Sequence[_Quartiles], lower_lungs: Mask, description: str) -> bool:
+def _is_disease(lungs: Lungs, zones: Sequence[_Quartiles], lower_lungs: Tensor, description: str) -> bool:
     """Whether disease explains dense lung: a zone is spared, and the pattern is not that of an expiration.
 
     Trapped air stays aerated on expiration too, but it is patchy, and darker than normal lung.
@@ -101,15 +113,20 @@ def _is_disease(lungs: Lungs, zones: Sequence[_Quartiles], lower_lungs: Mask, de
     if not any(zone.is_normal for zone in zones):
         # Fibrosis with emphysema looks like fibrosis with air trapping, so the description must decide.
         return subpleural_hu > CLEARLY_SUBPLEURAL_HU and says_inspiration(description)
-    sides = [side for label in (RIGHT, LEFT) if (side := _interior(lungs) & (lungs.sides == label)).any()]
+    sides = [
+        side for label in (RIGHT, LEFT) if not is_empty(side := _interior(lungs) & (lungs.sides == label))
+    ]
     spares_a_lung = any(_Quartiles.of(lungs, side).is_normal for side in sides)
     return subpleural_hu > SUBPLEURAL_HU or spares_a_lung or says_inspiration(description)
 
 
-def _subpleural_excess_hu(lungs: Lungs, region: Mask) -> float:
+def _subpleural_excess_hu(lungs: Lungs, region: Tensor) -> float:
     """Return how much denser a region is under the pleura than deep inside, as it is in fibrosis."""
-    deep = ndimage.distance_transform_edt(lungs.mask, VOXEL_MM) > SUBPLEURAL_DEPTH_MM
-    if not (region & deep).any():
+    from scipy.ndimage import distance_transform_edt  # slow to import, and needed only for dense lungs
+
+    depth_mm = distance_transform_edt(lungs.mask.cpu().numpy(), VOXEL_MM)
+    deep = torch.from_numpy(depth_mm > SUBPLEURAL_DEPTH_MM).to(region)
+    if is_empty(region & deep):
         return 0.0
     return _Quartiles.of(lungs, region & ~deep).median_hu - _Quartiles.of(lungs, region & deep).median_hu
 
@@ -117,15 +134,17 @@ def _subpleural_excess_hu(lungs: Lungs, region: Mask) -> float:
 def _trachea_roundness(lungs: Lungs) -> float | None:
     """Return the trachea's depth in the midline divided by its width, or None if too little of it is seen."""
     lumen = lungs.airways & (lungs.chest.hu < -600)
+    lumen = lumen[(plane_counts(lungs.trachea, 0) > 0) & (plane_counts(lungs.mask, 0) > 0)]
+    pieces = Components(lumen, by_slice=True).corners[0][:, 0].bincount(minlength=len(lumen))
     ratios = []
-    for section in lumen[lungs.trachea.any((1, 2)) & lungs.mask.any((1, 2))]:
-        columns = np.flatnonzero(section.any(0))
-        if 5 <= len(columns) <= 32 / VOXEL_MM and ndimage.label(section)[1] == 1:
+    for depths in lumen[pieces == 1].sum(1).cpu().numpy():
+        columns = np.flatnonzero(depths)
+        if 5 <= len(columns) <= 32 / VOXEL_MM:
             middle = columns[len(columns) // 2 - 1 : len(columns) // 2 + 1]
-            ratios.append(section[:, middle].sum(0).mean() / len(columns))
+            ratios.append(depths[middle].mean() / len(columns))
     return float(np.median(ratios)) if len(ratios) >= 5 else None
 
 
-def _interior(lungs: Lungs) -> Mask:
+def _interior(lungs: Lungs) -> Tensor:
     interior = erode(lungs.mask, 2)
-    return interior if interior.any() else lungs.mask
+    return lungs.mask if is_empty(interior) else interior

@@ -7,11 +7,21 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from analyzers.ct.issues import ScanIssue, Severity
-from analyzers.geometry import PADDING_HU, Grid, Hounsfield, Labels, Mask, Volume
-from analyzers.lungs.coarse import VOXEL_ML, CoarseChest, dilate, erode
+from analyzers.geometry import PADDING_HU, Grid, Hounsfield
+from analyzers.lungs.coarse import VOXEL_ML, CoarseChest
 from analyzers.lungs.segmentation import Lungs
+from analyzers.masks import (
+    dilate,
+    erode,
+    flat_indices,
+    from_first,
+    values_in,
+)
+from analyzers.resampling import DeviceVolume, nearest_indices
 from analyzers.thresholds import AIR_HU
 
 NOTABLE_OFFSET_HU, AIR_TOLERANCE_HU, MAX_CORRECTION_HU = 10, 20, 100
@@ -34,17 +44,17 @@ class Calibration:
     step_hu: float  # between the values that occur in the lungs
 
     @classmethod
-    def of(cls, volume: Volume, whole: CoarseChest, lungs: Lungs) -> "Calibration":
+    def of(cls, volume: DeviceVolume, whole: CoarseChest, lungs: Lungs) -> "Calibration":
         room = _values_at(_room_air(whole), whole.grid, volume)
         trachea = _values_at(erode(lungs.trachea, 2), lungs.chest.grid, volume)
         lung = _values_at(lungs.mask, lungs.chest.grid, volume)
-        sample = volume.hu[::2, ::3, ::3]
+        sample = volume.hu[::2, ::3, ::3].contiguous()
         steps_hu = np.diff(np.unique(lung[lung < -600]).astype(np.float64))
         has_room_air = room.size and np.ptp(np.percentile(room, (10, 90)))  # uniform air is erased or clipped
         return cls(
             room_air_hu=float(np.median(room)) if has_room_air else None,
             trachea_hu=float(np.median(trachea)) if trachea.size >= MIN_TRACHEA_SAMPLES else None,
-            lowest_hu=int(sample[sample > PADDING_HU].min()),
+            lowest_hu=int(sample.masked_fill(sample <= PADDING_HU, torch.iinfo(sample.dtype).max).min()),
             highest_hu=int(sample.max()),
             step_hu=float(np.median(steps_hu)) if steps_hu.size else 1.0,
         )
@@ -96,14 +106,13 @@ class Calibration:
         elif self.step_hu > 1:
             yield ScanIssue(Severity.NOTE, f"{steps}, so lung densities were interpolated", in_summary=False)
 
-    def remove_offset(self, volume: Volume) -> Volume:
+    def remove_offset(self, volume: DeviceVolume) -> DeviceVolume:
         if not self.offset_hu:
             return volume
-        hu = volume.hu.clip(max=30_000)  # so that the sum cannot overflow int16
-        np.add(hu, self.offset_hu, out=hu, where=hu > PADDING_HU)
-        return replace(volume, hu=hu)
+        hu = volume.hu.clamp(max=30_000)  # so that the sum cannot overflow int16
+        return replace(volume, hu=hu.add_(hu > PADDING_HU, alpha=self.offset_hu))
 
-    def dequantize(self, volume: Volume, sides: Labels) -> Volume:
+    def dequantize(self, volume: DeviceVolume, sides: Tensor) -> DeviceVolume:
         """Spread the lung's voxels over the whole HU values that each stored value stands for.
 
         In steps of 10 HU, a stored −950 stands for voxels on both sides of the threshold. They are
@@ -113,32 +122,35 @@ class Calibration:
             return volume
         from scipy.interpolate import PchipInterpolator  # slow to import, and seldom needed
 
-        lung = sides > 0
-        values, positions, counts = np.unique(volume.hu[lung], return_inverse=True, return_counts=True)
+        lung = sides.bool()
+        stored_hu = values_in(volume.hu, lung).cpu().numpy()
+        values, positions, counts = np.unique(stored_hu, return_inverse=True, return_counts=True)
         half_hu, below = self.step_hu / 2, np.concatenate([[0], counts.cumsum()])
         edges_hu = [values[0] - half_hu, *(values[:-1] + np.diff(values) / 2), values[-1] + half_hu]
         fine_hu = np.arange(np.ceil(edges_hu[0]), edges_hu[-1] - 0.5)
         ranks = below[positions] + np.random.default_rng(0).random(len(positions)) * counts[positions]
-        hu = volume.hu.copy()
-        hu[lung] = fine_hu[0] + np.searchsorted(PchipInterpolator(edges_hu, below)(fine_hu + 0.5), ranks)
-        return replace(volume, hu=hu)
+        spread_hu = fine_hu[0] + np.searchsorted(PchipInterpolator(edges_hu, below)(fine_hu + 0.5), ranks)
+        return replace(volume, hu=volume.hu.masked_scatter(lung, torch.from_numpy(spread_hu).to(volume.hu)))
 
 
-def _room_air(chest: CoarseChest) -> Mask:
+def _room_air(chest: CoarseChest) -> Tensor:
     """Return the air in front of the patient, if the scan shows enough of it."""
-    behind_skin = np.logical_or.accumulate(chest.body, 1)
+    behind_skin = from_first(chest.body, 1)
     in_front = ~dilate(behind_skin, 4) & behind_skin[:, -1:] & (chest.hu < -800)
     # Outside the field of view, and where software has erased the background, values are −1024 HU or less.
-    air: Mask = in_front & ~dilate(erode(chest.hu < -1023.9), 3)
-    return air & (np.count_nonzero(air) * VOXEL_ML > MIN_ROOM_AIR_ML)
+    air = in_front & ~dilate(erode(chest.hu < -1023.9), 3)
+    return air & (air.count_nonzero() * VOXEL_ML > MIN_ROOM_AIR_ML)
 
 
-def _values_at(mask: Mask, grid: Grid, volume: Volume) -> Hounsfield:
+def _values_at(mask: Tensor, grid: Grid, volume: DeviceVolume) -> Hounsfield:
     """Return the scan's unblurred values at a sample of the voxels of a coarse mask."""
-    positions = np.flatnonzero(mask)
-    indices = np.column_stack(np.unravel_index(positions[:: len(positions) // _MAX_SAMPLES + 1], mask.shape))
-    nearest = volume.grid.to_index_zyx(grid.to_lps_mm(indices)).round().astype(int)
-    values: Hounsfield = volume.hu[tuple(nearest.clip(0, np.subtract(volume.hu.shape, 1)).T)]
+    positions = flat_indices(mask)
+    sampled = positions[:: len(positions) // _MAX_SAMPLES + 1]
+    rows, x = sampled // mask.shape[2], sampled % mask.shape[2]
+    to_z, to_y, to_x = nearest_indices(volume.grid, grid, mask.device)
+    values: Hounsfield = (
+        volume.hu[to_z[rows // mask.shape[1]], to_y[rows % mask.shape[1]], to_x[x]].cpu().numpy()
+    )
     return values[values > PADDING_HU]
 
 

@@ -27,7 +27,7 @@ _FAILURE = ScanIssue(
 
 def with_dense_lung(findings: Findings, phase: Phase, case: Case) -> tuple[Findings, list[ScanIssue]]:
     with case.stage("segment"), case.optional_step("The estimate of dense lung"):
-        dense = find_dense_lung(phase.volume, phase.sides)
+        dense = find_dense_lung(phase.ct, phase.lungs)
         return (findings, []) if dense is None else _reported(findings, dense, phase, case)
     return findings, [_FAILURE]
 

@@ -5,15 +5,26 @@ from dataclasses import replace
 from enum import StrEnum
 
 import numpy as np
-from scipy import ndimage
+import torch
 
 from analyzers.ct.anatomy import SCANNER_MATRICES, looks_mirrored
 from analyzers.ct.calibration import Calibration
 from analyzers.ct.issues import ScanIssue, Severity, most_severe_first
 from analyzers.dicom.stacks import Stack
-from analyzers.geometry import Box
-from analyzers.lungs.coarse import AIR_BELOW_HU, VOXEL_ML, VOXEL_MM, CoarseChest, dilate, flanked, opened
+from analyzers.lungs.coarse import AIR_BELOW_HU, VOXEL_ML, VOXEL_MM, CoarseChest
 from analyzers.lungs.segmentation import LEFT, RIGHT, Lungs
+from analyzers.masks import (
+    box_around,
+    count,
+    dilate,
+    flanked,
+    is_empty,
+    median_in,
+    opened,
+    over_windows,
+    values_in,
+    window_sums,
+)
 
 MAX_SLICE_FOR_VOLUME_MM, MAX_SLICE_MM, THIN_SLICE_MM = 10.0, 5.0, 2.5
 SLICE_TOLERANCE = 1.02  # for rounding in the header
@@ -93,14 +104,14 @@ def cut_areas_cm2(lungs: Lungs) -> dict[Edge, float]:
     # Lung that reaches the edge of a slice joins the air around the patient, and drops out of the body mask.
     outside = ~chest.body & (chest.hu < AIR_BELOW_HU)
     faces = {Edge.TOP: mask[-1], Edge.BOTTOM: mask[0], Edge.FIELD: mask & chest.air & dilate(outside)}
-    return {edge: np.count_nonzero(face) * (VOXEL_MM**2 / 100) for edge, face in faces.items()}
+    return {edge: count(face) * (VOXEL_MM**2 / 100) for edge, face in faces.items()}
 
 
 def has_unenclosed_lung(chest: CoarseChest) -> bool:
     """Whether the field of view cuts a lung open in every slice, as in a cardiac CT, so that it is missed."""
     lung_like = ~chest.body & (chest.hu > -965) & (chest.hu < -600)
     unenclosed = opened(lung_like & (flanked(chest.body, 1) | flanked(chest.body, 2)), 3)
-    return bool(np.count_nonzero(unenclosed) * VOXEL_ML > MAX_UNENCLOSED_LUNG_ML)
+    return count(unenclosed) * VOXEL_ML > MAX_UNENCLOSED_LUNG_ML
 
 
 def _coverage(stack: Stack, whole: CoarseChest, lungs: Lungs) -> Iterator[ScanIssue]:
@@ -121,17 +132,17 @@ def _coverage(stack: Stack, whole: CoarseChest, lungs: Lungs) -> Iterator[ScanIs
 
 
 def _segmentation(stack: Stack, lungs: Lungs) -> Iterator[ScanIssue]:
-    has_both, has_trachea = _has_both_lungs(lungs), lungs.airways.any()
+    has_both, has_trachea = _has_both_lungs(lungs), not is_empty(lungs.airways)
     if not (MIN_LUNGS_L if has_both else MIN_SINGLE_LUNG_L) <= lungs.volume_l <= MAX_LUNGS_L:
         yield ScanIssue(Severity.DEFECT, f"the lungs measure {lungs.volume_l:.1f} L, which is not plausible")
-    elif np.median(lungs.chest.hu[lungs.mask]) < (GAS_WITH_TRACHEA_HU if has_trachea else GAS_HU):
+    elif median_in(lungs.chest.hu, lungs.mask) < (GAS_WITH_TRACHEA_HU if has_trachea else GAS_HU):
         yield ScanIssue(Severity.DEFECT, "the region segmented as lung is nearly pure gas, and may be bowel")
     elif _is_child_sized(lungs, stack.age_years):
         small = "the chest is as small as a child's, and the analysis is for adults only"
         yield ScanIssue(Severity.LIMIT, small, "If the patient is an adult, check the pixel spacing.")
     elif not has_both:
         yield ScanIssue(Severity.WARNING, "only one aerated lung was found")
-    if np.count_nonzero(lungs.airways) * VOXEL_ML > MAX_AIRWAYS_ML:
+    if count(lungs.airways) * VOXEL_ML > MAX_AIRWAYS_ML:
         yield ScanIssue(Severity.DEFECT, "the central airways could not be separated from the lungs")
     elif not has_trachea:
         missed = "the trachea was not found, so large airways may be counted as lung"
@@ -165,18 +176,18 @@ def _age(stack: Stack) -> Iterator[ScanIssue]:
 
 
 def _has_both_lungs(lungs: Lungs) -> bool:
-    return all((lungs.sides == side).any() for side in (RIGHT, LEFT))
+    return not any(is_empty(lungs.sides == side) for side in (RIGHT, LEFT))
 
 
 def _is_child_sized(lungs: Lungs, age_years: float | None) -> bool:
     """Anonymisers overwrite ages, so check the width of the lungs too, if both are of similar size."""
-    columns, counts = Box.around(lungs.sides).x, np.bincount(lungs.sides[lungs.mask], minlength=3)[1:]
+    columns, counts = lungs.box.x, [count(lungs.sides == side) for side in (RIGHT, LEFT)]
     min_width_mm = MIN_WIDTH_WITHOUT_AGE_MM if age_years is None else MIN_ADULT_WIDTH_MM
-    return bool((columns.stop - columns.start) * VOXEL_MM < min_width_mm and counts.min() > counts.max() / 2)
+    return bool((columns.stop - columns.start) * VOXEL_MM < min_width_mm and min(counts) > max(counts) / 2)
 
 
 def _missing_slices(stack: Stack, lungs: Lungs) -> int:
-    span = Box.around(lungs.sides).z
+    span = lungs.box.z
     ends = lungs.chest.grid.to_lps_mm([(span.start - 0.5, 0, 0), (span.stop - 0.5, 0, 0)])
     lowest, highest = stack.grid.to_index_zyx(ends)[:, 0]
     return sum(
@@ -186,19 +197,21 @@ def _missing_slices(stack: Stack, lungs: Lungs) -> int:
 
 def _blood_pool_hu(lungs: Lungs) -> float:
     """Return the density of the brightest wide vessel or heart chamber. Contrast tags are unreliable."""
-    chest, rows = lungs.chest, np.any(lungs.mask, 2)
-    lowest, highest = np.flatnonzero(rows.any(1))[[0, -1]]
-    mediastinum = np.zeros_like(lungs.mask)
-    central = chest.off_centre_mm < 60
+    chest, rows = lungs.chest, lungs.sides.amax(2).cpu().numpy()
+    lowest, highest = lungs.box.z.start, lungs.box.z.stop - 1
+    between = np.zeros(rows.shape, bool)  # the rows between the sternum and the spine
     for z in range(round(lowest + 0.35 * (highest - lowest)), round(lowest + 0.75 * (highest - lowest))):
         if rows[z].any():
             front, back = np.flatnonzero(rows[z])[[0, -1]]
-            first, stop = (round(front + fraction * (back - front)) for fraction in (0.12, 0.56))
-            mediastinum[z, first:stop] = central
-    if not mediastinum.any():
+            between[z, slice(*(round(front + fraction * (back - front)) for fraction in (0.12, 0.56)))] = True
+    if is_empty(
+        mediastinum := torch.from_numpy(between).to(lungs.mask)[..., None] & (chest.off_centre_mm < 60)
+    ):
         return 0.0
-    box = Box.around(mediastinum)
-    hu = ndimage.uniform_filter(chest.hu[box], 3)
+    box = box_around(mediastinum)
     # Calcium, wires and bone are bright too, but in front of the spine none of them is 12 mm wide.
-    wide = ndimage.grey_opening(hu, round(12 / VOXEL_MM) | 1)[mediastinum[box]]
-    return float(np.sort(wide)[-min(round(BLOOD_POOL_ML / VOXEL_ML), wide.size)])
+    hu, sizes = window_sums(chest.hu[box], 3) / 27, [round(12 / VOXEL_MM) | 1] * 3
+    wide = values_in(
+        over_windows(over_windows(hu, sizes, torch.minimum), sizes, torch.maximum), mediastinum[box]
+    )
+    return float(wide.topk(min(round(BLOOD_POOL_ML / VOXEL_ML), len(wide))).values[-1])

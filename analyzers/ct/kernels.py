@@ -9,14 +9,18 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
-from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
-from scipy import ndimage
+from torch import Tensor
 
-from analyzers.geometry import Box, Hounsfield, Labels, Volume
 from analyzers.lungs.coarse import VOXEL_MM
 from analyzers.lungs.segmentation import Lungs
-from analyzers.resampling import SLAB_SLICES, interpolation_matrix
+from analyzers.masks import (
+    box_around,
+    count,
+    is_empty,
+    over_windows,
+)
+from analyzers.resampling import SLAB_SLICES, DeviceVolume, blur
 
 PATCH_MM, PATCHES = 22.0, 500
 VESSEL_BAND_PER_MM, DETAIL_BAND_PER_MM = (0.06, 0.16), (0.3, 0.45)
@@ -38,17 +42,20 @@ class Texture:
     noise_power: Spectrum  # the same for the patches with the fewest vessels
 
     @classmethod
-    def of(cls, volume: Volume, lungs: Lungs) -> "Texture":
-        patches = _patches(volume, lungs).clip(-1100, 200).astype(np.float64)
+    def of(cls, volume: DeviceVolume, lungs: Lungs) -> "Texture":
+        patches = _patches(volume, lungs).clamp(-1100, 200).double()
         # Reticulation is fine detail too, so use dense patches only if there are few aerated ones.
-        is_aerated = np.median(patches, (1, 2)) < AERATED_HU
-        patches = patches[is_aerated] if is_aerated.mean() > MIN_AERATED_FRACTION else patches
+        is_aerated = (patches < AERATED_HU).double().mean((1, 2)) > 0.5
+        patches = patches[is_aerated] if count(is_aerated) > MIN_AERATED_FRACTION * PATCHES else patches
         window = np.outer(*map(np.hanning, patches.shape[1:]))
-        patches = (patches - patches.mean((1, 2), keepdims=True)) * window
-        power = np.abs(np.fft.fft2(patches)) ** 2 / (window.size * np.sum(window**2))
-        quietest = np.argsort(power.sum((1, 2)))[: len(power) // 4 + 1]
+        patches = (patches - patches.mean((1, 2), keepdim=True)) * torch.from_numpy(window).to(patches)
+        power = torch.fft.fft2(patches).abs().square() / (window.size * np.sum(window**2))
+        quietest = power.sum((1, 2)).argsort()[: len(power) // 4 + 1]
         rows, columns = map(np.fft.fftfreq, window.shape, volume.grid.spacing_zyx_mm[1:])
-        return cls(np.hypot(rows[:, None], columns), power.mean(0), power[quietest].mean(0))
+        return cls(
+            np.hypot(rows[:, None], columns),
+            *(each.mean(0).cpu().numpy() for each in (power, power[quietest])),
+        )
 
     def sharpness(self, blur_mm: float = 0) -> float:
         """Return the power of fine detail over that of vessels: 0 if the pixels are too large for detail."""
@@ -82,17 +89,11 @@ class Texture:
         return np.asarray(power * np.exp(-((2 * np.pi * blur_mm * self.frequency_per_mm) ** 2)))
 
 
-def smoothed(volume: Volume, lungs: Labels, blur_mm: float, device: torch.device) -> Volume:
+def smoothed(volume: DeviceVolume, lungs: Tensor, blur_mm: float) -> DeviceVolume:
     """Return a copy with a Gaussian blur within each slice, in a box around the lungs."""
-    box = volume.grid.widen(Box.around(lungs), 4 * MAX_BLUR_MM)
-    hu = volume.hu.copy()
-    block = torch.from_numpy(hu[box])
-    along_y, along_x = (
-        interpolation_matrix(torch.arange(float(count)), count, blur_mm / pixel_mm).to(device)
-        for count, pixel_mm in zip(block.shape[1:], volume.grid.spacing_zyx_mm[1:], strict=True)
-    )
-    for slab in block.split(SLAB_SLICES):
-        slab.copy_((along_y @ slab.to(device, torch.float32) @ along_x.T).round_())
+    hu, sigmas = volume.hu.clone(), [0, *(blur_mm / pixel_mm for pixel_mm in volume.grid.spacing_zyx_mm[1:])]
+    for slab in hu[volume.grid.widen(box_around(lungs), 4 * MAX_BLUR_MM)].split(SLAB_SLICES):
+        slab.copy_(blur(slab.float(), sigmas).round_())
     return replace(volume, hu=hu)
 
 
@@ -101,17 +102,23 @@ def _smallest_blur_mm(measure: Callable[[float], float], reference: float) -> fl
     return next((blur_mm for blur_mm in blurs_mm if measure(blur_mm) <= reference), MAX_BLUR_MM)
 
 
-def _patches(volume: Volume, lungs: Lungs) -> Hounsfield:
+def _patches(volume: DeviceVolume, lungs: Lungs) -> Tensor:
     """Return squares of the scan that lie wholly in lung, spread evenly through it."""
     width = round(PATCH_MM / VOXEL_MM) + 2
-    inside = ndimage.minimum_filter(lungs.mask, (1, width, width))
-    centres = np.argwhere(inside if inside.any() else lungs.mask)
-    centres = centres[np.linspace(0, len(centres) - 1, PATCHES).astype(int)]
-    shape = [
-        min(round(PATCH_MM / pixel_mm), count)
-        for pixel_mm, count in zip(volume.grid.spacing_zyx_mm[1:], volume.hu.shape[1:], strict=True)
-    ]
-    windows = sliding_window_view(volume.hu, (1, *shape))
-    corners = volume.grid.to_index_zyx(lungs.chest.grid.to_lps_mm(centres)) - np.subtract([1, *shape], 1) / 2
-    z, y, x = corners.round().astype(int).clip(0, np.array(windows.shape[:3]) - 1).T
-    return np.asarray(windows[z, y, x, 0])
+    inside = over_windows(lungs.mask, (1, width, width), torch.bitwise_and)
+    voxels = (lungs.mask if is_empty(inside) else inside).nonzero()
+    centres = (
+        voxels[torch.arange(PATCHES, device=voxels.device) * (len(voxels) - 1) // (PATCHES - 1)].cpu().numpy()
+    )
+    rows, columns = (
+        min(round(PATCH_MM / pixel_mm), size)
+        for pixel_mm, size in zip(volume.grid.spacing_zyx_mm[1:], volume.hu.shape[1:], strict=True)
+    )
+    windows = volume.hu.unfold(1, rows, 1).unfold(2, columns, 1)
+    corners = (
+        volume.grid.to_index_zyx(lungs.chest.grid.to_lps_mm(centres)) - np.subtract([1, rows, columns], 1) / 2
+    )
+    z, y, x = torch.from_numpy(corners.round().astype(int).clip(0, np.array(windows.shape[:3]) - 1).T).to(
+        voxels
+    )
+    return windows[z, y, x]

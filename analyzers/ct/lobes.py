@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
+from torch import Tensor
 
 from analyzers.ct import measures, segments
 from analyzers.ct.issues import ScanIssue, Severity
@@ -11,17 +12,14 @@ from analyzers.ct.phases import Phase
 from analyzers.ct.region_measures import LungDivision
 from analyzers.ct.scans import ChestScan
 from analyzers.ct.supplied_lobes import lobes_from_mask, lobes_from_seg
-from analyzers.devices import choose_device
 from analyzers.errors import UnfitInputError
-from analyzers.geometry import Labels, Source
-from analyzers.lungs.fissures import LOBES_ON_EITHER_SIDE, Fissure, FoundLobes
+from analyzers.geometry import Source
+from analyzers.lungs.fissures import Fissure, FoundLobes
 from analyzers.lungs.lobe_segmentation import segment_lobes
-from analyzers.lungs.parts import SIDE_OF_LOBE
 from analyzers.lungs.segmentation import LEFT, RIGHT
 from analyzers.protocol import Case
 from analyzers.results import LabelMap, Measure, Outline, Segment
 
-MIN_LOBE_SHARE = 0.05  # of its lung
 _FOUND, _SUPPLIED = "Found automatically", "Supplied by another program"
 _SUPPORT_CAPTION = (
     "The quality checks give the share of each boundary that the image supports. "
@@ -74,15 +72,15 @@ def find_lobes(case: Case, scan: ChestScan, inspiration: Phase) -> Lobes:
                 unused = "the study's SEG was not used for the lobes"
                 issues.append(ScanIssue(Severity.WARNING, unused, str(error), in_summary=False))
         as_read = scan.calibration.remove_offset(scan.read())  # the kernel's blur would hide fissures
-        device, found = choose_device(case.options.device), Lobes(issues=(_FAILURE,))
+        found = Lobes(issues=(_FAILURE,))
         with case.optional_step("The lobe segmenter"):
-            found = supported_lobes(segment_lobes(as_read, inspiration.sides, device))
+            found = supported_lobes(segment_lobes(as_read, inspiration.lungs))
         return replace(found, issues=(*issues[:1], *found.issues))
 
 
 def supported_lobes(found: FoundLobes) -> Lobes:
     """Keep only the boundaries that the image supports, and say what is left out."""
-    supported, lobes_by_side, issues = found.supported - _at_lung_surface(found), {}, []
+    supported, lobes_by_side, issues = found.supported, {}, []
     for side, name, fissure in _OBLIQUE_FISSURES:
         if fissure in supported:
             lobes_by_side[side] = _LOBES_BY_SIDE[side]
@@ -100,41 +98,36 @@ def supported_lobes(found: FoundLobes) -> Lobes:
         advice = f"{_CAUSES} If one has, the remaining lobes may be misnamed."
         issues.append(_note(f"{together}, because the horizontal fissure could not be traced", advice))
     division = (
-        _division(table[found.labels], lobes_by_side, _FOUND, _SUPPORT_CAPTION) if table.any() else None
+        _division(_renumbered(found.labels, table.tolist()), lobes_by_side, _FOUND, _SUPPORT_CAPTION)
+        if table.any()
+        else None
     )
     quality = {m: found.support[each] for each, m in _SUPPORT.items() if each in found.support}
     return Lobes(division, issues=tuple(issues), quality=quality)
 
 
-def _at_lung_surface(found: FoundLobes) -> set[Fissure]:
-    """Return the boundaries that cut off almost nothing.
-
-    If a whole lobe is dense, its fissure is the mask's surface, and the strip along it is another lobe's.
-    """
-    counts = np.bincount(found.labels[found.labels > 0], minlength=len(SIDE_OF_LOBE))
-    shares = counts / np.bincount(SIDE_OF_LOBE, counts)[SIDE_OF_LOBE].clip(min=1)
-    return {
-        fissure
-        for fissure, parts in LOBES_ON_EITHER_SIDE.items()
-        if min(shares[labels].sum() for labels in parts) < MIN_LOBE_SHARE
-    }
+def _renumbered(labels: Tensor, table: Sequence[int]) -> Tensor:
+    """Return `table[labels]`, with a pass over the scan only for each label that changes."""
+    for old, new in enumerate(table):
+        labels = labels if new == old else labels.masked_fill(labels == old, new)
+    return labels
 
 
-def _supplied(labels: Labels, source: Source, name: str) -> Lobes:
+def _supplied(labels: Tensor, source: Source, name: str) -> Lobes:
     division = _division(labels, _LOBES_BY_SIDE, _SUPPLIED)
     return Lobes(division, {"lobes": source}, (_note(f"the lobes come from {name}"),))
 
 
 def _division(
-    labels: Labels, lobes_by_side: Mapping[int, Sequence[Segment]], origin: str, more_caption: str = ""
+    labels: Tensor, lobes_by_side: Mapping[int, Sequence[Segment]], origin: str, more_caption: str = ""
 ) -> LungDivision:
     lobes = tuple(replace(lobe, definition=origin) for lobes in lobes_by_side.values() for lobe in lobes)
     caption = (
         f"Lobes: {origin.lower()}. Each fissure should run between the dotted lines. {more_caption}".rstrip()
     )
-    label_map = LabelMap("lobes", "Lobes", labels, lobes, Outline.BOUNDARIES, caption)
+    label_map = LabelMap("lobes", "Lobes", labels.cpu().numpy(), lobes, Outline.BOUNDARIES, caption)
     parts = {side: [lobe.labels[0] for lobe in lobes] for side, lobes in lobes_by_side.items()}
-    return LungDivision(label_map, parts)
+    return LungDivision(label_map, parts, labels)
 
 
 def _note(problem: str, advice: str = "") -> ScanIssue:

@@ -6,14 +6,13 @@ The mechanics follow Ho et al. 2021, after Amelon et al. 2011.
 from dataclasses import dataclass
 from math import pi
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from analyzers.ct import measures
-from analyzers.geometry import Floats, Grid, Hounsfield, Labels, Mask, Volume
+from analyzers.geometry import Grid, Hounsfield
 from analyzers.registration.images import AlignedPair, sample
-from analyzers.resampling import SLAB_SLICES, apply_per_axis, resampling_matrices
+from analyzers.resampling import SLAB_SLICES, DeviceVolume, apply_per_axis, resampling_matrices
 from analyzers.results import Measure
 from analyzers.thresholds import PRM_CEILING_HU, STANDARD_THRESHOLDS, Thresholds
 
@@ -26,26 +25,26 @@ MIN_STRETCH = 0.02  # keeps the mechanics finite in a voxel that is about to fol
 class ResponseMap:
     """Each array has one value for each inspiratory lung voxel. The densities are median-filtered."""
 
-    inspiration_hu: Hounsfield
-    expiration_hu: Floats
-    volume_ratio: Floats  # expiratory over inspiratory
-    classes: Labels
+    inspiration_hu: Tensor
+    expiration_hu: Tensor
+    volume_ratio: Tensor  # expiratory over inspiratory
+    classes: Tensor
     thresholds: Thresholds = STANDARD_THRESHOLDS
 
     @property
-    def standard_classes(self) -> Labels:
+    def standard_classes(self) -> Tensor:
         """The classes at the standard thresholds, which the networks were trained on."""
         if self.thresholds == STANDARD_THRESHOLDS:
             return self.classes
-        return classify(torch.from_numpy(self.inspiration_hu), torch.from_numpy(self.expiration_hu)).numpy()
+        return classify(self.inspiration_hu, self.expiration_hu)
 
 
 def classify(
     inspiration_hu: Tensor, expiration_hu: Tensor, thresholds: Thresholds = STANDARD_THRESHOLDS
 ) -> Tensor:
     low, trapped = inspiration_hu <= thresholds.emphysema_hu, expiration_hu <= thresholds.trapping_hu
-    by_quadrant = torch.tensor([NORMAL, FSAD, UNCLASSIFIED, EMPHYSEMA], dtype=torch.uint8, device=low.device)
-    return by_quadrant[2 * low.int() + trapped] * (inspiration_hu <= PRM_CEILING_HU)
+    # The classes are numbered so that this sum gives them.
+    return (NORMAL + 2 * low.byte() + (low ^ trapped)) * (inspiration_hu <= PRM_CEILING_HU)
 
 
 def median_3x3(planes: Tensor) -> Tensor:
@@ -67,36 +66,41 @@ def median_3x3(planes: Tensor) -> Tensor:
 
 
 def map_response(
-    inspiration: Volume,
-    in_lung: Mask,
-    expiration: Volume,
+    inspiration: DeviceVolume,
+    lung_indices: Tensor,
+    expiration: DeviceVolume,
     aligned: AlignedPair,
     thresholds: Thresholds = STANDARD_THRESHOLDS,
 ) -> ResponseMap:
-    """Classify the lung at the inspiration's own resolution: resampling it would change the percentages."""
+    """Classify the lung at the inspiration's own resolution: resampling it would change the percentages.
+
+    `lung_indices` are the flat indices of the lung's voxels in the inspiration, in ascending order.
+    """
     deformation, device = aligned.deformation.relative_to(expiration.grid), aligned.gradient.device
-    filtered = _median_filtered(expiration.hu, device)
+    filtered = _median_filtered(expiration.hu)
     bases_z, *bases_yx = deformation.bases(inspiration.grid)
     ratio_z, *ratio_yx = resampling_matrices(aligned.grid, inspiration.grid, 0, device)
-    slabs = []
-    for start in range(0, len(in_lung), SLAB_SLICES):
-        slab = slice(start, start + SLAB_SLICES)
-        lung = torch.from_numpy(np.flatnonzero(in_lung[slab])).to(device)
-        inhaled = median_3x3(torch.from_numpy(inspiration.hu[slab]).to(device)).flatten()[lung]
-        positions_mm = apply_per_axis(deformation.control_mm, [bases_z[slab], *bases_yx]).flatten(1)
-        exhaled = sample(filtered, expiration.grid, positions_mm.index_select(1, lung))
-        ratio = apply_per_axis(aligned.volume_ratio, [ratio_z[slab], *ratio_yx]).flatten()[lung]
-        slabs.append((inhaled, exhaled, ratio.clamp_(min=0), classify(inhaled, exhaled, thresholds)))
-    inhaled_hu, exhaled_hu, ratios, classes = (
-        torch.cat(each).cpu().numpy() for each in zip(*slabs, strict=True)
+    starts, plane = range(0, len(inspiration.hu), SLAB_SLICES), inspiration.hu[0].numel()
+    firsts = torch.arange(
+        0, plane * starts.stop, plane * SLAB_SLICES, dtype=lung_indices.dtype, device=device
     )
-    return ResponseMap(inhaled_hu, exhaled_hu, ratios, classes, thresholds)
+    bounds = [*torch.searchsorted(lung_indices, firsts).tolist(), len(lung_indices)]
+    inhaled = inspiration.hu.new_empty(len(lung_indices))
+    exhaled, ratios = torch.empty(2, len(lung_indices), device=device)
+    for start, voxels in zip(starts, map(slice, bounds, bounds[1:]), strict=True):
+        slab, lung = slice(start, start + SLAB_SLICES), lung_indices[voxels] - start * plane
+        inhaled[voxels] = median_3x3(inspiration.hu[slab]).flatten().index_select(0, lung)
+        positions_mm = apply_per_axis(deformation.control_mm, [bases_z[slab], *bases_yx]).flatten(1)
+        exhaled[voxels] = sample(filtered, expiration.grid, positions_mm.index_select(1, lung))
+        ratio = apply_per_axis(aligned.volume_ratio, [ratio_z[slab], *ratio_yx])
+        ratios[voxels] = ratio.flatten().index_select(0, lung).clamp_(min=0)
+    return ResponseMap(inhaled, exhaled, ratios, classify(inhaled, exhaled, thresholds), thresholds)
 
 
-def warp_expiration(expiration: Volume, onto: Grid, aligned: AlignedPair) -> Hounsfield:
+def warp_expiration(expiration: DeviceVolume, onto: Grid, aligned: AlignedPair) -> Hounsfield:
     """Return the expiration's densities, unfiltered, at the voxels of an inspiratory grid."""
     deformation = aligned.deformation.relative_to(expiration.grid)
-    hu = torch.from_numpy(expiration.hu).to(aligned.gradient.device, torch.float32)
+    hu = expiration.hu.float()
     bases_z, *bases_yx = deformation.bases(onto)
     slabs = [
         sample(hu, expiration.grid, apply_per_axis(deformation.control_mm, [along_z, *bases_yx]).flatten(1))
@@ -107,11 +111,10 @@ def warp_expiration(expiration: Volume, onto: Grid, aligned: AlignedPair) -> Hou
     return torch.cat(slabs).view(onto.shape_zyx).cpu().numpy()
 
 
-def _median_filtered(hu: Hounsfield, device: torch.device) -> Tensor:
-    filtered = torch.empty(hu.shape, device=device)
-    slabs = torch.from_numpy(hu).split(SLAB_SLICES)
-    for target, slab in zip(filtered.split(SLAB_SLICES), slabs, strict=True):
-        target.copy_(median_3x3(slab.to(device)))
+def _median_filtered(hu: Tensor) -> Tensor:
+    filtered = torch.empty(hu.shape, device=hu.device)
+    for target, slab in zip(filtered.split(SLAB_SLICES), hu.split(SLAB_SLICES), strict=True):
+        target.copy_(median_3x3(slab))
     return filtered
 
 

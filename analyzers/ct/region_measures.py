@@ -4,28 +4,34 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from analyzers import thresholds
 from analyzers.ct import measures, segments
 from analyzers.ct.phases import Phase
-from analyzers.geometry import Floats, Grid, Hounsfield, Labels, Mask, voxel_nearest_centroid
+from analyzers.geometry import Grid
 from analyzers.lungs import parts
-from analyzers.lungs.coarse import erode
+from analyzers.masks import (
+    erode,
+    has_label,
+    is_empty,
+)
 from analyzers.resampling import nearest_indices, resample_labels
 from analyzers.results import LabelMap, Measure, Region, Segment, VoxelMap
 
 HU = np.arange(-2048, 3072)  # a bin for every value
 _AIR_FRACTION = ((thresholds.TISSUE_HU - HU) / (thresholds.TISSUE_HU - thresholds.AIR_HU)).clip(0, 1)
 LABEL_COUNT = 7  # the background and six thirds, or five lobes and a merged pair
-_CHUNK = 1 << 18  # bincount copies its input as 64-bit integers, so give it chunks that fit the CPU cache
+_CHUNK = 1 << 20  # voxels; their copies in wider types then fit the CPU cache
 
 Counts = NDArray[np.float64]
 Values = Mapping[Measure, float]
 
 
-def bins_of(hu: Hounsfield) -> Hounsfield:
-    return np.asarray(hu.clip(int(HU[0]), int(HU[-1])) - int(HU[0]))
+def bins_of(hu: Tensor) -> Tensor:
+    return hu.clamp(int(HU[0]), int(HU[-1])).sub_(int(HU[0]))
 
 
 def mean_hu(counts: Counts) -> float:
@@ -67,42 +73,51 @@ class LungDivision:
 
     label_map: LabelMap
     parts_by_side: parts.PartsBySide
+    labels: Tensor  # those of `label_map`, on the device
 
 
 def divide_lungs(inspiration: Phase, lobes: LungDivision | None) -> list[LungDivision]:
-    thirds = parts.divide_into_thirds(inspiration.sides)
-    label_map = LabelMap("lungs", "Lungs", thirds, segments.LUNGS + segments.THIRDS)
-    return [LungDivision(label_map, parts.THIRDS), *([lobes] if lobes else [])]
+    thirds = parts.thirds_of(inspiration.lungs)
+    label_map = LabelMap("lungs", "Lungs", thirds.cpu().numpy(), segments.LUNGS + segments.THIRDS)
+    return [LungDivision(label_map, parts.THIRDS, thirds), *([lobes] if lobes else [])]
+
+
+def joint_counts(
+    rows: Tensor, columns: Tensor, shape: tuple[int, int], weights: Tensor | None = None
+) -> Counts:
+    """Count the voxels, or add up their weights, for each pair of a row and a column index."""
+    table = torch.zeros(shape[0] * shape[1], dtype=torch.float64, device=rows.device)
+    for start in range(0, len(rows), _CHUNK):
+        chunk = slice(start, start + _CHUNK)
+        cells = columns[chunk].to(torch.int32, copy=True).add_(rows[chunk], alpha=shape[1])
+        table += cells.bincount(None if weights is None else weights[chunk].double(), len(table))
+    return table.view(shape).cpu().numpy()
 
 
 class RegionCounts:
     """A histogram for each region label. Index it by a segment to get the sum over that segment's labels."""
 
-    def __init__(
-        self, labels: Labels, bins: NDArray[np.integer], bin_count: int, weights: Floats | None = None
-    ) -> None:
-        table = np.zeros(LABEL_COUNT * bin_count)
-        for start in range(0, len(labels), _CHUNK):
-            chunk = slice(start, start + _CHUNK)
-            cells = labels[chunk].astype(np.intp) * bin_count + bins[chunk]
-            table += np.bincount(cells, None if weights is None else weights[chunk], table.size)
-        self._table = table.reshape(LABEL_COUNT, bin_count)
+    def __init__(self, labels: Tensor, bins: Tensor, bin_count: int, weights: Tensor | None = None) -> None:
+        self._table = joint_counts(labels, bins, (LABEL_COUNT, bin_count), weights)
 
     def __getitem__(self, segment: Segment) -> Counts:
         return np.asarray(self._table[list(segment.labels)].sum(0))
 
 
-def hu_counts(phase: Phase, labels: Labels) -> RegionCounts:
-    return RegionCounts(phase.lung_voxels(labels), bins_of(phase.lung_voxels(phase.volume.hu)), len(HU))
+def hu_counts(phase: Phase, voxel_labels: Tensor) -> RegionCounts:
+    """Return the density histograms, given one label for each lung voxel."""
+    return RegionCounts(voxel_labels, bins_of(phase.lung_hu), len(HU))
 
 
-def measure_regions(label_map: LabelMap, grid: Grid, values_of: Callable[[Segment], Values]) -> list[Region]:
+def measure_regions(
+    division: LungDivision, grid: Grid, values_of: Callable[[Segment], Values]
+) -> list[Region]:
     """Return a region for each segment that is not empty, with its measures in the order of reports."""
     coarse_grid = grid.with_spacing(max(4, *grid.spacing_zyx_mm))
-    coarse, indices = resample_labels(label_map.labels, grid, coarse_grid), nearest_indices(grid, coarse_grid)
+    coarse, indices = resample_labels(division.labels, grid, coarse_grid), nearest_indices(grid, coarse_grid)
     regions = []
-    for segment in label_map.segments:
-        if (inside := np.isin(coarse, segment.labels)).any():
+    for segment in division.label_map.segments:
+        if not is_empty(inside := has_label(coarse, segment.labels)):
             values = values_of(segment)
             z, y, x = (int(along[index]) for along, index in zip(indices, _inner_voxel(inside), strict=True))
             ordered = sorted(values, key=measures.report_position)
@@ -131,5 +146,7 @@ def as_voxel_maps(label_maps: Sequence[LabelMap], grid: Grid) -> dict[str, Voxel
     return {label_map.key: VoxelMap(label_map.labels, grid) for label_map in label_maps}
 
 
-def _inner_voxel(mask: Mask) -> NDArray[np.intp]:
-    return voxel_nearest_centroid(inner if (inner := erode(mask, 2)).any() else mask)
+def _inner_voxel(mask: Tensor) -> list[int]:
+    """Return the voxel nearest to the centroid, away from the surface if possible."""
+    voxels = (mask if is_empty(inner := erode(mask, 2)) else inner).nonzero().double()
+    return voxels[(voxels - voxels.mean(0)).square().sum(1).argmin(keepdim=True)][0].long().tolist()

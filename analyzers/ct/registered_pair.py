@@ -2,20 +2,32 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from math import prod
 from typing import NamedTuple
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from analyzers.ct import measures, prm, region_measures
 from analyzers.ct.issues import ScanIssue, Severity
 from analyzers.ct.phases import Phase
-from analyzers.ct.region_measures import Counts, LungDivision, RegionCounts, Values, hu_counts, mean_hu
+from analyzers.ct.region_measures import (
+    LABEL_COUNT,
+    Counts,
+    LungDivision,
+    RegionCounts,
+    Values,
+    hu_counts,
+    mean_hu,
+)
 from analyzers.ct.selection import ScanChoice
-from analyzers.devices import choose_device
 from analyzers.errors import UnfitInputError
-from analyzers.geometry import Floats, Hounsfield, Labels, Mask, Volume
+from analyzers.geometry import Hounsfield, Volume
 from analyzers.lungs.parts import fill_lungs
+from analyzers.masks import (
+    values_in,
+)
 from analyzers.protocol import Case
 from analyzers.registration.images import ALIGNED_VOXEL_MM, AlignedPair, TissueImage
 from analyzers.registration.optimizer import levels_for, register
@@ -36,9 +48,8 @@ class Alignment(NamedTuple):
 def align(inspiration: Phase, expiration: Phase, choice: ScanChoice, case: Case) -> Alignment:
     """Register the expiration to the inspiration. Raise UnfitInputError if they do not match."""
     with case.stage("register"):
-        device, phases = choose_device(case.options.device), (inspiration, expiration)
-        fixed, moving = (TissueImage.of(phase.volume, phase.sides, device) for phase in phases)
-        levels = levels_for(inspiration.volume.grid, expiration.volume.grid)
+        fixed, moving = (TissueImage.of(phase.ct, phase.lungs) for phase in (inspiration, expiration))
+        levels = levels_for(inspiration.ct.grid, expiration.ct.grid)
         aligned = AlignedPair.of(fixed, moving, register(fixed, moving, levels))
         quality = {
             measures.LUNG_OVERLAP: aligned.lung_dice(),
@@ -81,7 +92,7 @@ class MeasuredPair:
     expiration: Phase
     aligned: AlignedPair
     response: prm.ResponseMap
-    mechanics: Mapping[Measure, Floats]  # at the voxels of `_coarse_lung`
+    mechanics: Mapping[Measure, Tensor]  # at the voxels of `aligned.in_lung`
 
     @classmethod
     def of(
@@ -92,27 +103,29 @@ class MeasuredPair:
         thresholds: Thresholds = STANDARD_THRESHOLDS,
     ) -> "MeasuredPair":
         response = prm.map_response(
-            inspiration.cropped, inspiration.in_lung, expiration.cropped, aligned, thresholds
+            inspiration.cropped, inspiration.lung_indices, expiration.cropped, aligned, thresholds
         )
-        mechanics = {measure: local.cpu().numpy() for measure, local in prm.local_mechanics(aligned).items()}
-        return cls(inspiration, expiration, aligned, response, mechanics)
+        return cls(inspiration, expiration, aligned, response, prm.local_mechanics(aligned))
 
     def regions(self, division: LungDivision) -> list[Region]:
-        labels, response = division.label_map.labels, self.response
-        grid, emphysema_hu = self.inspiration.volume.grid, response.thresholds.emphysema_hu
-        coarse = resample_labels(labels, grid, self.aligned.grid)[self._coarse_lung]
-        inhaled = hu_counts(self.inspiration, labels)
-        exhaled = hu_counts(self.expiration, self._labels_on_expiration(coarse, division))
+        labels, response = division.labels, self.response
+        grid, emphysema_hu = self.inspiration.ct.grid, response.thresholds.emphysema_hu
+        coarse = values_in(resample_labels(labels, grid, self.aligned.grid), self.aligned.in_lung)
         voxel_labels = self.inspiration.lung_voxels(labels)
+        inhaled = hu_counts(self.inspiration, voxel_labels)
+        exhaled = hu_counts(self.expiration, self._labels_on_expiration(coarse, division))
         classes = RegionCounts(voxel_labels, response.classes, prm.CLASS_COUNT)
         exhaled_classes = RegionCounts(voxel_labels, response.classes, prm.CLASS_COUNT, response.volume_ratio)
         is_dense = response.inspiration_hu > PARENCHYMAL_DISEASE_ABOVE_HU
         dense_classes = RegionCounts(voxel_labels, response.classes * is_dense, prm.CLASS_COUNT)
+        one_bin = torch.zeros_like(coarse)
+        coarse_voxels = RegionCounts(coarse, one_bin, 1)
+        sums = {measure: RegionCounts(coarse, one_bin, 1, local) for measure, local in self.mechanics.items()}
 
         def values_of(segment: Segment) -> Values:
             values = {
                 **region_measures.inspiratory_measures(inhaled[segment], grid.voxel_ml, emphysema_hu),
-                **region_measures.expiratory_measures(exhaled[segment], self.expiration.volume.grid.voxel_ml),
+                **region_measures.expiratory_measures(exhaled[segment], self.expiration.ct.grid.voxel_ml),
                 **class_percentages(classes[segment], measures.PRM_SHARES),
                 **class_percentages(exhaled_classes[segment], measures.PRM_SHARES_OF_EXPIRATION),
                 measures.EXCLUDED: 100 * classes[segment][prm.EXCLUDED] / classes[segment].sum(),
@@ -125,58 +138,56 @@ class MeasuredPair:
                 values[measures.PARENCHYMAL_DISEASE] = 100 * dense / classified
             if exhaled[segment].any():
                 values[measures.DENSITY_RATIO] = mean_hu(exhaled[segment]) / mean_hu(inhaled[segment])
-            if (inside := np.isin(coarse, segment.labels)).any():
-                values |= {measure: local[inside].mean() for measure, local in self.mechanics.items()}
+            if voxels := coarse_voxels[segment][0]:
+                values |= {measure: total[segment][0] / voxels for measure, total in sums.items()}
             return values
 
-        regions = region_measures.measure_regions(division.label_map, grid, values_of)
+        regions = region_measures.measure_regions(division, grid, values_of)
         return region_measures.with_lobar_differences(regions, emphysema_hu)
 
     def maps(self, label_maps: Sequence[LabelMap]) -> dict[str, VoxelMap]:
-        grid = self.inspiration.volume.grid
+        grid = self.inspiration.ct.grid
         whole = grid.with_spacing(ALIGNED_VOXEL_MM)
         return {
             **region_measures.as_voxel_maps(label_maps, grid),
-            "expiratory_lungs": VoxelMap(self.expiration.sides, self.expiration.volume.grid),
+            "expiratory_lungs": VoxelMap(self.expiration.sides, self.expiration.ct.grid),
             "warped_expiration": VoxelMap(self._warped_expiration(), grid),
             "displacement": VoxelMap(self.aligned.deformation.displacement_lps_mm(whole), whole),
-            **{measure.key: self._as_map(local) for measure, local in self.mechanics.items()},
+            **{
+                each.key: VoxelMap(self.on_aligned_grid(each).cpu().numpy(), self.aligned.grid)
+                for each in self.mechanics
+            },
         }
 
     def aligned_expiration(self) -> Volume:
         """Warp the expiration onto the box around the inspiratory lungs, where the registration is valid."""
-        expiration, grid = self.expiration.volume, self.inspiration.cropped.grid
+        expiration, grid = self.expiration.ct, self.inspiration.cropped.grid
         return Volume(prm.warp_expiration(expiration, grid, self.aligned), grid, expiration.source)
 
-    @cached_property
-    def _coarse_lung(self) -> Mask:
-        return self.aligned.in_lung.cpu().numpy()
+    def on_aligned_grid(self, measure: Measure) -> Tensor:
+        """Return one of the mechanics as a volume, with 0 outside the lungs."""
+        in_lung, local = self.aligned.in_lung, self.mechanics[measure]
+        return local.new_zeros(in_lung.shape).masked_scatter_(in_lung, local)
 
     def _warped_expiration(self) -> Hounsfield:
         """Fill the map with air beyond the box around the lungs."""
-        hu = np.full(self.inspiration.sides.shape, -1024, np.int16)
+        hu = np.full(self.inspiration.lungs.shape, -1024, np.int16)
         hu[self.inspiration.box] = self.aligned_expiration().hu
         return hu
 
-    def _as_map(self, local: Floats) -> VoxelMap:
-        values = np.zeros(self._coarse_lung.shape, np.float32)
-        values[self._coarse_lung] = local
-        return VoxelMap(values, self.aligned.grid)
-
-    def _labels_on_expiration(self, coarse: Labels, division: LungDivision) -> Labels:
-        """Warp the regions onto the expiration. Warping its densities instead would smooth its histogram."""
-        deformation = self.aligned.deformation
+    def _labels_on_expiration(self, coarse: Tensor, division: LungDivision) -> Tensor:
+        """Return each expiratory lung voxel's region. Warping densities would smooth their histogram."""
+        deformation, expiration = self.aligned.deformation, self.expiration
         target = deformation.expiratory_grid.with_spacing(ALIGNED_VOXEL_MM)
-        positions_mm = deformation.positions_mm(self.aligned.grid).cpu().numpy()[:, self._coarse_lung]
-        last_voxel = np.array(target.shape_zyx)[:, None] - 1
-        voxels = (positions_mm / ALIGNED_VOXEL_MM).round().astype(int).clip(0, last_voxel)
-        seeds = np.zeros(target.shape_zyx, np.uint8)
-        # Where several points land in one voxel, the last one wins. Shuffling avoids a bias in one direction.
-        order = np.random.default_rng(0).permutation(np.flatnonzero(coarse))
-        seeds[tuple(voxels[:, order])] = coarse[order]
-        return fill_lungs(
-            seeds, target, division.parts_by_side, self.expiration.sides, self.expiration.volume.grid
-        )
+        voxels = torch.zeros_like(coarse, dtype=torch.int64)
+        for along_mm, size in zip(deformation.positions_mm(self.aligned.grid), target.shape_zyx, strict=True):
+            index = (values_in(along_mm, self.aligned.in_lung) / ALIGNED_VOXEL_MM).round_().long()
+            voxels = voxels * size + index.clamp_(0, size - 1)
+        votes = torch.zeros(LABEL_COUNT, prod(target.shape_zyx), device=coarse.device)
+        votes.index_put_((coarse.long(), voxels), votes.new_ones(1), accumulate=True)
+        sides, grid = expiration.lungs[expiration.box], expiration.cropped.grid
+        filled = fill_lungs(votes.view(-1, *target.shape_zyx), target, division.parts_by_side, sides, grid)
+        return filled.flatten().index_select(0, expiration.lung_indices)
 
 
 def class_percentages(by_class: Counts, shares: Sequence[Measure]) -> Values:

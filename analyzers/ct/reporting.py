@@ -6,14 +6,16 @@ from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
 from analyzers.ct import measures, segments
 from analyzers.ct.issues import ScanIssue, Severity, messages, most_severe_first
 from analyzers.ct.phases import Phase
+from analyzers.ct.region_measures import joint_counts
 from analyzers.ct.scans import ChestScan
 from analyzers.ct.selection import ScanChoice
 from analyzers.dicom.facts import read_acquisition
-from analyzers.geometry import Floats, Hounsfield, Source
+from analyzers.geometry import Floats, Source
 from analyzers.protocol import Analyzer
 from analyzers.results import Acquisition, Findings, Measure, Region, Result, Segment, Status
 from analyzers.thresholds import NOTABLE_HAA_PCT
@@ -94,13 +96,13 @@ def describe_distribution(regions: Sequence[Region], names: Mapping[Measure, str
             yield f"{name} {', and '.join(clauses)}."
 
 
-def histogram(highest_hu: int, *voxels_hu: Hounsfield | Floats) -> tuple[Floats, NDArray[np.int64]]:
-    """Return the bin edges, and the voxel counts with one axis for each array of densities."""
+def histogram(highest_hu: int, *voxels_hu: Tensor) -> tuple[Floats, NDArray[np.int64]]:
+    """Return the bin edges, and the voxel counts with one axis for each of one or two densities."""
     edges_hu = np.arange(_LOWEST_HU, highest_hu + _BIN_HU, _BIN_HU, dtype=np.float32)
-    size, axes = len(edges_hu), len(voxels_hu)  # the last bin takes all higher values, and is dropped
-    bins = [((hu - np.float32(_LOWEST_HU)) / _BIN_HU).clip(0, size - 1).astype(np.uint8) for hu in voxels_hu]
-    counts = np.bincount(np.ravel_multi_index(bins, (size,) * axes), minlength=size**axes)
-    return edges_hu, counts.reshape((size,) * axes)[(slice(-1),) * axes]
+    size = len(edges_hu)  # the last bin takes all higher values, and is dropped
+    bins = [(hu - _LOWEST_HU).div_(_BIN_HU).clamp_(0, size - 1).byte() for hu in voxels_hu]
+    counts = joint_counts(bins[0], bins[-1], (size, size))[:-1, :-1].astype(np.int64)
+    return edges_hu, counts if len(bins) == 2 else counts.sum(1)
 
 
 def consolidation_note(whole: Region) -> Iterator[str]:

@@ -7,8 +7,6 @@ from functools import cached_property, lru_cache, partial
 from math import prod
 from pathlib import Path
 
-import numpy as np
-
 from analyzers.ct import fitness
 from analyzers.ct.anatomy import why_header_is_wrong
 from analyzers.ct.breath import sign_of_expiration
@@ -20,10 +18,13 @@ from analyzers.devices import choose_device
 from analyzers.dicom.instances import CT_CLASSES
 from analyzers.dicom.stacks import Stack, find_stacks, read_volume
 from analyzers.errors import NotApplicableError, UnfitInputError
-from analyzers.geometry import Volume
 from analyzers.lungs.coarse import CoarseChest
 from analyzers.lungs.segmentation import Lungs, find_lungs, sides_at_full_resolution
+from analyzers.masks import (
+    count,
+)
 from analyzers.protocol import Case
+from analyzers.resampling import DeviceVolume
 
 INSPIRATION, EXPIRATION = "inspiration", "expiration"  # the roles that a scan can have
 MIN_LUNG_L = 0.25  # the sinuses of a head CT contain less air
@@ -42,7 +43,7 @@ class ChestScan:
     texture: Texture
     calibration: Calibration
     issues: list[ScanIssue]  # the most severe first
-    read: Callable[[], Volume]
+    read: Callable[[], DeviceVolume]
 
     @property
     def is_complete(self) -> bool:
@@ -110,7 +111,7 @@ def _find_chest_scans(case: Case) -> ChestScans:
     return ChestScans(_with_shared_pleural_air(scans), list(unusable.values()), passed_over)
 
 
-def _open_stacks(case: Case) -> tuple[list[Stack], Callable[[int], Volume], dict[str, str]]:
+def _open_stacks(case: Case) -> tuple[list[Stack], Callable[[int], DeviceVolume], dict[str, str]]:
     """Return the stacks, a function that reads one by its index, and why other series are passed over."""
     study = case.study
     if study.volume_files:
@@ -118,21 +119,22 @@ def _open_stacks(case: Case) -> tuple[list[Stack], Callable[[int], Volume], dict
 
         volumes = list(map(read_scan, study.volume_files))
         stacks = [Stack(v.source, v.grid, thickness_mm=max(v.grid.spacing_zyx_mm)) for v in volumes]
-        return stacks, volumes.__getitem__, {}
+        device = choose_device(case.options.device)
+        return stacks, lru_cache(2)(lambda index: DeviceVolume.of(volumes[index], device)), {}
     # Series that routing excludes count too, or an expiration could pass for an excluded inspiration.
     stacks, passed_over = find_stacks(replace(study, instances=study.instances + study.excluded))
     # The last two stay in memory, so the usual pair is read only once.
     return stacks, lru_cache(2)(lambda index: _read_stack(stacks[index], case.options.device)), passed_over
 
 
-def _read_stack(stack: Stack, device: str) -> Volume:
+def _read_stack(stack: Stack, device: str) -> DeviceVolume:
     """Decline a change of reconstruction settings within the lungs. One below the chest does no harm."""
-    volume = read_volume(stack)
-    if not stack.changes or (lungs := find_lungs(CoarseChest.of(volume, choose_device(device)))) is None:
+    volume = DeviceVolume.of(read_volume(stack), choose_device(device))
+    if not stack.changes or (lungs := find_lungs(CoarseChest.of(volume))) is None:
         return volume
     sides, pixel_cm2 = sides_at_full_resolution(lungs, volume), prod(stack.grid.spacing_zyx_mm[1:]) / 100
     for change in stack.changes:
-        if np.count_nonzero(sides[change.z]) * pixel_cm2 > _LUNG_TIP_CM2:
+        if count(sides[change.z]) * pixel_cm2 > _LUNG_TIP_CM2:
             raise UnfitInputError(
                 f"The {change.what} changes within the lungs. Reconstruct the whole chest with one setting."
             )
@@ -148,12 +150,14 @@ def _index_of(name: str, stacks: Sequence[Stack]) -> int:
         or name.casefold() == stack.description.casefold()
     ]
     if len(matches) != 1:
-        count, available = len(matches) or "No", ", ".join(stack.source.label for stack in stacks) or "none"
-        raise UnfitInputError(f'{count} axial CT series match "{name}". This study has: {available}.')
+        number, available = len(matches) or "No", ", ".join(stack.source.label for stack in stacks) or "none"
+        raise UnfitInputError(f'{number} axial CT series match "{name}". This study has: {available}.')
     return matches[0]
 
 
-def _examine(stack: Stack, role: str | None, read: Callable[[], Volume], case: Case) -> ChestScan | None:
+def _examine(
+    stack: Stack, role: str | None, read: Callable[[], DeviceVolume], case: Case
+) -> ChestScan | None:
     """Return None if the stack shows no lungs."""
     length_mm, width_mm = stack.grid.extent_zyx_mm[0], max(stack.grid.extent_zyx_mm[1:])
     if stack.defect and length_mm < MIN_CHEST_LENGTH_MM and width_mm < MIN_CHEST_WIDTH_MM:
@@ -164,7 +168,7 @@ def _examine(stack: Stack, role: str | None, read: Callable[[], Volume], case: C
     with case.stage("read"):
         volume = read()
     with case.stage("segment"):
-        chest = CoarseChest.of(volume, choose_device(case.options.device))
+        chest = CoarseChest.of(volume)
         lungs = find_lungs(chest)
         if not fitness.is_spaced(stack) and (reason := why_header_is_wrong(chest, lungs, volume.grid)):
             raise UnfitInputError(reason)

@@ -6,17 +6,18 @@ An input is the bounding box of the lungs, divided into equal cells that each co
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TypeVar
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from analyzers.ct import measures
 from analyzers.ct.phases import Phase
 from analyzers.ct.registered_pair import MeasuredPair
-from analyzers.geometry import Box, Floats, Grid, Hounsfield, Labels, Mask
+from analyzers.geometry import Floats, Grid, Labels
+from analyzers.masks import (
+    box_around,
+)
 from analyzers.models.card import InputSpec
 from analyzers.models.inference import load_model
 from analyzers.models.store import chosen_model_folder
@@ -24,9 +25,6 @@ from analyzers.models.tasks import TASKS
 from analyzers.protocol import Case
 from analyzers.resampling import SLAB_SLICES, apply_along
 from analyzers.results import Result, VoxelMap
-
-T = TypeVar("T", bound=np.generic)
-Channel = Hounsfield | Labels | Floats
 
 # Used where a card gives no window. Trained models depend on these values, so they must never change.
 _LUNG_WINDOW_HU = (-1100.0, -100.0)  # air maps above 0, so that a bulla differs from the masked background
@@ -110,36 +108,40 @@ def volume_input(inspiration: Phase, spec: InputSpec) -> NetworkInput:
 def pair_input(pair: MeasuredPair, spec: InputSpec) -> NetworkInput:
     """Make one of the eight inputs of 3D-cPRM. All are in the inspiration's space, as is their Grad-CAM."""
     if spec.kind in MECHANICS_BY_KIND:
-        in_lung = pair.aligned.in_lung.cpu().numpy()
-        channel = _fill_mask(in_lung, pair.mechanics[MECHANICS_BY_KIND[spec.kind]])
+        in_lung = pair.aligned.in_lung
+        channel = pair.on_aligned_grid(MECHANICS_BY_KIND[spec.kind])
         return lung_input([channel], in_lung, pair.aligned.grid, spec)
-    in_lung, grid, response = pair.inspiration.in_lung, pair.inspiration.cropped.grid, pair.response
+    inspiration, grid, response = pair.inspiration, pair.inspiration.cropped.grid, pair.response
     if spec.kind == "prm":
-        return prm_input(_fill_mask(in_lung, PRM_INPUT_VALUES[response.standard_classes]), grid, spec)
-    channels: list[Channel] = []
-    if spec.kind in ("in", "in_ex"):
-        channels.append(_fill_mask(in_lung, response.inspiration_hu))
-    if spec.kind in ("ex", "in_ex"):
-        channels.append(_fill_mask(in_lung, response.expiration_hu))
-    return lung_input(channels, in_lung, grid, spec)
+        classes = response.standard_classes
+        values = inspiration.in_box(
+            torch.from_numpy(PRM_INPUT_VALUES).to(classes).index_select(0, classes.int())
+        )
+        return lung_input([values], values.bool(), grid, spec)
+    phases = {"in": response.inspiration_hu, "ex": response.expiration_hu}
+    channels = [inspiration.in_box(phases[phase]) for phase in spec.kind.split("_")]
+    return lung_input(channels, inspiration.in_lung, grid, spec)
 
 
 def prm_input(values: Labels, grid: Grid, spec: InputSpec) -> NetworkInput:
     """Make an input from a volume of `PRM_INPUT_VALUES`."""
-    return lung_input([values], values > 0, grid, spec)
+    return lung_input([torch.from_numpy(values)], torch.from_numpy(values > 0), grid, spec)
 
 
-def lung_input(channels: Sequence[Channel], in_lung: Mask, grid: Grid, spec: InputSpec) -> NetworkInput:
+def lung_input(channels: Sequence[Tensor], in_lung: Tensor, grid: Grid, spec: InputSpec) -> NetworkInput:
     """Window each channel to 0..1, set it to 0 outside the lungs, and average it down to `spec.shape`."""
-    box, (low, high) = Box.around(in_lung), spec.window or DEFAULT_WINDOWS[spec.kind]
+    box, (low, high) = box_around(in_lung), spec.window or DEFAULT_WINDOWS[spec.kind]
     lung_box = grid.crop(box)
-    masks = torch.from_numpy(in_lung[box].view(np.uint8)).split(SLAB_SLICES)  # uint8 multiplies faster
-    along_z, along_y, along_x = map(_averaging_matrix, lung_box.shape_zyx, spec.shape)
+    masks = in_lung[box].view(torch.uint8).split(SLAB_SLICES)  # uint8 multiplies faster
+    along_z, along_y, along_x = (
+        _averaging_matrix(voxels, cells).to(in_lung.device)
+        for voxels, cells in zip(lung_box.shape_zyx, spec.shape, strict=True)
+    )
 
-    def downsample(channel: Channel) -> Tensor:
+    def downsample(channel: Tensor) -> Tensor:
         planes = [
             along_y @ slab.to(torch.float32, copy=True).clamp_(low, high).sub_(low).mul_(mask) @ along_x.T
-            for slab, mask in zip(torch.from_numpy(channel[box]).split(SLAB_SLICES), masks, strict=True)
+            for slab, mask in zip(channel[box].split(SLAB_SLICES), masks, strict=True)
         ]
         return apply_along(torch.cat(planes), along_z / (high - low), 0).clamp_(max=1)
 
@@ -151,9 +153,3 @@ def _averaging_matrix(voxels: int, cells: int) -> Tensor:
     edges = torch.linspace(0, voxels, cells + 1, dtype=torch.float64)
     below = (edges[:, None] - torch.arange(voxels)).clamp(0, 1)
     return (below.diff(dim=0) * cells / voxels).float()
-
-
-def _fill_mask(mask: Mask, values: NDArray[T]) -> NDArray[T]:
-    volume = np.zeros(mask.shape, values.dtype)
-    volume[mask] = values
-    return volume

@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-import numpy as np
+import torch
+from torch import Tensor
 
 from analyzers.ct import measures, region_measures, segments, selection
 from analyzers.ct.breath import says_expiration
@@ -18,7 +19,6 @@ from analyzers.ct.scores import inspiration_inputs, with_scores
 from analyzers.ct.spaced_slices import SAMPLE_NOTE, AirTrappingSample, sample_air_trapping
 from analyzers.ct.visit import with_visit
 from analyzers.errors import UnfitInputError
-from analyzers.geometry import Grid, Hounsfield
 from analyzers.protocol import Analyzer, Case
 from analyzers.results import DensityBand, Findings, Histogram, HistogramAxis, LabelMap, Region, Result
 from analyzers.thresholds import HIGH_ATTENUATION_HU, Thresholds
@@ -55,8 +55,9 @@ def analyze_volumes(analyzer: Analyzer, case: Case) -> Result:
     phase = load_phase(scan, INSPIRATION, case)
     lobes = find_lobes(case, scan, phase)
     with case.stage("measure"):
-        label_maps = tuple(map(_without_thirds, divide_lungs(phase, lobes.division)))
-        regions = [region for each in label_maps for region in _volume_regions(each, phase.volume.grid)]
+        divisions = list(map(_without_thirds, divide_lungs(phase, lobes.division)))
+        regions = [region for each in divisions for region in _volume_regions(phase, each)]
+    label_maps = tuple(division.label_map for division in divisions)
     warnings = [issue for issue in density_issues if issue.severity is Severity.DEFECT]
     notes = messages(density_issues, Severity.LIMIT) if density_issues else _why_no_prm(found, case)
     if doubts_breath := any(issue.doubts_breath for issue in density_issues):
@@ -97,11 +98,11 @@ def _why_no_prm(found: ChestScans, case: Case) -> list[str]:
 def _density_findings(
     inspiration: Phase, divisions: Sequence[LungDivision], sample: AirTrappingSample, thresholds: Thresholds
 ) -> Findings:
-    hu, emphysema_hu = inspiration.lung_voxels(inspiration.volume.hu), thresholds.emphysema_hu
+    hu, emphysema_hu = inspiration.lung_hu, thresholds.emphysema_hu
     regions = [region for each in divisions for region in _density_regions(inspiration, each, emphysema_hu)]
-    classes = np.full(hu.shape, segments.OTHER_LUNG, np.uint8)
-    classes[hu <= emphysema_hu] = segments.LOW_ATTENUATION
-    classes[(hu >= HIGH_ATTENUATION_HU[0]) & (hu <= HIGH_ATTENUATION_HU[1])] = segments.HIGH_ATTENUATION
+    classes = torch.full_like(hu, segments.OTHER_LUNG, dtype=torch.uint8)
+    classes.masked_fill_(hu <= emphysema_hu, segments.LOW_ATTENUATION)
+    classes.masked_fill_(hu == hu.clamp(*HIGH_ATTENUATION_HU), segments.HIGH_ATTENUATION)
     labels = inspiration.as_labels(classes)
     density_map = LabelMap("density", "Lung density", labels, segments.density_classes(thresholds))
     headlines = (measures.INSPIRATORY_VOLUME, measures.low_attenuation(emphysema_hu), measures.PERC15)
@@ -123,16 +124,19 @@ def _density_findings(
 
 
 def _density_regions(inspiration: Phase, division: LungDivision, emphysema_hu: int) -> list[Region]:
-    grid, counts = inspiration.volume.grid, region_measures.hu_counts(inspiration, division.label_map.labels)
+    grid, counts = (
+        inspiration.volume.grid,
+        region_measures.hu_counts(inspiration, inspiration.lung_voxels(division.labels)),
+    )
     regions = measure_regions(
-        division.label_map,
+        division,
         grid,
         lambda segment: region_measures.inspiratory_measures(counts[segment], grid.voxel_ml, emphysema_hu),
     )
     return region_measures.with_lobar_differences(regions, emphysema_hu)
 
 
-def _density_histogram(hu: Hounsfield, emphysema_hu: int) -> Histogram:
+def _density_histogram(hu: Tensor, emphysema_hu: int) -> Histogram:
     edges_hu, counts = histogram(HISTOGRAM_HIGHEST_HU, hu)
     bands = (
         DensityBand(float(edges_hu[0]), emphysema_hu, segments.LOW_ATTENUATION_RGB),
@@ -151,18 +155,16 @@ def _density_summary(regions: Sequence[Region], emphysema_hu: int) -> Iterator[s
     yield from describe_distribution(regions, {laa: "Low-attenuation lung"})
 
 
-def _without_thirds(division: LungDivision) -> LabelMap:
+def _without_thirds(division: LungDivision) -> LungDivision:
     """Thirds have equal volumes by definition, so there is nothing to report about them."""
     kept = tuple(segment for segment in division.label_map.segments if segment not in segments.THIRDS)
-    return replace(division.label_map, segments=kept)
+    return replace(division, label_map=replace(division.label_map, segments=kept))
 
 
-def _volume_regions(label_map: LabelMap, grid: Grid) -> list[Region]:
-    counts = np.bincount(label_map.labels[label_map.labels > 0], minlength=region_measures.LABEL_COUNT)
+def _volume_regions(phase: Phase, division: LungDivision) -> list[Region]:
+    grid, counts = phase.ct.grid, region_measures.hu_counts(phase, phase.lung_voxels(division.labels))
     return measure_regions(
-        label_map,
-        grid,
-        lambda segment: {measures.VOLUME: counts[list(segment.labels)].sum() * grid.voxel_ml / 1000},
+        division, grid, lambda segment: {measures.VOLUME: counts[segment].sum() * grid.voxel_ml / 1000}
     )
 
 

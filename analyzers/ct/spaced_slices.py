@@ -6,7 +6,6 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import ndimage
 
 from analyzers.ct import fitness, measures, segments
 from analyzers.ct.breath import says_expiration, says_inspiration
@@ -20,10 +19,15 @@ from analyzers.devices import choose_device
 from analyzers.dicom.stacks import Stack, find_spaced_stacks, is_axial_ct, read_volume
 from analyzers.dicom.studies import Study
 from analyzers.errors import UnfitInputError
-from analyzers.geometry import Box, Floats, Grid, Hounsfield, Volume
+from analyzers.geometry import Floats, Grid, Hounsfield
 from analyzers.lungs.coarse import CoarseChest
 from analyzers.lungs.segmentation import LEFT, RIGHT, Lungs, find_lungs, sides_at_full_resolution
+from analyzers.masks import (
+    flat_indices,
+    plane_counts,
+)
 from analyzers.protocol import Case
+from analyzers.resampling import DeviceVolume
 from analyzers.results import Measure, SecondScan, Segment
 from analyzers.thresholds import TRAPPING_HU
 
@@ -121,24 +125,24 @@ def _prepare_slices(stack: Stack, scan: ChestScan, inspiration: Phase, case: Cas
     """Return the slices that show lung, ready to measure, and the inspiration's z that matches each."""
     if scan.posture and (posture := stack.patient_position[2:]) and posture != scan.posture:
         raise UnfitInputError("The patient lay in another position than for the inspiration.")
-    slices = read_volume(stack)
+    slices = DeviceVolume.of(read_volume(stack), choose_device(case.options.device))
     filled, planes = _fill_gaps(slices)
-    chest = CoarseChest.of(filled, choose_device(case.options.device))
+    chest = CoarseChest.of(filled)
     if (lungs := find_lungs(chest)) is None:
         raise UnfitInputError("No lungs were found in that series.")
     calibration = Calibration.of(filled, chest, lungs)
     _check_fitness(stack, lungs, calibration)
-    sides = sides_at_full_resolution(lungs, filled)[planes]
+    sides = sides_at_full_resolution(lungs, filled)[planes.tolist()]
     slices = calibration.dequantize(calibration.remove_offset(slices), sides)
-    areas_cm2 = np.count_nonzero(sides, (1, 2)) * np.prod(slices.grid.spacing_zyx_mm[1:]) / 100
+    areas_cm2 = plane_counts(sides.bool(), 0).cpu().numpy() * np.prod(slices.grid.spacing_zyx_mm[1:]) / 100
     if len(used := np.flatnonzero(areas_cm2 > MIN_AREA_CM2)) < MIN_SLICES:
         raise UnfitInputError(f"Fewer than {MIN_SLICES} slices of that series show the lungs.")
     matches = _matching_z(lungs, _nearest_z(planes[used], filled.grid, lungs.chest.grid), scan.lungs)
     # HRCT slices often have a sharper kernel than the inspiration, so their own texture is measured.
     texture = Texture.of(filled, lungs)
-    phase = Phase(_subset(slices, used), sides[used], tuple(calibration.issues()))
+    phase = Phase(_subset(slices, used), sides[used.tolist()], tuple(calibration.issues()))
     matched_z = _nearest_z(matches, scan.lungs.chest.grid, inspiration.volume.grid)
-    return normalize_kernel(phase, EXPIRATION, texture, texture, case), matched_z
+    return normalize_kernel(phase, EXPIRATION, texture, texture), matched_z
 
 
 def _check_fitness(stack: Stack, lungs: Lungs, calibration: Calibration) -> None:
@@ -159,7 +163,7 @@ def _check_effort(inhaled_hu: Hounsfield, exhaled_hu: Hounsfield) -> Iterator[Sc
         yield ScanIssue(Severity.WARNING, weak)
 
 
-def _fill_gaps(slices: Volume) -> tuple[Volume, Indices]:
+def _fill_gaps(slices: DeviceVolume) -> tuple[DeviceVolume, Indices]:
     """Fill the gaps with the nearest slice, so that segmentation works. Also return each slice's new z."""
     positions = [frame.position_lps_mm for frame in slices.source.frames if frame]
     heights_mm = np.dot(positions, slices.grid.axes_lps[0])
@@ -167,15 +171,19 @@ def _fill_gaps(slices: Volume) -> tuple[Volume, Indices]:
         raise UnfitInputError(f"That series is more than {MAX_SCAN_WIDTH_MM:,} mm long or wide.")
     planes = ((heights_mm - heights_mm[0] + _MARGIN_MM) / _STEP_MM).round().astype(np.intp)
     nearest = np.abs(np.arange(planes[-1] + planes[0] + 1)[:, None] - planes).argmin(1)
-    hu = slices.hu[nearest]
+    hu = slices.hu[nearest.tolist()]
     spacing_mm = (_STEP_MM, *slices.grid.spacing_zyx_mm[1:])
-    grid = replace(slices.grid, shape_zyx=hu.shape, spacing_zyx_mm=spacing_mm)
-    return Volume(hu, grid, slices.source), planes
+    grid = replace(slices.grid, shape_zyx=(len(hu), *slices.grid.shape_zyx[1:]), spacing_zyx_mm=spacing_mm)
+    return DeviceVolume(hu, grid, slices.source), planes
 
 
-def _subset(slices: Volume, used: Indices) -> Volume:
-    hu, frames = slices.hu[used], tuple(slices.source.frames[index] for index in used)
-    return Volume(hu, replace(slices.grid, shape_zyx=hu.shape), replace(slices.source, frames=frames))
+def _subset(slices: DeviceVolume, used: Indices) -> DeviceVolume:
+    hu, frames = slices.hu[used.tolist()], tuple(slices.source.frames[index] for index in used)
+    return DeviceVolume(
+        hu,
+        replace(slices.grid, shape_zyx=(len(hu), *slices.grid.shape_zyx[1:])),
+        replace(slices.source, frames=frames),
+    )
 
 
 def _nearest_z(zs: Indices, source: Grid, target: Grid) -> Indices:
@@ -189,7 +197,7 @@ def _matching_z(expiration: Lungs, expiratory_z: Indices, inspiration: Lungs) ->
     The lungs rise and shorten on expiration, so the table's position is no guide. One shift and one stretch
     are fitted to all slices together, since a single slice can resemble the wrong level.
     """
-    zs = np.flatnonzero(inspiration.mask.any((1, 2)))
+    zs = flat_indices(plane_counts(inspiration.mask, 0)).cpu().numpy()
     correlations = _slice_features(expiration, expiratory_z) @ _slice_features(inspiration, zs).T
     offsets = _STRETCHES[:, None] * (expiratory_z - expiratory_z.mean())
     levels = np.arange(len(zs))[:, None, None] + offsets  # for each shift, stretch and slice
@@ -203,8 +211,10 @@ def _matching_z(expiration: Lungs, expiratory_z: Indices, inspiration: Lungs) ->
 
 def _slice_features(lungs: Lungs, zs: Indices) -> Floats:
     """Return each slice's outline, mediastinum and large vessels as a unit vector, scaled to the lungs."""
-    _, rows, columns = Box.around(lungs.sides)
-    soft = ndimage.gaussian_filter(lungs.chest.hu[zs, rows, columns].clip(-1000, 0), (0, 1, 1))
+    from scipy import ndimage  # slow to import, and seldom needed
+
+    hu = lungs.chest.hu[zs.tolist(), lungs.box.y, lungs.box.x].cpu().numpy()
+    soft = ndimage.gaussian_filter(hu.clip(-1000, 0), (0, 1, 1))
     scaled = ndimage.zoom(soft, (1, *np.divide(_MATCH_PIXELS, soft.shape[1:])), order=1)
     detail = (scaled - ndimage.gaussian_filter(scaled, (0, 6, 6))).reshape(len(zs), -1)
     return np.asarray(detail / (np.linalg.norm(detail, axis=1, keepdims=True) + 1e-6))

@@ -4,14 +4,15 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from analyzers.ct.phases import Phase
 from analyzers.dicom.instances import Instance
 from analyzers.dicom.stacks import Stack
 from analyzers.errors import UnfitInputError
-from analyzers.geometry import Labels
-from analyzers.lungs.parts import LOBES, SIDE_OF_LOBE, fill_lungs
+from analyzers.lungs.parts import LOBES, SIDE_OF_LOBE, as_seeds, fill_lungs
 from analyzers.lungs.segmentation import LEFT, RIGHT
 from analyzers.resampling import resample_labels
 
@@ -23,7 +24,7 @@ _LOBE_ORDER = ((RIGHT, "upper"), (RIGHT, "middle"), (RIGHT, "lower"), (LEFT, "up
 ImportedLabels = NDArray[np.uint16]  # another program's labels, on the inspiratory grid
 
 
-def lobes_from_seg(instance: Instance, stack: Stack, inspiration: Phase) -> Labels | None:
+def lobes_from_seg(instance: Instance, stack: Stack, inspiration: Phase) -> Tensor | None:
     from analyzers.dicom.lobe_seg import read_lobe_seg  # highdicom and SimpleITK are slow to import
 
     if (found := read_lobe_seg(instance, stack)) is None:
@@ -38,7 +39,7 @@ def lobes_from_seg(instance: Instance, stack: Stack, inspiration: Phase) -> Labe
     return _fit_to_lungs(imported, ordered, inspiration, name)
 
 
-def lobes_from_mask(path: Path, inspiration: Phase) -> Labels:
+def lobes_from_mask(path: Path, inspiration: Phase) -> Tensor:
     """Programs number lobes differently, so identify each label by its position."""
     from analyzers.volume_files import read_labels  # SimpleITK is slow to import
 
@@ -71,14 +72,19 @@ def _sides_of(imported: ImportedLabels, inspiration: Phase) -> dict[int, int]:
     }
 
 
-def _fit_to_lungs(imported: ImportedLabels, ordered: Sequence[int], inspiration: Phase, name: str) -> Labels:
+def _fit_to_lungs(imported: ImportedLabels, ordered: Sequence[int], inspiration: Phase, name: str) -> Tensor:
     """Renumber the `ordered` labels from 1, and make them fill our lung mask exactly, so that they add up."""
     table = np.zeros(int(imported.max()) + 1, np.uint8)
     table[list(ordered)] = range(1, len(ordered) + 1)
     lobes, grid, sides = table[imported], inspiration.volume.grid, inspiration.sides
-    overlap = np.count_nonzero(inspiration.lung_voxels(lobes))
+    overlap = np.count_nonzero(lobes[sides > 0])
     if overlap < MIN_OVERLAP * max(np.count_nonzero(lobes), np.count_nonzero(sides)):
         raise UnfitInputError(f"{name} does not lie on the lungs of the inspiration.")
     coarse = grid.crop(inspiration.box).with_spacing(3)
-    nearest = fill_lungs(resample_labels(lobes, grid, coarse), coarse, LOBES, sides, grid)
-    return np.where(SIDE_OF_LOBE[lobes] == sides, lobes, nearest)
+    labels, is_on_its_side = (
+        torch.from_numpy(each).to(inspiration.lungs.device) for each in (lobes, SIDE_OF_LOBE[lobes] == sides)
+    )
+    nearest = fill_lungs(
+        as_seeds(resample_labels(labels, grid, coarse)), coarse, LOBES, inspiration.lungs, grid
+    )
+    return torch.where(is_on_its_side, labels, nearest)

@@ -33,7 +33,7 @@ def with_visit(result: Result, scan: ChestScan, phase: Phase, case: Case) -> Res
         patient.issuer,
         re.sub(r"\D", "", patient.birth_date),
         patient.sex,
-        chest_signature(scan.lungs.sides, VOXEL_MM),
+        chest_signature(scan.lungs.sides.cpu().numpy(), VOXEL_MM),
         {r.segment.key: {m.key: round(v, DECIMALS) for m, v in r.values.items() if m.code} for r in regions},
         series_uid=scan.stack.source.uid,
         image=_middle_image(phase.volume),
@@ -59,7 +59,7 @@ def with_visit(result: Result, scan: ChestScan, phase: Phase, case: Case) -> Res
 
 
 def cumulative_pct(phase: Phase) -> tuple[float, ...]:
-    counts = region_measures.hu_counts(phase, phase.sides)[segments.LUNGS[0]]
+    counts = region_measures.bins_of(phase.lung_hu).bincount(minlength=len(region_measures.HU)).cpu().numpy()
     at_or_below = counts.cumsum()[np.searchsorted(region_measures.HU, HISTOGRAM_HU)]
     return tuple((100 * at_or_below / counts.sum()).round(DECIMALS).tolist())
 

@@ -10,44 +10,55 @@ from functools import cache
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from analyzers.geometry import Box, Labels, Volume
+from analyzers.geometry import Box, Grid
 from analyzers.lungs import lobe_networks as networks
-from analyzers.lungs.fissures import Fissure, FoundLobes
-from analyzers.lungs.parts import LOBES
+from analyzers.lungs.fissures import Fissure, FoundLobes, supported_fissures
+from analyzers.lungs.parts import LOBES, SIDE_OF_LOBE
 from analyzers.lungs.segmentation import LEFT, RIGHT
-from analyzers.resampling import resample, resample_labels, resample_scan
+from analyzers.masks import (
+    box_around,
+    count,
+)
+from analyzers.resampling import SLAB_SLICES, DeviceVolume, resample, resample_labels, resample_scan
 
 FISSURES = {RIGHT: (Fissure.RIGHT_OBLIQUE, Fissure.HORIZONTAL), LEFT: (Fissure.LEFT_OBLIQUE,)}
 MIN_LUNG_ML = 200  # a lung with less air has collapsed, and shows no fissure
 MIN_MARK = 0.1  # after `SUPPORT_BLUR_MM`; a sharp, certain mark gives 0.55
 SUPPORT_BLUR_MM = 2.0
-# A boundary that is drawn through real lung with no fissure gets up to about 0.3 from false marks.
-# A horizontal fissure is often incomplete, so it needs less than an oblique one.
-MIN_SUPPORT = {Fissure.RIGHT_OBLIQUE: 0.6, Fissure.HORIZONTAL: 0.4, Fissure.LEFT_OBLIQUE: 0.6}
 # Each round moves a boundary to the marks within the first distance, smoothly over the second.
 FIT_ROUNDS_MM = ((8.0, 9.0), (5.0, 6.0), (3.0, 4.0))
 
 
-def segment_lobes(volume: Volume, sides: Labels, device: torch.device) -> FoundLobes:
-    labels = np.zeros_like(sides)
+def segment_lobes(volume: DeviceVolume, sides: Tensor) -> FoundLobes:
+    both = box_around(sides)
+    labels, sizes = torch.zeros_like(sides), np.zeros(len(SIDE_OF_LOBE))
     support: dict[Fissure, float] = {}
     for side, fissures in FISSURES.items():
-        in_lung = sides == side
-        if (volume_ml := np.count_nonzero(in_lung) * volume.grid.voxel_ml) < MIN_LUNG_ML:
-            labels[in_lung] = LOBES[side][0]
+        in_lung = sides[both] == side
+        if (volume_ml := count(in_lung) * volume.grid.voxel_ml) < MIN_LUNG_ML:
+            labels[both].add_(in_lung, alpha=LOBES[side][0])
             support |= dict.fromkeys(fissures if volume_ml else (), 0.0)
             continue
-        box = Box.around(in_lung)
-        lung = _Lung(volume, in_lung.view(np.uint8), box, device)
+        box = box_around(in_lung)
+        grid, in_lung = volume.grid.crop(both).crop(box), in_lung[box].contiguous()
+        lung = _Lung(volume, in_lung, grid)
         distances_mm = lung.fit_to_marks(lung.expected_boundaries(is_left=side == LEFT)[: len(fissures)])
         support |= dict(zip(fissures, lung.support(distances_mm), strict=True))
-        beyond = (resample(distances_mm, lung.grid, volume.grid.crop(box)) > 0).to(torch.uint8)
-        lobes = 4 + beyond[0] if side == LEFT else 1 + torch.maximum(2 * beyond[0], beyond[1])
-        np.copyto(labels[box], lobes.cpu().numpy(), where=in_lung[box])
-    return FoundLobes(
-        labels, support, frozenset(each for each in support if support[each] >= MIN_SUPPORT[each])
-    )
+        sizes += (_lobes_of(distances_mm) * lung.mask).flatten().bincount(minlength=len(sizes)).tolist()
+        for start in range(0, len(in_lung), 2 * SLAB_SLICES):
+            z = slice(start, min(start + 2 * SLAB_SLICES, len(in_lung)))
+            slab = grid.crop(Box(z, *(slice(0, size) for size in grid.shape_zyx[1:])))
+            lobes = _lobes_of(resample(distances_mm, lung.grid, slab))
+            labels[both][box][z].addcmul_(lobes, in_lung[z].view(torch.uint8))
+    return FoundLobes(labels, support, supported_fissures(support, sizes))
+
+
+def _lobes_of(distances_mm: Tensor) -> Tensor:
+    """Return the labels for the one boundary of a left lung, or the two of a right lung."""
+    beyond = (distances_mm > 0).view(torch.uint8)
+    return 4 + beyond[0] if len(beyond) == 1 else 1 + torch.maximum(2 * beyond[0], beyond[1])
 
 
 @cache
@@ -61,15 +72,18 @@ def _networks(device: torch.device) -> tuple[networks.FissureNetwork, networks.S
 class _Lung:
     """One lung on the fissure network's grid, with that network's marks."""
 
-    def __init__(self, volume: Volume, in_lung: Labels, box: Box, device: torch.device) -> None:
-        fissure_network, self._shape_network = _networks(device)
-        grid = volume.grid.crop(box).with_spacing(networks.VOXEL_MM)
-        depth, height, width = (count + count % 2 for count in grid.shape_zyx)
+    def __init__(self, volume: DeviceVolume, in_lung: Tensor, lung_box: Grid) -> None:
+        fissure_network, self._shape_network = _networks(in_lung.device)
+        grid = lung_box.with_spacing(networks.VOXEL_MM)
+        depth, height, width = (size + size % 2 for size in grid.shape_zyx)
         self.grid = replace(grid, shape_zyx=(depth, height, width))
-        limits = (-1100, networks.HIGHEST_HU)
-        hu = resample_scan(volume.hu, volume.grid, self.grid, blur_mm=0.5, limits=limits, device=device)
-        self.mask = torch.from_numpy(resample_labels(in_lung, volume.grid, self.grid) > 0).to(device)
-        self.marks = fissure_network(networks.fissure_input(hu, self.mask)[None])[0].sigmoid() * self.mask
+        hu = resample_scan(
+            volume.hu, volume.grid, self.grid, blur_mm=0.5, limits=(-1100, networks.HIGHEST_HU)
+        )
+        # The empty border is what repeats where the new grid reaches past the lung's box.
+        bordered = replace(lung_box, shape_zyx=tuple(np.add(lung_box.shape_zyx, 1).tolist()))
+        self.mask = resample_labels(pad(in_lung, [0, 1] * 3), bordered, self.grid)
+        self.marks = fissure_network.infer(networks.fissure_input(hu, self.mask)).sigmoid_().mul_(self.mask)
 
     def expected_boundaries(self, *, is_left: bool) -> Tensor:
         """Return the shape network's boundaries. A logit over its own slope is the distance to its zero."""
@@ -78,7 +92,7 @@ class _Lung:
         mirror = [-1] if is_left else []
         seen = resample(torch.stack([self.mask, self.marks]), self.grid, scaled, networks.SHAPE_BLUR_MM)
         inputs = networks.shape_input(*seen.flip(mirror), is_left=is_left)
-        logits = resample(self._shape_network(inputs[None])[0].flip(mirror), scaled, scaled, 2.5)
+        logits = resample(self._shape_network.infer(inputs).flip(mirror), scaled, scaled, 2.5)
         slopes = torch.stack(torch.gradient(logits, spacing=[z, y, x], dim=(1, 2, 3))).norm(dim=0)
         return resample(logits / resample(slopes, scaled, scaled, 6).clamp(min=0.02), scaled, self.grid)
 

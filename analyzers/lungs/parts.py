@@ -3,11 +3,16 @@
 from collections.abc import Mapping, Sequence
 
 import numpy as np
-from scipy import ndimage
+import torch
+from torch import Tensor
 
-from analyzers.geometry import Box, Grid, Labels
+from analyzers.geometry import Grid, Labels
 from analyzers.lungs.segmentation import LEFT, RIGHT
-from analyzers.resampling import resample_labels
+from analyzers.masks import (
+    box_around,
+    plane_counts,
+)
+from analyzers.resampling import apply_per_axis, resample_labels
 
 PartsBySide = Mapping[int, Sequence[int]]
 THIRDS: PartsBySide = {RIGHT: (1, 2, 3), LEFT: (4, 5, 6)}
@@ -17,24 +22,39 @@ SIDE_OF_LOBE = np.array([0, RIGHT, RIGHT, RIGHT, LEFT, LEFT], np.uint8)  # by la
 
 def divide_into_thirds(sides: Labels) -> Labels:
     """Divide each lung along z into thirds of equal volume: from the apex, 1 to 3 right and 4 to 6 left."""
-    thirds = np.zeros(sides.shape, np.uint8)
-    box = Box.around(sides)
+    return thirds_of(torch.from_numpy(sides)).numpy()
+
+
+def thirds_of(sides: Tensor) -> Tensor:
+    """Do what `divide_into_thirds` does, on any device."""
+    thirds, box = torch.zeros_like(sides), box_around(sides)
     for side, labels in THIRDS.items():
         in_side = sides[box] == side
-        areas = np.array([np.count_nonzero(plane) for plane in in_side])
-        fraction_above = 1 - (np.cumsum(areas) - areas / 2) / max(areas.sum(), 1)
-        slice_labels = np.array(labels, np.uint8)[np.minimum(3 * fraction_above, 2).astype(int)]
-        thirds[box] += in_side * slice_labels[:, None, None]
+        areas = plane_counts(in_side, 0).double()
+        fraction_above = 1 - (areas.cumsum(0) - areas / 2) / areas.sum().clamp(min=1)
+        slice_labels = labels[0] + (3 * fraction_above).clamp(max=2).byte()
+        thirds[box].addcmul_(in_side.view(torch.uint8), slice_labels[:, None, None])
     return thirds
 
 
-def fill_lungs(seeds: Labels, seed_grid: Grid, parts: PartsBySide, sides: Labels, grid: Grid) -> Labels:
-    """Give each lung voxel the label of the nearest seed of its own side. The seeds are on a coarse grid."""
-    filled = np.zeros(sides.shape, np.uint8)
-    box = Box.around(sides)
+def as_seeds(labels: Tensor) -> Tensor:
+    """Return a label volume in the form that `fill_lungs` takes."""
+    return torch.stack([labels == label for label in range(len(SIDE_OF_LOBE))])
+
+
+def fill_lungs(seeds: Tensor, seed_grid: Grid, parts: PartsBySide, sides: Tensor, grid: Grid) -> Tensor:
+    """Give each lung voxel the label that the nearest seeds of its own side vote for.
+
+    `seeds` is (label, z, y, x) on a coarse grid: how many seeds of each label lie in each voxel.
+    """
+    filled = torch.zeros_like(sides)
+    # A vote weakens fast with distance, so that the nearest seeds decide, but it never reaches zero.
+    planes = [torch.arange(float(size), device=seeds.device) for size in seed_grid.shape_zyx]
+    weights = [(1 + (each[:, None] - each).square()) ** -2 for each in planes]
     for side, labels in parts.items():
-        if (seeded := np.isin(seeds, labels)).any():
-            nearest = ndimage.distance_transform_edt(~seeded, return_distances=False, return_indices=True)
-            spread = resample_labels(seeds[tuple(nearest)], seed_grid, grid.crop(box))
-            filled[box] += spread * (sides[box] == side)
+        most, winner = weights[0].new_zeros(seed_grid.shape_zyx), sides.new_zeros(seed_grid.shape_zyx)
+        for label in labels:
+            votes = apply_per_axis(seeds[label].float(), weights)
+            most, winner = most.maximum(votes), winner.masked_fill_(votes > most, label)
+        filled.addcmul_(resample_labels(winner, seed_grid, grid), (sides == side).view(torch.uint8))
     return filled

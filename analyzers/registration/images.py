@@ -6,9 +6,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import grid_sample, pad
 
-from analyzers.geometry import Box, Grid, Labels, Volume
+from analyzers.geometry import Grid
+from analyzers.masks import (
+    box_around,
+)
 from analyzers.registration.spline import Deformation, determinant
-from analyzers.resampling import resample, resample_scan
+from analyzers.resampling import DeviceVolume, resample, resample_scan
 from analyzers.thresholds import AIR_HU, TISSUE_HU
 
 FINEST_MM, ALIGNED_VOXEL_MM = 1.5, 3.0
@@ -24,12 +27,12 @@ class TissueImage:
     grid: Grid
 
     @classmethod
-    def of(cls, volume: Volume, lungs: Labels, device: torch.device) -> "TissueImage":
-        grid = volume.grid.crop(volume.grid.widen(Box.around(lungs), MARGIN_MM)).with_spacing(FINEST_MM)
+    def of(cls, volume: DeviceVolume, lungs: Tensor) -> "TissueImage":
+        grid = volume.grid.crop(volume.grid.widen(box_around(lungs), MARGIN_MM)).with_spacing(FINEST_MM)
         # Large voxels need more blur, or the registration would align the two scans' voxel edges.
         blur_mm = max(0.6, 0.4 * min(volume.grid.spacing_zyx_mm))
         hu, lung = (
-            resample_scan(values, volume.grid, grid, blur_mm=blur_mm, limits=limits, device=device)
+            resample_scan(values, volume.grid, grid, blur_mm=blur_mm, limits=limits)
             for values, limits in ((volume.hu, (-1024, TISSUE_HU)), (lungs, (0, 1)))
         )
         return cls(hu.sub_(AIR_HU).div_(TISSUE_HU - AIR_HU), lung, grid)

@@ -120,7 +120,7 @@ def load_volume(paths: Sequence[Path], spec: InputSpec, options: Options) -> Sam
     """Preprocess the inspiration that `lung_density` would choose."""
     case, scans = _find_chest_scans(paths, options)
     inspiration = prepare(choose_inspiration(scans, force=options.force), INSPIRATION, case)
-    return Sample(volume_input(inspiration, spec).values)
+    return Sample(volume_input(inspiration, spec).values.cpu())
 
 
 def load_pair(paths: Sequence[Path], spec: InputSpec, options: Options) -> Sample:
@@ -130,7 +130,8 @@ def load_pair(paths: Sequence[Path], spec: InputSpec, options: Options) -> Sampl
         input = prm_input(PRM_INPUT_VALUES[labels], grid, spec)
         return Sample(input.values, _disease_percentages(labels[labels > 0]))
     pair = measure_pair(paths, options)
-    return Sample(pair_input(pair, spec).values, _disease_percentages(pair.response.classes))
+    classes = pair.response.classes.cpu().numpy()
+    return Sample(pair_input(pair, spec).values.cpu(), _disease_percentages(classes))
 
 
 def measure_pair(paths: Sequence[Path], options: Options) -> MeasuredPair:

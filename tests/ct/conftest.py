@@ -8,9 +8,13 @@ from analyzers.ct.kernels import Texture
 from analyzers.ct.pleural_air import without_pleural_air
 from analyzers.ct.scans import ChestScan
 from analyzers.dicom.stacks import Stack
-from analyzers.lungs.coarse import CoarseChest
 from analyzers.lungs.segmentation import find_lungs
-from tests.chests import CPU, StudyOnDisk, results_in
+from tests.chests import (
+    StudyOnDisk,
+    chest_of,
+    on_device,
+    results_in,
+)
 
 
 @pytest.fixture(scope="session")
@@ -20,10 +24,10 @@ def examine():
 
     def examined(volume, **header):
         if id(volume.hu) not in seen:
-            chest = CoarseChest.of(volume, CPU)
-            calibration = Calibration.of(volume, chest, lungs := find_lungs(chest))
+            chest = chest_of(volume)
+            calibration = Calibration.of(on_device(volume), chest, lungs := find_lungs(chest))
             lungs = without_pleural_air(chest, lungs, calibration.offset_hu)
-            seen[id(volume.hu)] = volume, chest, lungs, Texture.of(volume, lungs), calibration
+            seen[id(volume.hu)] = volume, chest, lungs, Texture.of(on_device(volume), lungs), calibration
         _, chest, lungs, texture, calibration = seen[id(volume.hu)]
         usual = {
             "source": volume.source,
@@ -34,7 +38,7 @@ def examine():
         }
         stack = Stack(**(usual | header))
         issues = find_issues(stack, chest, lungs, calibration)
-        return ChestScan(stack, None, lungs, texture, calibration, issues, lambda: volume)
+        return ChestScan(stack, None, lungs, texture, calibration, issues, lambda: on_device(volume))
 
     return examined
 

@@ -9,12 +9,16 @@ from analyzers.ct.anatomy import looks_mirrored, why_header_is_wrong
 from analyzers.ct.issues import Severity
 from analyzers.dicom.stacks import find_stacks, read_volume
 from analyzers.dicom.studies import Study, find_studies
-from analyzers.lungs.coarse import CoarseChest
 from analyzers.lungs.segmentation import find_lungs
 from analyzers.pipeline import analyze
 from analyzers.protocol import Options
 from analyzers.volume_files import read_scan
-from tests.chests import CPU, StudyOnDisk, cropped, painted
+from tests.chests import (
+    StudyOnDisk,
+    chest_of,
+    cropped,
+    painted,
+)
 
 WHOLE_CHESTS = ["lidc-0002", "lidc-1011-contrast", "lung1-001/ct", "kernels/soft", "consolidation"]
 
@@ -33,12 +37,12 @@ def stretched(volume, factors_zyx):
 
 def header_error(volume, *, with_lungs=False):
     """Finding the lungs is slow, and the check must also work where segmentation fails."""
-    chest = CoarseChest.of(volume, CPU)
+    chest = chest_of(volume)
     return why_header_is_wrong(chest, find_lungs(chest) if with_lungs else None, volume.grid)
 
 
 def is_mirrored(volume):
-    lungs = find_lungs(CoarseChest.of(volume, CPU))
+    lungs = find_lungs(chest_of(volume))
     return lungs is not None and looks_mirrored(lungs)
 
 
@@ -120,7 +124,7 @@ def test_a_default_header_on_a_scanners_matrix_is_declined_though_the_lungs_are_
     hu = phantom.inspiration.hu.repeat(2, 0).repeat(2, 1).repeat(2, 2)
     hu = np.pad(hu, [(0, 0), *((0, 512 - count) for count in hu.shape[1:])], constant_values=-1000)
     grid = replace(phantom.inspiration.grid, shape_zyx=hu.shape, spacing_zyx_mm=(1.0, 1.0, 1.0))
-    chest = CoarseChest.of(replace(phantom.inspiration, hu=hu, grid=grid), CPU)
+    chest = chest_of(replace(phantom.inspiration, hu=hu, grid=grid))
     assert why_header_is_wrong(chest, None, grid) is None
     assert "converter's default" in why_header_is_wrong(chest, None, replace(grid, origin_lps_mm=(0, 0, 0)))
 

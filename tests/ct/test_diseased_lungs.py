@@ -4,11 +4,17 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 from scipy import ndimage
 
 from analyzers.ct.breath import sign_of_expiration
 from analyzers.results import Status
-from tests.chests import StudyOnDisk, ball, painted, results_in
+from tests.chests import (
+    StudyOnDisk,
+    ball,
+    painted,
+    results_in,
+)
 
 VOXEL_ML = 0.01
 
@@ -87,7 +93,9 @@ def test_lungs_that_are_dense_throughout_leave_the_breath_in_doubt(phantom, exam
 
 def test_an_expiration_is_recognised_without_a_flat_trachea(phantom, examine):
     lungs = examine(phantom.expiration).lungs
-    assert "denser than" in sign_of_expiration(replace(lungs, trachea=np.zeros_like(lungs.trachea)), "Insp")
+    assert "denser than" in sign_of_expiration(
+        replace(lungs, trachea=torch.zeros_like(lungs.trachea)), "Insp"
+    )
 
 
 @pytest.mark.parametrize("shape", ["anterior crescent", "apical crescent", "flat anterior layer", "large"])
@@ -139,7 +147,7 @@ def test_an_expiration_with_fibrosis_is_still_an_expiration(phantom, examine):
     depth_mm, areas = ndimage.distance_transform_edt(lungs, (2.5, 2, 2)), np.count_nonzero(lungs, (1, 2))
     hu[lungs & (hu < -600) & (depth_mm < 12) & (areas.cumsum() < 0.65 * areas.sum())[:, None, None]] += 250
     found = examine(replace(phantom.expiration, hu=hu)).lungs
-    assert "denser than" in sign_of_expiration(replace(found, trachea=np.zeros_like(found.trachea)))
+    assert "denser than" in sign_of_expiration(replace(found, trachea=torch.zeros_like(found.trachea)))
 
 
 @pytest.mark.parametrize("axis", [0, 2])

@@ -2,14 +2,19 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 from scipy import ndimage
 
 from analyzers.ct.breath import sign_of_expiration
 from analyzers.ct.issues import Severity
 from analyzers.ct.kernels import smoothed
 from analyzers.geometry import PADDING_HU
-from analyzers.lungs.coarse import CoarseChest
-from tests.chests import CPU, cropped, painted
+from tests.chests import (
+    chest_of,
+    cropped,
+    on_device,
+    painted,
+)
 
 NOTE, WARNING, LIMIT, DEFECT = Severity
 
@@ -90,7 +95,8 @@ def test_smoothing_a_noisy_scan_restores_its_laa950(phantom, examine):
     harsh = soft + 60 * np.random.default_rng(0).standard_normal(soft.shape, np.float32)
     volume = replace(phantom.inspiration, hu=harsh.astype(np.int16), grid=grid)
     texture = examine(volume).texture
-    softened = smoothed(volume, lung, max(texture.blur_for_sharpness_mm, texture.blur_for_noise_mm), CPU)
+    blur_mm = max(texture.blur_for_sharpness_mm, texture.blur_for_noise_mm)
+    softened = smoothed(on_device(volume), torch.from_numpy(lung), blur_mm).on_host()
     truth, before, after = (100 * np.mean(hu[lung] <= -950) for hu in (soft, harsh, softened.hu))
     assert before > truth + 5
     assert after == pytest.approx(truth, abs=1.5)
@@ -123,7 +129,7 @@ def test_a_sabre_sheath_trachea_is_no_issue_and_no_sign_of_expiration(phantom, e
 
 
 def test_a_patient_wider_than_the_field_of_view_is_no_issue(phantom, examine):
-    outside = ~CoarseChest.of(phantom.inspiration, CPU).body.any(0)
+    outside = ~chest_of(phantom.inspiration).body.any(0).numpy()
     rows = np.flatnonzero(phantom.lungs.any((0, 2)))
     flanks = outside & np.isin(np.arange(len(outside)), rows[15:-5])[:, None]
     assert examine(painted(phantom.inspiration, flanks, -100, 40)).issues == []

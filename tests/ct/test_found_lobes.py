@@ -1,12 +1,15 @@
 from dataclasses import replace
 
-import numpy as np
 import pytest
+import torch
 
 from analyzers.ct import lobes
-from analyzers.lungs.fissures import Fissure, FoundLobes
+from analyzers.lungs.fissures import Fissure, FoundLobes, supported_fissures
 from analyzers.phantom.pair import SMALL, make_pair
-from tests.chests import StudyOnDisk, results_in
+from tests.chests import (
+    StudyOnDisk,
+    results_in,
+)
 
 RIGHT, HORIZONTAL, LEFT = Fissure.RIGHT_OBLIQUE, Fissure.HORIZONTAL, Fissure.LEFT_OBLIQUE
 RUL, RML, RLL = "right_upper_lobe", "right_middle_lobe", "right_lower_lobe"
@@ -29,7 +32,7 @@ def lobes_in(result):
     ],
 )
 def test_only_supported_boundaries_are_kept(supported, labels, keys, notes):
-    found = FoundLobes(np.arange(6, dtype=np.uint8), dict.fromkeys(Fissure, 0.5), frozenset(supported))
+    found = FoundLobes(torch.arange(6, dtype=torch.uint8), dict.fromkeys(Fissure, 0.5), frozenset(supported))
     kept = lobes.supported_lobes(found)
 
     label_map = kept.division and kept.division.label_map
@@ -49,13 +52,13 @@ def test_only_supported_boundaries_are_kept(supported, labels, keys, notes):
     ],
 )
 def test_a_strip_beside_a_consolidated_lobe_is_not_reported_as_that_lobe(volumes_ml, keys):
-    labels = np.repeat(np.uint8([1, 2, 3, 4, 5]), volumes_ml)
-    kept = lobes.supported_lobes(FoundLobes(labels, dict.fromkeys(Fissure, 0.7), frozenset(Fissure)))
+    labels, support = torch.arange(6, dtype=torch.uint8), dict.fromkeys(Fissure, 0.7)
+    kept = lobes.supported_lobes(FoundLobes(labels, support, supported_fissures(support, [0, *volumes_ml])))
     assert [segment.key for segment in kept.division.label_map.segments] == keys
 
 
 def test_nothing_is_said_about_the_fissures_of_a_missing_lung():
-    kept = lobes.supported_lobes(FoundLobes(np.uint8([0, 4, 5]), {LEFT: 0.9}, frozenset({LEFT})))
+    kept = lobes.supported_lobes(FoundLobes(torch.ByteTensor([0, 4, 5]), {LEFT: 0.9}, frozenset({LEFT})))
     assert (kept.issues, [measure.key for measure in kept.quality]) == ((), ["left_oblique_support"])
 
 
@@ -82,7 +85,7 @@ def test_the_difference_in_emphysema_is_taken_across_the_oblique_fissure(
 @pytest.mark.slow
 def test_merged_lobes_add_up_to_their_lung_on_expiration_too(phantom_folder, phantom_result, monkeypatch):
     labels = phantom_result.findings.maps["lobes"].values
-    found = FoundLobes(labels, dict.fromkeys(Fissure, 0.5), frozenset({RIGHT}))
+    found = FoundLobes(torch.from_numpy(labels), dict.fromkeys(Fissure, 0.5), frozenset({RIGHT}))
     monkeypatch.setattr(lobes, "segment_lobes", lambda *_: found)
     result = results_in(phantom_folder)["copd_prm"]
 

@@ -37,7 +37,7 @@ def test_the_median_filter_matches_scipy():
 
 def counts_of(voxels_by_hu):
     hu = np.repeat(np.array(list(voxels_by_hu), np.int16), list(voxels_by_hu.values()))
-    return np.bincount(region_measures.bins_of(hu), minlength=len(region_measures.HU))
+    return np.bincount(region_measures.bins_of(torch.from_numpy(hu)), minlength=len(region_measures.HU))
 
 
 def test_inspiratory_measures_of_a_known_histogram():

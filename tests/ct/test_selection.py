@@ -2,6 +2,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 
 from analyzers.ct.breath import says_expiration
 from analyzers.ct.scans import ChestScans
@@ -20,10 +21,12 @@ def series(phantom, examine):
         stack = replace(scan.stack, source=Source(name, name), **({"thickness_mm": 1} | header))
         stack = replace(stack, grid=replace(stack.grid, spacing_zyx_mm=(1, 2, 2)))
         texture = replace(scan.texture, power=scan.texture.power * sharpness**scan.texture.frequency_per_mm)
-        sides = scan.lungs.sides.copy()
+        sides = scan.lungs.sides.numpy().copy()
         lung = np.flatnonzero(sides)
         sides.flat[lung[: len(lung) * shallower_pct // 100]] = 0
-        return replace(scan, stack=stack, texture=texture, lungs=replace(scan.lungs, sides=sides))
+        return replace(
+            scan, stack=stack, texture=texture, lungs=replace(scan.lungs, sides=torch.from_numpy(sides))
+        )
 
     return named
 

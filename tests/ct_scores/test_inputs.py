@@ -19,6 +19,10 @@ def spec(kind, **more):
     return InputSpec(**{"kind": kind, "shape": (32, 32, 32), **more})
 
 
+def input_of(channel, lung, grid, card):
+    return lung_input([torch.from_numpy(channel)], torch.from_numpy(lung), grid, card)
+
+
 def save_map(values, path):
     write_map(VoxelMap(values, Grid(values.shape, (2, 1, 1.5), (-40, 10, 300))), path)
     return path
@@ -55,7 +59,7 @@ def test_every_voxel_counts_the_same_wherever_it_lies_in_its_cell():
     for place in [(0, 0, 0), (37, 20, 3), (38, 21, 4), (74, 40, 99)]:
         codes = np.zeros(lung.shape, np.uint8)
         codes[place] = 64
-        assert lung_input([codes], lung, grid, spec("prm")).values.mean() == pytest.approx(1 / lung.size)
+        assert input_of(codes, lung, grid, spec("prm")).values.mean() == pytest.approx(1 / lung.size)
 
 
 def test_ct_is_windowed_as_the_card_says_and_nothing_outside_the_lungs_shows():
@@ -63,7 +67,7 @@ def test_ct_is_windowed_as_the_card_says_and_nothing_outside_the_lungs_shows():
     hu[:4], hu[4], lung[:, 3] = -900, -2048, False
     card = spec("ct", shape=(8, 8, 8), window=(-1000, -600))
 
-    values = lung_input([hu], lung, Grid(hu.shape, (1, 1, 1), (0, 0, 0)), card).values[0]
+    values = input_of(hu, lung, Grid(hu.shape, (1, 1, 1), (0, 0, 0)), card).values[0]
 
     assert values[:, 0, 0].tolist() == pytest.approx([0.25] * 4 + [0] + [1] * 3)
     assert not values[:, 3].any()
@@ -75,7 +79,7 @@ def test_a_cell_is_placed_back_where_its_voxels_lie_in_a_tilted_scan():
     codes = np.zeros(lung.shape, np.uint8)
     lung[3:67, 5:37, 9:105], codes[61:63, 8, 15:18] = True, 64
 
-    network_input = lung_input([codes], lung, grid, spec("prm"))
+    network_input = input_of(codes, lung, grid, spec("prm"))
     attention = network_input.to_patient(network_input.values[0].numpy())
 
     (cell,) = np.argwhere(attention.values > 0.5)
@@ -147,7 +151,7 @@ def test_the_ct_inputs_keep_each_phases_mean_density(pair, phantom):
     }.items(),
 )
 def test_a_mechanics_input_keeps_its_mean_and_fits_its_default_window(pair, kind, measure):
-    assert mean_in_lungs(pair, kind) == pytest.approx([pair.mechanics[measure].mean()], abs=0.005)
+    assert mean_in_lungs(pair, kind) == pytest.approx([pair.mechanics[measure].mean().item()], abs=0.005)
     assert 0.1 < pair_input(pair, spec(kind)).values[0, 12:20, 12:20, 4:8].mean() < 0.9
 
 

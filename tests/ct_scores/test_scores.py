@@ -5,7 +5,6 @@ import pytest
 import torch
 
 from analyzers.ct import prm
-from analyzers.ct.phases import Phase
 from analyzers.ct.registered_pair import MeasuredPair
 from analyzers.ct.scores import pair_inputs, with_scores
 from analyzers.dicom.instances import Patient
@@ -21,6 +20,7 @@ from analyzers.volume_files import write_map
 from parenchyma.training.model_folder import write_model
 from parenchyma.training.preprocessing import load_pair, load_volume
 from parenchyma.training.recipe import read_recipe
+from tests.chests import phase_of
 
 MEASURED = Result("copd_prm", "1", Status.DONE, warnings=("Earlier.",))
 
@@ -28,8 +28,8 @@ MEASURED = Result("copd_prm", "1", Status.DONE, warnings=("Earlier.",))
 @pytest.fixture(scope="module")
 def pair(phantom):
     """The phantom's true PRM, which avoids a slow registration."""
-    inspiration = Phase(phantom.inspiration, phantom.lungs)
-    hu, classes = map(inspiration.lung_voxels, (phantom.inspiration.hu, phantom.prm))
+    inspiration = phase_of(phantom.inspiration, phantom.lungs)
+    hu, classes = inspiration.lung_hu, inspiration.lung_voxels(torch.from_numpy(phantom.prm))
     return MeasuredPair(inspiration, None, None, prm.ResponseMap(hu, hu, None, classes), {})
 
 
@@ -53,8 +53,10 @@ def scored(pair, **models):
 
 def with_emphysema(pair, lesion):
     """Return the pair with emphysema where `lesion` is true, and normal lung elsewhere."""
-    classes = np.where(lesion, prm.EMPHYSEMA, prm.NORMAL) * (pair.response.classes != prm.EXCLUDED)
-    return replace(pair, response=replace(pair.response, classes=classes.astype(np.uint8)))
+    classes = torch.where(torch.as_tensor(lesion), prm.EMPHYSEMA, prm.NORMAL) * (
+        pair.response.classes != prm.EXCLUDED
+    )
+    return replace(pair, response=replace(pair.response, classes=classes.byte()))
 
 
 def test_the_starters_score_and_heat_map_are_high_with_disease_and_low_without(pair):
@@ -83,8 +85,8 @@ def test_the_starters_card_matches_its_recipe():
 @pytest.mark.parametrize(("side", "height"), [(RIGHT, 0.92), (LEFT, 0.92), (RIGHT, 0.3)])
 def test_the_heat_map_peaks_on_a_planted_lesion_in_patient_coordinates(pair, side, height):
     inspiration = pair.inspiration
-    places_mm = inspiration.cropped.grid.to_lps_mm(np.argwhere(inspiration.in_lung))
-    in_side_mm = places_mm[inspiration.lung_voxels(inspiration.sides) == side]
+    places_mm = inspiration.cropped.grid.to_lps_mm(inspiration.in_lung.nonzero())
+    in_side_mm = places_mm[inspiration.lung_voxels(inspiration.lungs).numpy() == side]
     level = np.abs(in_side_mm[:, 2] - np.quantile(in_side_mm[:, 2], height)) < 3
     centre_mm, radius_mm = in_side_mm[level].mean(0), 35
 

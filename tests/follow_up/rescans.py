@@ -5,11 +5,11 @@ from dataclasses import replace
 import numpy as np
 from scipy import ndimage
 
-from analyzers.lungs.coarse import VOXEL_MM, CoarseChest
+from analyzers.lungs.coarse import VOXEL_MM
 from analyzers.lungs.segmentation import find_lungs
 from analyzers.phantom.files import write_series
 from analyzers.signature import chest_signature
-from tests.chests import CPU, results_in
+from tests.chests import chest_of, results_in
 
 
 def visit_of(volume, folder, date, **attributes):
@@ -19,7 +19,7 @@ def visit_of(volume, folder, date, **attributes):
 
 
 def signature_of(volume):
-    return chest_signature(find_lungs(CoarseChest.of(volume, CPU)).sides, VOXEL_MM)
+    return chest_signature(find_lungs(chest_of(volume)).sides.numpy(), VOXEL_MM)
 
 
 def with_hu(volume, hu):

@@ -6,10 +6,17 @@ import numpy as np
 import pytest
 from safetensors import safe_open
 
-from analyzers.lungs.dense_lung import WEIGHTS, find_dense_lung
+from analyzers.lungs.dense_lung import WEIGHTS
 from analyzers.lungs.segmentation import LEFT, RIGHT
 from analyzers.phantom.pair import SMALL, make_pair
-from tests.chests import ball, cropped, dice, painted, sides_of
+from tests.chests import (
+    ball,
+    cropped,
+    dense_lung_of,
+    dice,
+    painted,
+    sides_of,
+)
 
 
 def dependent_layer(phantom, side, depth_mm=45):
@@ -26,7 +33,7 @@ def lateral_mass(phantom, radius_mm):
 
 
 def estimate(phantom, lesion, hu=35):
-    return find_dense_lung(painted(phantom.inspiration, lesion, hu), phantom.lungs * ~lesion)
+    return dense_lung_of(painted(phantom.inspiration, lesion, hu), phantom.lungs * ~lesion)
 
 
 def volume_ml(phantom, mask):
@@ -34,8 +41,8 @@ def volume_ml(phantom, mask):
 
 
 def test_a_healthy_chest_has_none_on_either_breath(phantom):
-    assert find_dense_lung(phantom.inspiration, phantom.lungs) is None
-    assert find_dense_lung(phantom.expiration, phantom.expiratory_lungs) is None
+    assert dense_lung_of(phantom.inspiration, phantom.lungs) is None
+    assert dense_lung_of(phantom.expiration, phantom.expiratory_lungs) is None
 
 
 @pytest.mark.parametrize("side", [RIGHT, LEFT])
@@ -61,7 +68,7 @@ def test_only_soft_tissue_or_fluid_counts(phantom, hu):
 
 
 def test_a_mask_that_includes_the_lesion_leaves_nothing_out(phantom):
-    assert find_dense_lung(painted(phantom.inspiration, lateral_mass(phantom, 50), 35), phantom.lungs) is None
+    assert dense_lung_of(painted(phantom.inspiration, lateral_mass(phantom, 50), 35), phantom.lungs) is None
 
 
 @pytest.mark.parametrize("side", [RIGHT, LEFT])
@@ -71,14 +78,14 @@ def test_no_lung_is_invented_after_a_pneumonectomy(phantom, side):
 
 def test_lung_beyond_the_scan_range_is_not_dense(phantom):
     above = slice(int(np.argwhere(phantom.lungs)[:, 0].mean()) - 15, None)
-    assert find_dense_lung(cropped(phantom.inspiration, above), phantom.lungs[above]) is None
+    assert dense_lung_of(cropped(phantom.inspiration, above), phantom.lungs[above]) is None
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("lobe", [3, 4])
 def test_no_lobe_is_invented_after_a_lobectomy(lobe):
     volume = make_pair(replace(SMALL, removed_lobe=lobe)).inspiration
-    assert find_dense_lung(volume, sides_of(volume)) is None
+    assert dense_lung_of(volume, sides_of(volume)) is None
 
 
 def test_the_weights_credit_their_data():

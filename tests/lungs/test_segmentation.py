@@ -5,10 +5,16 @@ import pytest
 from scipy import ndimage
 
 from analyzers.geometry import PADDING_HU
-from analyzers.lungs.coarse import CoarseChest
 from analyzers.lungs.parts import divide_into_thirds
 from analyzers.lungs.segmentation import LEFT, RIGHT, find_lungs
-from tests.chests import CPU, axes_mm, ball, dice, painted, sides_of
+from tests.chests import (
+    axes_mm,
+    ball,
+    chest_of,
+    dice,
+    painted,
+    sides_of,
+)
 
 
 @pytest.fixture(scope="module")
@@ -93,7 +99,7 @@ def test_padding_is_never_lung(phantom):
 
 @pytest.mark.parametrize("hu", [-1000, 40])
 def test_a_uniform_scan_has_no_lungs(phantom, hu):
-    assert find_lungs(CoarseChest.of(painted(phantom.inspiration, True, hu), CPU)) is None
+    assert find_lungs(chest_of(painted(phantom.inspiration, True, hu))) is None
 
 
 def test_thirds_are_equal_in_volume_and_run_from_the_apex(phantom):

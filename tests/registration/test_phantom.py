@@ -11,13 +11,17 @@ from analyzers.ct.prm import map_response
 from analyzers.phantom.pair import SMALL, make_pair
 from analyzers.registration.images import AlignedPair, TissueImage
 from analyzers.registration.optimizer import levels_for, register
+from analyzers.resampling import DeviceVolume
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="There is no CUDA GPU.")
 
 
 def aligned(pair, device="cpu"):
     scans = ((pair.inspiration, pair.lungs), (pair.expiration, pair.expiratory_lungs))
-    images = [TissueImage.of(volume, lungs, torch.device(device)) for volume, lungs in scans]
+    images = [
+        TissueImage.of(DeviceVolume.of(volume, torch.device(device)), torch.from_numpy(lungs).to(device))
+        for volume, lungs in scans
+    ]
     levels = levels_for(pair.inspiration.grid, pair.expiration.grid)
     return AlignedPair.of(*images, register(*images, levels))
 
@@ -35,7 +39,11 @@ def errors_mm(pair, result):
 
 
 def shares_pct(pair, result):
-    counts = np.bincount(map_response(pair.inspiration, pair.lungs > 0, pair.expiration, result).classes)[1:]
+    inspiration, expiration = (
+        DeviceVolume.of(each, result.gradient.device) for each in (pair.inspiration, pair.expiration)
+    )
+    lung = torch.from_numpy(np.flatnonzero(pair.lungs)).to(result.gradient.device)
+    counts = np.bincount(map_response(inspiration, lung, expiration, result).classes.cpu())[1:]
     return 100 * counts / counts.sum()
 
 

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import numpy as np
+import torch
 from pydicom import Dataset, dcmread
 from pydicom.dataset import FileMetaDataset
 from pydicom.uid import DigitalXRayImageStorageForPresentation, ExplicitVRLittleEndian, generate_uid
@@ -223,7 +224,8 @@ def _lobes(thirds, supported):
     """`supported` is a set of fissures, or True for all three."""
     supported = frozenset(Fissure if supported is True else supported)
     support = {fissure: 0.83 if fissure in supported else 0.12 for fissure in Fissure}
-    return supported_lobes(FoundLobes(np.uint8([0, 1, 2, 3, 4, 4, 5])[thirds], support, supported))
+    labels = torch.from_numpy(np.uint8([0, 1, 2, 3, 4, 4, 5])[thirds])
+    return supported_lobes(FoundLobes(labels, support, supported))
 
 
 def _regions(label_maps, values):
