@@ -82,11 +82,11 @@ def stack_examples(pairs: Iterable[tuple[Floats, Floats]]) -> Tensor:
 
 def model_labelled(chests: list[Floats], network: LungFieldNetwork) -> Tensor:
     """Return examples with the network's masks, without the fifth of which it is least sure."""
-    pictures = torch.from_numpy(np.array(chests))[:, None]
+    pictures = torch.cat([resize(torch.from_numpy(each)[None, None], EXAMPLE_SIDE_PX) for each in chests])
     masks = resize(torch.cat([network(each) for each in pictures.split(32)]), EXAMPLE_SIDE_PX)
     masks = (2 * masks).sigmoid()  # sharpened, so that the network does not learn its own doubt
     doubt = (masks * (1 - masks)).sum((1, 2, 3)) / masks.sum((1, 2, 3))
-    return torch.cat([resize(pictures, EXAMPLE_SIDE_PX), masks], 1)[doubt < doubt.quantile(0.8)]
+    return torch.cat([pictures, masks], 1)[doubt < doubt.quantile(0.8)]
 
 
 def draw_batch(sources: Iterable[Source]) -> Batch:
