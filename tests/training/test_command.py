@@ -58,6 +58,7 @@ def test_bad_usage_exits_with_2_and_an_explanation(command, words, message):
     assert (result.exit_code, message in result.stderr) == (2, True), result.output
 
 
+@pytest.mark.slow
 def test_train_and_evaluate_take_a_files_own_column_titles(tmp_path, command):
     labels = command[1]
     labels.write_text(labels.read_text().replace("path,patient,label", "File,Patient ID,ILD"))

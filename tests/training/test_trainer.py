@@ -214,6 +214,7 @@ def test_a_split_that_cannot_validate_gets_a_share_that_can(rows, positives, sha
     assert ending in warning if ending else not warning
 
 
+@pytest.mark.slow
 def test_declined_test_patients_are_warned_of_before_training(tmp_path, rows, monkeypatch):
     monkeypatch.setattr("parenchyma.training.splits.MIN_VALIDATION_PATIENTS", 1)
     warnings = []
