@@ -12,10 +12,13 @@ from analyzers.cf_ild import CfIld
 from analyzers.dicom.studies import find_studies
 from analyzers.pipeline import analyze
 from analyzers.radiograph.frontal_check import classify_image
+from analyzers.radiograph.lung_fields import why_no_fields
 from analyzers.results import Status
+from benchmarks.lung_fields import dice
 from tests.radiograph.films import film_with_values, write
+from tools import lung_fields
 from tools.frontal_check.__main__ import train
-from tools.frontal_check.training_data import draw_batch, make_example_sources, read_chests
+from tools.frontal_check.training_data import draw_batch, make_example_sources, read_chests, read_grey
 
 pytestmark = pytest.mark.real_scans
 
@@ -73,3 +76,26 @@ def test_the_frontal_checks_training_script_learns(shared):
     sources = make_example_sources(shared / "data", np.random.default_rng(0))
     pictures, labels = draw_batch(sources)
     assert (train(sources, 60).eval()(pictures).argmax(1) == labels).float().mean() > 0.55
+
+
+def test_the_lung_fields_of_unseen_adults_match_their_drawn_masks(shared):
+    adults = lung_fields.read_masked(shared / "data", "test")
+    assert len(adults) == 18
+    assert np.mean([dice(*each) for each in adults]) >= 0.92
+
+
+def test_frontal_chests_with_pneumonia_have_lung_fields(shared):
+    folder = shared / "data/cxr/views"
+    with (folder / "labels.csv").open() as file:
+        paths = [folder / row["path"] for row in csv.DictReader(file) if row["shows"] == "frontal_chest"]
+    assert [why_no_fields(read_grey(path)) for path in paths] == 56 * [None]
+
+
+def test_the_lung_fields_training_script_writes_weights_that_it_can_read(shared, tmp_path, monkeypatch):
+    chests = [picture for picture, _ in lung_fields.read_masked(shared / "data", "adults")]
+    monkeypatch.setattr(lung_fields, "read_chests", lambda *_, **__: chests)
+    lung_fields.main(shared / "data", 2, lung_fields.WEIGHTS, out := tmp_path / "weights")
+    shipped, trained = (
+        lung_fields.LungFieldNetwork().load(each, "cpu") for each in (lung_fields.WEIGHTS, out)
+    )
+    assert 0 < (shipped.narrow[0].weight - trained.narrow[0].weight).abs().max() < 0.01

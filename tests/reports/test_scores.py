@@ -14,6 +14,7 @@ from scipy import ndimage
 
 from analyzers.models.tasks import TASKS
 from sr_templates.pages.grad_cam import _with_contours
+from analyzers.results import OutlinedArea
 from sr_templates.render import render
 from sr_templates.score_text import score_summary
 from sr_templates.types import Policy, Predecessor
@@ -196,6 +197,19 @@ def test_a_radiographs_heat_map_has_the_right_position_and_aspect_ratio(radiogra
     assert height / width == pytest.approx(pixel_aspect * 60 / 80, abs=0.01)
     centre = np.argwhere(is_hot(panel)).mean(axis=0) / (height, width)
     assert centre == pytest.approx((7.5 / 30, 30 / 40), abs=0.01)
+
+
+def test_a_radiographs_outline_is_drawn_as_a_line_in_place_and_named(radiograph, drawn):
+    height, width, _ = grad_cam_panel(radiograph, drawn).shape
+    inside = np.zeros((60, 40), np.float32)
+    inside[30:54, 4:16] = 1
+    panel = grad_cam_panel(with_attention(radiograph, outline=OutlinedArea("Lung", inside)), drawn)[:height]
+    line = panel[..., 1].astype(int) - panel[..., 0] > 100
+
+    assert np.argwhere(line).min(axis=0) / (height, width) == pytest.approx((0.5, 0.1), abs=0.01)
+    assert np.argwhere(line).max(axis=0) / (height, width) == pytest.approx((0.9, 0.4), abs=0.01)
+    assert not line[round(0.7 * height), round(0.25 * width)]
+    assert "Lung" in dict(drawn)
 
 
 def test_weak_heat_is_not_stretched_to_look_strong(radiograph, drawn):
