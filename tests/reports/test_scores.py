@@ -13,8 +13,8 @@ from pydicom.uid import (
 from scipy import ndimage
 
 from analyzers.models.tasks import TASKS
-from sr_templates.pages.grad_cam import _with_contours
 from analyzers.results import OutlinedArea
+from sr_templates.pages.grad_cam import _with_contours
 from sr_templates.render import render
 from sr_templates.score_text import score_summary
 from sr_templates.types import Policy, Predecessor
