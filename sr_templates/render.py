@@ -1,6 +1,6 @@
 """The two entry points: `render` for a result, and `render_notice` for a notice."""
 
-from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from datetime import datetime
 
@@ -49,14 +49,22 @@ def render(result: Result, policy: Policy = _DEFAULT_POLICY, header: SourceHeade
     write_dicom = policy.dicom and header is not None
     pages: tuple[Image, ...] = ()
     score_pages, objects = {}, []
-    if result.findings:
-        report = findings_report(result, result.findings, policy, header, created)
-        pages = report_pages(report)
-        objects += _findings_objects(report, pages) if write_dicom else []
-    for score in result.scores:
-        of_score = score_report(result, score, policy, header, created)
-        score_pages[score.task] = score_page(of_score)
-        objects += _score_objects(of_score, score_pages[score.task]) if write_dicom else []
+    # Numpy and Pillow release the GIL, so a second thread can work while the pages are drawn.
+    with ThreadPoolExecutor(1) as pool:
+        if result.findings:
+            report = findings_report(result, result.findings, policy, header, created)
+            of_volume = pool.submit(_volume_objects, report) if write_dicom else None
+            pages = report_pages(report)
+        for score in result.scores:
+            of_score = score_report(result, score, policy, header, created)
+            score_pages[score.task] = score_page(of_score)
+            objects += _score_objects(of_score, score_pages[score.task]) if write_dicom else []
+        if result.findings and of_volume:
+            captures = list(
+                page_captures(Series.of(report, "capture", _PAGES, f"{report.title} report"), pages)
+            )
+            measurements, overlays = of_volume.result()
+            objects = [*measurements, *captures, *overlays, *objects]
     return Rendering(tuple(objects), pages, score_pages)
 
 
@@ -91,18 +99,15 @@ def _render_comparison(
     return Rendering(tuple(objects), pages, {})
 
 
-def _findings_objects(report: FindingsReport, pages: Sequence[Image]) -> list[RenderedObject]:
-    """The SEGs come first, so that a PACS receives them before the SR that refers to them."""
+def _volume_objects(report: FindingsReport) -> tuple[list[RenderedObject], list[RenderedObject]]:
+    """Return the SEGs and the SR, and the overlay series. A PACS must get the SEGs before their SR."""
     segmentations = [
         segmentation(Series.of(report, "seg", number, f"{label_map.title} SEG"), report, label_map)
         for number, label_map in enumerate(report.findings.label_maps, _FIRST_SEG)
     ]
-    return [
-        *(each.seg for each in segmentations),
-        findings_sr(Series.of(report, "sr", _SR, f"{report.title} SR"), report, segmentations),
-        *page_captures(Series.of(report, "capture", _PAGES, f"{report.title} report"), pages),
-        *overlay_captures(Series.of(report, "capture", _OVERLAY, f"{report.title} overlay"), report),
-    ]
+    sr = findings_sr(Series.of(report, "sr", _SR, f"{report.title} SR"), report, segmentations)
+    overlays = overlay_captures(Series.of(report, "capture", _OVERLAY, f"{report.title} overlay"), report)
+    return [*(each.seg for each in segmentations), sr], list(overlays)
 
 
 def _score_objects(report: ScoreReport, page: Image) -> list[RenderedObject]:

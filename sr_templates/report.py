@@ -126,12 +126,7 @@ class Report:
 @dataclass(frozen=True)
 class FindingsReport(Report):
     findings: Findings  # in the policy's palette, with only the measurements that may be shown
-
-    @cached_property
-    def frame_of_reference(self) -> Attributes:
-        """The scan's frame of reference. If it has none, all SEGs and overlays share one new UID."""
-        uid = self.header.text("FrameOfReferenceUID") if self.header else ""
-        return {"FrameOfReferenceUID": uid or new_uid(), "PositionReferenceIndicator": None}
+    frame_of_reference: Attributes  # the scan's. If it has none, all SEGs and overlays share one new UID
 
     def _texts(self) -> Iterator[str]:
         yield from super()._texts()
@@ -170,9 +165,10 @@ def findings_report(
         label_maps=tuple(apply_palette(label_map, policy.palette) for label_map in findings.label_maps),
         quality=_reportable(findings.quality),
     )
-    return FindingsReport(
-        result, policy, header, created, shown.title, shown.summary, shown.notes, policy.replaces, shown
-    )
+    uid = header.text("FrameOfReferenceUID") if header else ""
+    frame: Attributes = {"FrameOfReferenceUID": uid or new_uid(), "PositionReferenceIndicator": None}
+    words = shown.title, shown.summary, shown.notes
+    return FindingsReport(result, policy, header, created, *words, policy.replaces, shown, frame)
 
 
 def score_report(

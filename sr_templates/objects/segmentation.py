@@ -8,7 +8,7 @@ import numpy as np
 from pydicom.tag import Tag
 from pydicom.uid import SegmentationStorage
 
-from analyzers.geometry import Labels, PlaneOrder, Volume
+from analyzers.geometry import PlaneOrder, Volume
 from analyzers.results import LabelMap, Result, Segment
 from sr_templates.encoding import Attributes, Item, code_sequence, item, new_uid
 from sr_templates.objects import codes
@@ -35,7 +35,7 @@ class Segmentation(NamedTuple):
 class _SegFrame(NamedTuple):
     segment_number: int  # from 1
     z: int
-    bits: Labels  # eight pixels to a byte, with the first in the lowest bit
+    bits: bytes  # eight pixels to a byte, with the first in the lowest bit
 
 
 def segmentation(series: Series, report: FindingsReport, label_map: LabelMap) -> Segmentation:
@@ -67,7 +67,7 @@ def _frames(label_map: LabelMap, order: PlaneOrder) -> list[_SegFrame]:
     """Return the non-empty frames in the source's row and column order, sorted by segment and then by z."""
     frames = [frame for z in range(len(label_map.labels)) for frame in _frames_of_slice(label_map, order, z)]
     if not frames:  # an image needs at least one frame
-        return [_SegFrame(1, 0, np.packbits(np.zeros(label_map.labels[0].size, bool)))]
+        return [_SegFrame(1, 0, np.packbits(np.zeros(label_map.labels[0].size, bool)).tobytes())]
     return sorted(frames, key=lambda frame: frame[:2])
 
 
@@ -78,14 +78,15 @@ def _frames_of_slice(label_map: LabelMap, order: PlaneOrder, z: int) -> Iterator
     packed = {label: np.packbits(mask, bitorder="little") for label, mask in masks if mask.any()}
     for number, segment in enumerate(label_map.segments, 1):
         if present := [packed[label] for label in segment.labels if label in packed]:
-            yield _SegFrame(number, z, reduce(np.bitwise_or, present))
+            yield _SegFrame(number, z, reduce(np.bitwise_or, present).tobytes())
 
 
 def _pack_frames(frames: Sequence[_SegFrame], pixels_per_frame: int) -> list[bytes]:
     """Join frames with no padding between them (PS3.5 8.1.1). Eight frames always end on a whole byte."""
     if pixels_per_frame % 8 == 0:
-        return [frame.bits.tobytes() for frame in frames]
-    batches = (np.stack([frame.bits for frame in frames[at : at + 8]]) for at in range(0, len(frames), 8))
+        return [frame.bits for frame in frames]
+    bits = [np.frombuffer(frame.bits, np.uint8) for frame in frames]
+    batches = (np.stack(bits[at : at + 8]) for at in range(0, len(frames), 8))
     pixels = (np.unpackbits(batch, axis=1, count=pixels_per_frame, bitorder="little") for batch in batches)
     return [np.packbits(batch, bitorder="little").tobytes() for batch in pixels]
 
@@ -142,10 +143,11 @@ def _dimension_module() -> Attributes:
         "ReferencedSegmentNumber": "SegmentIdentificationSequence",
         "ImagePositionPatient": "PlanePositionSequence",
     }
+    tags = {keyword: divmod(Tag(keyword), 0x10000) for pair in dimensions.items() for keyword in pair}
     return {
         "DimensionOrganizationSequence": [item(**organization)],
         "DimensionIndexSequence": [
-            item(**organization, DimensionIndexPointer=Tag(index), FunctionalGroupPointer=Tag(group))
+            item(**organization, DimensionIndexPointer=tags[index], FunctionalGroupPointer=tags[group])
             for index, group in dimensions.items()
         ],
     }

@@ -5,10 +5,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 
-from pydicom.dataset import FileMetaDataset
-from pydicom.filebase import DicomBytesIO
-from pydicom.filewriter import write_file_meta_info
-from pydicom.uid import UID, ExplicitVRLittleEndian
+from pydicom import __version__ as pydicom_version
+from pydicom.uid import PYDICOM_IMPLEMENTATION_UID, ExplicitVRLittleEndian
 
 from analyzers.geometry import Frame, Source
 from analyzers.product import MANUFACTURER, MODEL_NAME, VERSION
@@ -170,10 +168,12 @@ def _truncate(text: str, length: int) -> str:
 
 
 def _file_header(sop_class_uid: str, sop_instance_uid: str) -> bytes:
-    meta = FileMetaDataset()
-    meta.MediaStorageSOPClassUID = UID(sop_class_uid)
-    meta.MediaStorageSOPInstanceUID = UID(sop_instance_uid)
-    meta.TransferSyntaxUID = ExplicitVRLittleEndian
-    encoded = DicomBytesIO()
-    write_file_meta_info(encoded, meta)
-    return bytes(128) + b"DICM" + encoded.getvalue()
+    meta = item(
+        FileMetaInformationVersion=b"\0\1",
+        MediaStorageSOPClassUID=sop_class_uid,
+        MediaStorageSOPInstanceUID=sop_instance_uid,
+        TransferSyntaxUID=ExplicitVRLittleEndian,
+        ImplementationClassUID=PYDICOM_IMPLEMENTATION_UID,
+        ImplementationVersionName=f"PYDICOM {pydicom_version}",
+    )
+    return bytes(128) + b"DICM" + item(FileMetaInformationGroupLength=len(meta)) + meta

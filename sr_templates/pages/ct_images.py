@@ -83,7 +83,9 @@ def overlay(grey: Image.Image, labels: Image.Image, segments: tuple[Segment, ...
 
 def labelled_box(labels: Labels) -> Box:
     """Return the bounding box of a map's labels, or the whole scan if it has none."""
-    return Box.around(labels) if labels.any() else Box(*(slice(0, count) for count in labels.shape))
+    projection = labels.max(0)  # on bytes, `max` is several times quicker than `any`
+    profiles = labels.max((1, 2)), projection.max(1), projection.max(0)
+    return Box.around_indices([np.flatnonzero(each).tolist() or [0, len(each) - 1] for each in profiles])
 
 
 def legend_segments(findings: Findings) -> list[Segment]:
@@ -95,7 +97,7 @@ def legend_segments(findings: Findings) -> list[Segment]:
 
 
 def outlined_maps(findings: Findings, outline: Outline) -> list[LabelMap]:
-    return [each for each in findings.label_maps if each.outline is outline and each.labels.any()]
+    return [each for each in findings.label_maps if each.outline is outline and each.labels.max()]
 
 
 @dataclass(frozen=True)

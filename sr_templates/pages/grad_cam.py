@@ -8,14 +8,14 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageChops, ImageFilter
+from PIL import Image, ImageFilter
 
 from analyzers.geometry import Box, Volume, voxel_nearest_centroid
 from analyzers.results import Attention2d, LabelMap, VoxelMap
 from sr_templates.pages import theme
 from sr_templates.pages.canvas import PANEL_GAP, Canvas, Column
 from sr_templates.pages.ct_images import STRONG_TINT, WindowHu, apply_window, labelled_box, overlay
-from sr_templates.pages.outlines import draw_dots
+from sr_templates.pages.outlines import dilate, draw_dots, edge
 from sr_templates.report import ScoreReport, apply_palette
 
 _Voxel = TypeVar("_Voxel", bound=np.generic)
@@ -221,13 +221,12 @@ def _with_contours(image: Image.Image, heat: Image.Image) -> Image.Image:
 def _draw_contour(image: Image.Image, heat: Image.Image, level: float, width: int) -> None:
     """A white line with a black rim shows on any colour."""
     inside = heat.point(lambda value: 255 * (value >= 255 * level))
-    line = ImageChops.subtract(inside, inside.filter(ImageFilter.MinFilter(3)))
+    line = edge(inside, 1)
     if not width:
         draw_dots(image, np.asarray(line) > 0, theme.BRIGHT)
         return
-    stroke = line.filter(ImageFilter.MaxFilter(width)) if width > 1 else line
-    image.paste(theme.BLACK, mask=stroke.filter(ImageFilter.MaxFilter(3)))
-    image.paste(theme.BRIGHT, mask=stroke)
+    image.paste(theme.BLACK, mask=dilate(line, width // 2 + 1))
+    image.paste(theme.BRIGHT, mask=dilate(line, width // 2))
 
 
 def _to_8_bits(fractions: Image.Image) -> Image.Image:
