@@ -6,9 +6,9 @@ The codecs come from imagecodecs and not from pydicom's plugins, because they re
 import os
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import lru_cache
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import imagecodecs
 import numpy as np
@@ -26,7 +26,6 @@ from analyzers.geometry import PADDING_HU, Hounsfield, Mask
 from analyzers.input_checks import MAX_PADDING_HU, why_too_large
 
 PixelWords = NDArray[np.uint16]  # raw pixels, before the unused bits and the sign are interpreted
-Decode = Callable[[], PixelWords]
 Shape = tuple[int, int, int]  # rows, columns, samples
 
 _JPEG_CODECS: dict[str, Callable[[bytes], NDArray[np.generic]]] = {
@@ -38,6 +37,7 @@ _COMPRESSED_SYNTAXES = {*_JPEG_CODECS, uid.RLELossless}
 # Some tools decompress a file and leave its transfer syntax as it was.
 _SYNTAXES = {*_COMPRESSED_SYNTAXES, *uid.UncompressedTransferSyntaxes}
 _MAX_SAMPLES_PER_PIXEL = 4  # of the retired ARGB and CMYK
+_MAX_HU = 2**15 - 1
 
 
 @dataclass(frozen=True)
@@ -142,13 +142,13 @@ def why_undecodable(instance: Instance) -> str | None:
     return _ct_reader(instance).why_unreadable()
 
 
-def read_ct_frames(instance: Instance, indices: Collection[int]) -> Iterator[tuple[int, Decode]]:
-    """Read a CT file once. Yield each frame's index and a function that decodes it, in any thread."""
+def read_ct_frames(instance: Instance, indices: Collection[int]) -> Iterator[tuple[int, PixelWords]]:
+    """Read a CT file once, and yield the index and the pixels of each of these frames."""
     if reason := why_undecodable(instance):
         raise UnfitInputError(reason)
     reader = _ct_reader(instance)
     for index, frame in reader.read(sorted(indices)):
-        yield index, partial(reader.decode_ct_slice, frame)
+        yield index, reader.decode_ct_slice(frame)
 
 
 def read_single_frame(path: Path, pixels: PixelLocation, pixel_format: PixelFormat) -> PixelWords:
@@ -183,9 +183,15 @@ def read_used_bits(instance: Instance, indices: Sequence[int] = ()) -> Iterator[
 
 
 def stored_value_table(bits_stored: int, high_bit: int, is_signed: bool) -> NDArray[np.int32]:
-    """Return the stored value of each 16-bit word. The shifts drop the unused bits and extend the sign."""
-    words = np.arange(2**16, dtype=np.uint16) << (15 - high_bit)
-    return (words.view(np.int16 if is_signed else np.uint16) >> (16 - bits_stored)).astype(np.int32)
+    """Return the stored value of each 16-bit word."""
+    return _stored_values(np.arange(2**16, dtype=np.uint16), bits_stored, high_bit, is_signed).astype(
+        np.int32
+    )
+
+
+def _stored_values(words: PixelWords, bits_stored: int, high_bit: int, is_signed: bool) -> NDArray[Any]:
+    """The shifts drop the unused bits and extend the sign."""
+    return (words << (15 - high_bit)).view(np.int16 if is_signed else np.uint16) >> (16 - bits_stored)
 
 
 def why_not_hounsfield(image: Slice) -> str | None:
@@ -202,7 +208,8 @@ def why_not_hounsfield(image: Slice) -> str | None:
 def to_hounsfield(words: PixelWords, encoding: Encoding, out: Hounsfield | None = None) -> Hounsfield:
     """Convert one slice, with its padding set to PADDING_HU."""
     densities, ambiguous = _lookup_tables(encoding)
-    hu = densities.take(words, out=out, mode="wrap")  # the default mode buffers `out`
+    if (hu := _add_intercept(words, encoding, out)) is None:
+        hu = densities.take(words, out=out, mode="wrap")  # the default mode buffers `out`
     if ambiguous is not None:
         hu[_connected_to_edge(ambiguous.take(words))] = PADDING_HU
     return hu
@@ -231,12 +238,25 @@ def _lookup_tables(encoding: Encoding) -> tuple[Hounsfield, Mask | None]:
     stored = stored_value_table(encoding.bits_stored, encoding.high_bit, encoding.is_signed)
     hu = np.rint(stored * (encoding.slope or 1.0) + (encoding.intercept or 0.0))
     is_padding = hu <= MAX_PADDING_HU
-    densities = np.where(is_padding, PADDING_HU, hu.clip(max=np.iinfo(np.int16).max)).astype(np.int16)
+    densities = np.where(is_padding, PADDING_HU, hu.clip(max=_MAX_HU)).astype(np.int16)
     if not encoding.padding:
         return densities, None
     limits = stored[list(encoding.padding)]
     ambiguous = (stored >= limits.min()) & (stored <= limits.max()) & ~is_padding
     return densities, ambiguous if ambiguous.any() else None
+
+
+def _add_intercept(words: PixelWords, encoding: Encoding, out: Hounsfield | None) -> Hounsfield | None:
+    """Return what the lookup table would, in less time, or None if 16-bit arithmetic would not be exact."""
+    intercept = int(encoding.intercept or 0)
+    if encoding.slope != 1 or encoding.intercept != intercept or abs(intercept) > _MAX_HU:
+        return None
+    stored = _stored_values(words, encoding.bits_stored, encoding.high_bit, encoding.is_signed)
+    if int(stored.max()) + intercept > _MAX_HU:
+        return None
+    hu: Hounsfield = np.add(stored.view(np.int16), intercept, out=out)
+    np.copyto(hu, PADDING_HU, where=stored <= MAX_PADDING_HU - intercept)
+    return hu
 
 
 def _connected_to_edge(mask: Mask) -> Mask:

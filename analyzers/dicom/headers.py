@@ -38,7 +38,7 @@ class Header:
 
     def code(self, keyword: str) -> str:
         """Return a value whose VR allows only ASCII, such as a UID, a date or a code string."""
-        return printable(self._bytes(keyword).decode("latin-1")).strip()
+        return printable(self._bytes(keyword).rstrip(b"\0").decode("latin-1")).strip()
 
     def text(self, keyword: str) -> str:
         """Return a name or description, decoded with the data set's character set."""

@@ -117,8 +117,8 @@ class DuplicateFinder:
         file = image.instance
         if file.path not in self._digests:
             self._digests[file.path] = [
-                hashlib.sha256(to_hounsfield(decode(), file.slices[index].encoding).data).digest()
-                for index, decode in read_ct_frames(file, range(len(file.slices)))
+                hashlib.sha256(to_hounsfield(words, file.slices[index].encoding).data).digest()
+                for index, words in read_ct_frames(file, range(len(file.slices)))
             ]
         return self._digests[file.path][image.index]
 

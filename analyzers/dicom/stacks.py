@@ -1,8 +1,8 @@
 """Finding the axial CT stacks of a study from its headers, and reading a stack into a volume."""
 
-from collections import Counter, defaultdict, deque
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path
@@ -11,13 +11,7 @@ from statistics import median
 import numpy as np
 
 from analyzers.cores import thread_limit
-from analyzers.dicom.decoding import (
-    Decode,
-    read_ct_frames,
-    to_hounsfield,
-    why_not_hounsfield,
-    why_undecodable,
-)
+from analyzers.dicom.decoding import read_ct_frames, to_hounsfield, why_not_hounsfield, why_undecodable
 from analyzers.dicom.headers import without_pydicom_warnings
 from analyzers.dicom.image_kinds import Exclusion, slice_exclusion, why_not_ct
 from analyzers.dicom.instances import MAX_LONE_SLICES, Instance, Technique
@@ -100,17 +94,9 @@ def read_volume(stack: Stack) -> Volume:
     if stack.defect:
         raise UnfitInputError(stack.defect)
     hu = np.empty(stack.grid.shape_zyx, np.int16)
-    zs_by_image: defaultdict[SliceImage, list[int]] = defaultdict(list)
-    for z, image in enumerate(stack.images):
-        zs_by_image[image].append(z)
+    parts = np.array_split(np.arange(len(hu)), _THREADS)
     with without_pydicom_warnings(), ThreadPoolExecutor(_THREADS) as pool:
-        pending: deque[Future[None]] = deque()
-        for image, decode in _read_frames(list(zs_by_image)):
-            pending.append(pool.submit(_decode_into, image, decode, hu, zs_by_image[image]))
-            if len(pending) > 4 * _THREADS:  # limits how many undecoded frames are in memory
-                pending.popleft().result()
-        for future in pending:
-            future.result()
+        list(pool.map(lambda zs: _read_into(hu, stack.images, zs.tolist()), parts))
     if reason := why_densities_are_implausible(hu):
         raise UnfitInputError(reason)
     return Volume(hu, stack.grid, stack.source)
@@ -273,16 +259,13 @@ def _label_as_part(stack: Stack, number: int, parts: Sequence[Pass]) -> Stack:
     return replace(stack, source=source, notes=(*stack.notes, note))
 
 
-def _read_frames(images: list[SliceImage]) -> Iterator[tuple[SliceImage, Decode]]:
-    by_file: defaultdict[Path, dict[int, SliceImage]] = defaultdict(dict)
-    for image in images:
-        by_file[image.instance.path][image.index] = image
-    for frames in by_file.values():
-        for index, decode in read_ct_frames(next(iter(frames.values())).instance, frames):
-            yield frames[index], decode
-
-
-def _decode_into(image: SliceImage, decode: Decode, hu: Hounsfield, zs: list[int]) -> None:
-    words = PlaneOrder.of(image.slice.plane.orientation).to_grid(decode())
-    plane = to_hounsfield(np.asarray(words, np.uint16), image.slice.encoding, out=hu[zs[0]])
-    hu[zs[1:]] = plane
+def _read_into(hu: Hounsfield, images: Sequence[SliceImage], zs: Iterable[int]) -> None:
+    zs_by_file: defaultdict[Path, defaultdict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
+    for z in zs:
+        zs_by_file[images[z].instance.path][images[z].index].append(z)
+    instances = {image.instance.path: image.instance for image in images}
+    for path, zs_by_frame in zs_by_file.items():
+        for index, words in read_ct_frames(instances[path], zs_by_frame):
+            image, (first, *copies) = instances[path].slices[index], zs_by_frame[index]
+            on_grid = np.asarray(PlaneOrder.of(image.plane.orientation).to_grid(words), np.uint16)
+            hu[copies] = to_hounsfield(on_grid, image.encoding, out=hu[first])

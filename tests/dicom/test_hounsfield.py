@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 
+from analyzers.dicom.decoding import to_hounsfield
+from analyzers.dicom.instances import Encoding
 from analyzers.errors import UnfitInputError
 from analyzers.geometry import PADDING_HU
 from tests.dicom.resave import as_enhanced, rescaled, save
@@ -113,3 +115,13 @@ def test_a_declared_range_is_padding(tmp_path):
         image.add_new("PixelPaddingRangeLimit", "SS", -50)
     save(slices, tmp_path)
     assert_only_the_corner_is_padding(tmp_path, hu)
+
+
+@pytest.mark.parametrize("intercept", [0, -1024, -8192, -32767, 1000, -40_000, -1024.25])
+@pytest.mark.parametrize(("bits", "signed"), [(12, False), (12, True), (16, False), (16, True)])
+def test_every_stored_value_becomes_its_density(bits, signed, intercept):
+    encoding = Encoding(1, 16, bits, bits - 1, signed, 1.0, intercept, "HU", ())
+    for stored in np.split(np.arange(2**bits) - signed * 2 ** (bits - 1), 16):
+        hu = np.rint(stored + intercept).clip(max=32767)
+        expected = np.where(hu <= -1400, PADDING_HU, hu)
+        assert np.array_equal(to_hounsfield(stored.astype(np.uint16), encoding), expected)
