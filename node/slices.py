@@ -6,7 +6,9 @@ each cube and of the end of the last, and then the cubes: by layer, then from th
 """
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import product
 from math import ceil, prod
 from pathlib import Path
@@ -15,6 +17,7 @@ from typing import TypedDict
 import numpy as np
 from imagecodecs import zstd_decode, zstd_encode
 
+from analyzers.cores import thread_limit
 from analyzers.geometry import Grid, Labels, Volume
 from analyzers.results import Findings, LabelMap, Result
 from sr_templates.pages.ct_images import WindowHu, apply_window
@@ -23,6 +26,8 @@ from sr_templates.types import Palette
 
 CUBE_VOXELS = 32  # along each edge
 _OFFSET = np.dtype("<u8")
+
+_ReadSlab = Callable[[range], Labels]  # gives a layer's values in these slices of the grid
 
 
 class LegendEntry(TypedDict):
@@ -47,41 +52,62 @@ def encode_slices(result: Result, palette: Palette) -> list[bytes]:
     """Return the parts of a result's file, or none if it has no volume to show."""
     if not (findings := result.findings):
         return []
-    grid, layers, cubes = findings.reference.grid, [], []
-    for layer, values in _layers(result, findings, palette):
-        layers.append(layer)
-        for corner in product(*(range(0, count, CUBE_VOXELS) for count in grid.shape_zyx)):
-            cube = values[::-1][tuple(slice(start, start + CUBE_VOXELS) for start in corner)]
-            cubes.append(bytes(zstd_encode(cube.tobytes(), level=1)) if cube.any() else b"")
+    grid, layers = findings.reference.grid, list(_layers(result, findings, palette))
+    depth = grid.shape_zyx[0]
+    slabs = [range(max(stop - CUBE_VOXELS, 0), stop) for stop in range(depth, 0, -CUBE_VOXELS)]
+    with ThreadPoolExecutor(thread_limit()) as pool:
+        encoded = [pool.submit(_encode_cubes, read, zs) for _, read in layers for zs in slabs]
+    cubes = [cube for slab in encoded for cube in slab.result()]
     index = SliceIndex(
         shape_zyx=grid.shape_zyx,
         spacing_zyx_mm=grid.spacing_zyx_mm,
         window_hu=result.window_hu,
-        layers=layers,
+        layers=[layer for layer, _ in layers],
     )
     offsets = np.cumsum([0, *map(len, cubes)], dtype=_OFFSET)
     return [json.dumps(index, default=np.generic.item).encode() + b"\n", offsets.tobytes(), *cubes]
 
 
-def _layers(result: Result, findings: Findings, palette: Palette) -> Iterator[tuple[Layer, Labels]]:
+def _encode_cubes(read: _ReadSlab, zs: range) -> list[bytes]:
+    """A cube of zeros takes no bytes."""
+    slab = read(zs)[::-1]
+    projection = slab.max(0)
+    spans = (
+        [slice(at, at + CUBE_VOXELS) for at in range(0, count, CUBE_VOXELS)] for count in projection.shape
+    )
+    return [
+        bytes(zstd_encode(slab[:, ys, xs].tobytes(), level=1))
+        if np.count_nonzero(projection[ys, xs])
+        else b""
+        for ys, xs in product(*spans)
+    ]
+
+
+def _layers(result: Result, findings: Findings, palette: Palette) -> Iterator[tuple[Layer, _ReadSlab]]:
     reference, second = findings.reference, findings.second_scan
     roles = (role for role, source in result.inputs.items() if source == reference.source)
     scans = {next(roles, "scan").capitalize(): reference}
     if second and second.aligned:
         scans[f"{second.title}, aligned"] = second.aligned
     for title, scan in scans.items():
-        yield Layer(title=title, legend=None), _grey_levels(scan, reference.grid, result.window_hu)
+        yield Layer(title=title, legend=None), partial(_grey_levels, scan, reference.grid, result.window_hu)
     for label_map in findings.label_maps:
         legend = _legend(apply_palette(label_map, palette))
-        yield Layer(title=label_map.title, legend=legend), label_map.labels.astype(np.uint8, copy=False)
+        yield Layer(title=label_map.title, legend=legend), partial(_labels, label_map)
 
 
-def _grey_levels(scan: Volume, grid: Grid, window_hu: WindowHu) -> Labels:
+def _labels(label_map: LabelMap, zs: range) -> Labels:
+    return label_map.labels[zs.start : zs.stop].astype(np.uint8, copy=False)
+
+
+def _grey_levels(scan: Volume, grid: Grid, window_hu: WindowHu, zs: range) -> Labels:
     """The scan may cover only a box of the grid. The rest is black."""
-    levels = np.zeros(grid.shape_zyx, np.uint8)
-    z, y, x = grid.to_index_zyx(scan.grid.origin_lps_mm).round().astype(int)
-    for target, hu in zip(levels[z:, y:, x:], scan.hu, strict=False):
-        target[: hu.shape[0], : hu.shape[1]] = np.asarray(apply_window(hu, window_hu))
+    levels = np.zeros((len(zs), *grid.shape_zyx[1:]), np.uint8)
+    first_z, y, x = grid.to_index_zyx(scan.grid.origin_lps_mm).round().astype(int)
+    depth, height, width = scan.hu.shape
+    for z, target in zip(zs, levels[:, y : y + height, x : x + width], strict=True):
+        if 0 <= z - first_z < depth:
+            target[:] = np.asarray(apply_window(scan.hu[z - first_z], window_hu))
     return levels
 
 

@@ -15,14 +15,20 @@ import weakref
 from base64 import b64decode, b64encode
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, nullcontext
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from io import BytesIO
 from itertools import count, repeat
 from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+from imagecodecs import PNG, png_encode
 
 from analyzers import follow_up
+from analyzers.cores import thread_limit
 from analyzers.dicom.facts import read_study_facts
 from analyzers.dicom.paths import display_path, walk_files
 from analyzers.dicom.studies import Study
@@ -39,7 +45,10 @@ from analyzers.volume_headers import with_data_file
 from parenchyma.manifest import ManifestRow
 from sr_templates.header import read_header
 from sr_templates.score_text import score_summary
-from sr_templates.types import Policy
+from sr_templates.types import Policy, RenderedObject
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
 
 log = logging.getLogger(__name__)
 
@@ -221,11 +230,11 @@ class StudyFolder:
         objects = {f"{stem}-{each.name}.dcm": each for each in rendering.objects}
         pages = {f"{stem}-page-{number}.png": page for number, page in enumerate(rendering.pages, 1)}
         pages |= {f"{stem}-{task}-grad-cam.png": page for task, page in rendering.score_pages.items()}
-        for name, each in objects.items():
-            with (self.out / name).open("wb") as file:
-                each.write(file)
-        for name, page in pages.items():
-            page.save(self.out / name, compress_level=3)
+        with ThreadPoolExecutor(thread_limit()) as pool:
+            saved = [pool.submit(_write_png, page, self.out / name) for name, page in pages.items()]
+            saved += [pool.submit(_write_object, each, self.out / name) for name, each in objects.items()]
+        for future in saved:
+            future.result()
         maps = {}
         for key, voxel_map in findings.maps.items() if findings else ():
             maps[key] = f"{stem}-{key}.nii.gz"
@@ -317,6 +326,16 @@ def _clear(folder: Path) -> None:
         (folder / RECORD_NAME).unlink()
         for name in earlier.files:
             (folder / Path(name).name).unlink(missing_ok=True)
+
+
+def _write_object(rendered: RenderedObject, path: Path) -> None:
+    with path.open("wb") as file:
+        rendered.write(file)
+
+
+def _write_png(page: "Image", path: Path) -> None:
+    """Pillow tries every filter on each row, which takes twice as long and gives no smaller a file."""
+    path.write_bytes(png_encode(np.asarray(page), level=3, filter=PNG.FILTER.UP))
 
 
 def _write_map(voxel_map: VoxelMap, path: Path) -> None:

@@ -3,6 +3,7 @@
 import hashlib
 import logging
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -36,6 +37,7 @@ log = logging.getLogger(__name__)
 FILING_TAGS = ("AccessionNumber", "StudyDate", "FrameOfReferenceUID", "PatientOrientation")
 SAMPLED_FRAMES = 3  # of each series. Their pixels identify it
 MIN_GREY_LEVELS = 32  # a frame with fewer, such as a blank one or a mask, could be in anyone's scan
+WRITING_THREADS = 8  # each waits for the disk, which can commit their syncs together
 
 
 def run_job(assignment: Assignment, config: Config, analyzers: Sequence[Analyzer]) -> JobOutcome:
@@ -152,11 +154,14 @@ def _with_objects(new: NewResult, result: Result, policy: Policy, config: Config
         failed = replace(new.content, status=Status.FAILED, scores=(), reason=reason)
         return NewResult(failed, new.provenance, new.route)
     data = DataDirectory(config.data_dir)
-    objects = tuple(write_object(obj, data, f"{folder}/{obj.name}.dcm") for obj in rendering.objects)
-    if slices_path := f"{folder}.slices" if slices else None:
-        with data.create(slices_path) as file:
-            file.writelines(slices)
-    return replace(new, objects=objects, slices_path=slices_path)
+    with ThreadPoolExecutor(WRITING_THREADS) as pool:
+        written = [
+            pool.submit(write_object, each, data, f"{folder}/{each.name}.dcm") for each in rendering.objects
+        ]
+        if slices_path := f"{folder}.slices" if slices else None:
+            with data.create(slices_path) as file:
+                file.writelines(slices)
+    return replace(new, objects=tuple(each.result() for each in written), slices_path=slices_path)
 
 
 def _unchecked(history: VersionHistory, outcome: JobOutcome) -> list[EarlierResult]:
