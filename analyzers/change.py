@@ -10,7 +10,6 @@ from datetime import date
 from functools import cached_property
 
 import numpy as np
-from scipy.ndimage import gaussian_filter1d
 
 from analyzers.ct import measures, segments
 from analyzers.ct.measures import INSPIRATORY_VOLUME, LAA950, PERC15
@@ -126,6 +125,8 @@ def _figures(visit: Visit, shift_hu: float, noise_hu: float) -> np.ndarray:
     """Return LAA-950 and Perc15, as they would be with denser lung and at least this much noise."""
     pct, hu = np.array(visit.cumulative_pct), HISTOGRAM_HU + shift_hu
     if noise_hu > visit.noise_hu:
+        from scipy.ndimage import gaussian_filter1d  # slow to import, and most runs compare nothing
+
         pct = gaussian_filter1d(pct, np.sqrt(noise_hu**2 - visit.noise_hu**2) / (hu[1] - hu[0]))
     return np.array([np.interp(EMPHYSEMA_HU, hu, pct), np.interp(15, pct, hu)])
 

@@ -16,6 +16,7 @@ from filelock import FileLock
 
 from analyzers.dicom.studies import FoundStudies
 from analyzers.visits import MAX_STUDIES_PER_ID
+from node.tuning import release_memory
 from parenchyma.display import print_line, show_record, show_unreadable, spinner
 from parenchyma.output_folder import StudyFolder, StudyRecord
 from parenchyma.tables import Tables, append_rows
@@ -76,6 +77,8 @@ class Cohort:
             yield from analyze_in_workers(pending, workers)
             return
         for number, folder in enumerate(pending, total - len(pending) + 1):
+            if folder is not pending[0]:
+                release_memory()
             with spinner(f"Study {number} of {total}", self.verbose) as show:
                 record = folder.analyze(lambda stage: show(_STAGES.get(stage, stage)))
             yield folder, record

@@ -9,6 +9,7 @@ from contextlib import suppress
 from loky import ProcessPoolExecutor  # unlike multiprocessing, it does not run the caller's script again
 
 from analyzers.cores import available_cores, thread_limit
+from node.tuning import release_memory, tune_process
 from node.workers.process import THREAD_SETTINGS, defer_to_parent
 from parenchyma.output_folder import StudyFolder, StudyRecord
 
@@ -29,7 +30,7 @@ def analyze_in_workers(
             while waiting and len(running) < count:
                 pool = idle.pop() if idle else _new_pool(settings)
                 with suppress(BrokenProcessPool):  # it died while idle, which is no fault of this study
-                    running[pool.submit(waiting[-1].analyze)] = waiting[-1], pool
+                    running[pool.submit(_analyze, waiting[-1])] = waiting[-1], pool
                     waiting.pop()
             for future in wait(running, return_when=FIRST_COMPLETED).done:
                 folder, pool = running.pop(future)
@@ -49,7 +50,13 @@ def _new_pool(environment: dict[str, str]) -> ProcessPoolExecutor:
     return ProcessPoolExecutor(1, initializer=_start_worker, initargs=(os.getpid(),), env=environment)
 
 
+def _analyze(folder: StudyFolder) -> StudyRecord:
+    release_memory()
+    return folder.analyze()
+
+
 def _start_worker(parent_pid: int) -> None:
     defer_to_parent()
+    tune_process()
     if os.name == "posix" and os.getppid() != parent_pid:  # it was killed while this process started
         os._exit(1)

@@ -18,6 +18,7 @@ from analyzers.protocol import Analyzer
 from node.assignments import Assignment, JobOutcome
 from node.config import Config
 from node.monitoring import log_to_stderr
+from node.tuning import release_memory, tune_process
 
 log = logging.getLogger(__name__)
 
@@ -85,6 +86,7 @@ def _work(
     defer_to_parent()
     threading.Thread(target=_die_with_parent, daemon=True).start()
     log_to_stderr(log_level)
+    tune_process()
     for name in THREAD_SETTINGS if threads else ():
         os.environ.setdefault(name, str(threads))  # before torch is imported
     from node.workers.analysis import (
@@ -99,6 +101,7 @@ def _work(
         load_models(config)
     pipe.send(Ready())
     while True:
+        release_memory()
         try:
             assignment, config = pipe.recv()
         except EOFError:

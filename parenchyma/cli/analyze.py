@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from analyzers.thresholds import EMPHYSEMA_HU, TRAPPING_HU
+from node.tuning import tune_process
 from parenchyma.cli.common import Device, exit_on_error, fail
 
 _PANEL = "Choosing series and masks"
@@ -87,6 +88,7 @@ def analyze(
     Exits 0 if something was done and nothing failed, 1 if anything failed, 2 on bad usage, and 3 if
     no scan was fit for analysis. A shard exits 0 unless one of its studies failed.
     """
+    tune_process()
     from parenchyma import api
     from parenchyma.arguments import ArgumentError, NoStudyError
     from parenchyma.display import describe_outcomes, print_line

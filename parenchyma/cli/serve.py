@@ -11,7 +11,6 @@ import typer
 
 from node.errors import ConfigError
 from node.lifecycle import JobClass
-from node.monitoring import log_to_stderr
 from parenchyma.cli.common import (
     DEFAULT_CONFIG,
     ConfigFile,
@@ -102,6 +101,7 @@ def worker(
     signals = SignalQueue()
     with exit_on_error():
         from node.cluster import remote_worker
+        from node.monitoring import log_to_stderr
 
         log_to_stderr(logging.INFO)
         with remote_worker(config, takes, processes):

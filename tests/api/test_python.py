@@ -292,12 +292,13 @@ def test_a_mask_is_refused_for_several_studies(phantom, tmp_path):
 
 def test_names_are_imported_only_when_used():
     script = """
-import sys, parenchyma
+import gc, sys, parenchyma
 assert not {"numpy", "analyzers", "node"} & set(sys.modules)
 need_torch = {"prepare", "require_chest_scans", "choose_inspiration", "divide_into_thirds"}
 for name in set(parenchyma.__all__) - need_torch:
     getattr(parenchyma, name)
-assert not {"torch", "SimpleITK", "nibabel", "sqlalchemy"} & set(sys.modules)
+assert not {"torch", "scipy", "SimpleITK", "nibabel", "sqlalchemy", "prometheus_client"} & set(sys.modules)
+assert not gc.callbacks  # only the command tunes its process
 """
     subprocess.run([sys.executable, "-c", script], check=True)
 

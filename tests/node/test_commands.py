@@ -14,7 +14,7 @@ from tests.peers import LOOPBACK, PARENCHYMA, write_config
 
 
 def test_help_loads_no_heavy_library():
-    heavy = {"torch", "sqlalchemy", "alembic", "pynetdicom", "pydantic", "numpy"}
+    heavy = {"torch", "sqlalchemy", "alembic", "pynetdicom", "pydantic", "numpy", "prometheus_client"}
     script = f"import sys, parenchyma.cli; assert not {heavy} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", script], check=True)
 

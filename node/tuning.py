@@ -1,0 +1,52 @@
+"""Settings for a process of our own that analyses studies. The Python API leaves its caller's as they are."""
+
+import atexit
+import ctypes
+import gc
+import os
+import platform
+import sys
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # from malloc.h
+
+_glibc: ctypes.CDLL | None = None
+_module_count = 0  # at the last collection that was skipped
+_has_skipped = False
+
+
+def tune_process() -> None:
+    """Call this before numpy and torch are imported, and then `release_memory` between studies."""
+    if _skip_collection_while_importing in gc.callbacks:
+        return
+    gc.callbacks.append(_skip_collection_while_importing)
+    atexit.register(gc.freeze)  # saves the final collections, which take half a second with torch loaded
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")  # or numpy's idle threads busy-wait
+    _reuse_freed_memory()
+
+
+def release_memory() -> None:
+    """Free what the last study left. This does nothing in a process that was not tuned."""
+    global _has_skipped
+    if _has_skipped:  # an import's garbage can refer to its callers' frames, and so to a study's volumes
+        _has_skipped = False
+        gc.collect()
+    if _glibc:
+        _glibc.malloc_trim(0)
+
+
+def _skip_collection_while_importing(phase: str, info: object) -> None:
+    """Importing torch makes many lasting objects, which the collector would scan several times."""
+    global _module_count, _has_skipped
+    if phase == "start" and _module_count != len(sys.modules):
+        _module_count, _has_skipped = len(sys.modules), True
+        gc.freeze()
+        gc.unfreeze()  # into the oldest generation, where only a full collection scans them
+
+
+def _reuse_freed_memory() -> None:
+    """By default glibc maps new pages for each large array, and the kernel must fault in and clear each."""
+    global _glibc
+    if platform.libc_ver()[0] == "glibc":
+        _glibc = ctypes.CDLL(None)
+        for parameter, value in ((_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, -1), (_M_ARENA_MAX, 1)):
+            _glibc.mallopt(parameter, value)

@@ -1,0 +1,24 @@
+import subprocess
+import sys
+
+
+def test_what_a_study_leaves_is_released_even_if_it_imported_a_module():
+    script = """
+import resource, weakref
+from node.tuning import release_memory, tune_process
+
+def resident_mb():
+    return int(open("/proc/self/statm").read().split()[1]) * resource.getpagesize() / 1e6
+
+class Study:
+    def __init__(self):
+        self.cycle, self.volume = self, b"1" * 100_000_000
+
+tune_process()
+before_mb, study = resident_mb(), weakref.ref(Study())
+import asyncio
+assert study() and resident_mb() > before_mb + 90
+release_memory()
+assert not study() and resident_mb() < before_mb + 50
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
