@@ -3,6 +3,7 @@
 Several functions view a mask as bytes, because torch reduces those many times faster than booleans.
 """
 
+import mmap
 from collections.abc import Callable, Iterable
 from functools import reduce
 from math import nan
@@ -11,6 +12,14 @@ import torch
 from torch import Tensor
 
 from analyzers.geometry import Box
+
+
+def empty_labels(like: Tensor) -> Tensor:
+    """Return zeros for labels on a scan's grid. On the CPU, only the pages that get labels take memory."""
+    if like.device != torch.device("cpu"):
+        return torch.zeros_like(like, dtype=torch.uint8)
+    pages = mmap.mmap(-1, like.numel(), access=mmap.ACCESS_COPY)
+    return torch.frombuffer(pages, dtype=torch.uint8).view(like.shape)
 
 
 def dilate(mask: Tensor, voxels: int = 1) -> Tensor:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from importlib.metadata import entry_points
 from pathlib import Path
+from threading import Lock
 from typing import Any, Protocol, TypeVar, cast
 
 from analyzers.dicom.correction_tags import standard_tags
@@ -49,6 +50,9 @@ class Case:
     seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     _shared: dict[Callable[["Case"], Any], Any] = field(default_factory=dict)
     is_worth_retrying: bool = False
+    _stages: list[str] = field(default_factory=list)  # those in progress, since `_counted_until`
+    _counted_until: float = 0.0
+    _stage_lock: Lock = field(default_factory=Lock)
 
     def note_failure(self, error: Exception) -> None:
         """Report an error that was caught. The node retries the study if a new process might avoid it."""
@@ -65,13 +69,23 @@ class Case:
 
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:
-        """Report a stage to the progress display, and add its duration to `seconds`."""
+        """Report a stage to the progress display, and add its duration to `seconds`.
+
+        Stages that run at the same time share that time equally, so that `seconds` adds up.
+        """
         self.on_stage(name)
-        start = time.perf_counter()
+        self._count_seconds(self._stages.append, name)
         try:
             yield
         finally:
-            self.seconds[name] += time.perf_counter() - start
+            self._count_seconds(self._stages.remove, name)
+
+    def _count_seconds(self, change: Callable[[str], None], name: str) -> None:
+        with self._stage_lock:
+            since, self._counted_until = self._counted_until, time.perf_counter()
+            for stage in self._stages:
+                self.seconds[stage] += (self._counted_until - since) / len(self._stages)
+            change(name)
 
     def shared(self, compute: Callable[["Case"], T]) -> T:
         """Return `compute(self)`. The value is cached, so that a later analyzer does not repeat the work."""

@@ -6,15 +6,16 @@ from dataclasses import replace
 from analyzers.ct import measures, segments
 from analyzers.ct.dense_lung import with_dense_lung
 from analyzers.ct.lobes import find_lobes
-from analyzers.ct.phases import prepare
+from analyzers.ct.phases import prepare_pair
 from analyzers.ct.prm import ResponseMap
 from analyzers.ct.region_measures import LungDivision, divide_lungs
 from analyzers.ct.registered_pair import MeasuredPair, align
 from analyzers.ct.reporting import build_result, describe_distribution, histogram
-from analyzers.ct.scans import EXPIRATION, INSPIRATION, require_chest_scans
+from analyzers.ct.scans import INSPIRATION, require_chest_scans
 from analyzers.ct.scores import pair_inputs, with_scores
 from analyzers.ct.selection import choose_pair
 from analyzers.ct.visit import with_visit
+from analyzers.overlap import overlapped_map
 from analyzers.protocol import Analyzer, Case
 from analyzers.results import Findings, Histogram, HistogramAxis, LabelMap, Region, Result, SecondScan
 from analyzers.thresholds import EMPHYSEMA_HU, PRM_CEILING_HU, TRAPPING_HU, Thresholds
@@ -22,7 +23,7 @@ from analyzers.thresholds import EMPHYSEMA_HU, PRM_CEILING_HU, TRAPPING_HU, Thre
 
 def analyze_pair(analyzer: Analyzer, case: Case) -> Result:
     choice = choose_pair(require_chest_scans(case), force=case.options.force)
-    inspiration, expiration = (prepare(choice, role, case) for role in (INSPIRATION, EXPIRATION))
+    inspiration, expiration = prepare_pair(choice, case)
     lobes = find_lobes(case, choice.scans[INSPIRATION], inspiration)
     aligned, quality, issues = align(inspiration, expiration, choice, case)
     with case.stage("measure"):
@@ -40,7 +41,8 @@ def analyze_pair(analyzer: Analyzer, case: Case) -> Result:
 
 
 def _findings(pair: MeasuredPair, divisions: Sequence[LungDivision]) -> Findings:
-    regions = [region for division in divisions for region in pair.regions(division)]
+    by_division = overlapped_map(pair.inspiration.lungs.device, pair.regions, divisions)
+    regions = [region for each in by_division for region in each]
     labels, thresholds = pair.inspiration.as_labels(pair.response.classes), pair.response.thresholds
     prm_map = LabelMap("prm", "PRM", labels, segments.prm_classes(thresholds))
     return Findings(

@@ -4,13 +4,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from analyzers.ct.issues import ScanIssue, Severity
 from analyzers.ct.kernels import Texture, smoothed
-from analyzers.ct.scans import INSPIRATION, ChestScan
+from analyzers.ct.scans import EXPIRATION, INSPIRATION, ChestScan
 from analyzers.ct.selection import ScanChoice
 from analyzers.errors import UnfitInputError
 from analyzers.geometry import PADDING_HU, Box, Labels, Volume
@@ -19,10 +18,12 @@ from analyzers.lungs.segmentation import LEFT, RIGHT, Lungs, sides_at_full_resol
 from analyzers.masks import (
     box_around,
     count,
+    empty_labels,
     flat_indices,
 )
+from analyzers.overlap import overlapped_map
 from analyzers.protocol import Case
-from analyzers.resampling import DeviceVolume, resample_labels
+from analyzers.resampling import SLAB_SLICES, DeviceVolume, resample_labels
 from analyzers.thresholds import EMPHYSEMA_HU, TRAPPING_HU
 
 
@@ -66,7 +67,10 @@ class Phase:
     @cached_property
     def lung_indices(self) -> Tensor:
         """The flat indices in `box` of the lung's voxels, in ascending order."""
-        return flat_indices(self.in_lung).int()
+        parts = self.lungs[self.box].split(4 * SLAB_SLICES)  # 64-bit indices of the whole take much memory
+        return torch.cat(
+            [flat_indices(part).int().add_(i * parts[0].numel()) for i, part in enumerate(parts)]
+        )
 
     @cached_property
     def lung_hu(self) -> Tensor:
@@ -84,9 +88,9 @@ class Phase:
 
     def as_labels(self, lung_voxels: Tensor) -> Labels:
         """Return a full-size label array from one label for each lung voxel."""
-        labels = np.zeros(self.lungs.shape, np.uint8)
-        labels[self.box] = self.in_box(lung_voxels).cpu().numpy()
-        return labels
+        labels = empty_labels(self.lungs)
+        labels[self.box] = self.in_box(lung_voxels)
+        return labels.cpu().numpy()
 
 
 def prepare(choice: ScanChoice, role: str, case: Case) -> Phase:
@@ -99,6 +103,12 @@ def prepare(choice: ScanChoice, role: str, case: Case) -> Phase:
         inspiration = choice.scans[INSPIRATION]
         kernel = (inspiration if scan.kernel and scan.kernel == inspiration.kernel else scan).texture
         return normalize_kernel(phase, role, kernel, scan.texture)
+
+
+def prepare_pair(choice: ScanChoice, case: Case) -> list[Phase]:
+    """Return the inspiration and the expiration, ready for measuring density."""
+    device = choice.scans[INSPIRATION].lungs.sides.device
+    return overlapped_map(device, lambda role: prepare(choice, role, case), (INSPIRATION, EXPIRATION))
 
 
 def load_phase(scan: ChestScan, role: str, case: Case) -> Phase:

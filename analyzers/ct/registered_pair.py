@@ -28,6 +28,7 @@ from analyzers.lungs.parts import fill_lungs
 from analyzers.masks import (
     values_in,
 )
+from analyzers.overlap import overlapped_map
 from analyzers.protocol import Case
 from analyzers.registration.images import ALIGNED_VOXEL_MM, AlignedPair, TissueImage
 from analyzers.registration.optimizer import levels_for, register
@@ -48,7 +49,11 @@ class Alignment(NamedTuple):
 def align(inspiration: Phase, expiration: Phase, choice: ScanChoice, case: Case) -> Alignment:
     """Register the expiration to the inspiration. Raise UnfitInputError if they do not match."""
     with case.stage("register"):
-        fixed, moving = (TissueImage.of(phase.ct, phase.lungs) for phase in (inspiration, expiration))
+        fixed, moving = overlapped_map(
+            inspiration.lungs.device,
+            lambda phase: TissueImage.of(phase.ct, phase.lungs),
+            (inspiration, expiration),
+        )
         levels = levels_for(inspiration.ct.grid, expiration.ct.grid)
         aligned = AlignedPair.of(fixed, moving, register(fixed, moving, levels))
         quality = {

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache, partial
 from math import prod
 from pathlib import Path
+from threading import Lock
 
 from analyzers.ct import fitness
 from analyzers.ct.anatomy import why_header_is_wrong
@@ -23,6 +24,7 @@ from analyzers.lungs.segmentation import Lungs, find_lungs, sides_at_full_resolu
 from analyzers.masks import (
     count,
 )
+from analyzers.overlap import overlapped_map
 from analyzers.protocol import Case
 from analyzers.resampling import DeviceVolume
 
@@ -90,21 +92,35 @@ def _find_chest_scans(case: Case) -> ChestScans:
     with case.stage("read"):
         stacks, read, passed_over = _open_stacks(case)
     roles = {_index_of(name, stacks): role for role, name in case.options.series.items()}
+    reading = Lock()  # reading has threads of its own, and changes the process's warning filters
+
+    def read_alone(index: int) -> DeviceVolume:
+        with reading:
+            return read(index)
+
+    def examine(index: int) -> ChestScan | UnfitInputError | None:
+        try:
+            return _examine(stacks[index], roles.get(index), partial(read_alone, index), case)
+        except UnfitInputError as error:
+            return UnfitInputError(str(error))  # without the traceback, which holds the scan's voxels
+
+    wanted = sorted(roles or range(len(stacks)))
+    device = choose_device(case.options.device if wanted else "cpu")
+    outcomes = dict(zip(wanted, overlapped_map(device, examine, wanted), strict=True))
     scans = []
     unusable: dict[str, str] = {}  # the stacks of one series often share an error, which is reported once
     for index, stack in enumerate(stacks):
         uid, label = stack.source.uid, stack.source.label
-        try:
-            if roles and index not in roles:
-                passed_over.setdefault(uid, "Other series were asked for.")
-            elif scan := _examine(stack, roles.get(index), partial(read, index), case):
-                scans.append(scan)
-            else:
-                passed_over[uid] = "It shows no lungs."
-        except UnfitInputError as error:
+        if index not in outcomes:
+            passed_over.setdefault(uid, "Other series were asked for.")
+        elif (outcome := outcomes[index]) is None:
+            passed_over[uid] = "It shows no lungs."
+        elif isinstance(outcome, ChestScan):
+            scans.append(outcome)
+        else:
             name = label if case.study.volume_files else label[:1].upper() + label[1:]
-            passed_over[uid] = f"{name} cannot be used. {error}"
-            unusable.setdefault(str(error), passed_over[uid])
+            passed_over[uid] = f"{name} cannot be used. {outcome}"
+            unusable.setdefault(str(outcome), passed_over[uid])
     if scans and (damage := case.study.unassigned_damage):
         reason = f"{damage[0]} The file may belong to this study, so replace it or remove it."
         return ChestScans([], [*unusable.values(), reason], passed_over)

@@ -20,6 +20,7 @@ from analyzers.masks import (
     box_around,
     count,
     dilate,
+    empty_labels,
     is_empty,
     opened,
 )
@@ -114,7 +115,7 @@ def _large_components(mask: Tensor, grid: Grid) -> Tensor:
 
 def _at_full_resolution(dense: Tensor, grid: Grid, volume: DeviceVolume, lungs: Tensor) -> Tensor:
     """Smooth the outline onto the scan's grid, where each voxel's density decides at the edges of air."""
-    labels = torch.zeros_like(lungs)
+    labels = empty_labels(lungs)
     for side in (RIGHT, LEFT):
         if not is_empty(in_side := dense == side):
             box = box_on_grid(volume.grid, grid, box_around(dilate(in_side)))

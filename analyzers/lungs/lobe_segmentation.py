@@ -5,7 +5,8 @@ and in the middle lobe for the horizontal one.
 """
 
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -20,39 +21,56 @@ from analyzers.lungs.segmentation import LEFT, RIGHT
 from analyzers.masks import (
     box_around,
     count,
+    empty_labels,
+    is_empty,
 )
+from analyzers.overlap import overlapped_map
 from analyzers.resampling import SLAB_SLICES, DeviceVolume, resample, resample_labels, resample_scan
 
 FISSURES = {RIGHT: (Fissure.RIGHT_OBLIQUE, Fissure.HORIZONTAL), LEFT: (Fissure.LEFT_OBLIQUE,)}
 MIN_LUNG_ML = 200  # a lung with less air has collapsed, and shows no fissure
 MIN_MARK = 0.1  # after `SUPPORT_BLUR_MM`; a sharp, certain mark gives 0.55
 SUPPORT_BLUR_MM = 2.0
+_MARGIN_MM = 6  # of the scan around the lungs, for interpolation
 # Each round moves a boundary to the marks within the first distance, smoothly over the second.
 FIT_ROUNDS_MM = ((8.0, 9.0), (5.0, 6.0), (3.0, 4.0))
 
 
 def segment_lobes(volume: DeviceVolume, sides: Tensor) -> FoundLobes:
-    both = box_around(sides)
-    labels, sizes = torch.zeros_like(sides), np.zeros(len(SIDE_OF_LOBE))
-    support: dict[Fissure, float] = {}
-    for side, fissures in FISSURES.items():
-        in_lung = sides[both] == side
-        if (volume_ml := count(in_lung) * volume.grid.voxel_ml) < MIN_LUNG_ML:
-            labels[both].add_(in_lung, alpha=LOBES[side][0])
-            support |= dict.fromkeys(fissures if volume_ml else (), 0.0)
-            continue
-        box = box_around(in_lung)
-        grid, in_lung = volume.grid.crop(both).crop(box), in_lung[box].contiguous()
-        lung = _Lung(volume, in_lung, grid)
-        distances_mm = lung.fit_to_marks(lung.expected_boundaries(is_left=side == LEFT)[: len(fissures)])
-        support |= dict(zip(fissures, lung.support(distances_mm), strict=True))
-        sizes += (_lobes_of(distances_mm) * lung.mask).flatten().bincount(minlength=len(sizes)).tolist()
-        for start in range(0, len(in_lung), 2 * SLAB_SLICES):
-            z = slice(start, min(start + 2 * SLAB_SLICES, len(in_lung)))
-            slab = grid.crop(Box(z, *(slice(0, size) for size in grid.shape_zyx[1:])))
-            lobes = _lobes_of(resample(distances_mm, lung.grid, slab))
-            labels[both][box][z].addcmul_(lobes, in_lung[z].view(torch.uint8))
+    both, labels = volume.grid.widen(box_around(sides), _MARGIN_MM), empty_labels(sides)
+    lungs = overlapped_map(sides.device, partial(_divide_lung, volume.crop(both), sides[both]), FISSURES)
+    support, sizes = dict[Fissure, float](), np.zeros(len(SIDE_OF_LOBE))
+    for lung in filter(None, lungs):
+        labels[both][lung.box].add_(lung.labels)
+        support, sizes = support | lung.support, sizes + lung.sizes_by_label
     return FoundLobes(labels, support, supported_fissures(support, sizes))
+
+
+class _DividedLung(NamedTuple):
+    box: Box
+    labels: Tensor  # cropped to `box`
+    support: dict[Fissure, float]
+    sizes_by_label: list[int]
+
+
+def _divide_lung(volume: DeviceVolume, sides: Tensor, side: int) -> _DividedLung | None:
+    if is_empty(in_lung := sides == side):
+        return None
+    box, fissures = box_around(in_lung), FISSURES[side]
+    grid, in_lung = volume.grid.crop(box), in_lung[box].contiguous()
+    if count(in_lung) * grid.voxel_ml < MIN_LUNG_ML:
+        return _DividedLung(box, in_lung.byte() * LOBES[side][0], dict.fromkeys(fissures, 0.0), [0])
+    lung = _Lung(volume, in_lung, grid)
+    distances_mm = lung.fit_to_marks(lung.expected_boundaries(is_left=side == LEFT)[: len(fissures)])
+    labels, depth = in_lung.byte(), len(in_lung)
+    for start in range(0, depth, 2 * SLAB_SLICES):
+        z = slice(start, min(start + 2 * SLAB_SLICES, depth))
+        slab = grid.crop(Box(z, *(slice(0, size) for size in grid.shape_zyx[1:])))
+        labels[z].mul_(_lobes_of(resample(distances_mm, lung.grid, slab)))
+    sizes = (_lobes_of(distances_mm) * lung.mask).flatten().bincount(minlength=len(SIDE_OF_LOBE))
+    return _DividedLung(
+        box, labels, dict(zip(fissures, lung.support(distances_mm), strict=True)), sizes.tolist()
+    )
 
 
 def _lobes_of(distances_mm: Tensor) -> Tensor:

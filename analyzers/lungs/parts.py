@@ -10,6 +10,7 @@ from analyzers.geometry import Grid, Labels
 from analyzers.lungs.segmentation import LEFT, RIGHT
 from analyzers.masks import (
     box_around,
+    empty_labels,
     plane_counts,
 )
 from analyzers.resampling import apply_per_axis, resample_labels
@@ -27,7 +28,7 @@ def divide_into_thirds(sides: Labels) -> Labels:
 
 def thirds_of(sides: Tensor) -> Tensor:
     """Do what `divide_into_thirds` does, on any device."""
-    thirds, box = torch.zeros_like(sides), box_around(sides)
+    thirds, box = empty_labels(sides), box_around(sides)
     for side, labels in THIRDS.items():
         in_side = sides[box] == side
         areas = plane_counts(in_side, 0).double()

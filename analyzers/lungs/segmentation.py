@@ -20,6 +20,7 @@ from analyzers.masks import (
     closed,
     count,
     dilate,
+    empty_labels,
     erode,
     has_label,
     is_empty,
@@ -101,7 +102,7 @@ def sides_at_full_resolution(lungs: Lungs, volume: DeviceVolume) -> Tensor:
     box = box_on_grid(volume.grid, chest.grid, chest.grid.widen(lungs.box, 2 * VOXEL_MM))
     z, y, x = nearest_indices(chest.grid, volume.grid.crop(box), mask.device)
     rows = [coarse.index_select(2, x) for coarse in (nearest_side, ceiling_hu)]
-    sides = torch.zeros_like(volume.hu, dtype=torch.uint8)
+    sides = empty_labels(volume.hu)
     for slab, hu, zs in zip(
         *(each.split(SLAB_SLICES) for each in (sides[box], volume.hu[box], z)), strict=True
     ):
