@@ -28,7 +28,7 @@ RETRYABLE_ERRORS = (MemoryError, RuntimeError)
 
 @dataclass(frozen=True)
 class Options:
-    device: str = "auto"  # or "cpu", "cuda"
+    device: str = "auto"  # or "cpu", "cuda", "cuda:1"
     force: bool = False  # lift the acquisition limits
     maps: bool = False  # keep voxel maps in the findings
     # By role: a series' UID, number or description, or a NIfTI file's path.

@@ -7,7 +7,7 @@ from itertools import count
 from os import PathLike
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 from analyzers.dicom.studies import FoundStudies, is_volume_file, search_paths, volume_study
 from analyzers.protocol import Options
@@ -50,7 +50,7 @@ def analyze(
     force: bool = False,
     maps: bool = False,
     dicom: bool = True,
-    device: Literal["auto", "cpu", "cuda"] | None = None,
+    device: str | None = None,
     config: str | PathLike[str] | None = None,
     out: str | PathLike[str] | None = None,
     workers: int | None = None,
@@ -76,7 +76,7 @@ def analyze(
         force: Analyse scans that are outside the acquisition limits.
         maps: Also make the voxel maps, such as the Jacobian and the displacement.
         dicom: Make the DICOM objects: SR, SEG and secondary captures.
-        device: Where to compute. The default, "auto", uses a GPU if there is one.
+        device: "cpu", "cuda", or one GPU such as "cuda:1". The default, "auto", uses a GPU if there is one.
         config: A node's YAML file, for the palette, the models, and the default device and thresholds.
         out: Write each study to this folder as it finishes, and resume an earlier run there.
             Otherwise the files stay in a temporary folder for as long as the results are in use.

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from analyzers.devices import NoGpuError, check_device_name, retest_device
 from analyzers.dicom.studies import is_volume_file
 from analyzers.errors import UnfitInputError
 from analyzers.thresholds import Thresholds
@@ -17,7 +18,6 @@ from node.config import Config, load_config_for_analysis
 from parenchyma.csv_input import CsvError
 from parenchyma.manifest import SUFFIXES, ManifestRow, read_manifest
 
-DEVICES = ("auto", "cpu", "cuda")
 _PATH_OR_IMAGE = "a path, a SimpleITK image or a nibabel NIfTI image"
 
 
@@ -72,15 +72,10 @@ def read_config(value: object) -> Config:
 def checked_device(device: object) -> str:
     if not isinstance(device, str):
         raise _wrong_type("device", device, "a string")
-    if device not in DEVICES:
-        raise ArgumentError("device", f"{device!r} is not one of {', '.join(DEVICES)}.")
-    if device == "cuda":
-        from analyzers.devices import NoGpuError, choose_device  # torch is slow to import
-
-        try:
-            choose_device(device)
-        except NoGpuError as error:
-            raise ArgumentError("device", str(error)) from error
+    try:
+        retest_device(check_device_name(device))
+    except (ValueError, NoGpuError) as error:
+        raise ArgumentError("device", str(error)) from error
     return str(device)
 
 

@@ -9,6 +9,7 @@ from contextlib import suppress
 from loky import ProcessPoolExecutor  # unlike multiprocessing, it does not run the caller's script again
 
 from analyzers.cores import available_cores, thread_limit
+from analyzers.devices import WORKER_NUMBER
 from node.tuning import release_memory, tune_process
 from node.workers.process import THREAD_SETTINGS, defer_to_parent
 from parenchyma.output_folder import StudyFolder, StudyRecord
@@ -24,11 +25,16 @@ def analyze_in_workers(
     threads = str(max(1, thread_limit() // max(1, count)))
     settings = dict.fromkeys((*THREAD_SETTINGS, "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), threads)
     waiting, idle = list(reversed(folders)), list[ProcessPoolExecutor]()
+    numbers: dict[ProcessPoolExecutor, int] = {}  # a new worker takes the number and GPU of a dead one
     running: dict[Future[StudyRecord], tuple[StudyFolder, ProcessPoolExecutor]] = {}
     try:
         while waiting or running:
             while waiting and len(running) < count:
-                pool = idle.pop() if idle else _new_pool(settings)
+                if not idle:
+                    number = min(set(range(count)) - {numbers[pool] for _, pool in running.values()})
+                    idle.append(_new_pool(settings | {WORKER_NUMBER: str(number)}))
+                    numbers[idle[0]] = number
+                pool = idle.pop()
                 with suppress(BrokenProcessPool):  # it died while idle, which is no fault of this study
                     running[pool.submit(_analyze, waiting[-1])] = waiting[-1], pool
                     waiting.pop()

@@ -83,7 +83,7 @@ class Model:
 
 
 def load_model(folder: Path, device: str | torch.device = "auto") -> Model:
-    """Load a model on "auto", "cpu" or "cuda". It is cached until its card changes.
+    """Load a model on a device such as "auto" or "cuda:1". It is cached until its card changes.
 
     Its evidence level is `research`, whatever its card claims, unless this site validated it.
     """

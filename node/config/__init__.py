@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import AfterValidator, Field, field_validator, model_validator
 
+from analyzers.devices import DEVICE_NAMES, check_device_name
 from analyzers.models.store import OFF, known_models, read_card
 from analyzers.protocol import Analyzer, installed_analyzers
 from analyzers.thresholds import EMPHYSEMA_HU, TRAPPING_HU, Thresholds
@@ -36,7 +37,7 @@ class Config(DeliverySettings):
     models: Models = Field(default_factory=Models)
     rules: tuple[Rule, ...] = Field((), description="a list of rules, each starting with `- name:`")
     workers: NonNegativeInt = 1
-    device: Literal["auto", "cpu", "cuda"] = Field("auto", description="auto, cpu or cuda")
+    device: Annotated[str, AfterValidator(check_device_name)] = Field("auto", description=DEVICE_NAMES)
     palette: Literal["standard", "paper"] = Field("standard", description="standard or paper")
     emphysema_hu: int = Field(EMPHYSEMA_HU, description="a whole number of HU, such as -950")
     trapping_hu: int = Field(TRAPPING_HU, description="a whole number of HU, such as -856")

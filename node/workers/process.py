@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
 
+from analyzers.devices import WORKER_NUMBER, NoGpuError, retest_device
 from analyzers.protocol import Analyzer
 from node.assignments import Assignment, JobOutcome
 from node.config import Config
@@ -44,12 +45,12 @@ class WorkerProcess:
     """The worker is killed when the thread that started it ends. If `threads` is None, it uses every core."""
 
     def __init__(
-        self, config: Config, analyzers: Sequence[Analyzer], warm_up: bool, threads: int | None
+        self, config: Config, analyzers: Sequence[Analyzer], warm_up: bool, threads: int | None, number: int
     ) -> None:
         self.device = config.device
         context = multiprocessing.get_context("spawn")  # a fork would copy the listener's threads and sockets
         self._pipe, child_end = context.Pipe()
-        arguments = (child_end, config, analyzers, warm_up, threads, log.getEffectiveLevel())
+        arguments = (child_end, config, analyzers, warm_up, threads, number, log.getEffectiveLevel())
         self._process = context.Process(target=_work, args=arguments, name="worker")
         # The child inherits this signal mask, so a SIGHUP to the process group cannot kill it as it starts.
         signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGHUP})
@@ -81,12 +82,14 @@ def _work(
     analyzers: Sequence[Analyzer],
     warm_up: bool,
     threads: int | None,
+    number: int,
     log_level: int,
 ) -> None:
     defer_to_parent()
     threading.Thread(target=_die_with_parent, daemon=True).start()
     log_to_stderr(log_level)
     tune_process()
+    os.environ[WORKER_NUMBER] = str(number)
     for name in THREAD_SETTINGS if threads else ():
         os.environ.setdefault(name, str(threads))  # before torch is imported
     from node.workers.analysis import (
@@ -118,14 +121,10 @@ def _work(
 
 
 def _gpu_failure(config: Config) -> WorkerFailure | None:
-    """Test the GPU if the config demands one. `auto` cannot fail, so it leaves torch to the first study."""
-    if config.device == "cuda":
-        from analyzers.devices import NoGpuError, choose_device
-
-        try:
-            choose_device(config.device)
-        except NoGpuError as error:
-            return WorkerFailure(str(error), no_gpu=True)
+    try:
+        retest_device(config.device)
+    except NoGpuError as error:
+        return WorkerFailure(str(error), no_gpu=True)
     return None
 
 

@@ -3,6 +3,7 @@
 import logging
 import threading
 from datetime import UTC, datetime
+from functools import partial
 
 from sqlalchemy.exc import OperationalError
 
@@ -27,14 +28,14 @@ class WorkerPool:
         self._quick = Supervisor(site, claimer, max(1, cores // QUICK_CORES_DIVISOR), only_quick=True)
 
     def start(self, threads: Threads) -> None:
-        for _ in range(self._claimer.processes):
-            threads.repeat("supervisor", lambda: self._general.run_worker(self._warm_up))
+        for number in range(self._claimer.processes):
+            threads.repeat("supervisor", partial(self._general.run_worker, number, self._warm_up))
         if self._claimer.processes and self._claimer.job_class is not JobClass.CT:
             threads.repeat("quick supervisor", self._run_quick)
 
     def _run_quick(self) -> None:
         if self._claimer.is_quick_job_stuck():
-            self._quick.run_worker(warm_up=False)  # it needs no model for CT
+            self._quick.run_worker(self._claimer.processes, warm_up=False)  # it needs no model for CT
         else:
             self._claimer.await_work()
 

@@ -110,9 +110,9 @@ class Supervisor:
         # /healthz leaves out the quick worker, which is not started again once its jobs have gone to others.
         self._start_failures = {} if only_quick else site.worker_start_failures
 
-    def run_worker(self, warm_up: bool) -> None:
+    def run_worker(self, number: int, warm_up: bool) -> None:
         """Start a worker and give it jobs, until it must be replaced or the node stops."""
-        worker = WorkerProcess(self._site.config, self._site.analyzers, warm_up, self._threads)
+        worker = WorkerProcess(self._site.config, self._site.analyzers, warm_up, self._threads, number)
         try:
             if self._await_ready(worker):
                 while not self._stopping.is_set() and self._run_next_job(worker):

@@ -11,7 +11,7 @@ import typer
 
 from analyzers.thresholds import EMPHYSEMA_HU, TRAPPING_HU
 from node.tuning import tune_process
-from parenchyma.cli.common import Device, exit_on_error, fail
+from parenchyma.cli.common import DEVICE_OPTION, exit_on_error, fail
 
 _PANEL = "Choosing series and masks"
 
@@ -60,7 +60,7 @@ def analyze(
             metavar="FILE", help="Take device, palette, thresholds and models from a node's YAML file."
         ),
     ] = None,
-    device: Annotated[Device | None, typer.Option(help="Where to compute.", show_default="auto")] = None,
+    device: Annotated[str | None, DEVICE_OPTION] = None,
     workers: Annotated[
         int | None,
         typer.Option(metavar="N", help="Analyse N studies at once, each in a process of its own."),
@@ -107,7 +107,7 @@ def analyze(
                 force=force,
                 maps=maps,
                 dicom=dicom,
-                device=device.value if device else None,
+                device=device,
                 config=config,
                 out=out,
                 workers=workers,

@@ -5,12 +5,12 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
-from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 
+from analyzers.devices import DEVICE_NAMES, check_device_name
 from node.errors import ConfigError, StartError, UnknownStudyError
 
 if TYPE_CHECKING:
@@ -21,6 +21,18 @@ ConfigFile = Annotated[Path, typer.Option("--config", metavar="FILE", help="The 
 STUDY_HELP = "A Study Instance UID or an accession number."
 StudyArgument = Annotated[str, typer.Argument(metavar="STUDY", help=STUDY_HELP)]
 Yes = Annotated[bool, typer.Option("--yes", help="Do not ask first.")]
+
+
+def _parse_device(name: str) -> str:
+    try:
+        return check_device_name(name)
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from error
+
+
+DEVICE_OPTION = typer.Option(
+    parser=_parse_device, metavar="NAME", help=f"Where to compute: {DEVICE_NAMES}.", show_default="auto"
+)
 
 
 @contextmanager
@@ -62,9 +74,3 @@ class SignalQueue:
         while not self._received:
             time.sleep(0.1)
         return self._received.popleft()
-
-
-class Device(StrEnum):
-    AUTO = "auto"
-    CPU = "cpu"
-    CUDA = "cuda"

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from pydantic import SecretStr
 
+from analyzers.devices import NoGpuError, choose_device
 from analyzers.dicom.headers import without_pydicom_warnings
 from analyzers.dicom.instances import Instance
 from analyzers.dicom.studies import Study, search_paths
@@ -53,8 +54,6 @@ def check_peers(config: Config) -> CheckReport:
 
 def check_device(config: Config) -> CheckReport:
     """Pass unless the config demands a GPU, and none works."""
-    from analyzers.devices import NoGpuError, choose_device  # torch is slow to import
-
     try:
         device = choose_device(config.device)
     except NoGpuError as error:

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from parenchyma.cli.common import Device, fail
+from analyzers.devices import NoGpuError
+from parenchyma.cli.common import DEVICE_OPTION, fail
 from parenchyma.cli.models import ModelArgument, exit_on_model_error, how_to_serve
 from parenchyma.cli.train import CacheOption, ColumnsOption, LabelsArgument, column_titles
 
@@ -39,7 +40,7 @@ def evaluate(
     force: Annotated[
         bool, typer.Option("--force", help="Lift the CT acquisition limits. This rules out validation.")
     ] = False,
-    device: Annotated[Device, typer.Option(help="Where to compute.")] = Device.AUTO,
+    device: Annotated[str, DEVICE_OPTION] = "auto",
 ) -> None:
     """Measure a model on labelled patients that it was not trained on.
 
@@ -48,7 +49,6 @@ def evaluate(
     Exits with 1 if validation was requested and failed, 2 on bad usage, and 3 if every case of a class was
     declined.
     """
-    from analyzers.devices import NoGpuError
     from analyzers.models.store import find_model
     from analyzers.protocol import Options
     from parenchyma.display import print_warning, progress_bars
@@ -63,7 +63,7 @@ def evaluate(
                 folder,
                 read_labels(labels, column_titles(columns)),
                 out,
-                Options(device.value, force),
+                Options(device, force),
                 cache=cache,
                 by=by or (),
                 new_cutoff=new_cutoff,

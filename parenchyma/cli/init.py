@@ -57,7 +57,7 @@ delivery: auto  # hold: results wait for `parenchyma studies release`, as in a p
 research_scores: {research}  # true, or a list of model names, lets research scores reach the PACS
 # models: {{cf_ild: NAME}}  # a task's model, or off; see `parenchyma models`
 workers: 1  # how many studies are analysed at once
-device: auto  # or cpu, cuda
+device: auto  # or cpu, cuda, or one GPU such as cuda:1
 palette: standard  # or paper: the colours of the results
 emphysema_hu: -950  # the threshold on inspiration
 trapping_hu: -856  # the threshold on expiration

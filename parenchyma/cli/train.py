@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from parenchyma.cli.common import Device, fail
+from analyzers.devices import NoGpuError
+from parenchyma.cli.common import DEVICE_OPTION, fail
 from parenchyma.cli.models import exit_on_model_error
 
 if TYPE_CHECKING:
@@ -57,7 +58,7 @@ def train(
     ] = None,
     columns: ColumnsOption = None,
     cache: CacheOption = None,
-    device: Annotated[Device, typer.Option(help="Where to compute.")] = Device.AUTO,
+    device: Annotated[str, DEVICE_OPTION] = "auto",
     kind: Annotated[
         str | None,
         _recipe_option("KIND", "For copd: prm, in, ex, in_ex, jacobian, adi, sri or air_change.", "--input"),
@@ -89,7 +90,7 @@ def train(
         rows, start = read_labels(labels, column_titles(columns)), find_model(source) if source else None
         from parenchyma.training.trainer import CACHE, Trainer  # slow to import, so after the quick checks
 
-        name, cache, options = name or out.resolve().name, cache or out / CACHE, Options(device.value)
+        name, cache, options = name or out.resolve().name, cache or out / CACHE, Options(device)
         with progress_bars() as on_progress:
             card = Trainer(chosen, out, name, start, options, cache, on_progress, print_warning).train(rows)
     _print_result(card, out, cache)
@@ -99,7 +100,6 @@ def train(
 def _exit_on_training_error() -> Iterator[None]:
     import torch
 
-    from analyzers.devices import NoGpuError
     from parenchyma.training.recipe import TrainingError
 
     try:

@@ -8,6 +8,7 @@ import numpy as np
 from pydicom import dcmread
 from pydicom.uid import DigitalXRayImageStorageForPresentation
 
+from analyzers.devices import choose_device
 from analyzers.errors import UnfitInputError
 from tests.node import tiny
 
@@ -54,31 +55,44 @@ class Scripted:
 NO_KERNEL = "no kernel image is available for execution on the device"
 
 
-def patch_gpu(fault_file, patch=setattr):
+def patch_gpu(fault_file, patch=setattr, gpus=1):
     """Make torch find a GPU. Its tensors are really on the CPU, and it fails while `fault_file` exists."""
     import torch
 
     ones = torch.ones
 
     def ones_on_gpu(*size, device=None, **options):
-        if str(device) == "cuda" and fault_file.exists():
+        if str(device).startswith("cuda") and fault_file.exists():
             raise torch.AcceleratorError(f"CUDA error: {NO_KERNEL}\nCompile with `TORCH_USE_CUDA_DSA`.")
         return ones(*size, **options)
 
     patch(torch.cuda, "is_available", lambda: True)
+    patch(torch.cuda, "device_count", lambda: gpus)
+    patch(torch.cuda, "set_device", lambda device: None)
     patch(torch, "ones", ones_on_gpu)
 
 
 class OnPatchedGpu(Scripted):
     """Patches torch in each worker, as the worker unpickles it."""
 
-    def __init__(self, fault_file):
+    def __init__(self, fault_file, gpus=1):
         super().__init__()
-        self._fault_file = fault_file
+        self._fault_file, self._gpus = fault_file, gpus
 
     def __setstate__(self, state):
         vars(self).update(state)
-        patch_gpu(self._fault_file)
+        patch_gpu(self._fault_file, gpus=self._gpus)
+
+
+class NamesItsGpu(OnPatchedGpu):
+    """Leaves a file named after its device, and waits until two workers have done so."""
+
+    def run(self, case):
+        folder = self._fault_file.parent
+        (folder / f"device {choose_device(case.options.device)} {os.getpid()}").touch()
+        while len(list(folder.glob("device *"))) < 2:
+            time.sleep(0.02)
+        raise UnfitInputError("Nothing was analysed.")
 
 
 class FailingScore(tiny.TinySingle):
