@@ -10,6 +10,7 @@ from pathlib import Path
 from pydicom.datadict import keyword_dict, keyword_for_tag
 from pydicom.dataelem import RawDataElement
 
+from analyzers.dicom.age import read_stated_age_years
 from analyzers.dicom.headers import Header
 from analyzers.dicom.instances import CT_CLASSES, Instance
 from analyzers.dicom.part10 import parse_file
@@ -39,12 +40,14 @@ class Attributes:
         """Return every value as text. An absent or empty attribute has none."""
         if keyword == CALLER:
             return [self._sender]
+        if keyword == "PatientAge" and read_stated_age_years(self._header) is None:
+            return _age_from_dates(self._header)
         for datasets in self._search_order():
             if found := [value for dataset in datasets for value in self._values_in(dataset, keyword)]:
                 return found
         if keyword == "ContrastBolusAgent":  # an enhanced image names the agent in a sequence
             return self.values("ContrastBolusAgentSequence.CodeMeaning")
-        return _age_from_dates(self._header) if keyword == "PatientAge" else []
+        return []
 
     @cached_property
     def _header(self) -> Header:

@@ -141,9 +141,10 @@ def test_an_enhanced_image_is_read_in_its_functional_groups(load, tmp_path):
     ] == met
 
 
+@pytest.mark.parametrize("age", ["", "000Y"])
 @pytest.mark.parametrize(("born", "is_adult"), [("20060102", True), ("20060103", False), ("", False)])
-def test_a_missing_age_is_worked_out_from_the_birth_date(load, tmp_path, born, is_adult):
-    header = header_of(image(PatientAge="", PatientBirthDate=born, StudyDate="20240102"), tmp_path)
+def test_a_missing_age_is_worked_out_from_the_birth_date(load, tmp_path, age, born, is_adult):
+    header = header_of(image(PatientAge=age, PatientBirthDate=born, StudyDate="20240102"), tmp_path)
     assert is_selected(load("PatientAge: {min: 18Y}"), header) is is_adult
     assert is_selected(load("PatientAge: {max: 17Y}"), header) is (born == "20060103")
 
