@@ -5,13 +5,15 @@ from datetime import timedelta
 
 from sqlalchemy import select
 
+from analyzers.dicom.instances import Patient
 from analyzers.radiograph.tags import names_other_body_part
 from analyzers.visits import MAX_STUDIES_PER_ID
 from node.backfill.source import RemoteStudy, StudyQuery
-from node.ledger import comparisons, fetches
+from node.ledger import comparisons, fetches, identity
 from node.ledger.database import Transaction
 from node.ledger.notices import last_job
 from node.ledger.tables import FetchRow, StudyRow
+from node.patients import is_same_record
 
 MAX_FETCHES = 3  # for one study. Only the analysis shows whether a fetched CT is of the chest
 RECHECK_SECONDS = 30.0
@@ -33,8 +35,9 @@ def begin(ledger: Transaction, study_uid: str) -> StudyQuery | None:
     if (job := last_job(ledger, study)) and ledger.now - (job.ended_at or ledger.now) < GIVE_UP_AFTER:
         if patient.must_wait(study) or any(state in fetches.UNFINISHED for state in tried):
             return None
-        first = min(patient.rows, key=lambda row: row.study.date, default=None)
-        if first and first.study.date == study.date and len(tried) < MAX_FETCHES:
+        own, studies = identity.fullest_patient(ledger, study), {row.study for row in patient.rows}
+        dates = [each.date for each in studies if is_same_record(identity.fullest_patient(ledger, each), own)]
+        if min(dates, default=None) == study.date and len(tried) < MAX_FETCHES:
             return StudyQuery((), (patient_id,), None, frozenset({"CT"}))
     study.prior_search_at = None
     return None
@@ -44,7 +47,9 @@ def request(ledger: Transaction, study_uid: str, peer: str, found: Iterable[Remo
     """Request the newest of the peer's CTs that may be a prior, or else end the search."""
     if (study := ledger.find_study(study_uid)) is None:
         return
-    earlier = [each for each in found if "" < each.date < study.date]
+    own = identity.fullest_patient(ledger, study)
+    of_patient = (each for each in found if is_same_record(Patient(each.patient_id, each.issuer), own))
+    earlier = [each for each in of_patient if "" < each.date < study.date]
     for each in earlier if len(earlier) <= MAX_STUDIES_PER_ID else ():
         if not names_other_body_part(each.description) and fetches.is_unknown(ledger, each.study_uid):
             fetches.request_prior(ledger, each.study_uid, peer, study)

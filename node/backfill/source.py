@@ -20,6 +20,7 @@ RETURN_KEYS = (
     "StudyInstanceUID",
     "AccessionNumber",
     "PatientID",
+    "IssuerOfPatientID",
     "StudyDate",
     "StudyDescription",
     "ModalitiesInStudy",
@@ -36,14 +37,15 @@ class RemoteStudy:
     study_uid: str
     accession_number: str
     patient_id: str
+    issuer: str  # of the patient ID; empty where the peer does not say
     date: str  # YYYYMMDD
     description: str
     modalities: frozenset[str]  # empty where the peer does not say
 
     @classmethod
     def from_dataset(cls, response: Dataset) -> Self:
-        uid, accession, patient_id, date, description, modalities = (_text(response, k) for k in RETURN_KEYS)
-        return cls(uid, accession, patient_id, date, description, frozenset(modalities.split("\\")) - {""})
+        uid, accession, patient, issuer, day, description, kinds = (_text(response, k) for k in RETURN_KEYS)
+        return cls(uid, accession, patient, issuer, day, description, frozenset(kinds.split("\\")) - {""})
 
 
 class StudySource(Protocol):

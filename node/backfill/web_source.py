@@ -54,12 +54,8 @@ class WebSource:
         """Nothing to do: a download checks `site.stopping` at each chunk."""
 
     def _page(self, keys: Mapping[str, str], offset: int) -> list[RemoteStudy]:
-        query = {
-            **keys,
-            "includefield": "StudyDescription",
-            "limit": str(PAGE_STUDIES),
-            "offset": str(offset),
-        }
+        optional = [("includefield", "StudyDescription"), ("includefield", "IssuerOfPatientID")]
+        query = [*keys.items(), *optional, ("limit", PAGE_STUDIES), ("offset", offset)]
         with self._get(f"studies?{urlencode(query, quote_via=quote)}") as response:
             raise_if_unavailable(self._peer, response)
             body = read_body(response, PAGE_BYTES, self._site.config.limits.send_seconds)

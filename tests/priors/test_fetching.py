@@ -93,6 +93,18 @@ def test_a_fetched_ct_that_is_not_of_the_chest_is_followed_by_the_next_up_to_a_l
     assert {each.StudyInstanceUID for each in node.received["pacs"].values()} == {later.uid}
 
 
+@pytest.mark.parametrize("source", ["pacs", "web"])
+def test_the_same_id_from_another_issuer_is_not_fetched_and_does_not_end_the_search(
+    make_node, in_pacs, source
+):
+    node, prior = make_node(source), in_pacs(2018, IssuerOfPatientID="HERE")
+    in_pacs(2022, IssuerOfPatientID="ELSEWHERE")
+    settle(node, in_pacs(2020, IssuerOfPatientID="ELSEWHERE"))
+    assert fetch_all(node) == []
+    settle(node, in_pacs(2024, IssuerOfPatientID="HERE"))
+    assert fetch_all(node) == [prior.uid]
+
+
 def test_nothing_is_fetched_if_the_node_has_a_prior(make_node, in_pacs):
     node, oldest = make_node(), in_pacs(2018)
     in_pacs(2020)
