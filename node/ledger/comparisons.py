@@ -1,6 +1,6 @@
 """Keeps each study's comparison in step with its patient's results.
 
-A comparison is a result whose sources are other results. `results.IS_UP_TO_DATE` is false for it as soon as
+A comparison is a result whose sources are other results. `results.IS_VALID` is false for it as soon as
 one of them is in doubt, so it is not sent meanwhile. Each study stores a digest of the results that it was
 last compared with, and the review of any of the patient's studies finds those whose digests are out of date.
 """
@@ -18,6 +18,7 @@ from node.assignments import EarlierResult, NewResult, Provenance, ResultContent
 from node.config import Config
 from node.ledger import identity, recording, results
 from node.ledger.database import Transaction
+from node.ledger.results import HAS_INVALID_SOURCE, IS_VALID
 from node.ledger.tables import DiscardRow, JobRow, PatientRow, ResultRow, ResultSourceRow, StudyRow
 from node.lifecycle import LIVE_JOB_STATES, VALID_OR_FLAGGED, Reason, ResultState
 from node.routing.router import Route, hold_if_old, route_of
@@ -70,7 +71,7 @@ def patient_id_of(ledger: Transaction, study: StudyRow) -> str:
 def visits_of(ledger: Transaction, patient_id: str) -> PatientVisits:
     """The cost does not grow with the ledger, even if thousands of anonymised studies share the ID."""
     valid = select(ResultRow).filter_by(patient_id=patient_id, is_comparison=False).join(ResultRow.study)
-    valid = valid.where(results.IS_UP_TO_DATE, StudyRow.conflict.is_(None)).limit(MAX_STUDIES_PER_ID + 1)
+    valid = valid.where(IS_VALID).limit(MAX_STUDIES_PER_ID + 1)
     rows = ledger.scalars(valid.options(contains_eager(ResultRow.study))).all()
     if len(rows) > MAX_STUDIES_PER_ID or not is_linkable_id(patient_id):
         return PatientVisits((), None)
@@ -136,7 +137,7 @@ def record(
         elif row.version is None:
             ledger.delete(row)
         else:
-            is_wrong = not all(source.is_valid for source in row.sources)
+            is_wrong = ledger.scalar(select(ResultRow).where(ResultRow.id == row.id, HAS_INVALID_SOURCE))
             results.invalidate(ledger, row, Reason.SOURCE_INVALID if is_wrong else Reason.VISITS_CHANGED)
     if made and is_new:
         by_key = {_key(row): row for row in visits_of(ledger, patient_id_of(ledger, study)).rows}

@@ -24,12 +24,11 @@ DELIVERIES = (
     .outerjoin(ObjectRow.notice)
 )
 # Only an urgent notice is sent for a study that is blocked, or has changed since the object was confirmed.
-_IS_UP_TO_DATE = (results.IS_UP_TO_DATE & results.SOURCES_ARE_RELEASED) | (
-    NoticeRow.revision == StudyRow.revision
-)
 SENDABLE = DELIVERIES.where(
     DeliveryRow.state == DeliveryState.PENDING,
-    (_IS_UP_TO_DATE & StudyRow.conflict.is_(None)) | NoticeRow.is_urgent,
+    (results.IS_VALID & results.SOURCES_ARE_RELEASED)
+    | ((NoticeRow.revision == StudyRow.revision) & StudyRow.conflict.is_(None))
+    | NoticeRow.is_urgent,
 )
 
 _OLD_DELIVERY, _OLD_OBJECT, _OLD_RESULT = aliased(DeliveryRow), aliased(ObjectRow), aliased(ResultRow)

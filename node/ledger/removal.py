@@ -31,7 +31,7 @@ from node.ledger import comparisons
 from node.ledger.database import Transaction
 from node.ledger.jobs import HAS_FILES
 from node.ledger.notices import output_of
-from node.ledger.results import IS_UP_TO_DATE
+from node.ledger.results import IS_VALID
 from node.ledger.tables import (
     IMAGE,
     AuditRow,
@@ -98,7 +98,7 @@ _OWES_DELIVERY = _has(ObjectRow, _has_delivery(DeliveryRow.state.not_in(_FINISHE
 
 UNFINISHED_WORK: Conditions = {
     "its analysis is waiting or under way": _has(JobRow, _is_among(JobRow.state, *LIVE_JOB_STATES)),
-    "its analysis failed": _JOB_FAILED | _has(ResultRow, IS_UP_TO_DATE, ResultRow.status == Status.FAILED),
+    "its analysis failed": _JOB_FAILED | _has(ResultRow, IS_VALID, ResultRow.status == Status.FAILED),
     "its patient is in doubt": StudyRow.conflict.is_not(None),
     "it is being fetched": exists().where(
         FetchRow.study_uid == StudyRow.uid, FetchRow.state == FetchState.RETRIEVING

@@ -90,7 +90,7 @@ class ResultReport(ResultContent):
     note: str | None  # why it is not current
     version: int | None  # None if it has no objects, or was cancelled so that another takes its number
     is_comparison: bool
-    is_confirmed: bool  # since the study last changed, as are the results that it compares
+    is_valid: bool  # see `results.IS_VALID`
     is_superseded: bool  # it is a decline that a fallback's result hides
     pages: tuple[PageReport, ...]
     held_back: tuple[str, ...]  # the models whose research scores are held back
@@ -164,8 +164,8 @@ def latest(
 
 def report(ledger: Transaction, study: StudyRow) -> StudyReport:
     output = output_of(ledger, study)
-    superseded = results.superseded_ids(output.results)
-    found = tuple(_result(row, row.id in superseded) for row in output.results)
+    superseded, valid = results.superseded_ids(output.results), results.valid_ids(ledger, study)
+    found = tuple(_result(row, row.id in valid, row.id in superseded) for row in output.results)
     events = ledger.scalars(select(EventRow).filter_by(study_id=study.id).order_by(EventRow.id)).all()
     patients = tuple(_patient(ledger, study, row) for row in identity.patient_rows(ledger, study))
     state, reason = study_state.state_of(ledger, study)
@@ -235,7 +235,7 @@ def _series(ledger: Transaction, row: SeriesRow) -> SeriesReport:
     )
 
 
-def _result(row: ResultRow, is_superseded: bool) -> ResultReport:
+def _result(row: ResultRow, is_valid: bool, is_superseded: bool) -> ResultReport:
     held_back = {d.object.research_model for d in row.deliveries if d.state is DeliveryState.HELD_BACK}
     return ResultReport(
         **content_fields(row),
@@ -245,7 +245,7 @@ def _result(row: ResultRow, is_superseded: bool) -> ResultReport:
         state=row.state,
         note=row.note,
         version=None if row.state is ResultState.CANCELLED else row.version,
-        is_confirmed=row.revision == row.study.revision and all(source.is_valid for source in row.sources),
+        is_valid=is_valid,
         is_comparison=row.is_comparison,
         is_superseded=is_superseded,
         pages=tuple(

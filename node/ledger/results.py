@@ -39,17 +39,18 @@ _HAS_SOURCE = (
     .where(_SOURCE.study_id == _SOURCE_STUDY.id)
     .correlate_except(ResultSourceRow, _SOURCE, _SOURCE_STUDY)
 )
-_SOURCE_IS_INVALID = or_(
-    _SOURCE.state != ResultState.CURRENT,
-    _SOURCE.revision != _SOURCE_STUDY.revision,
-    _SOURCE_STUDY.conflict.is_not(None),
-)
-# Current, and confirmed since its study last changed, as are its sources. No other result is sent or shown.
-IS_UP_TO_DATE = and_(
-    ResultRow.state == ResultState.CURRENT,
-    ResultRow.revision == StudyRow.revision,
-    ~_HAS_SOURCE.where(_SOURCE_IS_INVALID),
-)
+
+
+def _is_confirmed(result: type[ResultRow], study: type[StudyRow]) -> ColumnElement[bool]:
+    return and_(
+        result.state == ResultState.CURRENT, result.revision == study.revision, study.conflict.is_(None)
+    )
+
+
+HAS_INVALID_SOURCE = _HAS_SOURCE.where(~_is_confirmed(_SOURCE, _SOURCE_STUDY))
+# Current, confirmed since its study last changed, and with no doubt about the patient, as are its sources.
+# No other result is sent or shown. The query must join the study.
+IS_VALID = _is_confirmed(ResultRow, StudyRow) & ~HAS_INVALID_SOURCE
 SOURCES_ARE_RELEASED = ~_HAS_SOURCE.where(_SOURCE.is_held, _SOURCE.offered_at.is_(None))
 
 _IS_OWN = select(exists().where(ObjectRow.sop_instance_uid == bindparam("uid"), ObjectRow.kind != IMAGE))
@@ -184,15 +185,19 @@ def may_be_shown(config: Config) -> ColumnElement[bool]:
     rules = (None, *(rule.name for rule in config.rules))
     allowed = or_(*((ResultRow.rule == rule) & _allows_research(route_of(config, rule)) for rule in rules))
     is_released = ~ResultRow.is_held & (ObjectRow.research_model.is_(None) | (allowed & ~held_back))
-    return (
-        IS_UP_TO_DATE & ~ObjectRow.is_purged & is_released & SOURCES_ARE_RELEASED & ~ResultRow.is_prior_only
-    )
+    return IS_VALID & ~ObjectRow.is_purged & is_released & SOURCES_ARE_RELEASED & ~ResultRow.is_prior_only
 
 
 def _allows_research(route: Route) -> ColumnElement[bool]:
     if isinstance(route.research_scores, bool):
         return true() if route.research_scores else false()
     return ObjectRow.research_model.in_(route.research_scores)
+
+
+def valid_ids(ledger: Transaction, study: StudyRow) -> set[int]:
+    return set(
+        ledger.scalars(select(ResultRow.id).filter_by(study_id=study.id).join(StudyRow).where(IS_VALID))
+    )
 
 
 def superseded_ids(rows: Sequence[ResultRow]) -> set[int]:

@@ -257,11 +257,6 @@ class ResultRow(_Outgoing, _Explained, BaseRow):
     )
 
     @property
-    def is_valid(self) -> bool:
-        is_confirmed = self.revision == self.study.revision and not self.study.conflict
-        return self.state is ResultState.CURRENT and is_confirmed
-
-    @property
     def is_unreleased(self) -> bool:
         return self.is_held and self.offered_at is None
 

@@ -13,7 +13,7 @@ from sqlalchemy import func, select
 from node.ledger import study_state
 from node.ledger.database import Transaction
 from node.ledger.matching import Clause
-from node.ledger.results import IS_UP_TO_DATE
+from node.ledger.results import IS_VALID
 from node.ledger.tables import DeliveryRow, ObjectRow, PatientRow, ResultRow, SeriesRow, StudyRow
 from node.lifecycle import DeliveryState, StudyState
 
@@ -21,9 +21,6 @@ _CURSOR_TIME_FORMAT = "%Y%m%d%H%M%S%f"
 # Written as a range, because SQLite would not use the index for IS NOT NULL.
 _HAS_CHANGED = StudyRow.changed_at > datetime.fromtimestamp(0, UTC)
 MAX_RECOUNTED = 100  # more studies await a review only briefly, as after an upgrade
-
-# A result that is up to date, in a study whose images agree on the patient.
-IS_VALID_RESULT = ResultRow.study.has(IS_UP_TO_DATE & StudyRow.conflict.is_(None))
 
 _StudyChild = TypeVar("_StudyChild", PatientRow, ResultRow, SeriesRow)
 
@@ -118,7 +115,7 @@ class WorklistEntry:
 
 def worklist_entries(ledger: Transaction, studies: Sequence[StudyRow]) -> list[WorklistEntry]:
     patients, series = _by_study(ledger, PatientRow, studies), _by_study(ledger, SeriesRow, studies)
-    results = _by_study(ledger, ResultRow, studies, IS_VALID_RESULT)
+    results = _by_study(ledger, ResultRow, studies, ResultRow.study.has(IS_VALID))
     objects = select(ObjectRow.study_id, DeliveryRow.state).join(DeliveryRow).distinct()
     delivered = set(ledger.execute(objects.where(ObjectRow.study_id.in_([study.id for study in studies]))))
     return [

@@ -76,9 +76,9 @@ def send(
 
 
 def _why_no_send(report: "StudyReport", peer: str) -> str:
-    from node.lifecycle import ResultState, StudyState
+    from node.lifecycle import StudyState
 
-    valid = [r for r in report.results if r.state is ResultState.CURRENT and r.version and r.is_confirmed]
+    valid = [r for r in report.results if r.is_valid and r.version]
     if report.state is StudyState.BLOCKED or not valid:
         return nothing_to("send", report)
     if not any(result.folder for result in valid):

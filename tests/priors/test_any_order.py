@@ -58,10 +58,14 @@ class Clinic(Hospital):
         review(self.harness)
 
 
+def is_valid(row):
+    return row.state == "current" and row.revision == row.study.revision and not row.study.conflict
+
+
 def implied_and_current(ledger):
     """Return the visits of each study's comparison, as the valid results imply and as they are."""
     rows = ledger.scalars(select(ResultRow)).all()
-    visits = {row: Visit.from_json(row.visit) for row in rows if row.visit and row.is_valid}
+    visits = {row: Visit.from_json(row.visit) for row in rows if row.visit and is_valid(row)}
     implied = {}
     for study in {row.study for row in visits}:
         own = [row for row in visits if row.study is study]
@@ -69,7 +73,7 @@ def implied_and_current(ledger):
         usable = [visits[row] for row in visits if is_held or not row.is_held or row.offered_at]
         if result := compare([visits[row] for row in own], usable):
             implied[study.uid] = result.status, {each.series_uid for each in result.compared}
-    current = [row for row in rows if row.is_comparison and row.is_valid]
+    current = [row for row in rows if row.is_comparison and is_valid(row)]
     assert len({row.study_id for row in current}) == len(current)
     assert all(source in visits for row in current for source in row.sources)
     found = {
@@ -87,7 +91,7 @@ def offers(monkeypatch):
         if is_offered := offer(ledger, item):
             row = ledger.scalars(select(ObjectRow).filter_by(path=item.path)).one().result
             checked.extend(
-                source.is_valid and bool(source.offered_at or not source.is_held)
+                is_valid(source) and bool(source.offered_at or not source.is_held)
                 for source in (row.sources if row else ())
             )
         return is_offered

@@ -183,7 +183,7 @@ def test_a_resend_of_either_study_makes_nothing_new(compared, prior, later, whic
 
     assert settle(compared) == {later.uid: prior.date}
     assert len(compared.received["pacs"]) == count
-    assert comparisons_of(compared, later)[0].is_confirmed
+    assert comparisons_of(compared, later)[0].is_valid
 
 
 def test_a_merge_of_two_patients_compares_their_studies(harness, prior):

@@ -43,7 +43,6 @@ def show_patient(console: ConsoleDep, uids: PathUidsDep) -> Response:
         ]
         figures = [(visits[row], key_figures(visits[row])) for row in same]
         latest = reports.report(ledger, same[-1].study).results if same else ()
-        valid_ids = {result.id for entry in entries for result in entry.results}
         return console.page(
             "patient",
             patient=next(entry for entry in entries if entry.study is study).patients[0],
@@ -52,7 +51,7 @@ def show_patient(console: ConsoleDep, uids: PathUidsDep) -> Response:
             visits=figures,
             measures=list(dict.fromkeys(measure for _, values in figures for measure in values)),
             left_out=len(visits) - len(same),
-            comparison=next((each for each in latest if each.is_comparison and each.id in valid_ids), None),
+            comparison=next((each for each in latest if each.is_comparison and each.is_valid), None),
         )
 
 

@@ -50,7 +50,7 @@ def do_not_use(result: ResultReport, study: StudyReport) -> DoNotUse | None:
         return DoNotUse(result.state.capitalize(), result.note or _WHY_INVALID[result.state])
     if study.state is StudyState.BLOCKED:
         return DoNotUse("Unconfirmed", "The study’s patient is in doubt.")
-    if result.is_confirmed:
+    if result.is_valid:
         return None
     if result.is_comparison:
         return DoNotUse("Unconfirmed", "A study that it compares has changed, or its patient is in doubt.")

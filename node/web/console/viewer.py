@@ -7,7 +7,7 @@ from fastapi.responses import Response
 from PIL import Image
 
 from node.config.access import Role
-from node.ledger import reports
+from node.ledger import reports, results
 from node.ledger.tables import ResultRow
 from node.slices import read_index, read_slice
 from node.web.console.pages import ConsoleDep, study_or_404
@@ -51,7 +51,7 @@ def show_slice(
         row = ledger.get(ResultRow, min(result_id, MAX_RESULT_ID))
         if row is None or row.study_id != study.id:
             raise HTTPException(404, "The study has no such result.")
-        if not (row.is_valid and row.slices_path):
+        if not (row.id in results.valid_ids(ledger, study) and row.slices_path):
             raise HTTPException(410, "The result is no longer valid, or its slices are not on the node.")
         console.audit_reading(study.uid)
         path, file = console.site.data.root / row.slices_path, BytesIO()
