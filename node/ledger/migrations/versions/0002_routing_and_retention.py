@@ -3,10 +3,13 @@
 import sqlalchemy as sa
 from alembic import op
 
+from node.ledger.migrations import steps
+from node.ledger.migrations.steps import BOOLEAN, BYTES, INTEGER, STATE, TIME, flags, optional, required
+
 revision = "0002"
 down_revision = "0001"
 
-INTEGER = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
+TEXT, JSON = sa.Text(), sa.JSON()  # `_text_as_in_sqlite` sets their collation
 
 
 def upgrade() -> None:
@@ -17,15 +20,14 @@ def upgrade() -> None:
     _commitment()
     _fetches()
     _audit()
-    _cluster()
+    steps.create_table("cluster", required(TEXT, "token"), optional(JSON, "terms"))
     if op.get_bind().dialect.name == "postgresql":
         _text_as_in_sqlite()
 
 
 def _searches() -> None:
-    op.add_column("studies", sa.Column("dicom_study_id", sa.Text(), nullable=False, server_default=""))
-    op.add_column("studies", sa.Column("referring_physician", sa.Text(), nullable=False, server_default=""))
-    op.add_column("patients", sa.Column("folded_name", sa.Text(), nullable=False, server_default=""))
+    steps.add_columns("studies", required(TEXT, "dicom_study_id", "referring_physician", server_default=""))
+    steps.add_columns("patients", required(TEXT, "folded_name", server_default=""))
     connection = op.get_bind()
     for patient_id, name in connection.execute(sa.text("SELECT id, name FROM patients")).all():
         fold = sa.text("UPDATE patients SET folded_name = :name WHERE id = :id")
@@ -37,48 +39,38 @@ def _searches() -> None:
 
 
 def _routing() -> None:
-    op.add_column("series", sa.Column("priority", INTEGER))
+    steps.add_columns("series", optional(INTEGER, "priority"))
     op.execute("UPDATE series SET priority = 0 WHERE CAST(accepted_by AS TEXT) <> '[]'")
-    op.add_column("jobs", sa.Column("is_quick", sa.Boolean(), nullable=False, server_default=sa.false()))
-    op.add_column("jobs", sa.Column("is_backfill", sa.Boolean(), nullable=False, server_default=sa.false()))
+    steps.add_columns("jobs", flags("is_quick", "is_backfill"))
     op.execute("UPDATE jobs SET is_quick = (priority > 0), priority = 0")
-    op.add_column("jobs", sa.Column("interruptions", INTEGER, nullable=False, server_default="0"))
-    op.add_column("results", sa.Column("legend", sa.JSON()))
-    op.add_column("results", sa.Column("rule", sa.Text()))
+    steps.add_columns("jobs", required(INTEGER, "interruptions", server_default="0"))
+    steps.add_columns("results", optional(JSON, "legend"), optional(TEXT, "rule"))
 
 
 def _retention() -> None:
-    op.add_column("studies", sa.Column("purged_at", sa.DateTime()))
-    op.create_index("ix_studies_purged_at_last_received_at", "studies", ["purged_at", "last_received_at"])
-    op.add_column("objects", sa.Column("is_purged", sa.Boolean(), nullable=False, server_default=sa.false()))
-    op.create_table(
-        "discards",
-        sa.Column("id", INTEGER, nullable=False),
-        sa.Column("path", sa.Text(), nullable=False),
-        sa.PrimaryKeyConstraint("id", name="pk_discards"),
-    )
+    steps.add_columns("studies", optional(TIME, "purged_at"))
+    steps.create_indexes("studies", ("purged_at", "last_received_at"))
+    steps.add_columns("objects", flags("is_purged"))
+    steps.create_table("discards", required(TEXT, "path"))
 
 
 def _notices() -> None:
-    op.add_column("studies", sa.Column("state", sa.Text()))
-    op.add_column("studies", sa.Column("changed_at", sa.DateTime()))
-    op.add_column("studies", sa.Column("header", sa.LargeBinary()))
-    op.execute("UPDATE studies SET changed_at = last_received_at")
-    op.create_index("ix_studies_state_last_received_at", "studies", ["state", "last_received_at"])
-    op.create_index("ix_studies_changed_at", "studies", ["changed_at"])
-    op.add_column(
-        "instances", sa.Column("is_left_behind", sa.Boolean(), nullable=False, server_default=sa.false())
+    steps.add_columns(
+        "studies", optional(TEXT, "state"), optional(TIME, "changed_at"), optional(BYTES, "header")
     )
-    op.add_column("series", sa.Column("passed_over", sa.Text()))
-    op.add_column("results", sa.Column("is_held", sa.Boolean(), nullable=False, server_default=sa.false()))
-    op.add_column("results", sa.Column("rejection", sa.Text()))
-    op.add_column("results", sa.Column("notice", sa.Text()))
-    op.add_column("results", sa.Column("subjects", sa.JSON()))
-    op.add_column("results", sa.Column("notify", sa.JSON()))
-    op.add_column("objects", sa.Column("series_number", INTEGER))
-    op.add_column("objects", sa.Column("description", sa.Text()))
-    op.create_index("ix_objects_path", "objects", ["path"])
-    op.add_column("deliveries", sa.Column("offered_at", sa.DateTime()))
+    op.execute("UPDATE studies SET changed_at = last_received_at")
+    steps.create_indexes("studies", ("state", "last_received_at"), "changed_at")
+    steps.add_columns("instances", flags("is_left_behind"))
+    steps.add_columns("series", optional(TEXT, "passed_over"))
+    steps.add_columns(
+        "results",
+        flags("is_held"),
+        optional(TEXT, "rejection", "notice"),
+        optional(JSON, "subjects", "notify"),
+    )
+    steps.add_columns("objects", optional(INTEGER, "series_number"), optional(TEXT, "description"))
+    steps.create_indexes("objects", "path")
+    steps.add_columns("deliveries", optional(TIME, "offered_at"))
     op.execute(
         "UPDATE results SET is_held = TRUE WHERE id IN (SELECT result_id FROM objects"
         " JOIN deliveries ON object_id = objects.id WHERE state = 'held')"
@@ -91,39 +83,25 @@ def _notices() -> None:
 
 
 def _commitment() -> None:
-    op.add_column("deliveries", sa.Column("commitment", sa.String(16)))
-    op.add_column("deliveries", sa.Column("commitment_requests", INTEGER, nullable=False, server_default="0"))
-    op.add_column("deliveries", sa.Column("transaction_uid", sa.Text()))
-    columns = ["commitment", "destination", "due_at"]
-    op.create_index("ix_deliveries_commitment_destination_due_at", "deliveries", columns)
+    requests = required(INTEGER, "commitment_requests", server_default="0")
+    steps.add_columns(
+        "deliveries", optional(STATE, "commitment"), requests, optional(TEXT, "transaction_uid")
+    )
+    steps.create_indexes("deliveries", ("commitment", "destination", "due_at"))
 
 
 def _fetches() -> None:
-    op.create_table(
+    steps.create_table(
         "fetches",
-        sa.Column("id", INTEGER, nullable=False),
-        sa.Column("study_uid", sa.Text(), nullable=False),
-        sa.Column("peer", sa.Text(), nullable=False),
-        sa.Column("send", sa.Boolean(), nullable=False),
-        sa.Column("is_begun", sa.Boolean(), nullable=False),
-        sa.Column("state", sa.String(16), nullable=False),
-        sa.Column("attempts", INTEGER, nullable=False),
-        sa.Column("due_at", sa.DateTime(), nullable=False),
-        sa.Column("note", sa.Text()),
-        sa.PrimaryKeyConstraint("id", name="pk_fetches"),
-        sa.UniqueConstraint("study_uid", name="uq_fetches_study_uid"),
+        required(TEXT, "study_uid", "peer"),
+        required(BOOLEAN, "send", "is_begun"),
+        required(STATE, "state"),
+        required(INTEGER, "attempts"),
+        required(TIME, "due_at"),
+        optional(TEXT, "note"),
+        unique=("study_uid",),
     )
-    op.create_index("ix_fetches_state_peer_due_at", "fetches", ["state", "peer", "due_at"])
-
-
-def _cluster() -> None:
-    op.create_table(
-        "cluster",
-        sa.Column("id", INTEGER, nullable=False),
-        sa.Column("token", sa.Text(), nullable=False),
-        sa.Column("terms", sa.JSON()),
-        sa.PrimaryKeyConstraint("id", name="pk_cluster"),
-    )
+    steps.create_indexes("fetches", ("state", "peer", "due_at"))
 
 
 def _text_as_in_sqlite() -> None:
@@ -136,15 +114,11 @@ def _text_as_in_sqlite() -> None:
 
 
 def _audit() -> None:
-    op.create_table(
+    steps.create_table(
         "audit",
-        sa.Column("id", INTEGER, nullable=False),
-        sa.Column("at", sa.DateTime(), nullable=False),
-        sa.Column("actor", sa.Text(), nullable=False),
-        sa.Column("action", sa.Text(), nullable=False),
-        sa.Column("study_uid", sa.Text()),
-        sa.Column("detail", sa.Text(), nullable=False),
-        sa.PrimaryKeyConstraint("id", name="pk_audit"),
+        required(TIME, "at"),
+        required(TEXT, "actor", "action"),
+        optional(TEXT, "study_uid"),
+        required(TEXT, "detail"),
     )
-    op.create_index("ix_audit_at", "audit", ["at"])
-    op.create_index("ix_audit_study_uid", "audit", ["study_uid"])
+    steps.create_indexes("audit", "at", "study_uid")

@@ -6,12 +6,22 @@ import re
 import sqlalchemy as sa
 from alembic import op
 
+from node.ledger.migrations import steps
+from node.ledger.migrations.steps import (
+    INTEGER,
+    JSON,
+    STATE,
+    TEXT,
+    TIME,
+    flags,
+    optional,
+    reference,
+    required,
+)
+
 revision = "0003"
 down_revision = "0002"
 
-INTEGER = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
-TEXT = sa.Text().with_variant(sa.Text(collation="C"), "postgresql")
-JSON = sa.JSON().with_variant(sa.Text(collation="C"), "postgresql")
 SHARED_COLUMNS = "id, study_id, revision, created_at, offered_at, is_held, rejection"
 
 # Schema 0002 stored only the sentence. These are LIKE patterns of its sentences.
@@ -41,28 +51,24 @@ def upgrade() -> None:
     _link_objects()
     _reshape_results()
     _add_reason_codes()
-    op.add_column("series", sa.Column("is_quick", sa.Boolean(), nullable=False, server_default=sa.false()))
+    steps.add_columns("series", flags("is_quick"))
     op.execute("UPDATE series SET is_quick = (modality <> 'CT')")
 
 
 def _create_notices() -> None:
     """Each notice keeps the id that it had as a result, so its object can follow it by that id."""
-    op.create_table(
+    steps.create_table(
         "notices",
-        sa.Column("id", INTEGER, nullable=False),
-        sa.Column("study_id", INTEGER, nullable=False),
-        sa.Column("revision", INTEGER, nullable=False),
-        sa.Column("created_at", sa.DateTime(), nullable=False),
-        sa.Column("offered_at", sa.DateTime()),
-        sa.Column("is_held", sa.Boolean(), nullable=False, server_default=sa.false()),
-        sa.Column("rejection", TEXT),
-        sa.Column("kind", sa.String(16), nullable=False),
-        sa.Column("reasons", JSON, nullable=False),
-        sa.Column("subjects", JSON, nullable=False),
-        sa.PrimaryKeyConstraint("id", name="pk_notices"),
-        sa.ForeignKeyConstraint(["study_id"], ["studies.id"], "fk_notices_study_id", ondelete="CASCADE"),
+        reference("study_id", "studies"),
+        required(INTEGER, "revision"),
+        required(TIME, "created_at"),
+        optional(TIME, "offered_at"),
+        flags("is_held"),
+        optional(TEXT, "rejection"),
+        required(STATE, "kind"),
+        required(JSON, "reasons", "subjects"),
     )
-    op.create_index("ix_notices_study_id", "notices", ["study_id"])
+    steps.create_indexes("notices", "study_id")
     op.execute(
         f"INSERT INTO notices ({SHARED_COLUMNS}, kind, subjects, reasons)"
         f" SELECT {SHARED_COLUMNS}, notice, subjects, '[]' FROM results WHERE notice IS NOT NULL"
@@ -91,8 +97,7 @@ def _split_reasons() -> None:
 
 
 def _link_objects() -> None:
-    op.add_column("objects", sa.Column("study_id", INTEGER))
-    op.add_column("objects", sa.Column("notice_id", INTEGER))
+    steps.add_columns("objects", optional(INTEGER, "study_id", "notice_id"))
     op.execute("UPDATE objects SET study_id = (SELECT study_id FROM results WHERE results.id = result_id)")
     with op.batch_alter_table("objects") as objects:
         objects.alter_column("study_id", nullable=False)
@@ -118,6 +123,6 @@ def _reshape_results() -> None:
 
 def _add_reason_codes() -> None:
     for table, codes in REASON_CODES.items():
-        op.add_column(table, sa.Column("reason_code", sa.String(16)))
+        steps.add_columns(table, optional(STATE, "reason_code"))
         update = sa.text(f"UPDATE {table} SET reason_code = :code WHERE note LIKE :pattern")
         op.get_bind().execute(update, [{"pattern": pattern, "code": code} for pattern, code in codes.items()])

@@ -1,54 +1,27 @@
 """Former patients, pixel digests, rejected images, uploads, and the patient of each result and notice."""
 
-import sqlalchemy as sa
 from alembic import op
+
+from node.ledger.migrations import steps
+from node.ledger.migrations.steps import BYTES, JSON, TEXT, flags, optional, reference, required
 
 revision = "0004"
 down_revision = "0003"
 
-INTEGER = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
-TEXT = sa.Text().with_variant(sa.Text(collation="C"), "postgresql")
-JSON = sa.JSON().with_variant(sa.Text(collation="C"), "postgresql")
-
 
 def upgrade() -> None:
-    for column in ("former_patients", "accepted_copies"):
-        op.add_column("studies", sa.Column(column, JSON, nullable=False, server_default="[]"))
-    op.add_column("series", sa.Column("copied_to", TEXT))
-    for table, column in (
-        ("series", "is_uploaded"),
-        ("series", "has_left"),
-        ("notices", "is_urgent"),
-        ("deliveries", "is_requested"),
-    ):
-        op.add_column(table, sa.Column(column, sa.Boolean(), nullable=False, server_default=sa.false()))
-    for table in ("results", "notices"):
-        op.add_column(table, sa.Column("header", sa.LargeBinary()))
-    op.add_column("notices", sa.Column("former_patient_id", TEXT))
+    steps.add_columns("studies", required(JSON, "former_patients", "accepted_copies", server_default="[]"))
+    steps.add_columns("series", optional(TEXT, "copied_to"), flags("is_uploaded", "has_left"))
+    steps.add_columns("notices", flags("is_urgent"))
+    steps.add_columns("deliveries", flags("is_requested"))
+    steps.add_columns("results", optional(BYTES, "header"))
+    steps.add_columns("notices", optional(BYTES, "header"), optional(TEXT, "former_patient_id"))
     # Only a current result is known to have the patient that its study's last job read.
     op.execute(
         "UPDATE results SET header = (SELECT header FROM studies WHERE studies.id = study_id)"
         " WHERE state = 'current' AND version IS NOT NULL"
     )
-    op.create_table(
-        "pixel_digests",
-        sa.Column("id", INTEGER, nullable=False),
-        sa.Column("series_id", INTEGER, nullable=False),
-        sa.Column("digest", TEXT, nullable=False),
-        sa.PrimaryKeyConstraint("id", name="pk_pixel_digests"),
-        sa.ForeignKeyConstraint(
-            ["series_id"], ["series.id"], "fk_pixel_digests_series_id", ondelete="CASCADE"
-        ),
-    )
-    for column in ("series_id", "digest"):
-        op.create_index(f"ix_pixel_digests_{column}", "pixel_digests", [column])
-    op.create_table(
-        "rejected_images",
-        sa.Column("id", INTEGER, nullable=False),
-        sa.Column("study_uid", TEXT, nullable=False),
-        sa.Column("sop_instance_uid", TEXT, nullable=False),
-        sa.PrimaryKeyConstraint("id", name="pk_rejected_images"),
-        sa.UniqueConstraint(
-            "study_uid", "sop_instance_uid", name="uq_rejected_images_study_uid_sop_instance_uid"
-        ),
-    )
+    steps.create_table("pixel_digests", reference("series_id", "series"), required(TEXT, "digest"))
+    steps.create_indexes("pixel_digests", "series_id", "digest")
+    uids = ("study_uid", "sop_instance_uid")
+    steps.create_table("rejected_images", required(TEXT, *uids), unique=uids)
