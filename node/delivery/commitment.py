@@ -13,8 +13,8 @@ from node.config import Config
 from node.config.peers import DimsePeer
 from node.dicom_status import INVALID_ARGUMENT, SUCCESS
 from node.dimse import commitment
-from node.dimse.client import associate, disconnect
-from node.dimse.commitment import CommitmentReport, UnreadableReportError
+from node.dimse.client import DimseClient
+from node.dimse.commitment import STORAGE_COMMITMENT, CommitmentReport, UnreadableReportError
 from node.errors import UnreachableError
 from node.ledger import commitments
 from node.ledger.outbox import OutboxItem
@@ -30,11 +30,11 @@ NO_REPORT = f"No report came after {MAX_REQUESTS} requests. Check that the peer 
 class CommitmentRequester:
     def __init__(self, destination: str, site: Site) -> None:
         self._destination, self._site, self._ledger = destination, site, site.ledger
-        self._association: Association | None = None
+        self._client: DimseClient | None = None
 
     def interrupt(self) -> None:
-        if self._association:
-            disconnect(self._association)
+        if self._client:
+            self._client.interrupt()
 
     def ask_next(self) -> bool:
         """Request commitment for one result that is due, and say whether there was one."""
@@ -58,9 +58,9 @@ class CommitmentRequester:
         return True
 
     def _ask(self, config: Config, peer: DimsePeer, items: Sequence[OutboxItem]) -> None:
-        contexts, handlers = [commitment.context()], [(evt.EVT_N_EVENT_REPORT, self._on_report)]
-        seconds = config.limits.send_seconds
-        with associate(config.ae_title, peer, contexts, seconds, handlers, self._remember) as association:
+        self._client = DimseClient(config.ae_title, peer, config.limits.send_seconds)
+        handlers = [(evt.EVT_N_EVENT_REPORT, self._on_report)]
+        with self._client.connected([STORAGE_COMMITMENT], handlers=handlers) as association:
             if association.accepted_contexts:
                 self._request(association, items)
             else:
@@ -87,9 +87,6 @@ class CommitmentRequester:
                     return
             if self._site.stopping.wait(0.05):
                 return
-
-    def _remember(self, association: Association) -> None:
-        self._association = association
 
     def _on_report(self, event: evt.Event) -> tuple[int, None]:
         return record_report(self._site, [self._destination], event.event_information), None

@@ -6,14 +6,13 @@ from dataclasses import dataclass, field
 
 import httpx
 from pydicom import uid
-from pynetdicom import build_context
 from pynetdicom.association import Association
 
 from node.config import Config
 from node.config.peers import DimsePeer, WebPeer
 from node.dicom_status import SUCCESS
 from node.dicomweb.client import as_unreachable_error, client_for, raise_if_unavailable
-from node.dimse.client import OUTBOUND_SYNTAXES, associate
+from node.dimse.client import DimseClient
 from node.dimse.commitment import STORAGE_COMMITMENT
 from node.dimse.negotiation import VERIFICATION
 from node.errors import UnreachableError
@@ -51,8 +50,7 @@ def probe(config: Config, peer: DimsePeer | WebPeer) -> Probe:
 def _echo(ae_title: str, peer: DimsePeer, timeout_seconds: float) -> Probe:
     classes = [sop_class for kind, sop_class in RESULT_CLASSES.items() if peer.accepts_kind(kind)]
     classes = list(dict.fromkeys(classes + [STORAGE_COMMITMENT] * peer.commitment))
-    contexts = [build_context(sop_class, list(OUTBOUND_SYNTAXES)) for sop_class in (VERIFICATION, *classes)]
-    with associate(ae_title, peer, contexts, timeout_seconds) as association:
+    with DimseClient(ae_title, peer, timeout_seconds).connected([VERIFICATION, *classes]) as association:
         accepted = {context.abstract_syntax for context in association.accepted_contexts}
         echoes = VERIFICATION in accepted and _answers_echo(association)
     note = "answers C-ECHO" if echoes else "accepts an association, but no C-ECHO"

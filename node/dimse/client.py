@@ -10,7 +10,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -36,33 +36,6 @@ MAX_RESPONSE_BYTES = 16 * 2**20
 MAX_CONTEXTS = 128
 REJECTED_PERMANENT = 1  # PS3.8 table 9-21
 OUTBOUND_SYNTAXES = (ExplicitVRLittleEndian, ImplicitVRLittleEndian)
-
-
-@contextmanager
-def associate(
-    ae_title: str,
-    peer: DimsePeer,
-    contexts: Iterable[PresentationContext],
-    timeout_seconds: float,
-    handlers: Iterable[Any] = (),
-    on_start: Callable[[Association], None] = lambda association: None,
-) -> Iterator[Association]:
-    """Open an association as `ae_title` and release it afterwards, or raise `UnreachableError`.
-
-    `timeout_seconds` applies to each response. If the peer refuses every context, the association has no
-    `accepted_contexts` and is not established. `on_start` gets the association before the wait for its
-    acceptance, so that another thread can `disconnect` it.
-    """
-    attempt = _ConnectionAttempt(ae_title, peer, timeout_seconds)
-    started = (evt.EVT_ACSE_SENT, lambda event: on_start(event.assoc))
-    association = attempt.connect(list(contexts), [started, *handlers])
-    _keep_reactor_from_taking_responses(association)
-    serving = _serve_reports_under_lock(association)
-    try:
-        yield association
-    finally:
-        with serving:
-            association.release()
 
 
 @dataclass
@@ -148,7 +121,7 @@ def _limit_response_size(event: evt.Event) -> None:
     message = event.assoc.dimse.message
     parts = (message.encoded_command_set, message.data_set) if message else ()
     if sum(part.tell() for part in parts if part) > MAX_RESPONSE_BYTES:
-        disconnect(event.assoc)
+        _disconnect(event.assoc)
 
 
 def _keep_reactor_from_taking_responses(association: Association) -> None:
@@ -195,7 +168,7 @@ def _limit_socket(association: Association, timeout_seconds: float) -> None:
     transport.recv = recv  # type: ignore[method-assign]
 
 
-def disconnect(association: Association) -> None:
+def _disconnect(association: Association) -> None:
     """Shut down the internal `dul.socket`. Unlike an abort, this never waits for the peer."""
     if (transport := association.dul.socket) and (connection := transport.socket):
         shut_down(connection)
@@ -216,21 +189,34 @@ class DimseClient:
         self.ae_title, self.peer, self.timeout_seconds = ae_title, peer, timeout_seconds
         self._association: Association | None = None
 
+    @contextmanager
     def connected(
-        self, sop_class_uids: Iterable[str], images: Images = ()
-    ) -> AbstractContextManager[Association]:
-        """Propose only these SOP classes, or raise `UnreachableError`."""
+        self, sop_class_uids: Iterable[str], images: Images = (), handlers: Iterable[Any] = ()
+    ) -> Iterator[Association]:
+        """Propose only these SOP classes and release the association afterwards, or raise `UnreachableError`.
+
+        If the peer refuses every class, the association has no `accepted_contexts` and is not established.
+        """
         contexts = [build_context(uid, list(OUTBOUND_SYNTAXES)) for uid in dict.fromkeys(sop_class_uids)]
         as_stored = dict.fromkeys((uid, syntax) for uid, path in images if (syntax := _fixed_syntax(path)))
         contexts = [*contexts, *(build_context(uid, syntax) for uid, syntax in as_stored)][:MAX_CONTEXTS]
-        return associate(self.ae_title, self.peer, contexts, self.timeout_seconds, on_start=self._remember)
+        attempt = _ConnectionAttempt(self.ae_title, self.peer, self.timeout_seconds)
+        association = attempt.connect(contexts, [(evt.EVT_ACSE_SENT, self._remember), *handlers])
+        _keep_reactor_from_taking_responses(association)
+        serving = _serve_reports_under_lock(association)
+        try:
+            yield association
+        finally:
+            with serving:
+                association.release()
 
     def interrupt(self) -> None:
         if self._association:
-            disconnect(self._association)
+            _disconnect(self._association)
 
-    def _remember(self, association: Association) -> None:
-        self._association = association
+    def _remember(self, event: evt.Event) -> None:
+        """Runs before the wait for the peer's acceptance, so that the wait can be interrupted."""
+        self._association = event.assoc
 
 
 class DimseSender(DimseClient):

@@ -7,12 +7,9 @@ from typing import Self
 
 from pydicom import Dataset
 from pydicom.uid import UID
-from pynetdicom import build_context
 from pynetdicom.association import Association
-from pynetdicom.presentation import PresentationContext
 
 from node.dicom_status import PROCESSING_FAILURE
-from node.dimse.client import OUTBOUND_SYNTAXES
 
 STORAGE_COMMITMENT, WELL_KNOWN_INSTANCE = UID("1.2.840.10008.1.20.1"), UID("1.2.840.10008.1.20.1.1")
 ACTION_TYPE = 1  # Request Storage Commitment
@@ -40,10 +37,6 @@ class CommitmentReport:
             return cls(str(information.TransactionUID), committed_uids, failed)
         except Exception as error:  # pydicom parses lazily, and raises many types for bad bytes
             raise UnreadableReportError("The report lacks a UID, or is malformed.") from error
-
-
-def context() -> PresentationContext:
-    return build_context(STORAGE_COMMITMENT, list(OUTBOUND_SYNTAXES))
 
 
 def request(association: Association, transaction_uid: str, objects: Iterable[tuple[str, str]]) -> int | None:

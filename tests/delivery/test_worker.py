@@ -3,13 +3,13 @@ from contextlib import ExitStack
 
 import pytest
 from pydicom.uid import SegmentationStorage
-from pynetdicom import AE, build_context
+from pynetdicom import AE
 from pynetdicom.sop_class import Verification
 from sqlalchemy import delete, event, select, update
 
 from node.config.peers import DimsePeer
 from node.delivery.probe import probe
-from node.dimse.client import associate
+from node.dimse.client import DimseClient
 from node.ledger import outbox
 from node.ledger.tables import DeliveryRow, ObjectRow, StudyRow
 from node.service import Node
@@ -143,7 +143,7 @@ def test_an_answer_that_comes_while_the_reactor_polls_still_reaches_the_sender()
     server = provider.start_server((LOOPBACK, 0), block=False)
     peer = DimsePeer(**dimse(server.server_address[1]))
     try:
-        with associate("NODE", peer, [build_context(Verification)], 5) as association:
+        with DimseClient("NODE", peer, 5).connected([Verification]) as association:
             send = association.dimse.send_msg
 
             def send_and_poll_as_the_reactor_does(*message):

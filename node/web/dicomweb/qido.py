@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from datetime import date
 from enum import StrEnum
 from functools import cached_property
 from itertools import count, islice
@@ -18,6 +17,7 @@ from pydicom.datadict import dictionary_VR, keyword_dict
 
 from analyzers.dicom.part10 import DamagedFileError, FileGoneError, open_stored_file
 from node.config.access import Role
+from node.config.conditions import read_date
 from node.dicomweb.multipart import DICOM_JSON
 from node.ledger import search
 from node.ledger.database import Transaction
@@ -198,16 +198,9 @@ def _split_range(text: str) -> tuple[str, str]:
 def _parse_dates(key: str, text: str) -> RangeMatch:
     first, last = _split_range(text)
     span = RangeMatch(first or "00010101", last or "99991231")
-    if not (_is_date(span.first) and _is_date(span.last)):
+    if not all(each.isdecimal() and read_date(each) for each in (span.first, span.last)):
         raise QueryError(f"{key} takes a date as YYYYMMDD, or a range: FIRST-LAST, FIRST- or -LAST.")
     return span
-
-
-def _is_date(text: str) -> bool:
-    try:
-        return bool(re.fullmatch("[0-9]{8}", text) and date.fromisoformat(text))
-    except ValueError:
-        return False
 
 
 def _parse_times(key: str, text: str) -> RangeMatch:

@@ -69,9 +69,7 @@ def retrieve_objects(found: RequestedObjects, target: PathUidsDep, accept: Accep
     is_single = bool(target.instance)
     chosen = {path: choose_representation(accept, _offers(path), is_single=is_single) for path in found}
     parts = ((offer, _read_object(path, offer)) for path, (offer, _) in chosen.items())
-    if all(is_multipart for _, is_multipart in chosen.values()):
-        return _multipart(DICOM, parts)
-    return _single_part(parts)
+    return _send(DICOM, parts, all(is_multipart for _, is_multipart in chosen.values()))
 
 
 @router.get(STUDY + "/metadata")
@@ -116,8 +114,7 @@ def retrieve_bulk_data(found: RequestedObjects, location: str, accept: AcceptDep
     )
     if frames and offer != UNCOMPRESSED:
         return _send_frames(path, frames, range(frames.count), accept)
-    parts = [(offer, _read_bulk_data(path, location))]
-    return _multipart(offer.media_type, parts) if is_multipart else _single_part(parts)
+    return _send(offer.media_type, [(offer, _read_bulk_data(path, location))], is_multipart)
 
 
 def _is_audited(ledger: Transaction, user: str, study_uid: str, detail: str) -> bool:
@@ -151,8 +148,7 @@ def _send_frames(path: Path, frames: StoredFrames, indices: Sequence[int], accep
             yield from frames.read(stored, index, offer)
 
     offer, is_multipart = choose_representation(accept, frames.offers, is_single=len(indices) == 1)
-    parts = ((offer, frame(index)) for index in indices)
-    return _multipart(offer.media_type, parts) if is_multipart else _single_part(parts)
+    return _send(offer.media_type, ((offer, frame(index)) for index in indices), is_multipart)
 
 
 def _read_bulk_data(path: Path, location: str) -> Iterator[bytes]:
@@ -176,15 +172,13 @@ def _read_header_value(stored: Part10File, location: str) -> bytes:
     raise HTTPException(404, "The object has no bulk data at this URI.")
 
 
-def _multipart(media_type: str, parts: Iterable[Part]) -> Response:
+def _send(media_type: str, parts: Iterable[Part], is_multipart: bool) -> Response:
+    if not is_multipart:
+        ((offer, chunks),) = parts
+        return _stream(str(offer), chunks)
     boundary = token_hex(16)
     body = write_parts(boundary, ((str(offer), chunks) for offer, chunks in parts))
     return _stream(f'{MULTIPART}; type="{media_type}"; boundary={boundary}', body)
-
-
-def _single_part(parts: Iterable[Part]) -> Response:
-    ((offer, chunks),) = parts
-    return _stream(str(offer), chunks)
 
 
 def _stream(media_type: str, chunks: Iterator[bytes]) -> Response:
