@@ -1,6 +1,7 @@
 import json
 import socket
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from http.client import HTTPResponse
 from xml.etree import ElementTree
@@ -38,6 +39,15 @@ def uids(images):
 
 def stored_uids(web, study_uid):
     return [found.SOPInstanceUID for found in web.search(f"/studies/{study_uid}/instances")]
+
+
+def test_requests_at_once_with_overlapping_images_store_each_once(web, uid):
+    images = tiny.make_series(uid, slices=10)
+    batches = [images[start : start + 4] for start in (0, 2, 4, 6)]
+    with ThreadPoolExecutor(len(batches)) as pool:
+        acknowledged = [parse_response(each.content)[0] for each in pool.map(web.store, batches)]
+    assert acknowledged == [uids(batch) for batch in batches]
+    assert sorted(stored_uids(web, uid)) == sorted(uids(images))
 
 
 def test_what_is_stored_is_acknowledged_with_a_url_that_gives_its_bytes(web, uid):
