@@ -125,19 +125,18 @@ def test_each_command_refuses_a_name_that_is_no_device(command):
     assert (run.exit_code, "'cuda:-1' is not one of" in run.output) == (2, True)
 
 
-class NumberedFolder:
-    def __init__(self, crashes=False):
-        self._crashes = crashes
-
-    def analyze(self):
-        return os._exit(1) if self._crashes else os.environ[WORKER_NUMBER]
-
-    def failed_record(self, reason):
-        return "crashed"
-
-
 @pytest.mark.slow
 def test_a_cohorts_workers_are_numbered_and_a_new_one_takes_the_place_of_a_dead_one(monkeypatch):
+    class NumberedFolder:  # local, so that it is pickled by value and the workers do not import torch
+        def __init__(self, crashes=False):
+            self._crashes = crashes
+
+        def analyze(self):
+            return os._exit(1) if self._crashes else os.environ[WORKER_NUMBER]
+
+        def failed_record(self, reason):
+            return "crashed"
+
     started, new_pool = [], workers._new_pool
     monkeypatch.setattr(workers, "available_cores", lambda: 2)
     monkeypatch.setattr(workers, "_new_pool", lambda env: started.append(env[WORKER_NUMBER]) or new_pool(env))
