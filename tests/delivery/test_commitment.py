@@ -2,11 +2,11 @@ import threading
 
 import pytest
 from pydicom import Dataset
-from pynetdicom import AE, build_role, evt
+from pynetdicom import AE, build_context, build_role, evt
 from sqlalchemy import select
 
 from node.delivery.worker import DeliveryWorker
-from node.dimse.commitment import STORAGE_COMMITMENT, WELL_KNOWN_INSTANCE, context
+from node.dimse.commitment import STORAGE_COMMITMENT, WELL_KNOWN_INSTANCE
 from node.ledger import admin_actions, results
 from node.ledger.commitments import MAX_RESENDS, REPORT_WAITS_SECONDS
 from node.ledger.tables import ResultRow
@@ -81,7 +81,12 @@ def tell(bench, report, ae_title="PACS", address=LOOPBACK):
     role = [build_role(STORAGE_COMMITMENT, scp_role=True)]
     with listening(bench) as port:
         association = AE(ae_title).associate(
-            LOOPBACK, port, [context()], "PARENCHYMA", ext_neg=role, bind_address=(address, 0)
+            LOOPBACK,
+            port,
+            [build_context(STORAGE_COMMITMENT)],
+            "PARENCHYMA",
+            ext_neg=role,
+            bind_address=(address, 0),
         )
         if not association.is_established:
             return None
@@ -120,14 +125,16 @@ def test_a_node_that_has_restarted_takes_the_report_and_commits_to_nothing_itsel
     with Node(bench.config, tiny.ANALYZERS) as node:
         as_provider = [build_role(STORAGE_COMMITMENT, scp_role=True)]
         association = AE("PACS").associate(
-            LOOPBACK, node.port, [context()], "PARENCHYMA", ext_neg=as_provider
+            LOOPBACK, node.port, [build_context(STORAGE_COMMITMENT)], "PARENCHYMA", ext_neg=as_provider
         )
         report = report_on(archive.requests[0])
         status, _ = association.send_n_event_report(report, 1, STORAGE_COMMITMENT, WELL_KNOWN_INSTANCE)
         association.release()
         assert (status.Status, bench.deliveries("commitment")) == (0, {"committed"})
 
-        association = AE("PACS").associate(LOOPBACK, node.port, [context()], "PARENCHYMA")
+        association = AE("PACS").associate(
+            LOOPBACK, node.port, [build_context(STORAGE_COMMITMENT)], "PARENCHYMA"
+        )
         if association.is_established:
             status, _ = association.send_n_action(
                 archive.requests[0], 1, STORAGE_COMMITMENT, WELL_KNOWN_INSTANCE
