@@ -6,8 +6,13 @@ import gc
 import os
 import platform
 import sys
+import threading
+from contextlib import suppress
+
+from analyzers.cores import thread_limit
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # from malloc.h
+_MAX_PREPARED_BYTES = 500 * 2**20  # more would take longer than the import
 
 _glibc: ctypes.CDLL | None = None
 _module_count = 0  # at the last collection that was skipped
@@ -22,6 +27,18 @@ def tune_process() -> None:
     atexit.register(gc.freeze)  # saves the final collections, which take half a second with torch loaded
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")  # or numpy's idle threads busy-wait
     _reuse_freed_memory()
+
+
+def prepare_memory(size_bytes: int) -> None:
+    """Fault in pages for the first study, on the core that is idle while torch is imported."""
+    import numpy as np  # it asks for huge pages, and fills them without the GIL
+
+    def touch() -> None:
+        with suppress(MemoryError):
+            np.ones(min(size_bytes, _MAX_PREPARED_BYTES), np.uint8)
+
+    if _glibc and thread_limit() > 1 and "torch" not in sys.modules:
+        threading.Thread(target=touch, daemon=True).start()
 
 
 def release_memory() -> None:

@@ -16,7 +16,7 @@ from filelock import FileLock
 
 from analyzers.dicom.studies import FoundStudies
 from analyzers.visits import MAX_STUDIES_PER_ID
-from node.tuning import release_memory
+from node.tuning import prepare_memory, release_memory
 from parenchyma.display import print_line, show_record, show_unreadable, spinner
 from parenchyma.output_folder import StudyFolder, StudyRecord
 from parenchyma.tables import Tables, append_rows
@@ -77,7 +77,10 @@ class Cohort:
             yield from analyze_in_workers(pending, workers)
             return
         for number, folder in enumerate(pending, total - len(pending) + 1):
-            if folder is not pending[0]:
+            if folder is pending[0]:  # an analysis needs over twice the size of its files
+                files = (each.pixel_data for each in folder.study.instances)
+                prepare_memory(2 * sum(each.file_bytes for each in files if each))
+            else:
                 release_memory()
             with spinner(f"Study {number} of {total}", self.verbose) as show:
                 record = folder.analyze(lambda stage: show(_STAGES.get(stage, stage)))
