@@ -2,7 +2,6 @@
 
 Nothing else may inflate a received file: `dcmread` inflates all of it, even if asked for only a few tags.
 `parse_file` is quick and tolerates damage: intake and analysis use it for every file.
-`open_stored_file` gives the whole data set of a file that the node has stored, for the web server.
 """
 
 import io
@@ -10,21 +9,19 @@ import re
 import stat
 import struct
 import zlib
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, BinaryIO, cast
+from typing import Any, BinaryIO
 
-import numpy as np
-from pydicom import Dataset, uid
-from pydicom.datadict import dictionary_VR
+from pydicom import uid
 from pydicom.dataelem import RawDataElement
 from pydicom.errors import BytesLengthException
-from pydicom.filereader import data_element_generator, read_dataset
+from pydicom.filereader import data_element_generator
 from pydicom.tag import BaseTag
-from pydicom.valuerep import BYTES_VR, EXPLICIT_VR_LENGTH_16
+from pydicom.valuerep import EXPLICIT_VR_LENGTH_16
 
 from analyzers.dicom.codestreams import describe_codestream
 from analyzers.dicom.headers import PARSING_ERRORS, Element, Header, interned
@@ -45,16 +42,11 @@ _CHARACTER_SET = 0x00080005  # pydicom must see it, to decode the text of sequen
 _ELEMENT_START = struct.Struct("<HHL")  # a tag, then a length, or an explicit VR and a short length
 _SHORT_VRS = {int.from_bytes(vr.encode(), "little"): vr.value for vr in EXPLICIT_VR_LENGTH_16}
 _MAX_HEADER_ITEMS = 500_000  # an empty item takes 8 bytes in a file, but about 700 once it is parsed
-_UNDEFINED_LENGTH = 0xFFFFFFFF
+UNDEFINED_LENGTH = 0xFFFFFFFF
 _PREAMBLE_BYTES = 128
 _FIRST_READ_BYTES = 16 * 2**10  # enough for most headers
 _FIRST_TAG = re.compile(rb"[\x02\x08]\x00[\x00-\x20]\x00")  # of a file with no preamble
 _DICOM_SUFFIX = re.compile(r"(\.(dcm|dicom|ima|\d+))?", re.IGNORECASE)
-_WORD_BYTES_BY_VR = {
-    **dict.fromkeys(("US", "SS", "OW", "AT"), 2),
-    **dict.fromkeys(("UL", "SL", "FL", "OF", "OL"), 4),
-    **dict.fromkeys(("FD", "OD", "OV", "SV", "UV"), 8),
-}
 
 StopWhen = Callable[[int, str | None, int], bool]  # takes an element's tag, VR and length
 
@@ -69,14 +61,6 @@ class UnreadableFileError(Exception):
 
 class NotDicomError(UnreadableFileError):
     """A file is in some other format."""
-
-
-class FileGoneError(Exception):
-    """A stored file was removed or replaced after it was looked up."""
-
-
-class DamagedFileError(Exception):
-    """A stored file does not contain what its header says, or its header is too long."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,16 +81,6 @@ class ParsedFile:
     header: Header
     pixel_data: PixelLocation | None = None
     problem: str | None = None  # such as CUT_SHORT; `header` then has the elements before the damage
-
-
-@dataclass(frozen=True)
-class BulkData:
-    """Where a long binary value lies in `Part10File.stream`."""
-
-    vr: str
-    offset: int
-    length: int | None  # None if encapsulated
-    swap_bytes: int  # see `Part10File.swap_bytes`
 
 
 class Part10File:
@@ -153,65 +127,14 @@ class Part10File:
         """The file, or its inflated data set if it is deflated."""
         return inflating_stream(self.file, self._start) if self._is_deflated else self.file
 
-    @property
-    def dataset(self) -> Dataset:
-        """Every attribute that is not in `bulk`."""
-        return self._dataset_and_bulk[0]
-
-    @property
-    def bulk(self) -> dict[int, BulkData]:
-        """The pixel data and other long binary values, by tag. They stay on disk until `read`."""
-        return self._dataset_and_bulk[1]
-
-    def swap_bytes(self, vr: str) -> int:
-        """Return the size of the words to reverse to make a value little endian, or 1 if it already is."""
-        return 1 if self._is_little_endian else _WORD_BYTES_BY_VR.get(vr, 1)
-
-    def read(self, bulk: BulkData, start: int, end: int) -> Iterator[bytes]:
-        """Yield a range of a value's bytes, in little-endian order."""
-        first, stop = start - start % bulk.swap_bytes, end + -end % bulk.swap_bytes  # whole words
-        self.stream.seek(bulk.offset + first)
-        for at in range(first, stop, CHUNK_BYTES):
-            size = min(CHUNK_BYTES, stop - at)
-            if len(chunk := self.stream.read(size)) < size:
-                raise EOFError
-            yield to_little_endian(chunk, bulk.swap_bytes)[max(start - at, 0) : end - at]
-
     def _locate_pixels(self, file_bytes: int, offset: int, length: int) -> PixelLocation:
         if self._is_deflated:
             return PixelLocation(self.syntax, file_bytes, offset, length, deflated_from=self._start)
         offset += self._start
-        if length != _UNDEFINED_LENGTH:
+        if length != UNDEFINED_LENGTH:
             return PixelLocation(self.syntax, file_bytes, offset, length)
         is_lossy = _is_lossy(self.file, offset, self.syntax)
         return PixelLocation(self.syntax, file_bytes, offset, is_lossy=is_lossy)
-
-    @cached_property
-    def _dataset_and_bulk(self) -> tuple[Dataset, dict[int, BulkData]]:
-        stream = cast(BinaryIO, _LimitedStream(self.stream))
-        stream.seek(0 if self._is_deflated else self._start)
-        is_implicit = self.syntax == uid.ImplicitVRLittleEndian
-        found = read_dataset(stream, is_implicit, self._is_little_endian, defer_size=2**16)
-        elements, bulk = dict(found.items()), {}
-        for tag, raw in list(elements.items()):
-            if not isinstance(raw, RawDataElement) or not raw.length:
-                continue
-            if tag in PIXEL_TAGS or (raw.value is None and _vr(raw) in BYTES_VR):
-                del elements[tag]
-                bulk[int(tag)] = self._locate_bulk(raw, found)
-            elif raw.value is None:  # deferred for its length, but not binary
-                stream.seek(raw.value_tell)
-                elements[tag] = raw._replace(value=stream.read(raw.length))
-        dataset, was_implicit = Dataset(elements), found.original_encoding[0]
-        dataset.set_original_encoding(was_implicit, self._is_little_endian, found.original_character_set)
-        return dataset, bulk
-
-    def _locate_bulk(self, raw: RawDataElement, dataset: Dataset) -> BulkData:
-        swap_bytes = self.swap_bytes(_vr(raw))
-        if raw.tag in PIXEL_TAGS and swap_bytes > 1:
-            swap_bytes = max(swap_bytes, (dataset.get("BitsAllocated") or 0) // 8)
-        length = None if raw.length == _UNDEFINED_LENGTH else raw.length
-        return BulkData(_vr(raw), raw.value_tell, length, swap_bytes)
 
 
 def parse_file(path: Path) -> ParsedFile:
@@ -228,19 +151,6 @@ def parse_file(path: Path) -> ParsedFile:
         raise UnreadableFileError(message, is_damaged=_has_dicom_suffix(path)) from error
 
 
-@contextmanager
-def open_stored_file(path: Path) -> Iterator[Part10File]:
-    """Open a file. Failures, also within the block, become `FileGoneError` or `DamagedFileError`."""
-    try:
-        with path.open("rb") as file:
-            yield Part10File(file)
-    except FileNotFoundError:
-        raise FileGoneError("The object has just been removed or replaced.") from None
-    except VALUE_ERRORS as error:  # not chained, since their messages can quote patient data
-        message = f"The stored file {path.name} cannot be read ({type(error).__name__})."
-        raise DamagedFileError(message) from None
-
-
 def inflating_stream(file: BinaryIO, start: int) -> BinaryIO:
     """Return a deflated data set as a stream that holds little in memory. Seeking backwards is slow."""
     return io.BufferedReader(_InflatingStream(file, start), CHUNK_BYTES)
@@ -253,12 +163,6 @@ def inflate(file: BinaryIO, start: int, max_bytes: int) -> bytes:
         while inflated.tell() < max_bytes and (chunk := stream.inflate(max_bytes - inflated.tell())):
             inflated.write(chunk)
     return inflated.getvalue()
-
-
-def to_little_endian(value: bytes, swap_bytes: int) -> bytes:
-    if swap_bytes == 1 or len(value) % swap_bytes:
-        return value
-    return np.frombuffer(value, f"u{swap_bytes}").byteswap().tobytes()
 
 
 def _end_of_prefix(beginning: bytes) -> int:
@@ -372,28 +276,6 @@ def _is_lossy(file: BinaryIO, offset: int, syntax: str) -> bool:
     if codestream := describe_codestream(file.read(4096)[8:]):
         return codestream.is_lossy
     return "Lossless" not in uid.UID(syntax).name or syntax == uid.JPEGLSNearLossless
-
-
-def _vr(raw: RawDataElement) -> str:
-    """If the dictionary offers a choice, such as "OB or OW", the last one applies to implicit VR."""
-    try:
-        return raw.VR or dictionary_VR(raw.tag)[-2:]
-    except KeyError:
-        return "UN"
-
-
-class _LimitedStream:
-    """Refuses to read more than MAX_HEADER_BYTES in total, since all that pydicom reads stays in memory."""
-
-    def __init__(self, stream: BinaryIO) -> None:
-        self._stream, self._left_bytes = stream, MAX_HEADER_BYTES
-        self.seek, self.tell = stream.seek, stream.tell
-
-    def read(self, size: int) -> bytes:
-        self._left_bytes -= size
-        if self._left_bytes < 0:
-            raise DamagedFileError(f"An object's header is past the limit of {MAX_HEADER_BYTES >> 20} MiB.")
-        return self._stream.read(size)
 
 
 class _InflatingStream(io.RawIOBase):

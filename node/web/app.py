@@ -9,7 +9,7 @@ from sqlalchemy.exc import OperationalError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from analyzers.dicom.part10 import DamagedFileError, FileGoneError
+from analyzers.dicom.stored_files import DamagedFileError, FileGoneError
 from node.errors import InvalidUidError
 from node.intake.receiving import Intake
 from node.site import Site

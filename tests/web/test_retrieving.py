@@ -226,7 +226,7 @@ def test_a_missing_file_fails_the_response_and_is_not_silently_left_out(web, uid
 def test_the_header_limit_applies_to_metadata_but_not_to_pixels_or_the_stored_object(web, monkeypatch):
     long_header = store(web, DeflatedExplicitVRLittleEndian, TextValue="x" * 2**17)
     large = store(web, DeflatedExplicitVRLittleEndian, size=512)
-    monkeypatch.setattr("analyzers.dicom.part10.MAX_HEADER_BYTES", 2**16)  # only now, since intake shares it
+    monkeypatch.setattr("analyzers.dicom.stored_files.MAX_HEADER_BYTES", 2**16)
 
     assert [web.http.get(f"{path_of(each)}/metadata").status_code for each in (long_header, large)] == [
         500,

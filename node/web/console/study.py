@@ -8,7 +8,8 @@ from fastapi import APIRouter, HTTPException
 from fastapi.responses import Response
 from PIL import Image, ImageDraw
 
-from analyzers.dicom.part10 import PIXEL_TAGS, open_stored_file
+from analyzers.dicom.part10 import PIXEL_TAGS
+from analyzers.dicom.stored_files import open_stored_file
 from analyzers.results import Status
 from node.config.access import Role
 from node.config.sections import viewer_link

@@ -9,7 +9,7 @@ from pydicom.encaps import generate_frames
 from pydicom.uid import JPEGTransferSyntaxes
 
 from analyzers.dicom.decoding import FrameReader, PixelFormat, stored_value_table
-from analyzers.dicom.part10 import DamagedFileError, Part10File, open_stored_file
+from analyzers.dicom.stored_files import DamagedFileError, StoredFile, open_stored_file
 from analyzers.errors import UnfitInputError
 from node.intake.codec_process import CodecProcess
 
@@ -30,7 +30,7 @@ class LosslessPixels:
     def size_bytes(self) -> int:
         return self.reader.format.frames * self.reader.format.frame_bytes
 
-    def read_all(self, stored: Part10File) -> Iterator[bytes]:
+    def read_all(self, stored: StoredFile) -> Iterator[bytes]:
         count = self.reader.format.frames
         stored.file.seek(self.reader.pixels.offset)
         for _, frame in zip(range(count), generate_frames(stored.file, number_of_frames=count), strict=True):

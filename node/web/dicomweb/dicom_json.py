@@ -12,7 +12,8 @@ from pydicom.dataelem import DataElement
 from pydicom.multival import MultiValue
 from pydicom.valuerep import FLOAT_VR, INT_VR
 
-from analyzers.dicom.part10 import VALUE_ERRORS, Part10File, to_little_endian
+from analyzers.dicom.part10 import VALUE_ERRORS
+from analyzers.dicom.stored_files import StoredFile, to_little_endian
 
 MAX_INLINE_BYTES = 1024
 
@@ -32,7 +33,7 @@ def from_values(values: Mapping[str, object]) -> Attributes:
     return {f"{keyword_dict[key]:08X}": _attribute(dictionary_VR(key), each) for key, each in lists.items()}
 
 
-def from_file(stored: Part10File, url: str, tags: Tags = None) -> Attributes:
+def from_file(stored: StoredFile, url: str, tags: Tags = None) -> Attributes:
     """Convert a stored file, or only the given tags. `url` is the instance's, for its bulk data URIs."""
     attributes = _from_dataset(stored, stored.dataset, f"{url}/bulk", tags)
     for tag, bulk in stored.bulk.items():
@@ -41,7 +42,7 @@ def from_file(stored: Part10File, url: str, tags: Tags = None) -> Attributes:
     return attributes
 
 
-def _from_dataset(stored: Part10File, dataset: Dataset, url: str, tags: Tags = None) -> Attributes:
+def _from_dataset(stored: StoredFile, dataset: Dataset, url: str, tags: Tags = None) -> Attributes:
     attributes = {}
     for tag, raw in sorted(dataset.items()):
         if tag.element and (tags is None or int(tag) in tags):
@@ -52,7 +53,7 @@ def _from_dataset(stored: Part10File, dataset: Dataset, url: str, tags: Tags = N
     return attributes
 
 
-def _from_element(stored: Part10File, element: DataElement, url: str) -> dict[str, Any]:
+def _from_element(stored: StoredFile, element: DataElement, url: str) -> dict[str, Any]:
     vr, value = str(element.VR[-2:]), element.value
     if element.keyword == "SpecificCharacterSet":
         return _attribute(vr, ["ISO_IR 192"])  # JSON is always UTF-8

@@ -15,14 +15,8 @@ from pydicom.filewriter import write_file_meta_info
 from pydicom.valuerep import EXPLICIT_VR_LENGTH_32
 
 from analyzers.dicom.headers import Element
-from analyzers.dicom.part10 import (
-    PIXEL_TAGS,
-    VALUE_ERRORS,
-    BulkData,
-    Part10File,
-    open_stored_file,
-    to_little_endian,
-)
+from analyzers.dicom.part10 import PIXEL_TAGS, VALUE_ERRORS
+from analyzers.dicom.stored_files import BulkData, StoredFile, open_stored_file, to_little_endian
 from node.web.dicomweb.accept import OCTET_STREAM, Representation
 from node.web.dicomweb.decompression import LosslessPixels, find_lossless_pixels
 
@@ -64,7 +58,7 @@ class StoredFrames:
         decompressed = [UNCOMPRESSED] if self.lossless else []
         return [*(Representation(name, self.syntax) for name in names), octet_stream, *decompressed]
 
-    def read(self, stored: Part10File, index: int, offer: Representation) -> Iterator[bytes]:
+    def read(self, stored: StoredFile, index: int, offer: Representation) -> Iterator[bytes]:
         if self.pixels.length is None:
             stored.stream.seek(self.pixels.offset)
             frame = get_frame(stored.stream, index, number_of_frames=self.count)
@@ -102,7 +96,7 @@ def _frame_bits(dataset: Dataset) -> int:
     return int(dataset.Rows * dataset.Columns * samples * dataset.BitsAllocated)
 
 
-def as_explicit_little_endian(stored: Part10File, lossless: LosslessPixels | None) -> Iterator[bytes]:
+def as_explicit_little_endian(stored: StoredFile, lossless: LosslessPixels | None) -> Iterator[bytes]:
     """Rewrite a file. Values are copied as bytes, so even malformed ones are preserved."""
     elements = _raw_elements(stored.dataset)
     changes = _changes_by_decompression(stored.dataset) if lossless else {}
@@ -142,7 +136,7 @@ def _raw_elements(dataset: Dataset) -> Mapping[int, Element]:
     return {int(tag): element for tag, element in sorted(dataset.items()) if tag.element}
 
 
-def _encode_file_meta(stored: Part10File) -> bytes:
+def _encode_file_meta(stored: StoredFile) -> bytes:
     meta, written = FileMetaDataset({e.tag: e for e in stored.meta.elements.values()}), DicomBytesIO()
     meta.TransferSyntaxUID = uid.ExplicitVRLittleEndian
     for name in ("SOPClassUID", "SOPInstanceUID"):
@@ -151,7 +145,7 @@ def _encode_file_meta(stored: Part10File) -> bytes:
     return bytes(128) + b"DICM" + written.getvalue()
 
 
-def _encode_element(stored: Part10File, dataset: Dataset, element: Element) -> bytes:
+def _encode_element(stored: StoredFile, dataset: Dataset, element: Element) -> bytes:
     vr = element.VR or _implied_vr(dataset, element.tag)
     if vr == "SQ":
         value = b"".join(_encode_item(stored, item) for item in dataset[element.tag].value)
@@ -161,7 +155,7 @@ def _encode_element(stored: Part10File, dataset: Dataset, element: Element) -> b
     return _element_header(element.tag, vr, len(value)) + value
 
 
-def _encode_item(stored: Part10File, item: Dataset) -> bytes:
+def _encode_item(stored: StoredFile, item: Dataset) -> bytes:
     value = b"".join(_encode_element(stored, item, element) for element in _raw_elements(item).values())
     return struct.pack("<HHL", 0xFFFE, 0xE000, len(value)) + value
 

@@ -15,7 +15,7 @@ from fastapi import APIRouter, Request
 from fastapi.responses import Response
 from pydicom.datadict import dictionary_VR, keyword_dict
 
-from analyzers.dicom.part10 import DamagedFileError, FileGoneError, open_stored_file
+from analyzers.dicom.stored_files import DamagedFileError, FileGoneError, open_stored_file
 from node.config.access import Role
 from node.config.conditions import read_date
 from node.dicomweb.multipart import DICOM_JSON

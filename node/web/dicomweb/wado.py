@@ -13,7 +13,8 @@ from fastapi.responses import Response, StreamingResponse
 from pydicom.uid import ExplicitVRLittleEndian
 from sqlalchemy import exists, select
 
-from analyzers.dicom.part10 import CHUNK_BYTES, PIXEL_TAGS, Part10File, open_stored_file, to_little_endian
+from analyzers.dicom.part10 import CHUNK_BYTES, PIXEL_TAGS
+from analyzers.dicom.stored_files import StoredFile, open_stored_file, to_little_endian
 from analyzers.output import counted
 from node.config.access import Role
 from node.dicomweb.multipart import DICOM, DICOM_JSON, MULTIPART, write_parts
@@ -162,7 +163,7 @@ def _read_bulk_data(path: Path, location: str) -> Iterator[bytes]:
             yield _read_header_value(stored, location)
 
 
-def _read_header_value(stored: Part10File, location: str) -> bytes:
+def _read_header_value(stored: StoredFile, location: str) -> bytes:
     found: Any = stored.dataset
     with suppress(LookupError, ValueError, TypeError, AttributeError, OverflowError):
         for depth, step in enumerate(location.split("/")):
