@@ -48,7 +48,9 @@ def _tested_device(name: str) -> "torch.device":
     if index and int(index) >= count:
         found = ", ".join(f"cuda:{each}" for each in range(count)) or "no CUDA GPU"
         raise NoGpuError(f"The device is set to {name}, which does not exist. This process can see {found}.")
-    device = torch.device("cuda", int(index) if index else int(worker) % count if worker and count else None)
+    if worker and count and not index:
+        index = str(int(worker) % count)
+    device = torch.device("cuda", int(index)) if index else torch.device("cuda")
     try:
         if worker and count:
             torch.cuda.set_device(device)  # otherwise pinned memory would take up room on the first GPU too

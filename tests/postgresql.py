@@ -19,6 +19,7 @@ LEDGER_TESTS = (
     "tests/identity/test_rejection_notes.py",
     "tests/intake/test_after_retention.py",
     "tests/intake/test_arrivals.py",
+    "tests/intake/test_group_commit.py",
     "tests/node/test_audit.py",
     "tests/node/test_guarantees.py",
     "tests/node/test_queue.py",

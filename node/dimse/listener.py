@@ -73,6 +73,18 @@ class Listener:
                 thread.join()
                 self._connections.shut_down_all(STOP_SECONDS)
 
+    def choose_cores(self) -> None:
+        """While there are several associations, keep each one's thread on the same core.
+
+        Only one of them can run Python at a time. Passing Python's lock between cores, as happens at each
+        system call, adds about half to the CPU time of an image.
+        """
+        if sys.platform == "linux":
+            with suppress(OSError):
+                cores = sorted(os.sched_getaffinity(os.getpid()))  # the main thread's
+                shared = cores[os.getpid() % len(cores)]  # so that nodes on one machine tend to differ
+                os.sched_setaffinity(0, [shared] if len(self._connections.associated) > 1 else cores)
+
     def _bind(self) -> socket.socket:
         host, port = self.site.config.dicom.host, self.site.config.dicom.port
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
@@ -123,7 +135,6 @@ class Listener:
     def _serve(self, connection: socket.socket, address: str) -> None:
         seconds = min(REQUEST_SECONDS, self.site.config.limits.idle_seconds)
         try:
-            _share_one_core()
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             # TLS takes over the socket that it wraps, and other threads must still be able to shut it down.
             with connection.dup() as duplicate:
@@ -183,6 +194,7 @@ class _InboundAssociation:
         try:
             self.stream.set_timeout(self._site.config.limits.idle_seconds)
             while request := wire.read_request(self.stream):
+                self._listener.choose_cores()
                 self._respond(request, contexts)
                 requests += 1
                 self.stream.set_timeout(self._site.config.limits.idle_seconds)
@@ -273,7 +285,7 @@ class _OpenConnections:
         self._changed = threading.Condition()
         self._open: set[socket.socket] = set()
         self._pending: dict[socket.socket, None] = {}  # oldest first
-        self._associated: set[socket.socket] = set()
+        self.associated: set[socket.socket] = set()
 
     def add(self, connection: socket.socket) -> None:
         """At the limit, drop the oldest pending connection, so that stalled ones cannot lock peers out."""
@@ -295,14 +307,14 @@ class _OpenConnections:
     def association_slot(self, connection: socket.socket, max_associations: int) -> Iterator[bool]:
         """Occupy a slot for the length of the block. Yield False if none is free."""
         with self._changed:
-            if has_slot := len(self._associated) < max_associations:
+            if has_slot := len(self.associated) < max_associations:
                 self._pending.pop(connection, None)
-                self._associated.add(connection)
+                self.associated.add(connection)
         try:
             yield has_slot
         finally:
             with self._changed:
-                self._associated.discard(connection)
+                self.associated.discard(connection)
 
     def shut_down_all(self, timeout_seconds: float) -> None:
         """Shut down every connection, and wait for its thread to close it."""
@@ -310,18 +322,6 @@ class _OpenConnections:
             for connection in self._open:
                 wire.shut_down(connection)
             self._changed.wait_for(lambda: not self._open, timeout_seconds)
-
-
-def _share_one_core() -> None:
-    """Keep this thread on the same core as the other callers' threads.
-
-    Only one of them can run Python at a time. Passing Python's lock between cores, as happens at each
-    system call, added half to the CPU time of an image.
-    """
-    if sys.platform == "linux":
-        with suppress(OSError):
-            cores = sorted(os.sched_getaffinity(0))
-            os.sched_setaffinity(0, [cores[os.getpid() % len(cores)]])  # nodes on one machine mostly differ
 
 
 def _tls_handshake(context: ssl.SSLContext, connection: socket.socket) -> ssl.SSLSocket:

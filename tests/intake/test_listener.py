@@ -185,6 +185,17 @@ def test_one_series_over_several_associations_at_once_is_stored_once(listen, uid
     assert len(bench.stored_files()) == bench.report(uid).series[0].images == SLICES
 
 
+def test_callers_share_one_core_only_while_there_are_several(listen, uid, monkeypatch):
+    (bench, port), cores = listen(), []
+    monkeypatch.setattr(bench.intake, "receive", lambda *_: cores.append(os.sched_getaffinity(0)))
+    image, everywhere = make_series(uid, slices=1), os.sched_getaffinity(0)
+    other = AE("PACS").associate(LOOPBACK, port, [build_context(Verification)], "PARENCHYMA")
+    send(port, image)
+    other.release()
+    send(port, image)
+    assert (len(cores[0]), cores[1], os.sched_getaffinity(0)) == (1, everywhere, everywhere)
+
+
 def test_file_and_folders_are_synced_before_the_ledger_which_syncs_each_commit(bench, uid, monkeypatch):
     steps, fsync, record = [], os.fsync, images.record
     monkeypatch.setattr(os, "fsync", lambda fd: (steps.append(os.fstat(fd).st_ino), fsync(fd)))
