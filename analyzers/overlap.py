@@ -10,7 +10,8 @@ from typing import TypeVar
 
 import torch
 
-A, B = TypeVar("A"), TypeVar("B")
+A = TypeVar("A")
+B = TypeVar("B")
 
 
 def overlapped_map(device: torch.device, function: Callable[[A], B], items: Iterable[A]) -> list[B]:
