@@ -11,21 +11,42 @@ from contextlib import suppress
 
 from analyzers.cores import thread_limit
 
+_ENVIRONMENT = {
+    # Otherwise idle threads busy-wait, which is ten times slower if another program is using a core.
+    "OMP_WAIT_POLICY": "PASSIVE",
+    "OPENBLAS_THREAD_TIMEOUT": "4",
+    # Aligning a tensor leaves small chunks. In these caches, they would keep freed tensors from merging.
+    "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0",
+}
+_RESTARTED = "PARENCHYMA_RESTARTED"
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # from malloc.h
-_MAX_PREPARED_BYTES = 500 * 2**20  # more would take longer than the import
+_MAX_PREPARED_BYTES = 400 * 2**20  # more could outlast the import, and add to the peak
 
 _glibc: ctypes.CDLL | None = None
 _module_count = 0  # at the last collection that was skipped
 _has_skipped = False
 
 
+def missing_environment() -> dict[str, str]:
+    """Return the variables that an analysing process should start with, except those that the user set."""
+    return {name: value for name, value in _ENVIRONMENT.items() if name not in os.environ}
+
+
+def set_environment(*, may_restart: bool) -> None:
+    """Child processes inherit it. For this one, glibc reads its variable only as a program starts."""
+    missing = missing_environment()
+    os.environ.update(missing)
+    if may_restart and "GLIBC_TUNABLES" in missing and _has_glibc() and _RESTARTED not in os.environ:
+        os.environ[_RESTARTED] = "1"  # glibc removes its variable from a privileged program
+        os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
+
+
 def tune_process() -> None:
-    """Call this before numpy and torch are imported, and then `release_memory` between studies."""
+    """Call this before torch is imported, and then `release_memory` between studies."""
     if _skip_collection_while_importing in gc.callbacks:
         return
     gc.callbacks.append(_skip_collection_while_importing)
     atexit.register(gc.freeze)  # saves the final collections, which take half a second with torch loaded
-    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")  # or numpy's idle threads busy-wait
     _reuse_freed_memory()
 
 
@@ -63,7 +84,11 @@ def _skip_collection_while_importing(phase: str, info: object) -> None:
 def _reuse_freed_memory() -> None:
     """By default glibc maps new pages for each large array, and the kernel must fault in and clear each."""
     global _glibc
-    if platform.libc_ver()[0] == "glibc":
+    if _has_glibc():
         _glibc = ctypes.CDLL(None)
         for parameter, value in ((_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, -1), (_M_ARENA_MAX, 1)):
             _glibc.mallopt(parameter, value)
+
+
+def _has_glibc() -> bool:
+    return platform.libc_ver()[0] == "glibc"

@@ -10,7 +10,7 @@ from loky import ProcessPoolExecutor  # unlike multiprocessing, it does not run 
 
 from analyzers.cores import available_cores, thread_limit
 from analyzers.devices import WORKER_NUMBER
-from node.tuning import release_memory, tune_process
+from node.tuning import missing_environment, release_memory, tune_process
 from node.workers.process import THREAD_SETTINGS, defer_to_parent
 from parenchyma.output_folder import StudyFolder, StudyRecord
 
@@ -53,6 +53,7 @@ def analyze_in_workers(
 
 
 def _new_pool(environment: dict[str, str]) -> ProcessPoolExecutor:
+    environment = missing_environment() | environment
     return ProcessPoolExecutor(1, initializer=_start_worker, initargs=(os.getpid(),), env=environment)
 
 

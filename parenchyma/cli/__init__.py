@@ -1,11 +1,13 @@
 """The `parenchyma` command. Subcommands import slow libraries only when they run, so `--help` is quick."""
 
-import os
+import sys
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from analyzers.product import VERSION
+from node.tuning import set_environment
 from parenchyma.cli.analyze import analyze, demo
 from parenchyma.cli.check import check
 from parenchyma.cli.decisions import cancel, choose, resume, send
@@ -38,6 +40,7 @@ def _print_version(asked: bool) -> None:
 
 @app.callback()
 def main(
+    context: typer.Context,
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
     ] = False,
@@ -46,5 +49,5 @@ def main(
 
     Start with `parenchyma demo`.
     """
-    # Otherwise torch's threads busy-wait, which is ten times slower if another program is using a core.
-    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    is_own_process = Path(sys.argv[0]).name == "parenchyma"  # and not a script that calls `app`
+    set_environment(may_restart=is_own_process and context.invoked_subcommand == "analyze")

@@ -1,5 +1,8 @@
+import os
 import subprocess
 import sys
+
+import pytest
 
 
 def test_what_a_study_leaves_is_released_even_if_it_imported_a_module():
@@ -22,3 +25,17 @@ release_memory()
 assert not study() and resident_mb() < before_mb + 50
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize(("given", "starts"), [({}, 2), ({"GLIBC_TUNABLES": ""}, 1)])
+def test_the_analyze_command_restarts_once_unless_the_user_has_tuned_glibc(tmp_path, given, starts):
+    (script := tmp_path / "parenchyma").write_text(
+        "print('start', flush=True); from parenchyma.cli import app; app()"
+    )
+    environment = {name: value for name, value in os.environ.items() if name != "GLIBC_TUNABLES"} | given
+    done = subprocess.run(
+        [sys.executable, script, "analyze"], env=environment, capture_output=True, text=True
+    )
+
+    assert (done.stdout.split(), done.returncode) == (["start"] * starts, 2)
+    assert "Missing option" in done.stderr
