@@ -8,7 +8,6 @@ from node.web.console import (
     pages,
     patient,
     peers_and_models,
-    resume,
     sign_in,
     study,
     upload,
@@ -19,5 +18,5 @@ from node.web.console import (
 router = APIRouter()
 for part in (pages, sign_in):
     router.include_router(part.router)
-for part in (worklist, export, study, viewer, actions, patient, upload, peers_and_models, resume):
+for part in (worklist, export, study, viewer, actions, patient, upload, peers_and_models):
     router.include_router(part.router, dependencies=[Depends(pages.require_session)])

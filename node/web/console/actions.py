@@ -1,4 +1,4 @@
-"""A study's buttons: which are shown, their confirmations, and the message that says what each did."""
+"""A study's buttons, and “Resume”: which are shown, their confirmations, and the message after each."""
 
 import threading
 from collections.abc import Mapping
@@ -19,7 +19,7 @@ from node.ledger.tables import StudyRow
 from node.ledger.worklist import worklist_entries
 from node.web.auth import SIGNED_OUT
 from node.web.console.pages import ConsoleDep, ConsoleRequest, FormDep, redirect, study_or_404
-from node.web.console.previews import UPLOAD_WARNING, perform_choice, preview
+from node.web.console.previews import UPLOAD_WARNING, perform_choice, preview, resume_consequences
 from node.web.dependencies import STUDY, PathUidsDep
 from node.web.roles import require, requires
 from sr_templates.types import RejectionReason
@@ -195,3 +195,22 @@ def _perform(
         case Action.RETRACT:
             rejection = RejectionReason(form.get("reason", RejectionReason.SAFETY))
             admin_actions.retract(ledger, study, user, rejection)
+
+
+@router.get("/resume")
+@requires(Role.ADMIN)
+def confirm_resume(console: ConsoleDep) -> Response:
+    """A node that was restored from a backup starts with delivery paused."""
+    if not console.site.data.pause_marker.exists():
+        return redirect("/")
+    with console.site.ledger.read() as ledger:
+        was_signed_out = SIGNED_OUT in console.request.query_params
+        return console.page("resume", consequences=resume_consequences(ledger), was_signed_out=was_signed_out)
+
+
+@router.post("/resume")
+@requires(Role.ADMIN)
+def resume(console: ConsoleDep) -> Response:
+    with console.site.ledger.write() as ledger:
+        admin_actions.resume_delivery(ledger, console.site.data, console.session.user)
+    return redirect("/")
