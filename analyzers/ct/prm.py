@@ -11,7 +11,9 @@ from torch import Tensor
 
 from analyzers.ct import measures
 from analyzers.geometry import Grid, Hounsfield
+from analyzers.overlap import overlapped_map
 from analyzers.registration.images import AlignedPair, sample
+from analyzers.registration.spline import determinant
 from analyzers.resampling import SLAB_SLICES, DeviceVolume, apply_per_axis, resampling_matrices
 from analyzers.results import Measure
 from analyzers.thresholds import PRM_CEILING_HU, STANDARD_THRESHOLDS, Thresholds
@@ -87,13 +89,17 @@ def map_response(
     bounds = [*torch.searchsorted(lung_indices, firsts).tolist(), len(lung_indices)]
     inhaled = inspiration.hu.new_empty(len(lung_indices))
     exhaled, ratios = torch.empty(2, len(lung_indices), device=device)
-    for start, voxels in zip(starts, map(slice, bounds, bounds[1:]), strict=True):
+
+    def measure_slab(number: int) -> None:
+        start, voxels = starts[number], slice(bounds[number], bounds[number + 1])
         slab, lung = slice(start, start + SLAB_SLICES), lung_indices[voxels] - start * plane
         inhaled[voxels] = median_3x3(inspiration.hu[slab]).flatten().index_select(0, lung)
         positions_mm = apply_per_axis(deformation.control_mm, [bases_z[slab], *bases_yx]).flatten(1)
         exhaled[voxels] = sample(filtered, expiration.grid, positions_mm.index_select(1, lung))
         ratio = apply_per_axis(aligned.volume_ratio, [ratio_z[slab], *ratio_yx])
         ratios[voxels] = ratio.flatten().index_select(0, lung).clamp_(min=0)
+
+    overlapped_map(device, measure_slab, range(len(starts)))
     return ResponseMap(inhaled, exhaled, ratios, classify(inhaled, exhaled, thresholds), thresholds)
 
 
@@ -113,8 +119,8 @@ def warp_expiration(expiration: DeviceVolume, onto: Grid, aligned: AlignedPair) 
 
 def _median_filtered(hu: Tensor) -> Tensor:
     filtered = torch.empty(hu.shape, device=hu.device)
-    for target, slab in zip(filtered.split(SLAB_SLICES), hu.split(SLAB_SLICES), strict=True):
-        target.copy_(median_3x3(slab))
+    slabs = zip(filtered.split(SLAB_SLICES), hu.split(SLAB_SLICES), strict=True)
+    overlapped_map(hu.device, lambda pair: pair[0].copy_(median_3x3(pair[1])), slabs)
     return filtered
 
 
@@ -124,16 +130,30 @@ def _median(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
 
 def deformation_indices(gradient: Tensor) -> dict[Measure, Tensor]:
     """Return the Jacobian, anisotropic deformation index and slab-rod index of (n, 3, 3) gradients."""
-    # cuSOLVER limits the size of a batch, so use the CPU, which takes a tenth of a second.
-    squared: Tensor = torch.linalg.eigvalsh((gradient @ gradient.mT).cpu()).to(gradient.device)
+    squared = _squared_stretches(gradient.movedim(0, 2))
     # The gradients map inspiration to expiration. The stretches are of the inverse, so the order reverses.
-    most, middle, least = squared.clamp(min=MIN_STRETCH**2).rsqrt().unbind(-1)
+    most, middle, least = squared.clamp(min=MIN_STRETCH**2).rsqrt()
     rod, slab = (most - middle) / middle, (middle - least) / least
     return {
         measures.JACOBIAN: most * middle * least,
         measures.ADI: torch.hypot(rod, slab),
         measures.SRI: torch.atan2(rod, slab) / (pi / 2),
     }
+
+
+def _squared_stretches(gradient: Tensor) -> Tensor:
+    """Return the (3, n) ascending eigenvalues of F Fᵀ, from (3, 3, n) gradients F.
+
+    This is the trigonometric solution of the cubic. It needs doubles where two eigenvalues are equal.
+    """
+    first, second, third = gradient.to(torch.float64, memory_format=torch.contiguous_format).unbind(1)
+    matrix = (first * first[:, None]).addcmul_(second, second[:, None]).addcmul_(third, third[:, None])
+    mean = (matrix[0, 0] + matrix[1, 1] + matrix[2, 2]) / 3
+    matrix.diagonal().sub_(mean[:, None])
+    spread = (matrix.square().sum((0, 1)) / 6).sqrt().clamp(min=1e-12)
+    angle = (determinant(matrix) / (2 * spread**3)).clamp(-1, 1).acos() / 3
+    cosines = torch.stack([angle + 2 * pi / 3, angle - 2 * pi / 3, angle]).cos()
+    return (mean + 2 * spread * cosines).float()
 
 
 def local_mechanics(aligned: AlignedPair) -> dict[Measure, Tensor]:

@@ -27,7 +27,7 @@ class Deformation:
     def bases(self, grid: Grid, *, derivative: bool = False) -> list[Tensor]:
         """Return the (planes, knots) weights of each axis. Beyond the domain, its edge repeats."""
         return [
-            basis(along_mm, self.spacing_mm, knots, derivative=derivative).to(self.control_mm.device)
+            basis(along_mm, self.spacing_mm, knots, derivative=derivative)
             for along_mm, knots in zip(self._clamped_mm(grid), self.control_mm.shape[1:], strict=True)
         ]
 
@@ -43,7 +43,9 @@ class Deformation:
 
     def displacement_lps_mm(self, grid: Grid) -> Floats:
         """Return (z, y, x, 3) vectors from inspiratory points to their expiratory positions."""
-        starts_mm = torch.stack(torch.meshgrid(*self._clamped_mm(grid), indexing="ij"), -1).numpy()
+        starts_mm = np.stack(
+            np.meshgrid(*(each.cpu().numpy() for each in self._clamped_mm(grid)), indexing="ij"), -1
+        )
         ends_mm = self.positions_mm(grid).movedim(0, -1).cpu().numpy()
         starts = self.domain.to_lps_mm(starts_mm / self.domain.spacing_zyx_mm)
         ends = self.expiratory_grid.to_lps_mm(ends_mm / self.expiratory_grid.spacing_zyx_mm)
@@ -67,7 +69,7 @@ class Deformation:
 
     def _clamped_mm(self, grid: Grid) -> list[Tensor]:
         axes = zip(
-            positions_in(self.domain, grid),
+            positions_in(self.domain, grid, self.control_mm.device),
             self.domain.spacing_zyx_mm,
             self.domain.extent_zyx_mm,
             strict=True,
@@ -80,7 +82,7 @@ def knots_mm(extent_mm: float, spacing_mm: float) -> Tensor:
 
 
 def basis(along_mm: Tensor, spacing_mm: float, knots: int, *, derivative: bool = False) -> Tensor:
-    offset = (along_mm / spacing_mm + 1)[:, None] - torch.arange(knots)
+    offset = (along_mm / spacing_mm + 1)[:, None] - torch.arange(knots, device=along_mm.device)
     outer, inner = (2 - offset.abs()).clamp(min=0), (1 - offset.abs()).clamp(min=0)
     if derivative:
         return offset.sign() * (2 * inner**2 - outer**2 / 2) / spacing_mm

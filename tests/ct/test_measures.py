@@ -107,5 +107,13 @@ def test_mechanics_match_the_closed_forms(stretches, jacobian, adi, sri):
         assert value is None or found[measure].numpy() == pytest.approx(value, abs=1e-3), measure.key
 
 
+def test_mechanics_agree_with_the_singular_values_of_random_gradients():
+    gradient = torch.eye(3) + 0.15 * torch.randn(1000, 3, 3, generator=torch.Generator().manual_seed(0))
+    least, middle, most = (1 / torch.linalg.svdvals(gradient)).T
+    found = deformation_indices(gradient)
+    assert torch.allclose(found[measures.JACOBIAN], least * middle * most, atol=1e-4)
+    assert torch.allclose(found[measures.ADI], torch.hypot(most / middle - 1, middle / least - 1), atol=1e-4)
+
+
 def test_a_collapsed_voxel_has_finite_mechanics():
     assert all(values.isfinite().all() for values in deformation_indices(torch.zeros(1, 3, 3)).values())

@@ -6,8 +6,10 @@ import pytest
 import torch
 
 from analyzers.geometry import Grid
-from analyzers.registration.images import sample
+from analyzers.registration.images import Interpolator, sample
+from analyzers.registration.modes import AxisModes, bending_energy
 from analyzers.registration.spline import Deformation, determinant, knots_mm
+from analyzers.resampling import apply_per_axis
 
 DOMAIN = Grid((21, 17, 25), (3.0, 3.0, 3.0), (-40.0, 10.0, 200.0))
 SHEAR = torch.tensor([[0.8, 0.1, 0.0], [0.0, 0.9, 0.2], [0.05, 0.0, 1.1]])
@@ -45,6 +47,30 @@ def test_sampling_interpolates_at_millimetres_from_the_origin():
     z, y, x = torch.meshgrid(*(torch.arange(float(n)) for n in grid.shape_zyx), indexing="ij")
     values = sample(100 * z + 10 * y + x, grid, torch.tensor([[3.0, 2.5, 1.25], [0, 0, 0], [6, 4, 2.5]]).T)
     assert values.tolist() == pytest.approx([177.5, 0, 345], abs=1e-3)
+
+
+def test_the_interpolator_gives_the_values_and_gradients_of_grid_sample_even_beyond_the_edges():
+    random, grid = torch.Generator().manual_seed(0), Grid((4, 5, 6), (1.0, 1.0, 1.0), (0.0, 0.0, 0.0))
+    images = torch.rand(2, *grid.shape_zyx, generator=random)
+    positions = 7 * torch.rand(3, 200, generator=random) - 1
+    values, gradients = Interpolator(images).with_gradient(positions)
+    for channel, image in enumerate(images):
+        assert torch.allclose(values[channel], sample(image, grid, positions), atol=3e-3)
+        for axis, step in enumerate(1e-3 * torch.eye(3)[..., None]):
+            change = sample(image, grid, positions + step) - sample(image, grid, positions - step)
+            assert (gradients[axis, channel] - change / 2e-3).abs().quantile(0.99) < 5e-3
+
+
+def test_an_affine_map_has_no_bending_energy_and_a_parabola_has_its_squared_curvature():
+    deformation = affine(SHEAR)
+    modes = [AxisModes.of(deformation, axis, voxel_mm=1) for axis in range(3)]
+    parabola = 0.05 * affine(torch.eye(3)).control_mm[:1].square()
+    flat, bent = (
+        apply_per_axis(control_mm, [axis.from_knots for axis in modes]).square()
+        * bending_energy(modes, [1] * 3)
+        for control_mm in (deformation.control_mm, parabola)
+    )
+    assert (flat.sum(), bent.sum()) == pytest.approx((0, 0.1**2), abs=1e-5)
 
 
 def test_the_torch_core_imports_without_dicom_libraries_or_scipy():
