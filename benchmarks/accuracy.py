@@ -11,10 +11,14 @@ from analyzers.ct import measures
 from analyzers.ct.prm import deformation_indices
 from analyzers.phantom.files import write_study
 from analyzers.phantom.pair import PhantomSpec, make_pair
-from analyzers.results import Status
+from analyzers.registration.images import AlignedPair, TissueImage
+from analyzers.registration.optimizer import levels_for, register
+from analyzers.results import Status, VoxelMap
+from analyzers.volume_files import read_labels, read_scan, write_map
 from benchmarks.runs import Scoreboard, analyze
 from benchmarks.scans import (
     CT,
+    FOLLOW_UP,
     POPI,
     RECIPES,
     SHARES,
@@ -24,7 +28,7 @@ from benchmarks.scans import (
     elastix,
     simulated_pair,
 )
-from tests.chests import results_in
+from tests.chests import on_device, results_in
 
 
 def landmarks(board, scratch, name, pair, limit_mm, *options):
@@ -37,21 +41,41 @@ def landmarks(board, scratch, name, pair, limit_mm, *options):
     return run
 
 
+def follow_up(board, scratch):
+    """These scans are cropped to one lung, which `analyze` declines, so register them with their masks."""
+    images, grids = [], []
+    for file in (FOLLOW_UP.inspiration, FOLLOW_UP.expiration):
+        scan = read_scan(file)
+        lung = read_labels(file.with_name(file.name.replace(".nii", "-lung.nii")), scan.grid) > 0
+        images.append(TissueImage.of(on_device(scan), torch.from_numpy(lung)))
+        grids.append(scan.grid)
+    aligned = AlignedPair.of(*images, register(*images, levels_for(*grids)))
+    displacement_file = Path(scratch, "displacement.nii")
+    write_map(
+        VoxelMap(aligned.deformation.displacement_lps_mm(aligned.grid), aligned.grid), displacement_file
+    )
+    errors_mm = FOLLOW_UP.landmark_errors_mm(displacement_file)
+    median = f"median {np.median(errors_mm):.2f}"
+    board.at_most("Mean landmark error, follow-up, mm", errors_mm.mean(), 0.95, median)
+    board.at_most("Folded lung, follow-up, %", aligned.folded_pct(), 0)
+
+
 def simulated_pairs(board, scratch):
     for name in RECIPES | SUBPLEURAL_RECIPES:
         pair = simulated_pair(name)
         if name in ("copd", "healthy"):
-            run = landmarks(board, scratch, f"{name} pair", pair, 0.4)
+            run = landmarks(board, scratch, f"{name} pair", pair, 0.3)
         else:
             run = analyze(scratch, pair.inspiration, pair.expiration, "--no-dicom")
         found, truth = run.whole_lung("copd_prm"), pair.truth
         volumes = max(abs(found[key] / truth[key] - 1) for key in truth if key.endswith("volume_l"))
         disease = f"true fSAD {truth['fsad_pct']:.0f} %, emphysema {truth['emphysema_pct']:.0f} %"
-        details = f"{disease}; volumes within {100 * volumes:.1f} %"
+        fsad_error = f"fSAD reads {found['fsad_pct'] - truth['fsad_pct']:+.2f}"
+        details = f"{disease}; {fsad_error}; volumes within {100 * volumes:.1f} %"
         board.at_most(
             f"Worst PRM class, {name} pair, points",
             max(abs(found[key] - truth[key]) for key in SHARES),
-            1.5,
+            0.5 if name in RECIPES else 1.5,
             details,
         )
 
@@ -139,7 +163,8 @@ def main():
     with TemporaryDirectory() as scratch, Scoreboard() as board:
         simulated_pairs(board, scratch)
         single_phases(board, scratch)
-        landmarks(board, scratch, "POPI", POPI, 1.6, "--force")
+        landmarks(board, scratch, "POPI", POPI, 1.45, "--force")
+        follow_up(board, scratch)
         landmarks(board, scratch, "sliding phantom", sliding_phantom(Path(scratch, "phantom")), 1)
         single_scans(board, scratch)
         mechanics(board)

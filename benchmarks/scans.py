@@ -53,6 +53,10 @@ class Pair:
 
 
 POPI = Pair(CT / "popi" / "inhale", CT / "popi" / "exhale", CT / "popi" / "landmarks.csv")
+# Two inspirations of one lung. The later one is the deeper breath, but the landmarks start in the baseline.
+FOLLOW_UP = Pair(
+    *(CT / "follow-up" / name for name in ("baseline.nii.gz", "follow-up.nii.gz", "landmarks.csv"))
+)
 
 
 def simulated_pair(name):

@@ -65,9 +65,8 @@ class TissueImage:
             return resample(values, grid, coarse, 0.9 * CONTRAST_VOXELS * voxel_mm)
 
         count = local_sum(inside).add_(1e-3)
-        detail = (
-            resample(local_sum(self.tissue * inside) / -count, coarse, grid).add_(self.tissue).mul_(inside)
-        )
+        mean = local_sum(self.tissue * inside) / count
+        detail = resample(-mean, coarse, grid).add_(self.tissue).mul_(inside)
         variance = local_sum(detail.square()) / count + MIN_CONTRAST**2
         return detail.mul_(resample(variance.rsqrt_(), coarse, grid))
 

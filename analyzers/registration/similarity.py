@@ -107,10 +107,12 @@ class Similarity:
         by_position, by_slope = self._derivatives(index, centre[:, 0], (after - before).div_(2 * stride))
 
         by_after = by_slope.div_(2 * stride)
-        by_stencil = torch.cat([by_position[:, None], by_after, -by_after], 1)
-        # Each neighbour has a layer of its own, since a GPU adds to one element in no fixed order.
-        layers = by_stencil.new_zeros(positions.shape).scatter_(2, stencil, by_stencil)
-        gradient = apply_per_axis(layers.sum(1).view(3, *lattices.shape), [each.T for each in bases])
+        total = by_after.new_zeros(3, prod(lattices.shape))
+        by_stencil = (by_position, *by_after.unbind(1), *by_after.neg().unbind(1))
+        # One neighbour at a time adds to no element twice, which a GPU would do in no fixed order.
+        for points, values in zip(stencil.unbind(1), by_stencil, strict=True):
+            total.scatter_add_(1, points, values)
+        gradient = apply_per_axis(total.view(3, *lattices.shape), [each.T for each in bases])
         return gradient.mul_(self._cell_share)
 
     def _derivatives(self, index: int, positions: Tensor, slopes: Tensor) -> tuple[Tensor, Tensor]:

@@ -23,10 +23,10 @@ def test_a_simulated_pair_gives_its_known_answer(name, tmp_path):
     result, found = run.results["copd_prm"], run.whole_lung("copd_prm")
     assert (run.exit_code, list(run.results)) == (0, ["copd_prm"])
     assert result["inputs"] == {phase: truth[phase] for phase in ("inspiration", "expiration")}
-    assert [found[key] for key in SHARES] == pytest.approx([truth[key] for key in SHARES], abs=1.5)
+    assert [found[key] for key in SHARES] == pytest.approx([truth[key] for key in SHARES], abs=0.5)
     for key in ("inspiratory_volume_l", "expiratory_volume_l"):
         assert found[key] == pytest.approx(truth[key], rel=0.05)
-    assert pair.landmark_errors_mm(run.map_file("copd_prm", "displacement")).mean() <= 0.4
+    assert pair.landmark_errors_mm(run.map_file("copd_prm", "displacement")).mean() <= 0.3
     assert result["quality"]["folded_pct"] == 0
     (score,) = result["scores"]
     assert (score["task"], score["score"] > 0.5) == ("copd", name == "copd")
@@ -36,7 +36,7 @@ def test_popi_is_declined_and_registers_when_forced(tmp_path):
     assert analyze(tmp_path, CT / "popi").exit_code == 3
     forced = analyze(tmp_path, CT / "popi", "--force", "--maps")
     assert "falls by only" in " ".join(forced.results["copd_prm"]["lifted_limits"])
-    assert POPI.landmark_errors_mm(forced.map_file("copd_prm", "displacement")).mean() <= 1.6
+    assert POPI.landmark_errors_mm(forced.map_file("copd_prm", "displacement")).mean() <= 1.45
 
 
 def test_the_lungs_match_clinical_contours_and_the_tumour_is_reported_as_dense(tmp_path):
