@@ -57,7 +57,7 @@ class Lattices:
         return self._by_lattice(image).flatten().index_select(0, self._indices)
 
     def split(self, values: Tensor) -> Sequence[Tensor]:
-        return values.split(self._counts, -1)
+        return torch.split(values, self._counts, -1)
 
     def _by_lattice(self, image: Tensor) -> Tensor:
         inside, stride, (depth, height, width) = image[self._box], self.stride, self.shape
