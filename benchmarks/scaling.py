@@ -43,7 +43,7 @@ def main():
         )
         assert large.results["copd_prm"]["objects"]
         board.at_most(
-            f"Peak memory with {SLICES} slices, GB", large.peak_gb, 6, f"COPD pair {usual.peak_gb:.2f}"
+            f"Peak memory with {SLICES} slices, GB", large.peak_gb, 2.8, f"COPD pair {usual.peak_gb:.2f}"
         )
         times = f"{large.seconds:.1f} s against {usual.seconds:.1f} s"
         board.at_most(

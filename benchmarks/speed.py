@@ -27,13 +27,13 @@ def main():
         board.at_most(
             "Registration time, ratio to elastix",
             stages["register"] / elastix_s,
-            0.2,
+            0.12,
             f"{stages['register']:.1f} s; elastix {elastix_s:.1f} s",
         )
         board.at_most(
-            "Whole `analyze`, ratio to elastix's registration", whole_s / elastix_s, 0.6, f"{whole_s:.1f} s"
+            "Whole `analyze`, ratio to elastix's registration", whole_s / elastix_s, 0.4, f"{whole_s:.1f} s"
         )
-        board.at_most("Peak memory, GB", max(run.peak_gb for run in runs), 3)
+        board.at_most("Peak memory, GB", max(run.peak_gb for run in runs), 1.4)
         print("\nSeconds by stage:", ", ".join(f"{stage} {seconds:.1f}" for stage, seconds in stages.items()))
 
 

@@ -58,14 +58,14 @@ class MarkedDevice(TorchDispatchMode):
         super().__init__()
         self.operations = 0
         self.syncs, self.uploads, self.uploaded_bytes, self.downloaded_bytes = (Counter() for _ in range(4))
-        self.device_seconds = self.marking_seconds = 0.0
+        self.host_seconds = 0.0  # in the operations that involve the host
 
     @classmethod
     def _should_skip_dynamo(cls):
         return False  # torch would otherwise import its compiler, which takes seconds
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        entered, kwargs, name = time.perf_counter(), kwargs or {}, operation.overloadpacket.__name__
+        kwargs, name = kwargs or {}, operation.overloadpacket.__name__
         tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
         marked = {id(each.wrapped): each for each in tensors if isinstance(each, OnDevice)}
         target = args[0].device if name == "copy_" else kwargs.get("device") or (DEVICE if marked else None)
@@ -75,13 +75,12 @@ class MarkedDevice(TorchDispatchMode):
         args, kwargs = tree_map_only(OnDevice, lambda each: each.wrapped, (args, kwargs))
         started = time.perf_counter()
         result = operation(*args, **kwargs)
-        seconds = time.perf_counter() - started
-        if is_on_device:
-            self.device_seconds += seconds
+        if not is_on_device:
+            self.host_seconds += time.perf_counter() - started
+        else:
             result = tree_map_only(
                 torch.Tensor, lambda each: marked[id(each)] if id(each) in marked else OnDevice(each), result
             )
-        self.marking_seconds += time.perf_counter() - entered - seconds
         return result
 
     def _count(self, operation, name, args, tensors, is_on_device):
