@@ -12,9 +12,15 @@ from analyzers.results import Evidence
 FORMAT = 1
 MAX_NAME_LENGTH = 64
 NAME_PATTERN = rf"^[A-Za-z0-9][A-Za-z0-9._-]{{0,{MAX_NAME_LENGTH - 1}}}$"  # usable as a folder name
-MAX_INPUT_VALUES = {"cprm": 128**3, "voxresnet": 256**3, "densenet_wildcat": 2048**2}  # per channel
+# Per channel.
+MAX_INPUT_VALUES = {
+    "cprm": 128**3,
+    "voxresnet": 256**3,
+    "densenet_wildcat": 2048**2,
+    "dinov2_wildcat": 1036**2,
+}
 
-NetworkName = Literal["cprm", "voxresnet", "densenet_wildcat"]
+NetworkName = Literal["cprm", "voxresnet", "densenet_wildcat", "dinov2_wildcat"]
 InputKind = Literal["radiograph", "prm", "in", "ex", "in_ex", "jacobian", "adi", "sri", "air_change", "ct"]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 _Margin = Annotated[float, Field(ge=0, le=0.3)]
@@ -26,6 +32,21 @@ class StrictRecord(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
 
+class Dinov2Spec(StrictRecord):
+    """The size of a DINOv2 encoder. The limits are those of ViT-L, and stop a card from exhausting memory."""
+
+    width: int = Field(ge=1, le=1024)
+    layers: int = Field(ge=1, le=24)
+    heads: int = Field(ge=1)
+    patch_px: int = Field(ge=8, le=32)
+
+    @model_validator(mode="after")
+    def _check_heads(self) -> Self:
+        if self.width % self.heads:
+            raise ValueError("the width must be a multiple of the number of heads")
+        return self
+
+
 class InputSpec(StrictRecord):
     """The input of a network, which sets the preprocessing for both training and inference."""
 
@@ -34,6 +55,8 @@ class InputSpec(StrictRecord):
     accepted_views: tuple[Literal["PA", "AP"], ...] = ()  # of a radiograph
     margins: tuple[_Margin, _Margin, _Margin, _Margin] = (0, 0, 0, 0)  # cropped: top, bottom, left, right
     window: tuple[float, float] | None = None  # of a volume: the values that become 0 and 1
+    encoder: Literal["densenet121", "densenet121_early"] | Dinov2Spec = "densenet121"  # of a radiograph
+    within_lung_fields: bool = False  # pool only there, and decline a radiograph whose fields are not found
 
     @property
     def channels(self) -> int:
@@ -42,7 +65,7 @@ class InputSpec(StrictRecord):
     @property
     def network(self) -> NetworkName:
         if self.kind == "radiograph":
-            return "densenet_wildcat"
+            return "dinov2_wildcat" if isinstance(self.encoder, Dinov2Spec) else "densenet_wildcat"
         return "voxresnet" if self.kind == "ct" else "cprm"
 
     @model_validator(mode="after")
@@ -52,10 +75,14 @@ class InputSpec(StrictRecord):
             raise ValueError(f"the shape of a {self.kind} input must have {axes} numbers")
         if is_radiograph and (min(self.shape) < 64 or not self.accepted_views):
             raise ValueError("a radiograph input needs at least 64 pixels a side, and accepted_views")
-        if prod(self.shape) > MAX_INPUT_VALUES[self.network]:
-            raise ValueError(
-                f"the shape is too large: the limit is {MAX_INPUT_VALUES[self.network]:,} values"
-            )
+        if not is_radiograph and (self.within_lung_fields or self.encoder != "densenet121"):
+            raise ValueError("encoder and within_lung_fields are for radiographs")
+        if self.within_lung_fields and any(self.margins):
+            raise ValueError("within_lung_fields needs the whole radiograph, so it takes no margins")
+        if isinstance(self.encoder, Dinov2Spec) and any(side % self.encoder.patch_px for side in self.shape):
+            raise ValueError(f"the shape must be a multiple of the patch, {self.encoder.patch_px} pixels")
+        if prod(self.shape) > (limit := MAX_INPUT_VALUES[self.network]):
+            raise ValueError(f"the shape is too large: the limit is {limit:,} values")
         if self.window and self.window[0] >= self.window[1]:
             raise ValueError("a window must give its lower value first")
         return self

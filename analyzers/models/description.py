@@ -14,6 +14,7 @@ def describe_card(card: Card) -> Iterator[tuple[str, str]]:
     yield "Evidence", card.evidence
     yield "Validation", failed_validation(card)
     yield "Network", f"{card.network}, on {spec.kind} at {' × '.join(map(str, spec.shape))}"
+    yield "Pooling", "Within the lung fields" if spec.within_lung_fields else ""
     yield "Views", ", ".join(spec.accepted_views)
     yield "Basis", card.basis
     if training := card.training:

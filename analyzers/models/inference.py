@@ -1,7 +1,7 @@
 """Loads a model folder, and computes scores and Grad-CAM heat maps with it."""
 
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from analyzers.devices import choose_device
 from analyzers.geometry import Floats
-from analyzers.models.card import Card, InputSpec
+from analyzers.models.card import Card, Dinov2Spec, InputSpec
 from analyzers.models.store import (
     WEIGHTS,
     ModelError,
@@ -22,7 +22,9 @@ from analyzers.models.store import (
 )
 from analyzers.models.tasks import TASKS
 from analyzers.networks.classifiers import Classifier, Cprm, VoxResNet
+from analyzers.networks.dinov2 import Dinov2
 from analyzers.networks.forward_pass import compute_features, grad_cam, heat_map, is_mixed_precision_safe
+from analyzers.networks.wildcat import WeightedWildcatNetwork
 from analyzers.results import Attention2d, Score, Verdict, VoxelMap
 
 
@@ -41,9 +43,17 @@ class Model:
     @torch.no_grad()
     def explain(self, input: Tensor) -> tuple[float, Floats]:
         """Return the score of a (channels, *shape) input, and a heat map whose maximum is that score."""
-        logits, activations = grad_cam(self.network.head, self._features(input[None]))
+        features = self._features(input[None])
+        logits, activations = grad_cam(self.network.head, features, self.network.typical_features(features))
         score = float(self._calibrated_scores(logits))
         return score, heat_map(activations[0], score, self.card.input.shape).cpu().numpy()
+
+    def lung_fields(self, input: Tensor) -> Floats | None:
+        """Return the probability of lung field over a (1, *shape) input, if the model pools within it."""
+        if (segmenter := getattr(self.network.features, "segmenter", None)) is None:
+            return None
+        probability: Tensor = segmenter(input[None].to(self.device))
+        return probability[0, 0].cpu().numpy()
 
     def as_score(self, probability: float, attention: Attention2d | VoxelMap) -> Score:
         card, task, failure = self.card, TASKS[self.card.task], failed_validation(self.card)
@@ -117,6 +127,13 @@ def build_network(spec: InputSpec) -> Classifier:
         return Cprm(spec.channels, spec.shape)
     if spec.network == "voxresnet":
         return VoxResNet()
-    from analyzers.networks.densenet import DenseNetWildcat  # MONAI takes seconds to import
+    weighted = partial(WeightedWildcatNetwork, within_lung_fields=spec.within_lung_fields)
+    if isinstance(spec.encoder, Dinov2Spec):
+        return weighted({"dinov2": Dinov2(spec.shape, **spec.encoder.model_dump())}, spec.encoder.width)
+    from analyzers.networks import densenet  # MONAI takes seconds to import
 
-    return DenseNetWildcat()
+    if spec.encoder == "densenet121_early":
+        return weighted(densenet.early_layers(), densenet.EARLY_CHANNELS)
+    if spec.within_lung_fields:
+        return weighted(densenet.all_layers(), densenet.CHANNELS)
+    return densenet.DenseNetWildcat()

@@ -32,7 +32,7 @@ TASKS = {
             ("radiograph",),
             Code("CFILD", PRIVATE_SCHEME, "Chronic fibrosing interstitial lung disease"),
             (
-                "Pleural effusion, emphysema and bronchiectasis can raise the score.",
+                "Masses, pleural effusion, emphysema and bronchiectasis can raise the score.",
                 "A low score does not rule out fibrosis.",
             ),
             definition="chronic fibrosing interstitial lung disease",

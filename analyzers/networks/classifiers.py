@@ -18,6 +18,10 @@ class Classifier(nn.Module):
         logits: Tensor = self.head(self.features(batch))
         return logits
 
+    def typical_features(self, features: Tensor) -> Tensor | float:
+        """Return the reference for Grad-CAM, which shows only what these features add to it."""
+        return 0
+
 
 class Cprm(Classifier):
     """3D-cPRM (Ho et al. 2021), which detects COPD in a map made from an inspiration and an expiration."""

@@ -36,7 +36,7 @@ def is_mixed_precision_safe(network: Classifier, input_shape: tuple[int, ...], s
     return True
 
 
-def grad_cam(head: nn.Module, features: Tensor) -> tuple[Tensor, Tensor]:
+def grad_cam(head: nn.Module, features: Tensor, reference: Tensor | float = 0) -> tuple[Tensor, Tensor]:
     """Return the logits of (batch, channels, *grid) features, and the (batch, *grid) activation maps.
 
     Only the head is differentiated, so this adds almost nothing to the cost of the forward pass.
@@ -46,7 +46,7 @@ def grad_cam(head: nn.Module, features: Tensor) -> tuple[Tensor, Tensor]:
         logits = head(features)
         (gradients,) = torch.autograd.grad(logits.sum(), features)
     importance = gradients.mean(dim=tuple(range(2, features.ndim)), keepdim=True)
-    return logits.detach(), (importance * features.detach()).sum(1).relu()
+    return logits.detach(), (importance * (features.detach() - reference)).sum(1).relu()
 
 
 def heat_map(activation: Tensor, score: float, shape: tuple[int, ...]) -> Tensor:

@@ -16,7 +16,7 @@ from analyzers.models.inference import Model, load_model
 from analyzers.models.store import read_card
 from analyzers.protocol import Analyzer, Case
 from analyzers.radiograph.selection import choose_chests
-from analyzers.results import Attention2d, Result, Score, Status
+from analyzers.results import Attention2d, OutlinedArea, Result, Score, Status
 
 Crop = tuple[slice, slice]  # rows and columns
 
@@ -26,8 +26,10 @@ _HEAT_MAP_SIDE_PX = 512
 def score_study(analyzer: Analyzer, case: Case, folder: Path) -> list[Result]:
     """Return a result for each scorable chest radiograph, using the model in `folder`."""
     with case.stage("read"):
-        views = read_card(folder).input.accepted_views
-        selection = choose_chests(case.study, views, force=case.options.force)
+        spec = read_card(folder).input
+        selection = choose_chests(
+            case.study, spec.accepted_views, force=case.options.force, needs_fields=spec.within_lung_fields
+        )
     done = Result(analyzer.name, analyzer.version, Status.DONE, passed_over=selection.passed_over)
     unreadable = [f"Another file could not be read. {damage}" for damage in case.study.damaged[:1]]
     with case.stage("score"):
@@ -63,7 +65,12 @@ def _without_margins(size: int, before: float, after: float) -> slice:
 def _score(picture: Floats, model: Model) -> Score:
     input, crop = picture_input(picture, model.card.input)
     probability, heat = model.explain(input)
-    return model.as_score(probability, Attention2d(picture, _uncrop(heat, crop, picture.shape)))
+    fields = model.lung_fields(input)
+    outline = (
+        None if fields is None else OutlinedArea("Lung fields, within which the score is pooled", fields)
+    )
+    attention = Attention2d(picture, _uncrop(heat, crop, picture.shape), outline=outline)
+    return model.as_score(probability, attention)
 
 
 def _uncrop(heat: Floats, crop: Crop, shape: tuple[int, ...]) -> Floats:

@@ -6,10 +6,12 @@ A batch depends only on the seed, the fold and the step, so a resumed run draws 
 from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
+from io import BytesIO
 from math import ceil
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Generator, Tensor
 from torch.nn.functional import affine_grid, avg_pool2d, grid_sample
 
@@ -17,6 +19,9 @@ from parenchyma.training.labels import LabelledCase
 from parenchyma.training.preprocessing import CachedCase
 from parenchyma.training.recipe import Augmentation, Recipe, TrainingError
 from parenchyma.training.splits import column_value
+
+_MAX_ENLARGEMENT, _MIN_JPEG_QUALITY = 0.3, 75
+_FILTERS = (Image.Resampling.BILINEAR, Image.Resampling.BICUBIC, Image.Resampling.LANCZOS)
 
 
 class Batches:
@@ -28,7 +33,10 @@ class Batches:
         """Return the step's augmented inputs, and their labels."""
         random = self._generator(step)
         inputs, labels = self._sample(random)
-        return augment(inputs.to(self.device), self.recipe.augmentation, random), labels.to(self.device)
+        inputs = inputs.to(self.device)
+        if not self.recipe.frozen:  # if it is, these are features, which already have an augmented copy
+            inputs = augment(inputs, self.recipe.augmentation, random)
+        return inputs, labels.to(self.device)
 
     def unaugmented_inputs(self, step: int) -> Tensor:
         return self._sample(self._generator(step))[0].to(self.device)
@@ -70,7 +78,20 @@ def augment(batch: Tensor, limits: Augmentation, random: Generator) -> Tensor:
     if limits.sharpness:
         detail = batch - avg_pool2d(batch, 3, stride=1, padding=1, count_include_pad=False)
         batch = batch + detail * _uniform_per_input(batch, limits.sharpness, random)
+    if limits.resampling:
+        batch = torch.stack([_resampled(each[0].cpu(), random)[None] for each in batch]).to(batch.device)
     return batch * (1 + _uniform_per_input(batch, limits.contrast, random))
+
+
+def _resampled(picture: Tensor, random: Generator) -> Tensor:
+    """Imitate a copy of a picture at another size, in 8 bits and with the artefacts of JPEG."""
+    scale, quality, method = torch.rand(3, generator=random).tolist()
+    (rows, columns), file = picture.shape, BytesIO()
+    size = round(columns * (1 + _MAX_ENLARGEMENT * scale)), round(rows * (1 + _MAX_ENLARGEMENT * scale))
+    enlarged = Image.fromarray((picture.numpy() + 1) * 127.5 + 0.5).resize(size, Image.Resampling.LANCZOS)
+    enlarged.convert("L").save(file, "JPEG", quality=100 - round(quality * (100 - _MIN_JPEG_QUALITY)))
+    restored = Image.open(file).convert("F").resize((columns, rows), _FILTERS[int(method * len(_FILTERS))])
+    return torch.from_numpy(np.array(restored)) / 127.5 - 1
 
 
 def _random_affines(count: int, axes: int, limits: Augmentation, random: Generator) -> Tensor:

@@ -70,16 +70,22 @@ def _run_stage(
 
 def _run_step(network: Classifier, optimizer: torch.optim.Optimizer, batches: Batches, step: int) -> float:
     inputs, labels = batches.augmented(step)
-    loss = compute_loss(network.head(_features(network, inputs, batches.recipe)), labels, batches.recipe)
+    recipe = batches.recipe
+    logits = network.head(training_features(network, inputs, recipe)).view(
+        len(labels), -1
+    )  # by case and copy
+    loss = (
+        compute_loss(logits.mean(1), labels, recipe) + recipe.consistency * logits.var(1, correction=0).mean()
+    )
     if not isfinite(loss.item()):
         raise TrainingError(f"The loss is not a number at step {step + 1}. Lower the learning rate.")
     loss.backward()
     optimizer.step()
     optimizer.zero_grad()
-    return loss.item()
+    return float(loss.item())
 
 
-def _features(network: Classifier, inputs: Tensor, recipe: Recipe) -> Tensor:
+def training_features(network: Classifier, inputs: Tensor, recipe: Recipe) -> Tensor:
     with torch.autocast(inputs.device.type, torch.bfloat16, enabled=recipe.bfloat16):
         features: Tensor = network.features(inputs)
     return features.float()
@@ -131,10 +137,10 @@ def recompute_batch_norms(network: Classifier, batches: Batches) -> None:
     """Running statistics lag behind the weights and cannot be averaged over folds, so measure them again."""
     freeze_before(network, batches.recipe.stages[-1].trains)
     norms = [each for each in network.modules() if isinstance(each, nn.BatchNorm2d | nn.BatchNorm3d)]
-    for step in range(min(BATCH_NORM_BATCHES, batches.per_epoch)):
+    for step in range(min(BATCH_NORM_BATCHES, batches.per_epoch) if norms else 0):
         for norm in norms:
             norm.momentum = 1 / (step + 1)  # gives each batch the same weight
-        _features(network, batches.unaugmented_inputs(step), batches.recipe)
+        training_features(network, batches.unaugmented_inputs(step), batches.recipe)
 
 
 def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:

@@ -30,6 +30,7 @@ from analyzers.models.card import InputSpec
 from analyzers.output import write_atomically
 from analyzers.product import VERSION
 from analyzers.protocol import Case, Options
+from analyzers.radiograph.lung_fields import why_no_fields
 from analyzers.radiograph.reading import check_matrix_size, rgb_to_grey
 from analyzers.radiograph.scoring import picture_input
 from analyzers.radiograph.selection import choose_chests
@@ -142,11 +143,15 @@ def measure_pair(paths: Sequence[Path], options: Options) -> MeasuredPair:
 
 
 def load_radiograph(path: Path, spec: InputSpec) -> Floats:
-    """Return an upright picture in 0..1. DICOM gets the node's checks, and a picture file is trusted."""
+    """Return an upright picture in 0..1. DICOM gets the node's checks; a picture, only that of its fields."""
     if is_picture_file(path):
-        return _read_picture(path)
+        picture = _read_picture(path)
+        if spec.within_lung_fields and (reason := why_no_fields(picture)):
+            raise UnfitInputError(reason)
+        return picture
     try:
-        chests = choose_chests(_only_study([path]), spec.accepted_views).chests
+        study = _only_study([path])
+        chests = choose_chests(study, spec.accepted_views, needs_fields=spec.within_lung_fields).chests
     except NotApplicableError as error:
         raise UnfitInputError(str(error)) from error
     if len(chests) > 1:

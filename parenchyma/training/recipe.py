@@ -1,5 +1,7 @@
 """A recipe is the settings of a training run, read from TOML. The built-in ones are in `recipes/`."""
 
+import os
+import re
 import tomllib
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -10,7 +12,9 @@ from analyzers.models.card import Fraction, InputSpec, StrictRecord, check_task
 from analyzers.models.store import describe_field_errors
 
 RECIPES = Path(__file__).with_name("recipes")
-_NOT_INHERITED = ("public_data", "basis", "subjects", "caveats", "credit")  # of the base's own data
+_HUB_ADDRESS = re.compile(r"\w[\w.-]*/[\w.-]+(@.+)?")
+# These describe the base's own data.
+_NOT_INHERITED = ("only", "balance_within", "public_data", "basis", "subjects", "caveats", "credit")
 
 
 class TrainingError(Exception):
@@ -26,6 +30,7 @@ class Augmentation(StrictRecord):
     flip: bool = False  # left and right
     contrast: float = Field(0, ge=0, le=0.9)
     sharpness: Fraction = 0  # of a radiograph
+    resampling: bool = False  # of a radiograph: resize it, compress it as JPEG, and resize it back
 
 
 class Stage(StrictRecord):
@@ -60,6 +65,9 @@ class Recipe(StrictRecord):
     ] = ()  # confounding columns: balance the classes within each of their groups
     only: dict[str, tuple[str, ...]] = Field(default_factory=dict)  # column: the values whose rows are used
     imagenet: bool = False  # start from ImageNet weights
+    backbone: str | None = None  # a DINOv2 encoder: OWNER/NAME[@REVISION] on Hugging Face, or a folder
+    frozen: bool = False  # compute the encoder's features once, for each case and one augmented copy
+    consistency: float = Field(0, ge=0)  # the weight, in the loss, of the variance of those two's logits
     renew: str | None = None  # this layer and all later ones start from random weights, even if pretrained
     bfloat16: bool = False  # mixed precision, for training only
     folds: int = Field(5, ge=2)
@@ -74,6 +82,13 @@ class Recipe(StrictRecord):
     caveats: tuple[str, ...] = ()
     credit: str = ""
 
+    @property
+    def backbone_name(self) -> str | None:
+        """What a card calls the backbone. It leaves out a folder's path, which may name a person."""
+        return (
+            Path(self.backbone).name if self.backbone and Path(self.backbone).is_absolute() else self.backbone
+        )
+
     def with_steps(self, steps: int) -> Self:
         """Return a copy in which each stage takes this many steps."""
         stages = tuple(stage.model_copy(update={"steps": steps, "epochs": None}) for stage in self.stages)
@@ -82,8 +97,20 @@ class Recipe(StrictRecord):
     @model_validator(mode="after")
     def _check_consistency(self) -> Self:
         check_task(self.task, self.input)
-        if self.input.kind != "radiograph" and (self.imagenet or self.augmentation.sharpness):
-            raise ValueError("imagenet and sharpness are for radiographs")
+        for_radiographs = (
+            self.imagenet,
+            self.backbone,
+            self.augmentation.sharpness,
+            self.augmentation.resampling,
+        )
+        if self.input.kind != "radiograph" and any(for_radiographs):
+            raise ValueError("imagenet, backbone, sharpness and resampling are for radiographs")
+        if not self.frozen and (self.backbone or self.consistency):
+            raise ValueError("backbone and consistency need frozen = true")
+        if self.frozen and {self.renew or "head", *(stage.trains for stage in self.stages)} != {"head"}:
+            raise ValueError(
+                'with frozen = true, only the head can be trained or renewed: write trains = "head"'
+            )
         if self.balance_within and not self.balance:
             raise ValueError("balance_within needs balance = true")
         return self
@@ -111,6 +138,10 @@ def _read_settings(source: str | Path) -> dict[str, Any]:
         raise TrainingError(message) from error
     except ValueError as error:
         raise TrainingError(f"{path} is not valid TOML: {error}.") from error
+    if isinstance(backbone := settings.get("backbone"), str):
+        folder = path.parent / os.path.expanduser(backbone)  # noqa: PTH111  (never raises)
+        if os.path.isdir(folder) or not _HUB_ADDRESS.fullmatch(backbone):  # noqa: PTH112  (never raises)
+            settings["backbone"] = str(folder.absolute())
     if (base := settings.pop("base", None)) is None:
         return settings
     if base not in names:

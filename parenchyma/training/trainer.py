@@ -5,7 +5,7 @@ import shutil
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from copy import deepcopy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -23,7 +23,8 @@ from parenchyma.training import splits
 from parenchyma.training.auc import Numbers, ScoredCases, auc, auc_figure, youden_cutoff
 from parenchyma.training.batches import Batches
 from parenchyma.training.fitting import average_checkpoints, fit, freeze_before, recompute_batch_norms
-from parenchyma.training.initial_weights import InitialWeights, initial_weights
+from parenchyma.training.frozen import HeadOnly, cached_features
+from parenchyma.training.initial_weights import InitialWeights, initial_weights, with_encoder
 from parenchyma.training.labels import LabelledCase, write_cases
 from parenchyma.training.model_folder import check_name, roster_entry, trained_on, write_model, write_roster
 from parenchyma.training.preprocessing import CachedCase, DeclinedCase, cached_samples
@@ -58,18 +59,25 @@ class Trainer:
     on_warning: Callable[[str], None] = lambda text: None
 
     def train(self, rows: Sequence[LabelledCase]) -> Card:
+        return replace(self, recipe=with_encoder(self.recipe, self.source))._train(rows)
+
+    def _train(self, rows: Sequence[LabelledCase]) -> Card:
         initial = self._checked_initial_weights()
         seen = {row.patient for row in trained_on(self.source, rows)} if self.source else set()
         split = self._split(rows, seen)
         self._check_resumable(initial, split)
         write_cases(self.out / TEST, [(row, {}) for row in split.test])
+        whole = initial.network
+        if self.recipe.frozen:
+            split = replace(split, training=self._encode(whole, split.training))
+            initial = replace(initial, network=HeadOnly(whole.head))
         scores, calibration = self._cross_validate(initial, split)
         card = self._make_card(initial, split, scores, calibration, len(seen & split.folds.keys()))
-        network = self._final_network(initial, split)
+        whole.load_state_dict(whole.state_dict() | self._final_network(initial, split).state_dict())
         training_rows = [row for row in rows if row.patient in split.folds]
         entry = roster_entry(training_rows, with_patients=not self.recipe.public_data)
         write_roster(self.out / MODEL, [*initial.roster, entry])  # first, so that no model is without it
-        card = write_model(self.out / MODEL, card, self._weights_to_save(network))
+        card = write_model(self.out / MODEL, card, self._weights_to_save(whole))
         shutil.rmtree(self.out / CHECKPOINTS)
         return card
 
@@ -107,6 +115,13 @@ class Trainer:
             cases.append(case)
             self.on_progress("Preprocessing", len(cases), len(rows))
         return cases
+
+    def _encode(self, network: Classifier, cases: Sequence[CachedCase]) -> list[CachedCase]:
+        encoded: list[CachedCase] = []
+        for case in cached_features(network, cases, self.recipe, self._device):
+            encoded.append(case)
+            self.on_progress("Computing features", len(encoded), len(cases))
+        return encoded
 
     def _report_declined(self, declined: Sequence[DeclinedCase]) -> None:
         write_cases(self.out / DECLINED, [(case.row, {"reason": case.reason}) for case in declined])
@@ -198,7 +213,8 @@ class Trainer:
 
     @torch.no_grad()
     def _logit(self, network: Classifier, case: CachedCase) -> float:
-        return float(network(case.load()[None].to(self._device)))
+        logits = network(case.load()[None].to(self._device, torch.float32))
+        return float(logits[0])  # with a frozen encoder, the second is that of an augmented copy
 
     def _weights_to_save(self, network: Classifier) -> dict[str, torch.Tensor]:
         """Only kernels are saved as float16: they are nearly all of the size, and variances can underflow."""
@@ -242,5 +258,6 @@ def _describe_training(recipe: Recipe, initial: InitialWeights, split: DataSplit
         test_patients=splits.patient_counts(split.test),
         started_from=initial.description,
         final_model=_FINAL_MODELS[recipe.final_model].format(folds=recipe.folds, subjects=recipe.subjects),
-        recipe=settings | {"only": list(recipe.only)},  # its columns alone: the values can identify patients
+        # Of `only`, its columns alone: the values can identify patients.
+        recipe=settings | {"only": list(recipe.only), "backbone": recipe.backbone_name},
     )

@@ -7,6 +7,7 @@ from analyzers.models.inference import build_network
 from analyzers.models.tasks import PAIR_KINDS
 from analyzers.networks.classifiers import VoxResNet
 from analyzers.networks.forward_pass import compute_features, grad_cam, heat_map, is_mixed_precision_safe
+from analyzers.networks.wildcat import Wildcat
 
 
 def widths(network, kind):
@@ -30,8 +31,6 @@ def test_voxresnet_has_the_papers_layers_and_halves_its_input_three_times():
 
 
 def test_wildcat_pools_the_highest_regions_plus_alpha_times_the_lowest():
-    from analyzers.networks.densenet import Wildcat
-
     head = Wildcat(channels=1, maps=2, fraction=0.2, alpha=0.5)
     head.maps.weight.data = torch.tensor([1.0, 3.0]).view(2, 1, 1, 1)
     nn.init.zeros_(head.maps.bias)

@@ -182,3 +182,13 @@ def test_ct_images_and_their_captures_are_not_accepted(phantom_folder, tmp_path,
 def test_the_listener_can_load_the_analyzer_without_torch():
     code = "import sys, analyzers.cf_ild; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+@pytest.mark.slow
+def test_the_starter_outlines_the_fields_and_declines_a_chest_whose_bases_are_cut_off(picture, run):
+    [result] = run(film(picture), film(picture[:145]), models={}).results
+    attention = result.scores[0].attention
+    in_field = np.kron(attention.outline.inside > 0.5, np.ones((4, 4), bool))
+
+    assert attention.heat[in_field].sum() > 0.75 * attention.heat.sum()
+    assert ["cut off" in reason for reason in result.passed_over.values()] == [True]
