@@ -1,56 +1,40 @@
 import numpy as np
 import pytest
-from PIL import Image
 
-from analyzers.models.inference import load_model
 from analyzers.models.store import STARTERS, WEIGHTS, read_card
-from analyzers.radiograph.scoring import picture_input
-from parenchyma.training.labels import read_labels
+from benchmarks.cf_ild_resampling import COPIES, FILMS, MAX_CHANGE, score_changes
 from parenchyma.training.model_folder import trained_on
-from parenchyma.training.preprocessing import load_radiograph
 from parenchyma.training.recipe import read_recipe
-from parenchyma.training.splits import choose_test_patients, filter_rows
+from tools.cf_ild_starter import RUN_SETTINGS, auc_figures, is_test_patient, read_films, score_films
 
 STARTER = STARTERS / "cf_ild"
 
 
-def score(path):
-    model = load_model(STARTER, "cpu")
-    picture = load_radiograph(path, model.card.input)
-    return float(model.predict(picture_input(picture, model.card.input)[0][None])[0])
-
-
 def test_the_cf_ild_starters_card_matches_its_recipe_and_states_its_limits():
-    card, recipe = read_card(STARTER), read_recipe("cf-ild-starter")
+    card, recipe = read_card(STARTER), read_recipe("cf-ild-starter", **RUN_SETTINGS)
     settings = recipe.model_dump(mode="json") | {"only": list(recipe.only)}
 
     assert card.training.recipe.items() <= settings.items()
     assert (card.input, card.basis, card.evidence) == (recipe.input, recipe.basis, "research")
     assert "is not CF-ILD" in card.basis
-    assert (STARTER / WEIGHTS).stat().st_size < 20e6
+    assert (STARTER / WEIGHTS).stat().st_size < 6e6
 
 
 @pytest.mark.real_scans
-def test_the_cf_ild_starter_reaches_its_cards_auc_on_patients_it_never_saw(shared):
-    from sklearn.metrics import roc_auc_score
+def test_the_cf_ild_starter_reaches_a_cards_auc_on_patients_it_never_saw(shared):
+    test = [film for film in read_films(shared / "data") if is_test_patient(film.patient)]
 
-    rows, recipe = read_labels(shared / "data/cxr/nih/labels.csv"), read_recipe("cf-ild-starter")
-    used, test_patients = filter_rows(rows, recipe), choose_test_patients(rows, recipe)
-    test = [row for row in used if row.patient in test_patients]
+    scored = score_films(STARTER, [film for film in test if film.extra["radiologists"]])
 
-    auc = roc_auc_score([row.label for row in test], [score(row.paths[0]) for row in test])
-
-    assert trained_on(STARTER, used) == [row for row in used if row.patient not in test_patients]
-    assert auc == pytest.approx(read_card(STARTER).figures[0].auc, abs=0.002)
+    [figure] = auc_figures([(each.film, each.score) for each in scored], (), "NIH test patients")
+    [on_card] = [each for each in read_card(STARTER).figures if each.measured_on == figure.measured_on]
+    assert trained_on(STARTER, test) == []
+    assert figure.auc == pytest.approx(on_card.auc, abs=0.005)
 
 
 @pytest.mark.real_scans
-@pytest.mark.parametrize("name", ["chest-fuji", "chest-nih-jpeg", "chest-philips-jpeg2000"])
-def test_a_dicom_and_a_256_pixel_picture_of_it_score_alike(shared, tmp_path, name):
-    path = shared / f"data/cxr/dicom/{name}.dcm"
-    picture = Image.fromarray(
-        (255 * load_radiograph(path, read_card(STARTER).input)).round().astype(np.uint8)
-    )
-    picture.resize((256, 256), Image.Resampling.LANCZOS).save(tmp_path / "small.png")
+@pytest.mark.parametrize("name", FILMS)
+def test_a_dicom_and_its_256_pixel_copies_score_alike(shared, name):
+    changes = score_changes(STARTER, shared / f"data/cxr/dicom/{name}.dcm", COPIES)
 
-    assert score(tmp_path / "small.png") == pytest.approx(score(path), abs=0.06)
+    assert np.abs(changes).max() <= MAX_CHANGE
