@@ -48,6 +48,12 @@ def test_images_without_two_lungs_have_no_fields(picture, knee):
         assert "lung fields could not be found" in why_no_fields(image)
 
 
+def test_noise_has_no_fields():
+    random = np.random.default_rng(0)
+    images = [random.random((side, side), np.float32) for side in (64, 112, 256) for _ in range(10)]
+    assert all(map(why_no_fields, images))
+
+
 def test_the_reason_names_the_end_of_the_lungs_that_is_cut_off(picture):
     assert "tops of the lungs are cut off" in why_no_fields(picture[90:])
     assert "bases of the lungs are cut off" in why_no_fields(picture[:130])
