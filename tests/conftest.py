@@ -6,6 +6,8 @@ from zlib import crc32
 
 import pytest
 
+from analyzers.models.store import STARTERS, failure_record, read_card
+from analyzers.output import write_atomically
 from analyzers.phantom.files import write_study
 
 pytest_plugins = ["tests.postgresql"]
@@ -19,6 +21,15 @@ def _without_the_developers_own_models(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PARENCHYMA_MODELS", str(tmp_path_factory.mktemp("models")))
         yield
+
+
+@pytest.fixture
+def starter_failure(tmp_path, monkeypatch):
+    """The reason why the CF-ILD starter failed validation, as a model store for this test records it."""
+    monkeypatch.setenv("PARENCHYMA_MODELS", str(tmp_path / "models"))
+    reason = "This model failed validation at this site on 2026-03-04."
+    write_atomically(failure_record(read_card(STARTERS / "cf_ild")), reason.encode())
+    return reason
 
 
 @pytest.fixture(scope="session")

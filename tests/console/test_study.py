@@ -213,6 +213,13 @@ def test_the_models_page_gives_each_card_and_whether_it_is_in_service(make_conso
     assert re.search(r"CF-ILD score \S+ Research Starter Not in use .* Trained on .* SHA-256 \w{64}", text)
 
 
+def test_the_models_page_says_which_model_failed_validation(make_console, starter_failure):
+    text = text_of(make_console(analyzers=installed_analyzers()).page("/models"))
+
+    assert text.count(starter_failure) == 1
+    assert re.search(f"cf-ild-starter (?:(?!SHA-256).)* Validation {starter_failure}", text)
+
+
 def test_an_uploaded_rejection_note_is_not_reported_as_stored(console):
     uid, title = generate_uid(), Dataset()
     title.CodeValue, title.CodingSchemeDesignator = "113001", "DCM"

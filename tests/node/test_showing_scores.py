@@ -73,6 +73,10 @@ def summary_for_a_radiograph(**settings):
     return line.partition(": ")[2]
 
 
+def test_the_summary_says_that_a_model_failed_validation(starter_failure):
+    assert summary_for_a_radiograph(research_scores=True).endswith(f"cf-ild-starter. {starter_failure}")
+
+
 def test_the_summary_for_a_radiograph_follows_the_config():
     name = read_card(STARTERS / "cf_ild").name
     score = f"CF-ILD score, by the research model {name}."
