@@ -220,6 +220,7 @@ class Attention2d:
     heat: Floats  # from 0 to 1 on an absolute scale; covers the whole picture, at any resolution
     pixel_aspect: float = 1.0  # a pixel's height over its width
     outline: OutlinedArea | None = None
+    is_relative: bool = False  # the heat is what exceeds that of a typical training radiograph
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ from analyzers.models.tasks import TASKS
 from analyzers.networks.classifiers import Classifier, Cprm, VoxResNet
 from analyzers.networks.dinov2 import Dinov2
 from analyzers.networks.forward_pass import compute_features, grad_cam, heat_map, is_mixed_precision_safe
-from analyzers.networks.wildcat import WeightedWildcatNetwork
+from analyzers.networks.wildcat import WeightedFeatures, WeightedWildcatNetwork
 from analyzers.results import Attention2d, Score, Verdict, VoxelMap
 
 
@@ -47,6 +47,12 @@ class Model:
         logits, activations = grad_cam(self.network.head, features, self.network.typical_features(features))
         score = float(self._calibrated_scores(logits))
         return score, heat_map(activations[0], score, self.card.input.shape).cpu().numpy()
+
+    @property
+    def has_typical_features(self) -> bool:
+        """Whether its heat maps show only what exceeds a typical training case."""
+        features = self.network.features
+        return isinstance(features, WeightedFeatures) and bool(features.typical.any())
 
     def lung_fields(self, input: Tensor) -> Floats | None:
         """Return the probability of lung field over a (1, *shape) input, if the model pools within it."""

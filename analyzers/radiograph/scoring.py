@@ -66,10 +66,9 @@ def _score(picture: Floats, model: Model) -> Score:
     input, crop = picture_input(picture, model.card.input)
     probability, heat = model.explain(input)
     fields = model.lung_fields(input)
-    outline = (
-        None if fields is None else OutlinedArea("Lung fields, within which the score is pooled", fields)
-    )
-    attention = Attention2d(picture, _uncrop(heat, crop, picture.shape), outline=outline)
+    outline = None if fields is None else OutlinedArea("Lung fields, from which the score is taken", fields)
+    heat = _uncrop(heat, crop, picture.shape)
+    attention = Attention2d(picture, heat, outline=outline, is_relative=model.has_typical_features)
     return model.as_score(probability, attention)
 
 

@@ -33,9 +33,10 @@ _PALETTE = np.stack(
 _LEGEND_GREY = 56  # drawn under the legend's translucent colours; about the grey of lung
 _LEGEND_WIDTH, _LEGEND_HEIGHT = 400, 18
 _EXPLANATION = (
-    "The heat map shows which areas raised the score. It does not outline disease. "
+    "The heat map shows which areas raised the score{}. It does not outline disease. "
     "Its scale is the same for every patient, so a low score gives a faint map."
 )
+_RELATIVE = " more than they do on a typical training radiograph"
 _MAX_RADIOGRAPH_HEIGHT, _MAX_CT_HEIGHT = 760, 480
 _RADIOGRAPH_BRIGHTNESS = 0.75  # under the heat map, so that its colours stay close to the legend's
 _OUTLINE_RGB = (64, 224, 208)  # turquoise, which the heat map never is
@@ -51,10 +52,11 @@ def draw_grad_cam(canvas: Canvas, column: Column, y: int, report: ScoreReport) -
         label_map = apply_palette(findings.label_maps[0], report.policy.palette)
         crop = _CtCrop.of(findings.reference, label_map, attention)
         y = _draw_ct(canvas, column, y, crop, report.result.window_hu)
-    return _draw_legend(canvas, column, y + 14)
+    is_relative = isinstance(attention, Attention2d) and attention.is_relative
+    return _draw_legend(canvas, column, y + 14, _EXPLANATION.format(_RELATIVE if is_relative else ""))
 
 
-def _draw_legend(canvas: Canvas, column: Column, y: int) -> int:
+def _draw_legend(canvas: Canvas, column: Column, y: int, explanation: str) -> int:
     bar = column.indent(round(theme.BOLD.width("Heat")) + 20)
     ramp = np.tile(np.linspace(0, 1, _LEGEND_WIDTH, dtype=np.float32), (_LEGEND_HEIGHT, 1))
     grey = Image.new("L", (_LEGEND_WIDTH, _LEGEND_HEIGHT), _LEGEND_GREY)
@@ -62,7 +64,7 @@ def _draw_legend(canvas: Canvas, column: Column, y: int) -> int:
     canvas.paste(bar.left, y + 6, _with_heat(grey, Image.fromarray(ramp)))
     for tick in (0, *_CONTOURS, 1):
         bottom = canvas.text(bar.left + tick * _LEGEND_WIDTH, y + 27, f"{tick:g}", theme.CAPTION, "centre")
-    return max(bottom, canvas.paragraph(bar.indent(_LEGEND_WIDTH + 44), y + 1, _EXPLANATION, theme.CAPTION))
+    return max(bottom, canvas.paragraph(bar.indent(_LEGEND_WIDTH + 44), y + 1, explanation, theme.CAPTION))
 
 
 def _draw_radiograph(canvas: Canvas, column: Column, y: int, attention: Attention2d) -> int:

@@ -79,6 +79,8 @@ def test_a_radiograph_model_with_a_card_from_0_1_0_scores_as_that_release_did(tm
     Path(tmp_path, "card.json").write_text(json.dumps(card.model_dump(mode="json") | {"input": old_input}))
     picture = (torch.arange(128 * 128.0).view(1, 1, 128, 128) * 0.37).sin()
 
-    scores = load_model(tmp_path, "cpu").predict(torch.cat([picture, -picture.mT]))
+    model = load_model(tmp_path, "cpu")
+    scores = model.predict(torch.cat([picture, -picture.mT]))
 
     assert scores == pytest.approx([0.280278, 0.260730], abs=1e-5)
+    assert not model.has_typical_features

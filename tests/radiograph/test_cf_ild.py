@@ -190,5 +190,6 @@ def test_the_starter_outlines_the_fields_and_declines_a_chest_whose_bases_are_cu
     attention = result.scores[0].attention
     in_field = np.kron(attention.outline.inside > 0.5, np.ones((4, 4), bool))
 
+    assert attention.is_relative
     assert attention.heat[in_field].sum() > 0.75 * attention.heat.sum()
     assert ["cut off" in reason for reason in result.passed_over.values()] == [True]

@@ -212,6 +212,12 @@ def test_a_radiographs_outline_is_drawn_as_a_line_in_place_and_named(radiograph,
     assert "Lung" in dict(drawn)
 
 
+@pytest.mark.parametrize("is_relative", [False, True])
+def test_the_legend_says_if_a_typical_heat_map_was_subtracted(radiograph, drawn, is_relative):
+    page_of(with_attention(radiograph, is_relative=is_relative))
+    assert ("more than they do on a typical training radiograph" in page_text(drawn)) == is_relative
+
+
 def test_weak_heat_is_not_stretched_to_look_strong(radiograph, drawn):
     weak = with_attention(radiograph, heat=radiograph.scores[0].attention.heat / 5)
     assert not is_hot(grad_cam_panel(weak, drawn)).any()
