@@ -1,6 +1,5 @@
 """The criteria for validating a model, which lets its reports state a finding, and the record of that."""
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import date
@@ -84,9 +83,8 @@ def _unmet_criteria(
     if obstacle := validation_obstacle(scored, summary.card.input):
         yield _Unmet(obstacle)
     if (low := summary.auc.low) is not None and low <= MIN_AUC:
-        shown = math.floor(low * 1000) / 1000
         yield _Unmet(
-            f"The AUC's confidence interval must lie wholly above {MIN_AUC}, and it begins at {shown:.3f}."
+            f"The AUC's confidence interval must lie wholly above {MIN_AUC}, and it begins at {low:.3f}."
         )
 
 

@@ -158,7 +158,7 @@ def test_meeting_the_criteria_changes_nothing_without_validate(model):
     ("present", "separation", "more", "why"),
     [
         (49, 4, [], "there are 49 with the finding and 50 without"),
-        (50, 1.2, [], "must lie wholly above 0.75, and it begins at 0.7"),
+        (50, 1.25, [], "must lie wholly above 0.75, and it begins at 0.733"),  # 0.7329
         (50, 4, ["--force"], "does not allow --force"),
         (50, 4, [], "No roster shows that these patients are new"),
     ],
