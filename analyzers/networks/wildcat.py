@@ -104,9 +104,8 @@ class WeightedFeatures(nn.Sequential):
         # The added term stops a feature that is nearly constant from being magnified.
         mean, spread = averages.mean(0), averages.std(0) + 0.01 * averages.std(0).mean() + 1e-6
         typical = by_place[:-1].movedim(0, -1) / by_place[-1, ..., None].clamp_min(_MIN_WEIGHT)
-        self.typical = ((typical * self.spread + self.mean - mean) / spread).movedim(-1, 0) * (
-            by_place[-1] > 1
-        )
+        is_seen = by_place[-1] > 1  # lung in more than one picture
+        self.typical = ((typical * self.spread + self.mean - mean) / spread).movedim(-1, 0) * is_seen
         self.mean, self.spread = mean, spread
 
     def _sums_by_place(self, picture: Tensor) -> Tensor:
@@ -128,8 +127,6 @@ class WeightedWildcatNetwork(Classifier):
     def typical_features(self, features: Tensor) -> Tensor:
         """Normal anatomy, such as the spine, raises the class map on every film, so it is given no heat."""
         assert isinstance(self.features, WeightedFeatures)
-        typical, weights = (
-            interpolate(self.features.typical[None], features.shape[2:], mode="bilinear"),
-            features[:, -1:],
-        )
+        typical = interpolate(self.features.typical[None], features.shape[2:], mode="bilinear")
+        weights = features[:, -1:]
         return torch.cat([typical * weights**2, weights], 1)

@@ -99,7 +99,7 @@ def add(
 def how_to_serve(task: str, name_or_folder: str) -> str:
     return (
         f"To put it in service, write `models: {{{task}: {json.dumps(name_or_folder)}}}` in the config file, "
-        "and restart the node."
+        "and reload or restart the node."
     )
 
 

@@ -71,12 +71,10 @@ def _run_stage(
 def _run_step(network: Classifier, optimizer: torch.optim.Optimizer, batches: Batches, step: int) -> float:
     inputs, labels = batches.augmented(step)
     recipe = batches.recipe
-    logits = network.head(training_features(network, inputs, recipe)).view(
-        len(labels), -1
-    )  # by case and copy
-    loss = (
-        compute_loss(logits.mean(1), labels, recipe) + recipe.consistency * logits.var(1, correction=0).mean()
-    )
+    # A row for each case. With a frozen encoder, its second logit is that of the augmented copy.
+    logits = network.head(training_features(network, inputs, recipe)).view(len(labels), -1)
+    inconsistency = logits.var(1, correction=0).mean()
+    loss = compute_loss(logits.mean(1), labels, recipe) + recipe.consistency * inconsistency
     if not isfinite(loss.item()):
         raise TrainingError(f"The loss is not a number at step {step + 1}. Lower the learning rate.")
     loss.backward()
