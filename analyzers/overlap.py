@@ -19,6 +19,8 @@ def overlapped_map(device: torch.device, function: Callable[[A], B], items: Iter
     threads, items = torch.get_num_threads(), list(items)
     if device != torch.device("cpu") or threads < 2 or len(items) < 2:
         return list(map(function, items))
+    # The mode is set for each thread, and a tensor that was made in it cannot be changed outside it.
+    function = torch.inference_mode()(function) if torch.is_inference_mode_enabled() else function
     try:
         with ThreadPoolExecutor(2, initializer=_use_threads, initargs=(threads // 2,)) as pool:
             return list(pool.map(function, items))

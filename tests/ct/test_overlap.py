@@ -32,6 +32,13 @@ def test_two_items_run_at_once_with_half_of_the_threads_each(two_threads):
     assert torch.get_num_threads() == 2
 
 
+def test_steps_can_fill_a_tensor_that_the_caller_made_in_inference_mode(two_threads):
+    with torch.inference_mode():
+        values = torch.zeros(2)
+        overlapped_map(CPU, lambda index: values[index].add_(1), range(2))
+    assert values.tolist() == [1, 1]
+
+
 def test_stages_that_overlap_share_their_seconds(monkeypatch):
     monkeypatch.setattr(protocol, "time", SimpleNamespace(perf_counter=iter([10, 11, 15, 17]).__next__))
     case = protocol.Case(None, protocol.Options(), lambda stage: None)
