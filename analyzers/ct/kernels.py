@@ -111,7 +111,7 @@ def _patches(volume: DeviceVolume, lungs: Lungs) -> Tensor:
         voxels[torch.arange(PATCHES, device=voxels.device) * (len(voxels) - 1) // (PATCHES - 1)].cpu().numpy()
     )
     rows, columns = (
-        min(round(PATCH_MM / pixel_mm), size)
+        min(max(round(PATCH_MM / pixel_mm), 1), size)
         for pixel_mm, size in zip(volume.grid.spacing_zyx_mm[1:], volume.hu.shape[1:], strict=True)
     )
     windows = volume.hu.unfold(1, rows, 1).unfold(2, columns, 1)

@@ -140,3 +140,11 @@ def test_a_childs_chest_is_a_limit_whatever_age_is_stated(phantom, examine):
     assert_most_severe(
         examine(replace(phantom.inspiration, hu=phantom.inspiration.hu.copy(), grid=grid)), LIMIT, "child"
     )
+
+
+@pytest.mark.slow
+def test_pixels_wider_than_a_texture_patch_need_no_smoothing(phantom, examine):
+    hu, grid = phantom.inspiration.hu[:, ::24, ::24].copy(), phantom.inspiration.grid
+    grid = replace(grid, shape_zyx=hu.shape, spacing_zyx_mm=(2.5, 48, 48))
+    texture = examine(replace(phantom.inspiration, hu=hu, grid=grid)).texture
+    assert texture.blur_for_sharpness_mm == texture.blur_for_noise_mm == 0
