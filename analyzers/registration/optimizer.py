@@ -15,10 +15,12 @@ from analyzers.registration.spline import Deformation, knots_mm
 from analyzers.resampling import apply_per_axis
 
 STEP_SIZE, MOMENTUM = 2.0, 0.8
+COARSE_MOMENTUM = 0.9  # the lung bases have far to go in a deep breath
 RATIO_CURVATURE = 10.0  # through the volume ratio, the loss is steeper for the modes that have more slope
 # In voxels of a level. The expiratory lung is smaller, so less blur hides the same anatomy.
 INSPIRATORY_BLUR, EXPIRATORY_BLUR = 0.4, 0.3
 COARSE_SCAN_POWER = 2.5  # how fast the stiffness grows along an axis whose voxels are larger than the level's
+MAX_COARSENESS = 2  # that size ratio counts only up to here, or 5 mm slices could not follow a deep breath
 
 
 @dataclass(frozen=True)
@@ -39,8 +41,11 @@ class PyramidLevel:
 
 
 LEVELS = (
-    PyramidLevel(knot_spacing_mm=40, voxel_mm=8, stride=1, steps=30, vessel_weight=0.15),
-    PyramidLevel(knot_spacing_mm=18, voxel_mm=4.5, stride=2, steps=40, vessel_weight=0.15),
+    PyramidLevel(
+        knot_spacing_mm=60, voxel_mm=14, stride=1, steps=40, vessel_weight=0.3, stiffness_zyx=(1.5, 1.5, 1.5)
+    ),
+    PyramidLevel(knot_spacing_mm=40, voxel_mm=8, stride=1, steps=40, vessel_weight=0.3),
+    PyramidLevel(knot_spacing_mm=18, voxel_mm=4.5, stride=2, steps=50, vessel_weight=0.25),
     PyramidLevel(
         knot_spacing_mm=12, voxel_mm=3, stride=2, steps=32, vessel_weight=0.2, counts_surroundings=True
     ),
@@ -98,19 +103,19 @@ def _refine(
     modes = [AxisModes.of(start, axis, level.voxel_mm) for axis in range(3)]
     similarity = _similarity(inspiration, expiration, modes, level)
     # Thick slices say little about what happens between them, so keep the deformation smoother there.
-    weights = [max(1, each / level.voxel_mm) ** COARSE_SCAN_POWER for each in level.scan_spacing_zyx_mm]
-    bending = bending_energy(modes, weights)
+    coarseness = [min(max(1, each / level.voxel_mm), MAX_COARSENESS) for each in level.scan_spacing_zyx_mm]
+    bending = bending_energy(modes, [each**COARSE_SCAN_POWER for each in coarseness])
     penalty = torch.stack([stiffness * bending for stiffness in level.stiffness_zyx])
     preconditioner = 1 / (1 + RATIO_CURVATURE * mean_squared_gradient(modes) + STEP_SIZE * penalty)
 
     amplitudes = apply_per_axis(start.control_mm / level.voxel_mm, [axis.from_knots for axis in modes])
-    velocity = torch.zeros_like(amplitudes)
+    velocity, momentum = torch.zeros_like(amplitudes), COARSE_MOMENTUM if level.is_coarse else MOMENTUM
     for step in range(level.steps):
         gradient = similarity.gradient(amplitudes, step).addcmul_(penalty, amplitudes).mul_(preconditioner)
-        velocity = gradient.add(velocity, alpha=MOMENTUM)
+        velocity = gradient.add(velocity, alpha=momentum)
         # The steps shrink to nothing, which averages out the differences between the lattices.
         step_size = STEP_SIZE * min(1, 1.5 * (1 - step / level.steps))
-        amplitudes.sub_(gradient.add_(velocity, alpha=MOMENTUM), alpha=step_size)
+        amplitudes.sub_(gradient.add_(velocity, alpha=momentum), alpha=step_size)
     control_mm = apply_per_axis(amplitudes * level.voxel_mm, [axis.to_knots for axis in modes])
     return replace(start, control_mm=control_mm)
 

@@ -60,7 +60,7 @@ def test_each_scan_goes_to_the_device_once_and_little_else_does(pair_on_device, 
 def test_no_registration_step_waits_for_the_host(pair_on_device):
     _, device = pair_on_device
     transfers = device.syncs + device.uploads
-    assert 0 < calls_in(transfers, "analyzers.registration") < 150  # there are 156 steps
+    assert 0 < calls_in(transfers, "analyzers.registration") < 150  # there are 216 steps
     assert device.syncs.total() < 1200
 
 
