@@ -14,12 +14,12 @@ from analyzers.registration.similarity import Lattices, Similarity
 from analyzers.registration.spline import Deformation, knots_mm
 from analyzers.resampling import apply_per_axis
 
-STEP_SIZE, MOMENTUM = 2.0, 0.8
+STEP_SIZE, MOMENTUM = 2.0, 0.87
 COARSE_MOMENTUM = 0.9  # the lung bases have far to go in a deep breath
 RATIO_CURVATURE = 10.0  # through the volume ratio, the loss is steeper for the modes that have more slope
 # In voxels of a level. The expiratory lung is smaller, so less blur hides the same anatomy.
 INSPIRATORY_BLUR, EXPIRATORY_BLUR = 0.4, 0.3
-COARSE_SCAN_POWER = 2.5  # how fast the stiffness grows along an axis whose voxels are larger than the level's
+COARSE_SCAN_POWER = 1.5  # how fast the stiffness grows along an axis whose voxels are larger than the level's
 MAX_COARSENESS = 2  # that size ratio counts only up to here, or 5 mm slices could not follow a deep breath
 
 
@@ -30,7 +30,7 @@ class PyramidLevel:
     stride: int  # each step looks at every stride-th voxel along each axis
     steps: int
     vessel_weight: float  # the weight of vessel contrast, beside tissue volume
-    stiffness_zyx: Triple = (0.6, 0.6, 0.6)  # the weight of the bending penalty, by direction of motion
+    stiffness_zyx: Triple = (1.5, 1.5, 1.5)  # the weight of the bending penalty, by direction of motion
     counts_surroundings: bool = False  # or only lung and pleura, so that the lungs can slide along the ribs
     scan_spacing_zyx_mm: Triple = (0, 0, 0)
 
@@ -41,9 +41,7 @@ class PyramidLevel:
 
 
 LEVELS = (
-    PyramidLevel(
-        knot_spacing_mm=60, voxel_mm=14, stride=1, steps=40, vessel_weight=0.3, stiffness_zyx=(1.5, 1.5, 1.5)
-    ),
+    PyramidLevel(knot_spacing_mm=60, voxel_mm=14, stride=1, steps=40, vessel_weight=0.3),
     PyramidLevel(knot_spacing_mm=40, voxel_mm=8, stride=1, steps=40, vessel_weight=0.3),
     PyramidLevel(knot_spacing_mm=18, voxel_mm=4.5, stride=2, steps=50, vessel_weight=0.25),
     PyramidLevel(
