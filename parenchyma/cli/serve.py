@@ -1,5 +1,6 @@
 """`parenchyma serve`, which runs the node, and `parenchyma worker`, which runs a remote worker."""
 
+import gc
 import logging
 import os
 import signal
@@ -41,6 +42,7 @@ def serve(config: ConfigFile = DEFAULT_CONFIG) -> None:
 
         log_to_stderr(logging.INFO)
         with Node(settings) as node:
+            gc.freeze()  # otherwise each full collection rescans all modules, and stops intake for 0.1 s
             print_what_comes_back(settings)
             _log_addresses(node)
             while signals.next() == signal.SIGHUP:
