@@ -37,6 +37,14 @@ def retest_device(name: str) -> None:
         choose_device(name)
 
 
+def mixed_precision(device: "torch.device", *, is_wanted: bool) -> "torch.autocast":
+    """Use bfloat16 within the block, except on a CPU that would emulate it, which takes 20 times as long."""
+    import torch
+
+    is_fast = device.type != "cpu" or torch.cpu._is_avx512_bf16_supported()
+    return torch.autocast(device.type, torch.bfloat16, enabled=is_wanted and is_fast)
+
+
 @cache
 def _tested_device(name: str) -> "torch.device":
     import torch

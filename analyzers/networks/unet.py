@@ -10,6 +10,8 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from torch.nn.functional import avg_pool2d, avg_pool3d, interpolate
 
+from analyzers.devices import mixed_precision
+
 
 def blocks_to_channels(values: Tensor) -> Tensor:
     """Turn each block of 2×2×2 voxels into 8 channels, which keeps the detail at an eighth of the cost."""
@@ -59,7 +61,7 @@ class UNet(nn.Module):
 
     def infer(self, values: Tensor) -> Tensor:
         """Run one input. Use bfloat16, as in training, on a CPU that has it: that is twice as fast."""
-        with torch.autocast("cpu", enabled=values.is_cpu and torch.cpu._is_avx512_bf16_supported()):
+        with mixed_precision(values.device, is_wanted=values.is_cpu):
             logits: Tensor = self(values[None])[0]
         return logits.float()
 

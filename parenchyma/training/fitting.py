@@ -14,6 +14,7 @@ from safetensors.torch import load, save
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits
 
+from analyzers.devices import mixed_precision
 from analyzers.networks.classifiers import Classifier
 from analyzers.output import write_atomically
 from parenchyma.training.batches import Batches
@@ -84,7 +85,7 @@ def _run_step(network: Classifier, optimizer: torch.optim.Optimizer, batches: Ba
 
 
 def training_features(network: Classifier, inputs: Tensor, recipe: Recipe) -> Tensor:
-    with torch.autocast(inputs.device.type, torch.bfloat16, enabled=recipe.bfloat16):
+    with mixed_precision(inputs.device, is_wanted=recipe.bfloat16):
         features: Tensor = network.features(inputs)
     return features.float()
 

@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import save
 from torch import Generator, nn
 
+from analyzers.devices import mixed_precision
 from analyzers.networks.classifiers import Classifier
 from analyzers.networks.wildcat import WeightedFeatures
 from analyzers.output import write_atomically
@@ -38,7 +39,7 @@ def cached_features(
     encoder = network.to(device).eval().features
     if isinstance(encoder, WeightedFeatures):
         sample = sorted(cases, key=lambda case: case.file.name)[:STANDARDISING_CASES]  # names are hashes
-        with torch.autocast(device.type, torch.bfloat16, enabled=recipe.bfloat16):
+        with mixed_precision(device, is_wanted=recipe.bfloat16):
             encoder.standardise([case.load().to(device) for case in sample])
     settings = hashlib.sha256(save({k: v.cpu().contiguous() for k, v in encoder.state_dict().items()}))
     settings.update(repr((recipe.input, recipe.augmentation, recipe.bfloat16)).encode())

@@ -1,12 +1,13 @@
 from collections import Counter
 from math import log
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from analyzers.models.tasks import TASKS
 from parenchyma.training.batches import augment, sampling_weights
-from parenchyma.training.fitting import compute_loss, learning_rate
+from parenchyma.training.fitting import compute_loss, learning_rate, training_features
 from parenchyma.training.labels import LabelledCase
 from parenchyma.training.recipe import Augmentation, Stage, TrainingError, built_in_recipes, read_recipe
 
@@ -85,3 +86,23 @@ def test_a_flip_swaps_left_and_right_and_nothing_else(shape):
 
     kept, flipped = ([torch.allclose(each, it, atol=1e-5) for each in batch] for it in (one, one.flip(-1)))
     assert 0 < sum(flipped) == 12 - sum(kept) < 12
+
+
+@pytest.mark.parametrize(
+    ("recipe", "cpu_has_it", "expected"),
+    [
+        ("copd-starter", True, torch.bfloat16),
+        ("copd-starter", False, torch.float32),
+        ("copd", True, torch.float32),
+    ],
+)
+def test_bfloat16_is_used_only_if_the_recipe_asks_and_the_cpu_has_it(
+    monkeypatch, recipe, cpu_has_it, expected
+):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: cpu_has_it)
+    layer, used = torch.nn.Linear(2, 2), []
+    layer.register_forward_hook(lambda _layer, _inputs, output: used.append(output.dtype))
+
+    training_features(SimpleNamespace(features=layer), torch.ones(1, 2), read_recipe(recipe))
+
+    assert used == [expected]
