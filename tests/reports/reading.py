@@ -65,3 +65,15 @@ def labels_from_seg(seg, grid):
         number = groups.SegmentIdentificationSequence[0].ReferencedSegmentNumber
         labels[tuple(index.round().astype(int).T)] = number
     return labels
+
+
+def texts(drawn):
+    return [text for text, _ in drawn]
+
+
+def has_colour(pixels, colour_rgb):
+    return (np.asarray(pixels) == colour_rgb).all(axis=-1)
+
+
+def size_of(mask):
+    return np.ptp(np.argwhere(mask), axis=0) + 1
