@@ -71,6 +71,10 @@ def texts(drawn):
     return [text for text, _ in drawn]
 
 
+def page_text(drawn):
+    return " ".join(texts(drawn))
+
+
 def has_colour(pixels, colour_rgb):
     return (np.asarray(pixels) == colour_rgb).all(axis=-1)
 

@@ -33,9 +33,11 @@ from analyzers.results import (
     VoxelMap,
 )
 from analyzers.thresholds import STANDARD_THRESHOLDS
+from sr_templates.types import Policy
 
 EDGES_HU = np.arange(-1030, -499, 10, dtype=np.float32)
 SINGLE_EDGES_HU = np.arange(-1030, -229, 10, dtype=np.float32)
+PAGES_ONLY = Policy(dicom=False)
 PARAMETERS = ("Emphysema threshold −950 HU on inspiration", "Air trapping threshold −856 HU on expiration")
 DENSITY_HEADLINES = (measures.INSPIRATORY_VOLUME, measures.LAA950, measures.PERC15)
 REGISTRATION_QUALITY = {measures.LUNG_OVERLAP: 0.981, measures.VESSEL_MATCH: 0.874, measures.FOLDING: 0.0}

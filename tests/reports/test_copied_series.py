@@ -4,7 +4,7 @@ import pytest
 
 from sr_templates.render import render
 from sr_templates.types import Policy
-from tests.reports.reading import datasets, overlapping_texts
+from tests.reports.reading import datasets, overlapping_texts, page_text, texts
 from tests.reports.sample_results import radiograph_result, with_scores
 
 pytestmark = pytest.mark.slow
@@ -35,7 +35,7 @@ def test_a_page_lists_every_copied_series_above_its_summary(result, tmp_path, dr
     shown = result if page == "findings" else radiograph_result(tmp_path)
     render(shown, Policy(dicom=False, version=2, copied_series=copied))
 
-    above_summary, _ = " ".join(text for text, _ in drawn).split("Version 2, replaces")
+    above_summary, _ = page_text(drawn).split("Version 2, replaces")
     assert all(part in above_summary for part in ("Patient identity warning", "do not use them", *copied))
     assert overlapping_texts(drawn) == []
     assert all(right <= 1860 for _, (_, _, right, _) in drawn)
@@ -44,5 +44,5 @@ def test_a_page_lists_every_copied_series_above_its_summary(result, tmp_path, dr
 def test_other_results_have_no_such_warning(result, drawn):
     objects = datasets(render(result, Policy(version=2)))
 
-    texts = [text for text, _ in drawn] + [each.get("ImageComments", "") for each in objects]
-    assert not any("other patient" in text for text in texts)
+    shown = texts(drawn) + [each.get("ImageComments", "") for each in objects]
+    assert not any("other patient" in text for text in shown)

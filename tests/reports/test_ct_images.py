@@ -12,9 +12,9 @@ from analyzers.results import SecondScan
 from sr_templates.pages.outlines import BOUNDARY_RGB, draw_boundaries
 from sr_templates.pages.theme import BACKGROUND
 from sr_templates.render import render
-from sr_templates.types import Policy
 from tests.reports.reading import datasets, has_colour, size_of, texts
 from tests.reports.sample_results import (
+    PAGES_ONLY,
     block_chest,
     density_result,
     prm_result,
@@ -25,8 +25,6 @@ from tests.reports.sample_results import (
     with_spaced_slices,
     write_scan,
 )
-
-PAGES_ONLY = Policy(dicom=False)
 
 
 def is_red(pixels):

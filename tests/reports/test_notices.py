@@ -13,7 +13,7 @@ from sr_templates.header import read_header
 from sr_templates.render import render, render_notice
 from sr_templates.types import Notice, NoticeKind, Policy, Predecessor, RejectionReason, SentObject
 from tests.node import tiny
-from tests.reports.reading import as_file, overlapping_texts
+from tests.reports.reading import as_file, overlapping_texts, page_text
 from tests.validators import dcentvfy, dciodvfy, dsrdump
 
 MADE = datetime(2026, 3, 4, 9, 30)
@@ -75,8 +75,8 @@ def test_the_withdrawal_page_shows_patient_series_and_reasons_and_grows_to_fit(d
     more = tuple(replace(SENT[0], series_uid=f"2.25.3{n}", description="Long " * 30) for n in range(12))
     page = dcmread(notice_file(replace(WITHDRAWAL, subjects=SENT + more, reasons=("Moved.", "Word " * 150))))
 
-    texts = " ".join(text for text, _ in drawn)
-    assert all(part in texts for part in ("Result withdrawn", "Müller, Zoë", "9002", "Series 1", "Moved."))
+    text = page_text(drawn)
+    assert all(part in text for part in ("Result withdrawn", "Müller, Zoë", "9002", "Series 1", "Moved."))
     assert overlapping_texts(drawn) == []
     assert all(right <= page.Columns - 60 and bottom <= page.Rows for _, (_, _, right, bottom) in drawn)
 

@@ -12,8 +12,9 @@ from sr_templates.pages.theme import AMBER, SURFACE, printable
 from sr_templates.render import render
 from sr_templates.report import DISCLAIMER
 from sr_templates.types import Policy
-from tests.reports.reading import datasets, has_colour, overlapping_texts, size_of, texts
+from tests.reports.reading import datasets, has_colour, overlapping_texts, page_text, size_of, texts
 from tests.reports.sample_results import (
+    PAGES_ONLY,
     PARAMETERS,
     block_chest,
     density_result,
@@ -24,8 +25,6 @@ from tests.reports.sample_results import (
     with_spaced_slices,
     write_scan,
 )
-
-PAGES_ONLY = Policy(dicom=False)
 
 
 def row_of(drawn, label):
@@ -44,7 +43,7 @@ def test_page_one_shows_the_whole_result(result, drawn):
         "Vessel match", "0.87", "1 warning", "Thick slices.", "Version 2, replaces", "copd_prm 1", DISCLAIMER,
         *PARAMETERS, measures.HAA.definition, measures.PERC15.definition, measures.DENSITY_RATIO.definition,
     ]  # fmt: skip
-    assert [text for text in expected if text not in " ".join(texts(drawn))] == []
+    assert [text for text in expected if text not in page_text(drawn)] == []
     assert "J" not in texts(drawn)
     assert page.mode == "RGB"
 
@@ -70,7 +69,7 @@ def test_the_support_of_boundaries_is_not_offered_as_fissure_integrity(result, d
     render(result, PAGES_ONLY)
 
     assert "0.83" in row_of(drawn, "Horizontal boundary")
-    assert "not fissure integrity: do not use it to choose valves" in " ".join(texts(drawn))
+    assert "not fissure integrity: do not use it to choose valves" in page_text(drawn)
 
 
 @pytest.mark.parametrize("make_result", [density_result, volumes_result])

@@ -13,7 +13,14 @@ from sr_templates.encoding import ascii_signs
 from sr_templates.render import render
 from sr_templates.types import Policy, Predecessor
 from tests.reports.reading import datasets, write_objects
-from tests.reports.sample_results import block_chest, density_result, with_findings, with_scores, write_scan
+from tests.reports.sample_results import (
+    PAGES_ONLY,
+    block_chest,
+    density_result,
+    with_findings,
+    with_scores,
+    write_scan,
+)
 
 REPLACING = Policy(version=2, replaces=Predecessor("2.25.1", "2.25.2", datetime(2026, 3, 4, 9, 30)))
 
@@ -103,7 +110,7 @@ def test_without_a_frame_of_reference_in_the_scan_every_seg_and_overlay_shares_o
 
 
 def test_a_policy_without_dicom_gives_pages_only(result):
-    rendering = render(result, Policy(dicom=False))
+    rendering = render(result, PAGES_ONLY)
 
     assert (len(rendering.objects), len(rendering.pages)) == (0, 1)
 

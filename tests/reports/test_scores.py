@@ -19,10 +19,19 @@ from sr_templates.render import render
 from sr_templates.score_text import score_summary
 from sr_templates.types import Policy, Predecessor
 from tests import validators
-from tests.reports.reading import as_file, datasets, overlapping_texts, read_sr, write_objects
+from tests.reports.reading import (
+    as_file,
+    datasets,
+    overlapping_texts,
+    page_text,
+    read_sr,
+    texts,
+    write_objects,
+)
 from tests.reports.sample_results import (
     BASIS,
     CHECKSUM,
+    PAGES_ONLY,
     block_chest,
     density_result,
     heat_ball,
@@ -33,7 +42,6 @@ from tests.reports.sample_results import (
     write_scan,
 )
 
-PAGES_ONLY = Policy(dicom=False)
 EARLIER = Predecessor("2.25.1", "2.25.2", datetime(2026, 3, 4, 9, 30))
 REPLACING = Policy(version=2, replaces_scores=dict.fromkeys(TASKS, EARLIER))
 
@@ -45,10 +53,6 @@ def radiograph(tmp_path):
 
 def all_validated(result, cutoff=0.4):
     return replace(result, scores=tuple(validated(one, cutoff) for one in result.scores))
-
-
-def page_text(drawn):
-    return " ".join(text for text, _ in drawn)
 
 
 def values_in(sr):
@@ -121,7 +125,7 @@ def test_a_validated_score_adds_the_finding_cut_off_sensitivity_and_specificity(
     assert [one.value for one in group.get_measurements()] == [0.83, cutoff, 91.25, 84]
     (finding,) = group.get_qualitative_evaluations()
     assert (finding.name.value, finding.value.meaning) == (TASKS["cf_ild"].finding.value, presence)
-    assert {word, f"{cutoff:.2f}", "91 %", "84 %"} <= {text for text, _ in drawn}
+    assert {word, f"{cutoff:.2f}", "91 %", "84 %"} <= set(texts(drawn))
     assert "research" not in (page_text(drawn) + values_in(datasets(rendering)[1])).lower()
 
 
